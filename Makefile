@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+# `make setup EXTRA=gpu` installs the GPU builds of the optional packages.
+EXTRA ?= cpu
+BIN := $(VENV)/bin
+
+.PHONY: setup demo test lint
+
+setup: $(VENV)/installed
+
+$(VENV)/installed: setup.cfg
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[$(EXTRA),dev]"
+	# The tests check our files against InsightFace. Its dependencies would replace OpenCV's headless build.
+	$(BIN)/pip install --quiet --no-deps "insightface>=2.1,<3"
+	touch $@
+
+demo: setup
+	$(BIN)/facenoise train demo
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,86 @@
+"""The subcommands: each calls the public function of its name and prints the result."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import facenoise
+from facenoise.cli import output
+from facenoise.progress import log
+
+app = typer.Typer(
+    help="Train face embedders on noisy labels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+_DATA = "A RecordIO folder or file, a folder of class folders, or a list file."
+AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
+
+
+@app.command()
+def train(
+    recipe: Annotated[str, Argument(help="A recipe file, or a shipped recipe's name, such as demo.")],
+    data: Annotated[Path | None, Option(help=_DATA)] = None,
+    benchmarks: Annotated[list[Path] | None, Option("--eval", help="One or more benchmarks.")] = None,
+    out: Annotated[Path | None, Option(help="The run folder. Default: runs/RECIPE.")] = None,
+    settings: Annotated[list[str] | None, Option("--set", help="One or more of a.b=value.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check the data, print the recipe, and stop.")] = False,
+) -> None:
+    """Train, verify, export and report. Run it again to resume."""
+    try:
+        result = facenoise.train(
+            recipe, data=data, eval=benchmarks or (), out=out, settings=settings or (), dry_run=dry_run
+        )
+    except KeyboardInterrupt:
+        log.warning("Stopped. Run the same command to resume from the last checkpoint.")
+        raise typer.Exit(130) from None
+    (output.plan if dry_run else output.run)(result)
+
+
+@app.command()
+def verify(
+    model: Annotated[Path, Argument(help="A run folder, a checkpoint, an ONNX embedder or an .npz.")],
+    benchmarks: Annotated[list[Path], Argument(help=".bin files, pair lists or benchmark folders.")],
+    roc: Annotated[Path | None, Option(help="Draw the ROC curves in this .png, .svg or .pdf.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Pair verification: ten-fold accuracy, AUC and TAR at FAR."""
+    results = [result.as_dict() for result in facenoise.verify(model, *benchmarks, roc=roc)]
+    (output.as_json if as_json else output.verification)(results)
+
+
+@app.command()
+def export(
+    model: Annotated[Path, Argument(help="A run folder or a checkpoint.")],
+    file: Annotated[Path, Option("--output", "-o", help="The .onnx file to write.")],
+) -> None:
+    """Write an ONNX embedder, checked against PyTorch."""
+    difference = facenoise.export(model, file)
+    print(f"Wrote {file}. Its relative difference from PyTorch is {difference:.1e}.")
+
+
+@app.command()
+def pack(
+    source: Annotated[Path, Argument(help=f"{_DATA} Or a benchmark.")],
+    destination: Annotated[Path, Argument(help="A new folder; for a benchmark, a new .bin file.")],
+) -> None:
+    """Write a data set as RecordIO, or a benchmark as a .bin file."""
+    counts = facenoise.pack(source, destination)
+    print(
+        f"Wrote {destination}: {', '.join(f'{count:,} {name}' for name, count in counts.items() if count)}."
+    )
+
+
+@app.command()
+def inspect(
+    data: Annotated[Path, Argument(help=_DATA)],
+    every_image: Annotated[bool, Option("--all", help="Decode every image, not a sample.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Counts, class sizes and faults of a data set."""
+    (output.as_json if as_json else output.inspection)(facenoise.inspect(data, every_image=every_image))

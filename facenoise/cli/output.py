@@ -1,0 +1,80 @@
+"""Results as text on standard output."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+
+def as_json(result: Any) -> None:
+    print(json.dumps(result, indent=1))
+
+
+def verification(results: list[dict[str, Any]]) -> None:
+    rows = [
+        [
+            "benchmark",
+            "pairs",
+            "accuracy",
+            "threshold",
+            "AUC",
+            *(f"TAR@{far}" for far in results[0]["tar_at_far"]),
+        ]
+    ]
+    for result in results:
+        accuracy = f"{result['accuracy']:.3f} ± {result['std']:.3f}"
+        tars = (f"{tar:.2f}" for tar in result["tar_at_far"].values())
+        rows.append(
+            [
+                result["name"],
+                str(result["pairs"]),
+                accuracy,
+                f"{result['threshold']:.3f}",
+                f"{result['auc']:.5f}",
+                *tars,
+            ]
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+    for result in results:
+        if result["sha256"]:
+            print(f"{result['name']}: sha256 {result['sha256']}")
+
+
+def inspection(result: dict[str, Any]) -> None:
+    sizes = result["class_sizes"]
+    print(f"{result['images']:,} images of {result['classes']:,} classes")
+    print(f"Images a class: {sizes['min']:,} to {sizes['max']:,}, median {sizes['median']:g}")
+    print(f"Classes with one image: {result['single_image_classes']:,}")
+    print(
+        f"Images decoded: {result['decoded']:,}"
+        + " (--all decodes the rest)" * (result["decoded"] < result["images"])
+    )
+    print("\n".join(f"Fault: {fault}" for fault in result["faults"]) or "No faults found")
+
+
+def plan(result: dict[str, Any]) -> None:
+    from facenoise.recipe.settings import flatten  # Brings in torch.
+
+    for name, value in flatten(result["recipe"]).items():
+        print(f"{name} = {json.dumps(value, ensure_ascii=False)}")
+    data = result["data"]
+    print(
+        f"\nData: {data['images']:,} images of {data['classes']:,} classes, and {data['validation_images']:,} held out"
+    )
+    print(f"Benchmarks: {', '.join(data['benchmarks']) or 'none'}")
+    print(
+        "Stages, in epochs:", ", ".join(f"{stage['stage']} {stage['epochs']}" for stage in result["stages"])
+    )
+
+
+def run(metrics: dict[str, Any]) -> None:
+    if metrics["verification"]:
+        verification(metrics["verification"])
+    for title, key in (("Estimated", "estimated_noise"), ("Injected", "injected_noise")):
+        if rates := metrics[key]:
+            parts = f"{rates['closed_rate']:.1%} closed-set, {rates['open_rate']:.1%} open-set"
+            print(f"{title} noise: {rates['noise_rate']:.1%} ({parts})")
+    print(
+        f"Report: {Path(metrics['folder'], 'report.html')}\nModel:  {Path(metrics['folder'], 'model.onnx')}"
+    )

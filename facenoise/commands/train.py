@@ -1,0 +1,135 @@
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from facenoise.data.dataset import Dataset
+from facenoise.data.loader import ImageLoader
+from facenoise.data.noise import noise_rates
+from facenoise.devices import cores, pick_device
+from facenoise.engine.build import build_method
+from facenoise.engine.feed import Feed
+from facenoise.engine.loop import Trainer
+from facenoise.engine.materials import Materials, gather, through_records
+from facenoise.engine.onnx_export import export_backbone
+from facenoise.engine.run_folder import RunFolder
+from facenoise.evaluation.embedders import TorchEmbedder
+from facenoise.evaluation.metrics import Verification, score
+from facenoise.files import StrPath, write_json
+from facenoise.models.net import Net
+from facenoise.models.small import Shrink
+from facenoise.plugin import Method
+from facenoise.progress import log
+from facenoise.recipe import Recipe, load_recipe
+from facenoise.recipe.settings import apply_settings
+from facenoise.report.run_report import write_report
+
+
+def train(
+    recipe: Recipe | StrPath,
+    *,
+    data: StrPath | None = None,
+    eval: Sequence[StrPath] = (),
+    out: StrPath | None = None,
+    settings: Iterable[str] = (),
+    dry_run: bool = False,
+) -> dict[str, Any]:
+    """Train, verify, export and report in `out`, or carry on with the run there. Returns metrics.json's content.
+
+    With `dry_run`, check everything, write nothing, and return the resolved `recipe`, `data` and `stages`.
+    """
+    folder = RunFolder(Path(out or Path("runs", "run" if isinstance(recipe, Recipe) else Path(recipe).stem)))
+    recipe = _resolve(recipe, data, eval, settings)
+    folder.check_recipe(recipe)
+    device = pick_device(recipe.runtime.device)
+    materials = gather(recipe)
+    given = materials.train
+    folder.check_data(given)
+    if recipe.data.source == "synthetic" and not dry_run:
+        folder.claim(recipe, given)
+        materials = through_records(materials, folder.path / "data")
+    fresh = not folder.checkpoint.exists()
+    method = build_method(recipe, materials.train.labels, len(given.classes), device, fresh=fresh)
+    summary = {"recipe": recipe.as_dict(), "data": _describe(materials), "stages": _stages(method)}
+    if dry_run:
+        return summary
+
+    folder.claim(recipe, given)
+    precision = "bf16" if method.net.bf16 else "fp32"
+    log.info(
+        f"Training on {len(given):,} images of {len(given.classes):,} classes, on {device} in {precision}."
+    )
+    metrics, results = _run(method, recipe, folder, materials, device)
+    metrics = {"finished": True, "folder": str(folder.path), **summary, **metrics}
+    write_json(folder.metrics, metrics)
+    write_report(folder.report, metrics, results, materials.train, method.noise_estimate(), materials.truth)
+    if not folder.onnx.exists():
+        log.info("Exporting %s.", folder.onnx)
+        export_backbone(method.net.backbone, folder.onnx)
+    return metrics
+
+
+def _resolve(
+    recipe: Recipe | StrPath, data: StrPath | None, benchmarks: Sequence[StrPath], settings: Iterable[str]
+) -> Recipe:
+    recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+    if data:
+        recipe = replace(recipe, data=replace(recipe.data, path=os.fspath(data)))
+    if benchmarks:
+        recipe = replace(recipe, eval=tuple(map(os.fspath, benchmarks)))
+    return apply_settings(recipe, settings)
+
+
+def _describe(materials: Materials) -> dict[str, Any]:
+    return {
+        "images": len(materials.train),
+        "classes": len(materials.train.classes),
+        "validation_images": len(materials.validation or ()),
+        "benchmarks": [benchmark.name for benchmark in materials.benchmarks],
+    }
+
+
+def _stages(method: Method) -> list[dict[str, Any]]:
+    by_stage = groupby(method.plan(), lambda round_: round_.stage)
+    return [
+        {"stage": stage, "epochs": len({round_.epoch for round_ in rounds})} for stage, rounds in by_stage
+    ]
+
+
+def _run(
+    method: Method, recipe: Recipe, folder: RunFolder, materials: Materials, device: torch.device
+) -> tuple[dict[str, Any], list[Verification]]:
+    workers = recipe.runtime.workers
+    if workers is None:
+        workers = min(8, cores()) if device.type == "cuda" else 0
+    loaders: list[ImageLoader] = []
+    results: list[Verification] = []
+
+    def feed(data: Dataset) -> Feed:
+        loaders.append(ImageLoader(data.images, device, workers))
+        labels = torch.from_numpy(data.labels).to(device, torch.long)
+        shrink = Shrink(recipe.model.resolution)
+        return Feed(loaders[-1], labels, recipe.schedule.batch_size, recipe.data.augment, shrink)
+
+    def evaluate(net: Net) -> dict[str, float]:
+        embedder = TorchEmbedder(net.backbone)
+        results[:] = [score(benchmark, embedder.embed(benchmark)) for benchmark in materials.benchmarks]
+        return {f"accuracy/{result.name}": result.accuracy for result in results}
+
+    validation = feed(materials.validation) if materials.validation else None
+    history = Trainer(method, recipe, folder, feed(materials.train), validation, evaluate).run()
+    if not results:  # The run was finished already.
+        evaluate(method.net)
+    estimate = method.noise_estimate()
+    metrics = {
+        "verification": [result.as_dict() for result in results],
+        "estimated_noise": estimate and noise_rates(estimate.closed_rate, estimate.open_rate),
+        "injected_noise": materials.truth and materials.truth.rates(),
+        "skipped_images": sum(loader.bad.count for loader in loaders),
+        "history": history,
+    }
+    return metrics, results

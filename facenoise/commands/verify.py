@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import numpy as np
+
+from facenoise.devices import pick_device
+from facenoise.engine.checkpoint import load_backbone
+from facenoise.errors import require
+from facenoise.evaluation.embedders import Embedder, OnnxEmbedder, TorchEmbedder
+from facenoise.evaluation.metrics import Verification, score
+from facenoise.evaluation.sources import open_benchmarks
+from facenoise.evaluation.stored import StoredEmbeddings
+from facenoise.files import StrPath, require_new, staged
+from facenoise.report.plots import roc_figure
+
+
+def verify(model: StrPath, *benchmarks: StrPath, roc: StrPath | None = None) -> list[Verification]:
+    """Test a run folder, checkpoint, ONNX file or .npz of embeddings. `roc` is a new image file for the curves."""
+    require(benchmarks, "Give at least one benchmark.")
+    if roc:
+        require(
+            Path(roc).suffix.lower() in (".png", ".svg", ".pdf"), f"{roc} must end in .png, .svg or .pdf."
+        )
+        require_new(Path(roc))
+    embedder, results = open_embedder(Path(model)), []
+    for benchmark in open_benchmarks(benchmarks):
+        embeddings = embedder.embed(benchmark)
+        require(
+            np.isfinite(embeddings).all(), f"{model} gives embeddings that are not finite. Check the model."
+        )
+        results.append(score(benchmark, embeddings))
+    if roc:
+        with staged(Path(roc)) as scratch:
+            roc_figure(results).savefig(scratch, dpi=150)
+    return results
+
+
+def open_embedder(model: Path) -> Embedder:
+    require(
+        model.exists(), f"The model {model} does not exist. Give a run folder, checkpoint, .onnx or .npz."
+    )
+    if model.suffix.lower() == ".npz":
+        return StoredEmbeddings(model)
+    device = pick_device()
+    if model.suffix.lower() == ".onnx":
+        return OnnxEmbedder(model, gpu=device.type == "cuda")
+    return TorchEmbedder(load_backbone(model).to(device))

@@ -1,0 +1,1 @@
+"""Data sets: reading, writing, corrupting, splitting and loading them."""

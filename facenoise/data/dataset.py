@@ -1,0 +1,52 @@
+"""Images with labels."""
+
+import hashlib
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from facenoise.data.images import TEXT, Images, Selection
+
+
+@dataclass(frozen=True)
+class Dataset:
+    images: Images
+    labels: np.ndarray  # (N,) int32 in 0..c-1
+    classes: np.ndarray  # (c,) text: what the source calls each label
+    faults: tuple[str, ...] = ()  # Oddities that do not stop training.
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def class_sizes(self) -> np.ndarray:
+        return np.bincount(self.labels, minlength=len(self.classes))
+
+    def select(self, positions: np.ndarray) -> "Dataset":
+        """These samples, with the same classes."""
+        return replace(self, images=Selection([self.images], positions), labels=self.labels[positions])
+
+    def without_empty_classes(self) -> "Dataset":
+        labels, kept = remap(self.labels)
+        return replace(self, labels=labels, classes=self.classes[kept.astype(np.int64)])
+
+    def fingerprint(self) -> str:
+        """Identifies the content wherever it is kept: every label, and a spread of the images."""
+        digest = hashlib.sha256(self.labels.astype("<i4").tobytes())
+        for data in self.images.read(self.images.spread(64)):
+            digest.update(data)
+        return digest.hexdigest()
+
+
+def remap(given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Labels 0..c-1 in the sorted order of the given ones, and the given label of each as text."""
+    classes = np.unique(given)
+    return np.searchsorted(classes, given).astype(np.int32), classes.astype(TEXT)
+
+
+def rank_in_class(labels: np.ndarray) -> np.ndarray:
+    """For each sample, how many earlier samples have its label."""
+    order = np.argsort(labels, kind="stable")
+    sizes = np.bincount(labels)
+    rank = np.empty(len(labels), np.int64)
+    rank[order] = np.arange(len(labels)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    return rank

@@ -1,0 +1,34 @@
+"""Builds the method that a recipe describes."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from facenoise.devices import gains_from_bf16
+from facenoise.engine.checkpoint import initialise_backbone
+from facenoise.models.head import CosineHead
+from facenoise.models.net import Net
+from facenoise.plugin import Method, Setup
+from facenoise.recipe import Recipe
+from facenoise.seeding import derive
+
+
+def build_method(
+    recipe: Recipe, labels: np.ndarray, classes: int, device: torch.device, *, fresh: bool
+) -> Method:
+    """A run that is not `fresh` gets its weights from its checkpoint, so `model.init` need no longer exist."""
+    precision = recipe.runtime.precision
+    bf16 = gains_from_bf16(device) if precision == "auto" else precision == "bf16"
+
+    def new_net() -> Net:
+        backbone = recipe.model.build()
+        if fresh and recipe.model.init:
+            initialise_backbone(backbone, Path(recipe.model.init))
+        backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        return Net(backbone, CosineHead(recipe.head, classes, recipe.model.embedding_size), bf16=bf16)
+
+    torch.manual_seed(derive(recipe.seed, "weights"))
+    given = torch.from_numpy(labels).to(device, torch.long)
+    setup = Setup(labels=given, classes=classes, schedule=recipe.schedule, new_net=new_net)
+    return recipe.method.build(setup).to(device)

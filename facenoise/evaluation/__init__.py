@@ -1,0 +1,1 @@
+"""Pair verification: benchmarks, the models that they test, and the figures."""

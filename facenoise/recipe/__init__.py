@@ -1,0 +1,10 @@
+"""A recipe: everything that defines a run, as one frozen, typed value."""
+
+from facenoise.data.augment import Augment
+from facenoise.models.backbones import Model
+from facenoise.models.head import Head
+from facenoise.plugin import Schedule
+from facenoise.recipe.fields import Data, Recipe, Runtime
+from facenoise.recipe.loading import load_recipe
+
+__all__ = ["Augment", "Data", "Head", "Model", "Recipe", "Runtime", "Schedule", "load_recipe"]

@@ -1,0 +1,103 @@
+"""report.html: one file that opens offline."""
+
+import base64
+import io
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import Environment, PackageLoader
+from matplotlib.figure import Figure
+
+from facenoise.data.dataset import Dataset
+from facenoise.data.images import BadImage, decode, encode_jpeg
+from facenoise.data.noise import KINDS, Truth
+from facenoise.evaluation.metrics import Verification
+from facenoise.files import staged
+from facenoise.plugin import NoiseEstimate
+from facenoise.progress import duration
+from facenoise.recipe.settings import flatten
+from facenoise.report import plots
+
+_GALLERY = 36
+_RATES = {"noise_rate": "All wrong labels", "closed_rate": "Closed-set", "open_rate": "Open-set"}
+
+
+def write_report(
+    path: Path,
+    metrics: dict[str, Any],
+    results: list[Verification],
+    data: Dataset,
+    estimate: NoiseEstimate | None,
+    truth: Truth | None,
+) -> None:
+    history = metrics["history"]
+    accuracies = {f"accuracy/{result.name}": result.name for result in results}
+    figures = {
+        "Loss by epoch": plots.curve_figure("Training loss", "loss", history, {"loss": "loss"}, {}),
+        "Verification by epoch": plots.curve_figure("Verification", "accuracy, %", history, accuracies, {}),
+        "Validation by epoch": plots.curve_figure(
+            "Noisy validation", "share predicted", history, {"validation": "given labels"}, {}
+        ),
+        "ROC curves": plots.roc_figure(results) if results else None,
+        "Estimated noise by epoch": plots.curve_figure(
+            "Estimated noise", "share of images" + " (dashed: injected)" * bool(truth), history, _RATES,
+            metrics["injected_noise"] or {},
+        ),
+    }  # fmt: skip
+    gallery = []
+    if estimate:
+        trust = estimate.trust.float().cpu().numpy()
+        groups = {kind: trust[truth.kinds == i] for i, kind in enumerate(KINDS)} if truth else {"all": trust}
+        figures["Trust in each label"] = plots.trust_figure(
+            {k: part for k, part in groups.items() if len(part)}
+        )
+        gallery = _gallery(data, trust, truth)
+
+    templates = Environment(loader=PackageLoader("facenoise.report", "."), autoescape=True, trim_blocks=True)
+    page = templates.get_template("run.html.jinja").render(
+        name=path.resolve().parent.name,
+        metrics=metrics,
+        time=duration(sum(record["seconds"] for record in history)),
+        rates=_RATES,
+        figures={title: _svg(figure) for title, figure in figures.items() if figure},
+        gallery=gallery,
+        recipe=flatten(metrics["recipe"]),
+    )
+    with staged(path) as scratch:
+        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
+
+
+def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict[str, Any]]:
+    """The least trusted images, each beside the most trusted image of its class."""
+    cards = []
+    for position in np.argsort(trust, kind="stable")[:_GALLERY]:
+        label = data.labels[position]
+        members = np.flatnonzero(data.labels == label)
+        typical = members[trust[members].argmax()]
+        with suppress(BadImage):
+            suspect, reference = (
+                encode_jpeg(decode(raw), 85) for raw in data.images.read(np.array([position, typical]))
+            )
+            cards.append(
+                {
+                    "suspect": _data_url("image/jpeg", suspect),
+                    "reference": _data_url("image/jpeg", reference),
+                    "name": data.images.name(position),
+                    "label": data.classes[label],
+                    "trust": float(trust[position]),
+                    "truth": truth and KINDS[truth.kinds[position]],
+                }
+            )
+    return cards
+
+
+def _svg(figure: Figure) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg")
+    return _data_url("image/svg+xml", buffer.getvalue())
+
+
+def _data_url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

@@ -1,0 +1,26 @@
+"""Randomness as a pure function of the seed and a position, so that no generator needs saving."""
+
+import hashlib
+
+import numpy as np
+
+
+def derive(seed: int, *purpose: str | int) -> int:
+    """A 63-bit seed for one purpose, such as ("order", round)."""
+    digest = hashlib.blake2b(repr((seed, *purpose)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "little") >> 1
+
+
+def generator(seed: int, *purpose: str | int) -> np.random.Generator:
+    return np.random.default_rng(derive(seed, *purpose))
+
+
+def uniform_by_id(seed: int, ids: np.ndarray, count: int) -> np.ndarray:
+    """(len(ids), count) numbers in [0, 1). A sample's row does not depend on the batch that it is in."""
+    counter = ids.astype(np.uint64)[:, None] * np.uint64(count) + np.arange(count, dtype=np.uint64)
+    # SplitMix64, which can jump straight to any position of its stream.
+    x = counter * np.uint64(0x9E3779B97F4A7C15) + np.uint64(seed)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    x ^= x >> np.uint64(31)
+    return (x >> np.uint64(40)).astype(np.float32) / np.float32(1 << 24)

@@ -1,0 +1,8 @@
+"""Extended T on MS1MV0."""
+
+from dataclasses import replace
+
+from facenoise.methods import ExtendedT
+from facenoise.recipe import load_recipe
+
+recipe = replace(load_recipe("ms1mv0_arcface"), method=ExtendedT(clusters=1))
