@@ -63,10 +63,7 @@ class Schedule:
         require(self.epochs >= 1, "schedule.epochs must be at least 1.")
         require(self.batch_size >= 2, "schedule.batch_size must be at least 2, for batch norm.")
         require(self.lr > 0, "schedule.lr must be above 0.")
-        require(
-            0 <= self.ramp < 1 and 0 <= self.momentum < 1,
-            "schedule.ramp and momentum must be from 0 to under 1.",
-        )
+        require(0 <= self.ramp < 1 and 0 <= self.momentum < 1, "schedule.ramp and momentum must be from 0 to under 1.")
         require(min(self.weight_decay, self.clip) >= 0, "schedule.weight_decay and clip cannot be negative.")
         require(
             all(a < b for a, b in pairwise((0, *self.milestones, 1))),
@@ -137,6 +134,7 @@ class NoiseEstimate:
 
     closed_rate: float
     open_rate: float
+    settled: bool = True  # False if the network was too weak to tell hard faces from wrong labels.
     trust: Tensor  # (N,) The lower, the likelier that the label is wrong.
 
 
@@ -182,6 +180,4 @@ class _SingleStage(Method):
 
     def plan(self) -> list[Round]:
         sgd, loss = self.setup.schedule.sgd(self.net), partial(self.options.loss, self.net)
-        return [
-            Round(stage="train", epoch=e, optim=sgd, loss=loss) for e in range(self.setup.schedule.epochs)
-        ]
+        return [Round(stage="train", epoch=e, optim=sgd, loss=loss) for e in range(self.setup.schedule.epochs)]

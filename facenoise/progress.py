@@ -31,6 +31,4 @@ def track(items: Iterable[T], total: int, title: str) -> Iterator[T]:
         now = time.monotonic()
         if now - last > _SECONDS_BETWEEN_LINES:
             last = now
-            log.info(
-                "%s: %d of %d, %s left", title, done, total, duration((now - start) * (total / done - 1))
-            )
+            log.info("%s: %d of %d, %s left", title, done, total, duration((now - start) * (total / done - 1)))

@@ -37,8 +37,6 @@ def _repeat_options(arguments: list[str]) -> list[str]:
     spelled_out: list[str] = []
     for argument in arguments:
         option = spelled_out[-2] if len(spelled_out) >= 2 else None
-        continues = not argument.startswith("-") and (
-            option == "--eval" or (option == "--set" and "=" in argument)
-        )
+        continues = not argument.startswith("-") and (option == "--eval" or (option == "--set" and "=" in argument))
         spelled_out += [str(option), argument] if continues else [argument]
     return spelled_out

@@ -71,9 +71,7 @@ def pack(
 ) -> None:
     """Write a data set as RecordIO, or a benchmark as a .bin file."""
     counts = facenoise.pack(source, destination)
-    print(
-        f"Wrote {destination}: {', '.join(f'{count:,} {name}' for name, count in counts.items() if count)}."
-    )
+    print(f"Wrote {destination}: {', '.join(f'{count:,} {name}' for name, count in counts.items() if count)}.")
 
 
 @app.command()

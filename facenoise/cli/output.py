@@ -10,29 +10,12 @@ def as_json(result: Any) -> None:
 
 
 def verification(results: list[dict[str, Any]]) -> None:
-    rows = [
-        [
-            "benchmark",
-            "pairs",
-            "accuracy",
-            "threshold",
-            "AUC",
-            *(f"TAR@{far}" for far in results[0]["tar_at_far"]),
-        ]
-    ]
+    columns = {"benchmark": "{name}", "pairs": "{pairs}", "accuracy": "{accuracy:.3f} ± {std:.3f}"}
+    columns |= {"balanced": "{balanced_accuracy:.2f}", "threshold": "{threshold:.3f}", "AUC": "{auc:.5f}"}
+    rows = [[*columns, *(f"TAR@{far}" for far in results[0]["tar_at_far"])]]
     for result in results:
-        accuracy = f"{result['accuracy']:.3f} ± {result['std']:.3f}"
         tars = (f"{tar:.2f}" for tar in result["tar_at_far"].values())
-        rows.append(
-            [
-                result["name"],
-                str(result["pairs"]),
-                accuracy,
-                f"{result['threshold']:.3f}",
-                f"{result['auc']:.5f}",
-                *tars,
-            ]
-        )
+        rows.append([*(cell.format(**result) for cell in columns.values()), *tars])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows:
         print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
@@ -47,8 +30,7 @@ def inspection(result: dict[str, Any]) -> None:
     print(f"Images a class: {sizes['min']:,} to {sizes['max']:,}, median {sizes['median']:g}")
     print(f"Classes with one image: {result['single_image_classes']:,}")
     print(
-        f"Images decoded: {result['decoded']:,}"
-        + " (--all decodes the rest)" * (result["decoded"] < result["images"])
+        f"Images decoded: {result['decoded']:,}" + " (--all decodes the rest)" * (result["decoded"] < result["images"])
     )
     print("\n".join(f"Fault: {fault}" for fault in result["faults"]) or "No faults found")
 
@@ -63,9 +45,7 @@ def plan(result: dict[str, Any]) -> None:
         f"\nData: {data['images']:,} images of {data['classes']:,} classes, and {data['validation_images']:,} held out"
     )
     print(f"Benchmarks: {', '.join(data['benchmarks']) or 'none'}")
-    print(
-        "Stages, in epochs:", ", ".join(f"{stage['stage']} {stage['epochs']}" for stage in result["stages"])
-    )
+    print("Stages, in epochs:", ", ".join(f"{stage['stage']} {stage['epochs']}" for stage in result["stages"]))
 
 
 def run(metrics: dict[str, Any]) -> None:
@@ -75,6 +55,6 @@ def run(metrics: dict[str, Any]) -> None:
         if rates := metrics[key]:
             parts = f"{rates['closed_rate']:.1%} closed-set, {rates['open_rate']:.1%} open-set"
             print(f"{title} noise: {rates['noise_rate']:.1%} ({parts})")
-    print(
-        f"Report: {Path(metrics['folder'], 'report.html')}\nModel:  {Path(metrics['folder'], 'model.onnx')}"
-    )
+            if not rates.get("settled", True):
+                print("  That is likely too high: the model cannot yet tell hard faces from wrong labels.")
+    print(f"Report: {Path(metrics['folder'], 'report.html')}\nModel:  {Path(metrics['folder'], 'model.onnx')}")

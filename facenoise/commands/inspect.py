@@ -38,6 +38,5 @@ def _bad_images(images: Images, positions: np.ndarray) -> list[str]:
             counts[type(error)] += 1
             examples.setdefault(type(error), f"{images.name(position)} {error}")
     return [
-        f"{counts[kind]:,} of {len(positions):,} decoded images are like this: {examples[kind]}."
-        for kind in counts
+        f"{counts[kind]:,} of {len(positions):,} decoded images are like this: {examples[kind]}." for kind in counts
     ]

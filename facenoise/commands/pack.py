@@ -15,15 +15,9 @@ from facenoise.progress import log, track
 def pack(source: StrPath, destination: StrPath) -> dict[str, Any]:
     """Write a data set as a RecordIO folder or, if `destination` ends in .bin, a benchmark as a .bin file."""
     source, destination = Path(source), Path(destination)
-    require(
-        destination.suffix != ".rec", f"Give a folder, not {destination}: pack writes train.rec inside it."
-    )
+    require(destination.suffix != ".rec", f"Give a folder, not {destination}: pack writes train.rec inside it.")
     require_new(destination)
-    return (
-        _pack_pairs(source, destination)
-        if destination.suffix == ".bin"
-        else _pack_images(source, destination)
-    )
+    return _pack_pairs(source, destination) if destination.suffix == ".bin" else _pack_images(source, destination)
 
 
 def _pack_images(source: Path, destination: Path) -> dict[str, Any]:

@@ -60,9 +60,7 @@ def train(
 
     folder.claim(recipe, given)
     precision = "bf16" if method.net.bf16 else "fp32"
-    log.info(
-        f"Training on {len(given):,} images of {len(given.classes):,} classes, on {device} in {precision}."
-    )
+    log.info(f"Training on {len(given):,} images of {len(given.classes):,} classes, on {device} in {precision}.")
     metrics, results = _run(method, recipe, folder, materials, device)
     metrics = {"finished": True, "folder": str(folder.path), **summary, **metrics}
     write_json(folder.metrics, metrics)
@@ -80,7 +78,7 @@ def _resolve(
     if data:
         recipe = replace(recipe, data=replace(recipe.data, path=os.fspath(data)))
     if benchmarks:
-        recipe = replace(recipe, eval=tuple(map(os.fspath, benchmarks)))
+        recipe = replace(recipe, eval=tuple(os.fspath(path) for path in benchmarks))
     return apply_settings(recipe, settings)
 
 
@@ -95,9 +93,7 @@ def _describe(materials: Materials) -> dict[str, Any]:
 
 def _stages(method: Method) -> list[dict[str, Any]]:
     by_stage = groupby(method.plan(), lambda round_: round_.stage)
-    return [
-        {"stage": stage, "epochs": len({round_.epoch for round_ in rounds})} for stage, rounds in by_stage
-    ]
+    return [{"stage": stage, "epochs": len({round_.epoch for round_ in rounds})} for stage, rounds in by_stage]
 
 
 def _run(
@@ -118,7 +114,11 @@ def _run(
     def evaluate(net: Net) -> dict[str, float]:
         embedder = TorchEmbedder(net.backbone)
         results[:] = [score(benchmark, embedder.embed(benchmark)) for benchmark in materials.benchmarks]
-        return {f"accuracy/{result.name}": result.accuracy for result in results}
+        # Where most pairs are of one kind, always answering with that kind would look accurate.
+        return {
+            f"accuracy/{result.name}": result.accuracy if benchmark.same.mean() == 0.5 else result.balanced_accuracy
+            for benchmark, result in zip(materials.benchmarks, results, strict=True)
+        }
 
     validation = feed(materials.validation) if materials.validation else None
     history = Trainer(method, recipe, folder, feed(materials.train), validation, evaluate).run()
@@ -127,7 +127,8 @@ def _run(
     estimate = method.noise_estimate()
     metrics = {
         "verification": [result.as_dict() for result in results],
-        "estimated_noise": estimate and noise_rates(estimate.closed_rate, estimate.open_rate),
+        "estimated_noise": estimate
+        and {**noise_rates(estimate.closed_rate, estimate.open_rate), "settled": estimate.settled},
         "injected_noise": materials.truth and materials.truth.rates(),
         "skipped_images": sum(loader.bad.count for loader in loaders),
         "history": history,

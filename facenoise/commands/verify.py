@@ -17,16 +17,12 @@ def verify(model: StrPath, *benchmarks: StrPath, roc: StrPath | None = None) -> 
     """Test a run folder, checkpoint, ONNX file or .npz of embeddings. `roc` is a new image file for the curves."""
     require(benchmarks, "Give at least one benchmark.")
     if roc:
-        require(
-            Path(roc).suffix.lower() in (".png", ".svg", ".pdf"), f"{roc} must end in .png, .svg or .pdf."
-        )
+        require(Path(roc).suffix.lower() in (".png", ".svg", ".pdf"), f"{roc} must end in .png, .svg or .pdf.")
         require_new(Path(roc))
     embedder, results = open_embedder(Path(model)), []
     for benchmark in open_benchmarks(benchmarks):
         embeddings = embedder.embed(benchmark)
-        require(
-            np.isfinite(embeddings).all(), f"{model} gives embeddings that are not finite. Check the model."
-        )
+        require(np.isfinite(embeddings).all(), f"{model} gives embeddings that are not finite. Check the model.")
         results.append(score(benchmark, embeddings))
     if roc:
         with staged(Path(roc)) as scratch:
@@ -35,9 +31,7 @@ def verify(model: StrPath, *benchmarks: StrPath, roc: StrPath | None = None) -> 
 
 
 def open_embedder(model: Path) -> Embedder:
-    require(
-        model.exists(), f"The model {model} does not exist. Give a run folder, checkpoint, .onnx or .npz."
-    )
+    require(model.exists(), f"The model {model} does not exist. Give a run folder, checkpoint, .onnx or .npz.")
     if model.suffix.lower() == ".npz":
         return StoredEmbeddings(model)
     device = pick_device()

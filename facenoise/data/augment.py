@@ -28,12 +28,8 @@ class Augment:
     colour: float = 0.0  # contrast and brightness, and a quarter as much per channel
 
     def __post_init__(self) -> None:
-        sound = 0 <= self.rotate <= 180 and all(
-            0 <= value < 1 for value in (self.zoom, self.shift, self.colour)
-        )
-        require(
-            sound, "data.augment: rotate must be from 0 to 180, and zoom, shift and colour from 0 to under 1."
-        )
+        sound = 0 <= self.rotate <= 180 and all(0 <= value < 1 for value in (self.zoom, self.shift, self.colour))
+        require(sound, "data.augment: rotate must be from 0 to 180, and zoom, shift and colour from 0 to under 1.")
 
     def apply(self, images: Tensor, ids: np.ndarray, seed: int) -> Tensor:
         """`images` is (B, 3, H, W) in [-1, 1]. A sample's view depends on the seed and its id alone."""

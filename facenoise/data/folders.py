@@ -45,9 +45,7 @@ def open_class_folders(root: Path) -> Dataset:
         except (UnicodeError, TypeError):
             raise UserError(f"A name in {str(folder)!a} is not valid UTF-8. Rename it.") from None
         classes.append(folder.name)
-    require(
-        paths, f"{root} holds neither a .rec file nor folders of images. Make one folder for each person."
-    )
+    require(paths, f"{root} holds neither a .rec file nor folders of images. Make one folder for each person.")
     loose = sum(is_image_path(entry.name) and not _is_junk(entry.name) for entry in os.scandir(root))
     faults = [
         f"Folders with no image, left out: {len(empty)}, such as {empty[0]}." if empty else "",

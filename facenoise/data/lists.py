@@ -34,15 +34,9 @@ def _read_rows(path: Path) -> Iterator[tuple[str, str]]:
     first = next(rows)
     path_at, label_at = _columns(path, header, *first)
     for number, fields in chain([first], rows):
-        if (
-            len(fields) <= max(path_at, label_at)
-            or not fields[label_at]
-            or not text.is_image_path(fields[path_at])
-        ):
+        if len(fields) <= max(path_at, label_at) or not fields[label_at] or not text.is_image_path(fields[path_at]):
             raise text.line_error(
-                path,
-                number,
-                f"expected an image in column {path_at + 1} and a label in column {label_at + 1}",
+                path, number, f"expected an image in column {path_at + 1} and a label in column {label_at + 1}"
             )
         label = fields[label_at]
         if text.is_number(label):
@@ -57,9 +51,7 @@ def _columns(path: Path, header: list[str], number: int, fields: list[str]) -> t
     images = [i for i, field in enumerate(fields) if text.is_image_path(field)]
     if len(images) != 1:
         raise text.line_error(
-            path,
-            number,
-            f"a training list has one image a line, not {len(images)} (pair lists go to `verify`)",
+            path, number, f"a training list has one image a line, not {len(images)} (pair lists go to `verify`)"
         )
     before, after = images[0], len(fields) - images[0] - 1
     named = [header.index(heading) for heading in _LABEL_HEADINGS if heading in header]
@@ -69,7 +61,5 @@ def _columns(path: Path, header: list[str], number: int, fields: list[str]) -> t
         return before, before + 1
     if before and not after:  # label and path; im2rec
         return before, min(before - 1, 1)
-    problem = (
-        "cannot tell which column is the label: name it 'label' in a header" if after else "there is no label"
-    )
+    problem = "cannot tell which column is the label: name it 'label' in a header" if after else "there is no label"
     raise text.line_error(path, number, problem)

@@ -51,9 +51,7 @@ def inject_noise(
     replaced, flipped = np.split(noisy, [_share(open_fraction, len(noisy))])
 
     labels, classes = data.labels.copy(), len(data.classes)
-    labels[flipped] = (
-        labels[flipped] + rng.integers(0 if flip_includes_true else 1, classes, len(flipped))
-    ) % classes
+    labels[flipped] = (labels[flipped] + rng.integers(0 if flip_includes_true else 1, classes, len(flipped))) % classes
     truth = Truth(np.where(labels == data.labels, CLEAN, CLOSED).astype(np.uint8), data.labels.copy())
     truth.kinds[replaced], truth.labels[replaced] = OPEN, -1
 

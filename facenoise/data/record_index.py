@@ -38,9 +38,7 @@ def load_index(rec: Path, idx: Path) -> RecordIndex:
             with staged(cached) as scratch:
                 np.savez(scratch, **index._asdict())
         except OSError as error:
-            log.warning(
-                "Cannot cache the scan of %s (%s). Set FACENOISE_CACHE to a writable folder.", rec, error
-            )
+            log.warning("Cannot cache the scan of %s (%s). Set FACENOISE_CACHE to a writable folder.", rec, error)
     return index
 
 
@@ -76,7 +74,7 @@ def _scan(rec: Path, idx: Path) -> RecordIndex:
             chunk = slice(start, start + _CHUNK)
             plain, labels[chunk], has_image[chunk] = _scan_plain(rec, size, offsets[chunk])
             # The rest are split or broken. The full reader joins them, or says what is wrong.
-            for at in start + np.flatnonzero(~plain):
+            for at in (start + np.flatnonzero(~plain)).tolist():
                 try:
                     if not 0 <= offsets[at] < size:
                         raise recordio.BrokenRecord(recordio.CUT)
@@ -102,9 +100,7 @@ def _scan(rec: Path, idx: Path) -> RecordIndex:
             "Labels must be whole numbers from 0 up: correct the list and pack it again."
         )
     classes = np.unique(labels)
-    return RecordIndex(
-        keys, offsets, np.searchsorted(classes, labels).astype(np.int32), classes.astype(np.int64)
-    )
+    return RecordIndex(keys, offsets, np.searchsorted(classes, labels).astype(np.int32), classes.astype(np.int64))
 
 
 def _scan_plain(rec: Path, size: int, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -117,11 +113,7 @@ def _scan_plain(rec: Path, size: int, offsets: np.ndarray) -> tuple[np.ndarray, 
     magic, word, count, scalar, vector = words[np.clip(offsets[:, None] // 4 + columns, 0, len(words) - 1)].T
     length = (word & recordio.LENGTH_MASK).astype(np.int64)
     payload = length - recordio.HEADER.size - 4 * count.astype(np.int64)
-    inside = (
-        (offsets >= 0) & (offsets % 4 == 0) & (offsets + recordio.PART.size + length + -length % 4 <= size)
-    )
-    plain = (
-        inside & (magic == recordio.MAGIC) & (word >> recordio.LENGTH_BITS == recordio.WHOLE) & (payload >= 0)
-    )
+    inside = (offsets >= 0) & (offsets % 4 == 0) & (offsets + recordio.PART.size + length + -length % 4 <= size)
+    plain = inside & (magic == recordio.MAGIC) & (word >> recordio.LENGTH_BITS == recordio.WHOLE) & (payload >= 0)
     # An index record is known by its empty payload: flat files use vector labels too.
     return plain, np.where(count > 0, vector, scalar).view("<f4"), payload > 0

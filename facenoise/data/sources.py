@@ -15,9 +15,7 @@ _RECORD_SUFFIXES = (".rec", ".idx")
 
 
 def open_dataset(path: Path) -> Dataset:
-    require(
-        path.exists(), f"{path} does not exist. Give a RecordIO folder, a folder of class folders, or a list."
-    )
+    require(path.exists(), f"{path} does not exist. Give a RecordIO folder, a folder of class folders, or a list.")
     if path.is_file():
         return open_records(path) if path.suffix in _RECORD_SUFFIXES else open_list(path)
     stems = sorted({file.stem for suffix in _RECORD_SUFFIXES for file in path.glob(f"[!.]*{suffix}")})

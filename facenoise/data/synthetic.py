@@ -62,16 +62,7 @@ def _draw(person: np.random.Generator, shot: np.random.Generator) -> np.ndarray:
         oval(x, 52, eye_wide, eye_high, np.full(3, 245))
         oval(x + gaze, 52, 3.6, min(3.6, eye_high), iris)
         oval(x + gaze, 52, 1.4, 1.4, np.zeros(3))
-        oval(
-            x,
-            52 - brow_lift,
-            eye_wide + 2,
-            2.5,
-            0.7 * hair,
-            tilt=side * brow_tilt,
-            arc=(190, 350),
-            line=brow_line,
-        )
+        oval(x, 52 - brow_lift, eye_wide + 2, 2.5, 0.7 * hair, tilt=side * brow_tilt, arc=(190, 350), line=brow_line)
         if glasses:
             oval(x, 52, eye_wide + 4, 9, frame, line=1.5)
     oval(middle, trait(68, 73), trait(3.5, 9), trait(4, 8), 0.78 * skin)
@@ -85,7 +76,7 @@ def _photograph(canvas: np.ndarray, shot: np.random.Generator) -> np.ndarray:
     """Imperfect alignment, uneven coloured light, blur and sensor noise."""
     centre = CROP * _SCALE / 2
     warp = cv2.getRotationMatrix2D((centre, centre), shot.uniform(-7, 7), shot.uniform(0.95, 1.05))
-    warp[:, 2] += shot.uniform(-4, 4, 2)
+    warp[:, 2] = warp[:, 2] + shot.uniform(-4, 4, 2)
     moved = cv2.warpAffine(canvas, warp, canvas.shape[:2], borderMode=cv2.BORDER_REPLICATE)
     image = cv2.GaussianBlur(
         cv2.resize(moved, (CROP, CROP), interpolation=cv2.INTER_AREA), (5, 5), shot.uniform(0.3, 1.3)

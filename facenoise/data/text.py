@@ -26,9 +26,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                 if len(line) > MAX_LINE or "\0" in line:
-                    raise line_error(
-                        path, number, f"this is not UTF-8 text in lines under {MAX_LINE:,} characters"
-                    )
+                    raise line_error(path, number, f"this is not UTF-8 text in lines under {MAX_LINE:,} characters")
                 if line.strip().strip(_SEPARATORS + '" \x1a') and not line.startswith("# "):
                     yield number, line.strip()
     except UnicodeDecodeError:
@@ -74,9 +72,7 @@ def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
     """
     top = list(islice(read_lines(path), 200))
     first = next((i for i, (_, line) in enumerate(top) if names_image(line)), None)
-    require(
-        first is not None, f"{path} lists no images: no line has a path that ends in .jpg, .png or the like."
-    )
+    require(first is not None, f"{path} lists no images: no line has a path that ends in .jpg, .png or the like.")
     sample = [line for _, line in top[first:]]
     separator = _separator(sample[0])
     # In "50 Cent/1.jpg 3" the 50 is no column, as other lines show.
@@ -86,9 +82,7 @@ def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
         if separator == " " and '"' not in line and names_image(line):
             return _split_around_paths(line, leading)
         line = line.replace("\t", " ") if separator == " " else line
-        fields = [
-            field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-        ]
+        fields = [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
         while not fields[-1]:
             fields.pop()
         return fields[next(i for i, field in enumerate(fields) if field) :]
@@ -129,12 +123,4 @@ def _split_around_paths(line: str, leading: int) -> list[str]:
     return [*fields, *([" ".join(words)] if is_name else words)]
 
 
-TRUTHS = {
-    "true": True,
-    "yes": True,
-    "same": True,
-    "false": False,
-    "no": False,
-    "different": False,
-    "-1": False,
-}
+TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, "different": False, "-1": False}

@@ -14,9 +14,7 @@ from facenoise.recipe import Recipe
 from facenoise.seeding import derive
 
 
-def build_method(
-    recipe: Recipe, labels: np.ndarray, classes: int, device: torch.device, *, fresh: bool
-) -> Method:
+def build_method(recipe: Recipe, labels: np.ndarray, classes: int, device: torch.device, *, fresh: bool) -> Method:
     """A run that is not `fresh` gets its weights from its checkpoint, so `model.init` need no longer exist."""
     precision = recipe.runtime.precision
     bf16 = gains_from_bf16(device) if precision == "auto" else precision == "bf16"
@@ -25,7 +23,7 @@ def build_method(
         backbone = recipe.model.build()
         if fresh and recipe.model.init:
             initialise_backbone(backbone, Path(recipe.model.init))
-        backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        backbone.to(memory_format=torch.channels_last)
         return Net(backbone, CosineHead(recipe.head, classes, recipe.model.embedding_size), bf16=bf16)
 
     torch.manual_seed(derive(recipe.seed, "weights"))

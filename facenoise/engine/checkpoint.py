@@ -39,9 +39,7 @@ def find_checkpoint(model: Path) -> Path:
     """`model` is a run folder or a checkpoint."""
     require(model.exists(), f"{model} does not exist. Give a run folder or a checkpoint.")
     path = model / LATEST if model.is_dir() else model
-    require(
-        path.is_file(), f"{model} holds no {LATEST}. Give the folder of a run that has finished an epoch."
-    )
+    require(path.is_file(), f"{model} holds no {LATEST}. Give the folder of a run that has finished an epoch.")
     return path
 
 

@@ -48,9 +48,7 @@ class Feed:
         """The ids wanted, the ids loaded, and the images."""
         chosen = np.arange(len(self.loader)) if chosen is None else chosen
         wanted = np.split(chosen, range(self.batch_size, len(chosen), self.batch_size))
-        for ids, (loaded, images) in zip(
-            wanted, track(self.loader.load(wanted), len(wanted), title), strict=True
-        ):
+        for ids, (loaded, images) in zip(wanted, track(self.loader.load(wanted), len(wanted), title), strict=True):
             yield ids, loaded, images
 
     @torch.no_grad()

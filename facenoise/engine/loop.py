@@ -83,16 +83,12 @@ class Trainer:
             state.step += 1
             if state.step % _STEPS_BETWEEN_LOOKS == 0:
                 self._require_finite([state.totals["loss"]])
-                monitor.step_done(
-                    state.step, {"lr": lr, **{name: term.item() for name, term in terms.items()}}
-                )
+                monitor.step_done(state.step, {"lr": lr, **{name: term.item() for name, term in terms.items()}})
             if time.monotonic() - self._saved_at >= 60 * self.recipe.runtime.checkpoint_minutes:
                 self._save()
-        self._require_finite([state.totals["loss"]])
+        self._require_finite_state()
 
-    def _step(
-        self, round_: Round, optimiser: torch.optim.Optimizer, batch: Batch, lr: float
-    ) -> dict[str, Tensor]:
+    def _step(self, round_: Round, optimiser: torch.optim.Optimizer, batch: Batch, lr: float) -> dict[str, Tensor]:
         for group in optimiser.param_groups:
             group["lr"] = lr
         terms = round_.loss(batch)
@@ -118,20 +114,13 @@ class Trainer:
         if self.validation:
             figures["validation"] = self.validation.accuracy(self.method.net)
             if round_.keep_best:
-                state.offer_best(
-                    round_.stage, figures["validation"], len(self.validation.loader), self.method
-                )
+                state.offer_best(round_.stage, figures["validation"], len(self.validation.loader), self.method)
         following = self.rounds[state.round + 1 :]
         due = (round_.epoch + 1) % self.recipe.runtime.eval_every == 0
         if not following or (due and following[0].epoch != round_.epoch):
             figures |= self.evaluate(self.method.net)
         self._count_time()
-        return {
-            "stage": round_.stage,
-            "epoch": round_.epoch + 1,
-            "seconds": state.seconds,
-            "figures": figures,
-        }
+        return {"stage": round_.stage, "epoch": round_.epoch + 1, "seconds": state.seconds, "figures": figures}
 
     def _count_time(self) -> None:
         now = time.monotonic()
@@ -145,10 +134,11 @@ class Trainer:
                 f"{kept}Lower schedule.lr, or set schedule.ramp or runtime.precision=fp32, in a new run."
             )
 
+    def _require_finite_state(self) -> None:
+        self._require_finite([*self.state.totals.values(), *self.method.parameters(), *self.method.net.buffers()])
+
     def _save(self) -> None:
-        self._require_finite(
-            [*self.state.totals.values(), *self.method.parameters(), *self.method.net.buffers()]
-        )
+        self._require_finite_state()
         self._count_time()
         name, optimiser = self._optimiser or (None, None)
         content = {
@@ -166,9 +156,7 @@ class Trainer:
         try:
             self.method.load_state_dict(content["method"])
         except RuntimeError:
-            raise UserError(
-                f"{self.folder.checkpoint} is from another run. Put this run's own back."
-            ) from None
+            raise UserError(f"{self.folder.checkpoint} is from another run. Put this run's own back.") from None
         self.state = state = State(**content["state"])
         state.totals = {name: total.to(self.train.labels.device) for name, total in state.totals.items()}
         if state.round == len(self.rounds):

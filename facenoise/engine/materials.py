@@ -45,10 +45,7 @@ def gather(recipe: Recipe) -> Materials:
     source = _SOURCES[options.source](recipe)
     benchmarks = distinctly_named([*source.benchmarks, *open_benchmarks(recipe.eval)])
     data, truth = source.data, None
-    require(
-        len(data.classes) >= 2,
-        f"Training needs at least 2 classes, and {options.path} gives {len(data.classes)}.",
-    )
+    require(len(data.classes) >= 2, f"Training needs at least 2 classes, and {options.path} gives {len(data.classes)}.")
     if options.noise_rate or options.source != "files":
         data, truth = inject_noise(
             data,
@@ -124,9 +121,7 @@ def _excluded(lfw: Dataset, options: Data) -> np.ndarray:
     require(path.is_file(), f"data.exclude: {path} does not exist. Give a file with one name on each line.")
     names = {_letters(line) for _, line in read_lines(path)}
     excluded = np.array([_letters(name) in names for name in lfw.classes])
-    require(
-        excluded.any(), f"No line of {path} is the name of a person in the data, such as {lfw.classes[0]}."
-    )
+    require(excluded.any(), f"No line of {path} is the name of a person in the data, such as {lfw.classes[0]}.")
     log.info("Leaving out %d people named in %s.", excluded.sum(), path)
     return excluded
 
@@ -137,15 +132,10 @@ def _letters(name: str) -> str:
 
 def _synthetic(recipe: Recipe) -> _Source:
     options, seed = recipe.data, recipe.seed
-    require(
-        not options.path,
-        "This recipe draws its own faces. For your data, use one such as ms1mv0_extended_t3.",
-    )
+    require(not options.path, "This recipe draws its own faces. For your data, use one such as ms1mv0_extended_t3.")
     log.info("Drawing synthetic faces of %d people.", options.identities)
     data = synthetic_faces(options.identities, _SYNTHETIC_EACH, seed)
-    strangers = synthetic_faces(
-        int(len(data) * options.noise_rate * options.open_fraction) + 1, 1, seed, "stranger"
-    )
+    strangers = synthetic_faces(int(len(data) * options.noise_rate * options.open_fraction) + 1, 1, seed, "stranger")
     unseen = sample_pairs("synthetic_unseen", synthetic_faces(options.identities, 4, seed, "unseen"))
     return _Source(data, strangers.images, [unseen])
 

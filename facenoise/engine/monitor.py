@@ -10,9 +10,7 @@ from facenoise.progress import duration, log
 
 
 class Monitor:
-    def __init__(
-        self, folder: RunFolder, history: list[dict[str, Any]], rounds: int, steps: int, step: int
-    ) -> None:
+    def __init__(self, folder: RunFolder, history: list[dict[str, Any]], rounds: int, steps: int, step: int) -> None:
         """`history` is the live list of finished rounds; `step` is how far the current one has come."""
         self.folder, self.history, self.rounds, self.steps = folder, history, rounds, steps
         # Purging hides what a stopped run logged after its last checkpoint.

@@ -58,6 +58,6 @@ def _difference(backbone: nn.Module, path: Path) -> float:
     else:
         from onnx.reference import ReferenceEvaluator  # Slow, but part of the core.
 
-        outputs = list(ReferenceEvaluator(str(path)).run(None, {"images": images[:1].contiguous().numpy()}))
+        outputs = list(np.asarray(ReferenceEvaluator(str(path)).run(None, {"images": images[:1].contiguous().numpy()})))
     errors = [np.linalg.norm(found - expected[: len(found)], axis=1).max() for found in outputs]
     return float(np.max(errors) / max(np.linalg.norm(expected, axis=1).min(), 1e-12))

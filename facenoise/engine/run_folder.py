@@ -28,9 +28,7 @@ class RunFolder:
     def check_recipe(self, recipe: Recipe) -> None:
         """The folder must be new, empty, or this recipe's own."""
         if not self.recipe.is_file():
-            empty = not self.path.exists() or (
-                self.path.is_dir() and all(map(is_partial, self.path.iterdir()))
-            )
+            empty = not self.path.exists() or (self.path.is_dir() and all(map(is_partial, self.path.iterdir())))
             require(empty, f"{self.path} exists and is not a run folder. Choose another with --out.")
             return
         old, new = flatten(read_json(self.recipe).get("recipe", {})), flatten(recipe.as_dict())

@@ -62,20 +62,14 @@ class Benchmark:
 
 
 def from_paths(
-    name: str,
-    file: Path,
-    pairs: Sequence[tuple[str, str]],
-    same: Sequence[bool],
-    folds: Sequence[int] | None = None,
+    name: str, file: Path, pairs: Sequence[tuple[str, str]], same: Sequence[bool], folds: Sequence[int] | None = None
 ) -> Benchmark:
     """A benchmark whose images lie beside `file`. Each is embedded once, however many pairs it is in."""
     is_same = np.array(same, bool)
     chosen = assign_folds(is_same, file)  # Also refuses too few pairs.
     paths, positions = np.unique(np.array(pairs, TEXT).ravel(), return_inverse=True)
     source = ListedImages(file.parent, paths.tolist())
-    return Benchmark(
-        name, source, positions.reshape(-1, 2), is_same, chosen if folds is None else np.array(folds)
-    )
+    return Benchmark(name, source, positions.reshape(-1, 2), is_same, chosen if folds is None else np.array(folds))
 
 
 def assign_folds(same: np.ndarray, origin: Path) -> np.ndarray:

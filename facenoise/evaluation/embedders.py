@@ -62,13 +62,9 @@ def has_onnxruntime() -> bool:
 class OnnxEmbedder(ImageEmbedder):
     def __init__(self, path: Path, *, gpu: bool = False) -> None:
         require(has_onnxruntime(), "Running an ONNX file needs onnxruntime: pip install onnxruntime")
-        builds = [
-            name for name in ("onnxruntime", "onnxruntime-gpu") if any(metadata.distributions(name=name))
-        ]
+        builds = [name for name in ("onnxruntime", "onnxruntime-gpu") if any(metadata.distributions(name=name))]
         if len(builds) > 1:
-            log.warning(
-                "%s overwrite each other. Uninstall them all, then install one.", " and ".join(builds)
-            )
+            log.warning("%s overwrite each other. Uninstall them all, then install one.", " and ".join(builds))
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Read at import.
         import onnx
         import onnxruntime
@@ -91,14 +87,11 @@ class OnnxEmbedder(ImageEmbedder):
             and self.input.type == "tensor(float)",
             f"{path} is no face embedder: it must take one float32 (batch, 3, height, width) and give one output.",
         )
-        batch, _, height, width = (
-            side if isinstance(side, int) and side > 0 else None for side in self.input.shape
-        )
+        batch, _, height, width = (side if isinstance(side, int) and side > 0 else None for side in self.input.shape)
         self.fixed_batch, self.size = batch, (width or CROP, height or CROP)
         # InsightFace's convention: models from MXNet scale the pixels themselves, in nodes with these names.
         self.scales_itself = all(
-            any(name.startswith(prefixes) for name in first_nodes)
-            for prefixes in (("Sub", "_minus"), ("Mul", "_mul"))
+            any(name.startswith(prefixes) for name in first_nodes) for prefixes in (("Sub", "_minus"), ("Mul", "_mul"))
         )
 
     def forward(self, images: Tensor) -> np.ndarray:

@@ -33,9 +33,7 @@ def score(benchmark: Benchmark, embeddings: np.ndarray) -> Verification:
     """`embeddings` has one row for each of the benchmark's images, of any length."""
     unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(min=1e-12)
     chunks = np.array_split(benchmark.pairs, len(benchmark.pairs) // 10_000 + 1)
-    cosines = np.concatenate(
-        [np.einsum("pd,pd->p", unit[chunk[:, 0]], unit[chunk[:, 1]]) for chunk in chunks]
-    )
+    cosines = np.concatenate([np.einsum("pd,pd->p", unit[chunk[:, 0]], unit[chunk[:, 1]]) for chunk in chunks])
     accuracies, thresholds = cross_validate(2 - 2 * cosines, benchmark.same, benchmark.folds)
     far, tar, _ = roc_curve(benchmark.same, cosines, drop_intermediate=False)
     return Verification(
@@ -53,9 +51,7 @@ def score(benchmark: Benchmark, embeddings: np.ndarray) -> Verification:
     )
 
 
-def cross_validate(
-    distances: np.ndarray, same: np.ndarray, folds: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def cross_validate(distances: np.ndarray, same: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each fold: its accuracy at the first threshold that is best on the other folds, and that threshold."""
 
     def below(chosen: np.ndarray) -> np.ndarray:

@@ -25,14 +25,10 @@ def read_lfw(path: Path) -> Benchmark:
             pairs.append((f"{words[0]}/{words[0]}_{numbers[1]:04d}", f"{other}/{other}_{numbers[-1]:04d}"))
             same.append(shape == "snn")
         elif pairs:
-            raise text.line_error(
-                path, number, "expected `name i j` or `name i other j`, as in LFW's pairs.txt"
-            )
+            raise text.line_error(path, number, "expected `name i j` or `name i other j`, as in LFW's pairs.txt")
         elif shape in ("n", "nn"):
             declared = 2 * int(np.prod([value or 0 for value in numbers]))
-    require(
-        pairs, f"{path} is no pair list: no line names an image, or reads `name i j` as in LFW's pairs.txt."
-    )
+    require(pairs, f"{path} is no pair list: no line names an image, or reads `name i j` as in LFW's pairs.txt.")
     require(
         declared in (None, len(pairs)),
         f"{path} has {len(pairs)} pairs, but its first line promises {declared}. Get a whole copy.",
@@ -50,14 +46,10 @@ def read_image_list(path: Path) -> Benchmark:
         found = [text.as_path(field) for field in fields if text.is_image_path(field)]
         others = [field.lower() for field in fields if not text.is_image_path(field)]
         if len(header) == len(fields):
-            others = [
-                f.lower() for h, f in zip(header, fields, strict=True) if h in _LABEL_HEADINGS
-            ] or others
+            others = [f.lower() for h, f in zip(header, fields, strict=True) if h in _LABEL_HEADINGS] or others
         per_line = per_line or len(found)
         if len(found) != per_line or per_line > 2 or len(others) != 1:
-            raise text.line_error(
-                path, number, f"expected {'an image' if per_line == 1 else 'two images'} and a label"
-            )
+            raise text.line_error(path, number, f"expected {'an image' if per_line == 1 else 'two images'} and a label")
         images += found
         labels.append((number, others[0]))
     if per_line == 1:
@@ -84,7 +76,8 @@ def _is_same(path: Path, number: int, label: str, highest: int) -> bool:
 def read_cfp(protocol: Path, kind: str) -> Benchmark:
     """`protocol` is CFP's Protocol folder, and `kind` FP or FF."""
     first, second = (_cfp_images(protocol / f"Pair_list_{letter}.txt") for letter in kind)
-    pairs, same, folds = [], [], []
+    pairs: list[tuple[str, str]] = []
+    same, folds = [], []
     for fold in range(10):
         for label in ("same", "diff"):
             path = protocol / "Split" / kind / f"{fold + 1:02d}" / f"{label}.txt"

@@ -12,14 +12,7 @@ from facenoise.evaluation.benchmark import Benchmark
 from facenoise.evaluation.bins import read_bin
 from facenoise.files import StrPath
 
-_PROTOCOL_FILES = (
-    "*.bin",
-    "pairs.txt",
-    "pairs_c[ap]lfw.txt",
-    "pairs_label.txt",
-    "*_ann.txt",
-    "*protocol_30_years.mat",
-)
+_PROTOCOL_FILES = ("*.bin", "pairs.txt", "pairs_c[ap]lfw.txt", "pairs_label.txt", "*_ann.txt", "*protocol_30_years.mat")
 
 
 def open_benchmarks(paths: Iterable[StrPath]) -> list[Benchmark]:
@@ -37,9 +30,7 @@ def distinctly_named(benchmarks: Iterable[Benchmark]) -> list[Benchmark]:
 
 
 def _open(path: Path) -> list[Benchmark]:
-    require(
-        path.exists(), f"The benchmark {path} does not exist. Give a .bin file, a pair list or its folder."
-    )
+    require(path.exists(), f"The benchmark {path} does not exist. Give a .bin file, a pair list or its folder.")
     if path.is_file():
         return [_open_file(path)]
     if path.name in ("FP", "FF"):

@@ -33,9 +33,7 @@ class StoredEmbeddings:
     def embed(self, benchmark: Benchmark) -> np.ndarray:
         source = benchmark.source
         if not isinstance(source, ListedImages):
-            raise UserError(
-                f"{benchmark.name} has images without paths, so {self.path} cannot serve. Give a model."
-            )
+            raise UserError(f"{benchmark.name} has images without paths, so {self.path} cannot serve. Give a model.")
         # Ours may be the longer path (absolute, say) or the benchmark's (../Data/Images/…).
         whole: dict[_Parts, int] = {}
         endings: defaultdict[_Parts, list[int]] = defaultdict(list)

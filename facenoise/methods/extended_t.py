@@ -21,7 +21,7 @@ from facenoise.progress import log
 _PER_COLUMN = 4
 _CALIBRATED_ON, _CALIBRATION_BATCH = 2048, 256
 _SHARPNESSES = (0.05, 0.1, 0.15, 0.2, 0.27, 0.35, 0.45, 0.6, 0.8, 1.0)
-_SETTLES_UNDER = 0.8  # Above this rate too few right labels are left to measure their overlap.
+_SETTLES_UNDER = 0.6  # A network that knows nothing reports a higher rate, with any overlap.
 _NO_META = -1e4
 _TINY = 1e-30
 
@@ -30,9 +30,7 @@ _TINY = 1e-30
 class ExtendedT(MethodOptions):
     clusters: int = 1  # The k of Extended T-k: how many matrices.
     warmup: float = 0.15  # The share of the schedule that believes every label: at least one epoch.
-    settle: float = (
-        0.12  # T is estimated each epoch, until under this share of right labels overlap the wrong.
-    )
+    settle: float = 0.2  # T is estimated each epoch, until under this share of right labels overlap the wrong.
     revise_epochs: int = 1  # They follow the schedule.
     revise_lr: float = 5e-7
 
@@ -40,10 +38,7 @@ class ExtendedT(MethodOptions):
         require(1 <= self.clusters <= 16, "method.clusters must be from 1 to 16.")
         require(0 <= self.warmup < 1, "method.warmup is a share of the schedule, from 0 to under 1.")
         require(0 <= self.settle <= 1, "method.settle must be from 0 to 1.")
-        require(
-            min(self.revise_epochs, self.revise_lr) >= 0,
-            "method.revise_epochs and revise_lr cannot be negative.",
-        )
+        require(min(self.revise_epochs, self.revise_lr) >= 0, "method.revise_epochs and revise_lr cannot be negative.")
 
     def build(self, setup: Setup) -> "ExtendedTMethod":
         return ExtendedTMethod(setup, self)
@@ -76,9 +71,7 @@ class ExtendedTMethod(Method):
         sgd = self.setup.schedule.sgd(self.net)
         adam = Optim(name="adam", modules=[self], build=torch.optim.Adam, lr=lambda _: options.revise_lr)
         warm_up = partial(Round, stage="warm-up", optim=sgd, loss=partial(ArcFace().loss, self.net))
-        reweight = partial(
-            Round, stage="reweight", optim=sgd, loss=self.reweighted_loss, prepare=self.refresh
-        )
+        reweight = partial(Round, stage="reweight", optim=sgd, loss=self.reweighted_loss, prepare=self.refresh)
         revise = partial(Round, stage="revise", optim=adam, loss=partial(self.reweighted_loss, revising=True))
         return [
             *(warm_up(epoch=e) for e in range(warm)),
@@ -98,16 +91,19 @@ class ExtendedTMethod(Method):
         return {"loss": (beta * losses).sum() / beta.detach().sum().clamp(min=1), "weight": beta.mean()}
 
     def weights(self, logits: Logits, labels: Tensor, clusters: Tensor) -> Tensor:
-        """(B,) β = g_y / (T*ᵀg)_y. The logits have no margin: it depends on the label, so they would be no posterior."""
+        """(B,) β = g_y / (T*ᵀg)_y. The margin stays out: it depends on the label, so g would be no posterior."""
         logits = logits.times(self.sharpness)
         total = logits.logsumexp()
         given = _extended(total, self.meta_logit, *self.matrices.likelihoods(logits, labels, clusters))
         return (logits.take(labels) - torch.logaddexp(total, self.meta_logit) - given.log()).exp()
 
     def refresh(self, run: Run) -> None:
-        if not self.settled:
+        if self.settled:
+            # A falling sharpness would now only be fitting wrong labels that the estimate missed.
+            self.calibrate(run, lowest=float(self.sharpness))
+        else:
             self.estimate(run)
-        self.calibrate(run)
+            self.calibrate(run, lowest=0)
         closed, outside = self.rates.tolist()
         run.log({"noise_rate": closed + outside, "closed_rate": closed, "open_rate": outside})
 
@@ -129,9 +125,7 @@ class ExtendedTMethod(Method):
             closed_if_wrong, rivals = split_doubt(features, labels, doubt)
             clusters = cluster(features, self.options.clusters, run.rng)
         if not doubt.judged.any():
-            log.warning(
-                "No class has %d images, so no label can be judged and all are believed.", MIN_CLASS_SIZE
-            )
+            log.warning("No class has %d images, so no label can be judged and all are believed.", MIN_CLASS_SIZE)
         closed, outside = doubt.wrong * closed_if_wrong, doubt.wrong * (1 - closed_if_wrong)
         borrowed = self.matrices.count(labels, clusters, rivals, closed, outside)
         self.cluster.copy_(clusters)
@@ -143,7 +137,7 @@ class ExtendedTMethod(Method):
         run.log({"overlap": doubt.overlap, "borrowed_rows": borrowed})
 
     @torch.no_grad()
-    def calibrate(self, run: Run) -> None:
+    def calibrate(self, run: Run, lowest: float) -> None:
         """Choose the sharpness under which the given labels are likeliest, and the meta logit that goes with it.
 
         A weak network is sure of wrong answers. Taken at its word, it would leave a few samples all the weight.
@@ -151,16 +145,16 @@ class ExtendedTMethod(Method):
         count = len(self.cluster)
         ids = np.sort(run.rng.choice(count, min(count, _CALIBRATED_ON), replace=False))
         labels, clusters = self.setup.labels[ids], self.cluster[ids].long()
-        parts = []
+        sharpnesses, parts = [value for value in _SHARPNESSES if value > lowest - 1e-6], []
         with run.scan(self.features, ids) as features:
             for at, rows in features.chunks(_CALIBRATION_BATCH):
                 logits = self.net.head(rows)
                 parts.append(torch.stack([
                     torch.stack([scaled.logsumexp(), *self.matrices.likelihoods(scaled, labels[at], clusters[at])])
-                    for scaled in map(logits.times, _SHARPNESSES)
+                    for scaled in map(logits.times, sharpnesses)
                 ]))  # fmt: skip
         candidates = []
-        for sharpness, (totals, listed, unlisted) in zip(_SHARPNESSES, torch.cat(parts, 2), strict=True):
+        for sharpness, (totals, listed, unlisted) in zip(sharpnesses, torch.cat(parts, 2), strict=True):
             meta_logit = meta_logit_for(totals, float(self.rates[1]))
             fit = float(_extended(totals, meta_logit, listed, unlisted).log().mean())
             candidates.append((fit, sharpness, meta_logit, float(torch.sigmoid(meta_logit - totals).mean())))
@@ -171,16 +165,13 @@ class ExtendedTMethod(Method):
 
     def noise_estimate(self) -> NoiseEstimate | None:
         closed, outside = self.rates.tolist()
-        return (
-            NoiseEstimate(closed_rate=closed, open_rate=outside, trust=self.trust) if self.estimated else None
-        )
+        estimate = NoiseEstimate(closed_rate=closed, open_rate=outside, settled=bool(self.settled), trust=self.trust)
+        return estimate if self.estimated else None
 
 
 def _extended(total: Tensor, meta_logit: Tensor | float, listed: Tensor, unlisted: Tensor) -> Tensor:
     """(T*ᵀg)_y. `total` is the logsumexp of the listed classes' logits."""
-    return (torch.sigmoid(total - meta_logit) * listed + torch.sigmoid(meta_logit - total) * unlisted).clamp(
-        min=_TINY
-    )
+    return (torch.sigmoid(total - meta_logit) * listed + torch.sigmoid(meta_logit - total) * unlisted).clamp(min=_TINY)
 
 
 def meta_logit_for(totals: Tensor, share: float) -> float:

@@ -10,15 +10,14 @@ _LAYERS = ((24, 2), (32, 1), (64, 2), (64, 1), (128, 2), (128, 1))  # width, str
 
 
 class Shrink(nn.Module):
-    """Averages images down to `side`. Training shrinks them before it augments them, which is cheaper."""
+    """Resizes images to `side`. Training shrinks them before it augments them, which is cheaper."""
 
     def __init__(self, side: int) -> None:
         super().__init__()
         self.side = side
 
     def forward(self, images: Tensor) -> Tensor:
-        factor = images.shape[-1] // self.side
-        return F.avg_pool2d(images, factor) if factor > 1 else images
+        return images if images.shape[-1] == self.side else F.interpolate(images, self.side, mode="bilinear")
 
 
 def small(embedding_size: int, dropout: float) -> nn.Module:

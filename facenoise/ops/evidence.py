@@ -20,6 +20,7 @@ _PASSES = 3
 _NULL_ROWS, _NULL_DRAWS = 20_000, 8
 _BINS = 20
 _MAX_RATE = 0.95
+_MIN_LEAD = 0.1  # A network that places nobody clearly must not claim to place the wrong labels.
 _BLOCK = 1 << 25  # Scores held at once when samples meet every class.
 
 
@@ -74,7 +75,7 @@ def split_doubt(features: Rows, labels: Tensor, doubt: Doubt) -> tuple[Tensor, T
 
     # The doubted samples' mean lead lies between a stranger's and a listed person's. Where, gives the share.
     stranger, listed = _mean(lead, right), _mean(lead_with_own, right)
-    closed_share = float(np.clip((_mean(lead, wrong) - stranger) / max(listed - stranger, 1e-6), 0, 1))
+    closed_share = float(np.clip((_mean(lead, wrong) - stranger) / max(listed - stranger, _MIN_LEAD), 0, 1))
     null = lead[doubt.judged & (right >= right[doubt.judged].median())].sort().values
     closed = 1 - _null_posterior(torch.searchsorted(null, lead) / len(null), 1 - closed_share, wrong)
     return closed.where(doubt.judged, closed_share), rivals
@@ -95,9 +96,7 @@ def _lead(two_best: Tensor) -> Tensor:
     return distances[:, 1] - distances[:, 0]
 
 
-def _null_scores(
-    rows: Tensor, given: Tensor, centroids: Tensor, pool: Tensor, rng: np.random.Generator
-) -> Tensor:
+def _null_scores(rows: Tensor, given: Tensor, centroids: Tensor, pool: Tensor, rng: np.random.Generator) -> Tensor:
     """Sorted cosines of samples to the classes of random other samples."""
     scores = [rows.new_empty(0)]
     for _ in range(_NULL_DRAWS if len(pool) else 0):

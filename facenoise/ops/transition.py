@@ -63,9 +63,7 @@ class ExtendedMatrices(nn.Module):
         return listed, entries.meta[column]
 
     @torch.no_grad()
-    def count(
-        self, labels: Tensor, clusters: Tensor, rivals: Tensor, closed: Tensor, outside: Tensor
-    ) -> float:
+    def count(self, labels: Tensor, clusters: Tensor, rivals: Tensor, closed: Tensor, outside: Tensor) -> float:
         """Estimate every matrix from soft counts. `closed` and `outside` are each sample's P(that kind of noise).
 
         Returns the share of rows that took their rate from the whole set, for want of samples in their cluster.

@@ -46,9 +46,7 @@ def _run(path: Path) -> ModuleType:
     try:
         exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     except Exception as error:
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f"{path}, line {lines[-1]}" if lines else path
         raise UserError(f"{where}: {_explain(error)}") from None
     finally:
@@ -69,8 +67,6 @@ def _explain(error: Exception) -> str:
 
 def _groups(group: type) -> list[type]:
     """The dataclasses that can stand in `group`, itself included."""
-    inner = [
-        field.type for field in fields(group) if isinstance(field.type, type) and is_dataclass(field.type)
-    ]
+    inner = [field.type for field in fields(group) if isinstance(field.type, type) and is_dataclass(field.type)]
     variants = group.__subclasses__() if issubclass(group, MethodOptions) else []
     return [group, *(found for other in (*inner, *variants) for found in _groups(other))]

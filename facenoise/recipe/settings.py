@@ -35,9 +35,7 @@ def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if not isinstance(value, dict):
         return {prefix[:-1]: value}
-    return {
-        name: leaf for key, item in value.items() for name, leaf in flatten(item, f"{prefix}{key}.").items()
-    }
+    return {name: leaf for key, item in value.items() for name, leaf in flatten(item, f"{prefix}{key}.").items()}
 
 
 def _rebuild(group: Any, changes: dict[str, str], prefix: str) -> Any:
@@ -68,9 +66,7 @@ def _checked(value: Any, hint: Any) -> Any:
     if origin is Literal:
         sound = value in options
     else:
-        sound = hint is not float and (
-            hint is Any or not isinstance(expected, type) or isinstance(value, expected)
-        )
+        sound = hint is not float and (hint is Any or not isinstance(expected, type) or isinstance(value, expected))
     if not sound:
         raise ValueError
     return value

@@ -37,31 +37,21 @@ def roc_figure(results: Sequence[Verification]) -> Figure:
 
 
 def curve_figure(
-    title: str,
-    unit: str,
-    history: Sequence[dict[str, Any]],
-    lines: Mapping[str, str],
-    levels: Mapping[str, float],
+    title: str, unit: str, history: Sequence[dict[str, Any]], lines: Mapping[str, str], levels: Mapping[str, float]
 ) -> Figure | None:
     """`lines` maps a logged figure to its label. `levels` holds the true value of some, drawn dashed."""
     figure, axes = _axes(title, "epoch", unit)
     for name, label in lines.items():
-        if points := [
-            (record["epoch"], record["figures"][name]) for record in history if name in record["figures"]
-        ]:
+        if points := [(record["epoch"], record["figures"][name]) for record in history if name in record["figures"]]:
             (line,) = axes.plot(*zip(*points, strict=True), marker=".", label=label)
             if name in levels:
                 axes.axhline(levels[name], color=line.get_color(), linestyle="--", linewidth=1)
     if not axes.lines:
         return None
-    stages = [
-        (stage, next(records)["epoch"]) for stage, records in groupby(history, lambda record: record["stage"])
-    ]
+    stages = [(stage, next(records)["epoch"]) for stage, records in groupby(history, lambda record: record["stage"])]
     for stage, epoch in stages[1:]:
         axes.axvline(epoch - 0.5, color="grey", linewidth=0.7)
-        axes.text(
-            epoch - 0.5, 1, f" {stage}", transform=axes.get_xaxis_transform(), color="grey", fontsize="small"
-        )
+        axes.text(epoch - 0.5, 1, f" {stage}", transform=axes.get_xaxis_transform(), color="grey", fontsize="small")
     axes.set_xlim(0.5, history[-1]["epoch"] + 0.5)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _legend(axes)

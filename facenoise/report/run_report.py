@@ -50,9 +50,7 @@ def write_report(
     if estimate:
         trust = estimate.trust.float().cpu().numpy()
         groups = {kind: trust[truth.kinds == i] for i, kind in enumerate(KINDS)} if truth else {"all": trust}
-        figures["Trust in each label"] = plots.trust_figure(
-            {k: part for k, part in groups.items() if len(part)}
-        )
+        figures["Trust in each label"] = plots.trust_figure({k: part for k, part in groups.items() if len(part)})
         gallery = _gallery(data, trust, truth)
 
     templates = Environment(loader=PackageLoader("facenoise.report", "."), autoescape=True, trim_blocks=True)

@@ -1,0 +1,50 @@
+import shutil
+
+import pytest
+from helpers import picture, read_all, snapshot, write
+
+import facenoise
+from facenoise import UserError
+from facenoise.data.sources import open_dataset
+from facenoise.evaluation.sources import open_benchmarks
+
+
+def test_packing_keeps_bytes_and_names(faces, tmp_path):
+    assert facenoise.pack(faces, tmp_path / "out") == {"images": 70, "classes": 7, "skipped": 0}
+    before, after = open_dataset(faces), open_dataset(tmp_path / "out")
+    assert read_all(after) == read_all(before)
+    assert after.classes[after.labels].tolist() == before.classes[before.labels].tolist()
+    assert open_dataset(tmp_path / "out/train.lst").images.paths.tolist() == before.images.paths.tolist()
+    assert (tmp_path / "out/property").read_text() == "7,112,112\n"
+
+
+def test_bad_images_are_reported_then_left_out(faces, tmp_path):
+    source = shutil.copytree(faces, tmp_path / "source")
+    write(source / "nobody/empty.jpg", b"")
+    write(source / "person_0001/raw.jpg", picture(size=250))
+    found = facenoise.inspect(source)
+    assert (found["images"], found["classes"], found["single_image_classes"]) == (72, 8, 1)
+    assert "nobody/empty.jpg is not a readable image" in found["faults"][0]
+    assert "person_0001/raw.jpg is 250×250" in found["faults"][1]
+    assert facenoise.pack(source, tmp_path / "out") == {"images": 70, "classes": 7, "skipped": 2}
+    assert len((tmp_path / "out/skipped.txt").read_text().splitlines()) == 2
+
+
+def test_packing_overwrites_nothing_and_leaves_nothing_when_it_fails(faces, tmp_path, monkeypatch):
+    write(tmp_path / "taken/train.rec", "mine")
+    before = snapshot(tmp_path)
+    with pytest.raises(UserError, match="already exists"):
+        facenoise.pack(faces, tmp_path / "taken")
+    monkeypatch.setattr("facenoise.data.records.write_label_map", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        facenoise.pack(faces, tmp_path / "new")
+    assert snapshot(tmp_path) == before
+
+
+def test_a_packed_benchmark_has_the_same_folds(unpacked, tmp_path):
+    with pytest.raises(UserError, match=r"cfp_fp\.bin or cfp_ff\.bin"):
+        facenoise.pack(unpacked / "cfp-112", tmp_path / "cfp.bin")
+    facenoise.pack(unpacked / "cfp-112", tmp_path / "cfp_fp.bin")
+    native, packed = open_benchmarks([unpacked / "cfp-112/Protocol/Split/FP", tmp_path / "cfp_fp.bin"])
+    assert (packed.same.tolist(), packed.folds.tolist()) == (native.same.tolist(), native.folds.tolist())
+    assert packed.images.read(packed.pairs.ravel()) == native.images.read(native.pairs.ravel())

@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+from helpers import read_all
+from hypothesis import given
+from hypothesis import strategies as st
+
+from facenoise import UserError
+from facenoise.data.dataset import Dataset
+from facenoise.data.images import MemoryImages
+from facenoise.data.noise import CLEAN, CLOSED, OPEN, inject_noise
+from facenoise.data.split import KEPT_PER_CLASS, split_validation
+
+
+def toy(count, classes):
+    images = MemoryImages([b"in%d" % i for i in range(count)])
+    return Dataset(images, np.arange(count, dtype=np.int32) % classes, np.arange(classes).astype(str))
+
+
+OUTSIDE = MemoryImages([b"out%d" % i for i in range(100)])
+
+
+@given(st.integers(0, 99), st.integers(0, 100), st.integers(0, 1000))
+def test_counts_are_exact_and_the_kinds_disjoint(rate, share, seed):
+    data = toy(100, 7)
+    options = {"noise_rate": rate / 100, "open_fraction": share / 100, "seed": seed}
+    noisy, truth = inject_noise(data, OUTSIDE, **options)
+    images = np.array(read_all(noisy))
+    replaced, flipped = np.char.startswith(images, b"out"), noisy.labels != data.labels
+    assert replaced.sum() == rate * share // 100
+    assert flipped.sum() == rate - replaced.sum()
+    assert len(set(images)) == 100
+    assert truth.kinds.tolist() == np.where(replaced, OPEN, np.where(flipped, CLOSED, CLEAN)).tolist()
+    assert truth.labels.tolist() == np.where(replaced, -1, data.labels).tolist()
+    again = inject_noise(data, OUTSIDE, **options)[0]
+    assert (read_all(again), again.labels.tolist()) == (images.tolist(), noisy.labels.tolist())
+
+
+def test_a_flip_that_may_keep_the_label_counts_as_clean_when_it_does():
+    _, truth = inject_noise(toy(20_000, 10), None, noise_rate=0.6, open_fraction=0, flip_includes_true=True, seed=0)
+    assert truth.rates()["noise_rate"] == pytest.approx(0.6 * 0.9, abs=0.01)
+
+
+def test_too_few_outside_images():
+    with pytest.raises(UserError, match="needs 250 outside images, and there are 100"):
+        inject_noise(toy(1000, 5), OUTSIDE, noise_rate=0.5, open_fraction=0.5, seed=0)
+
+
+@given(st.lists(st.integers(1, 12), min_size=1, max_size=30), st.floats(0, 0.5), st.integers(0, 99))
+def test_validation_never_starves_a_class(sizes, share, seed):
+    labels = np.repeat(np.arange(len(sizes)), sizes)
+    kept, held_out = split_validation(labels, share, seed)
+    assert sorted([*kept, *held_out]) == list(range(len(labels)))
+    assert (np.bincount(labels[kept]) >= np.minimum(sizes, KEPT_PER_CLASS)).all()
+    assert len(held_out) == min(round(share * len(labels)), sum(max(size - KEPT_PER_CLASS, 0) for size in sizes))

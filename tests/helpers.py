@@ -1,0 +1,70 @@
+import cv2
+import numpy as np
+import torch
+
+from facenoise.data.recordio import frame_record
+from facenoise.ops.rows import Rows
+
+TINY = [
+    "model.backbone=small",
+    "model.embedding_size=32",
+    "model.dropout=0.1",
+    "schedule.epochs=3",
+    "schedule.batch_size=16",
+    "schedule.lr=0.02",
+    "data.validation=0.1",
+    "data.augment.rotate=5",
+    "data.augment.colour=0.1",
+    "runtime.device=cpu",
+]
+
+
+def picture(rgb=(255, 0, 0), size=112, suffix=".jpg"):
+    return cv2.imencode(suffix, np.full((size, size, 3), rgb[::-1], np.uint8))[1].tobytes()
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def write_folders(root, data):
+    for position, encoded in data.images.stream(np.arange(len(data))):
+        write(root / data.images.name(position), encoded)
+    return root
+
+
+def write_rec(folder, records):
+    """`records` are (key, label, payload)."""
+    framed = [frame_record(*record) for record in records]
+    offsets = np.cumsum([0, *map(len, framed)])
+    write(folder / "train.rec", b"".join(framed))
+    write(folder / "train.idx", "".join(f"{r[0]}\t{offset}\n" for r, offset in zip(records, offsets, strict=False)))
+    return folder
+
+
+def read_all(data):
+    return data.images.read(np.arange(len(data.images)))
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def rows_of(tensor):
+    rows = Rows()
+    rows.append(tensor)
+    return rows
+
+
+def noisy_vectors(classes=100, each=30, closed=0.2, outside=0.2, spread=1.0, seed=0):
+    """Unit vectors, given labels, and true labels (-1 for a stranger)."""
+    rng, count = np.random.default_rng(seed), classes * each
+    given = np.repeat(np.arange(classes), each)
+    draw = rng.random(count)
+    true = np.where(draw < closed, (given + rng.integers(1, classes, count)) % classes, given)
+    true[draw > 1 - outside] = -1
+    centres = np.where(true[:, None] < 0, rng.normal(size=(count, 64)), rng.normal(size=(classes, 64))[true])
+    vectors = torch.from_numpy(centres + spread * rng.normal(size=(count, 64))).float()
+    return torch.nn.functional.normalize(vectors), torch.from_numpy(given), torch.from_numpy(true)

@@ -1,0 +1,81 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from facenoise.models.backbones import BACKBONES, Model
+from facenoise.models.head import CosineHead, Head
+
+
+@pytest.mark.parametrize(
+    ("backbone", "size", "count"),
+    [
+        ("mobilefacenet", 128, 1_003_136),
+        ("mobilefacenet", 512, 1_200_512),
+        ("mbf", 512, 2_059_520),
+        ("iresnet18", 512, 24_025_600),
+        ("iresnet50", 512, 43_590_848),
+    ],
+)
+def test_parameter_counts_are_the_published_ones(backbone, size, count):
+    with torch.device("meta"):
+        assert sum(p.numel() for p in Model(backbone=backbone, embedding_size=size).build().parameters()) == count
+
+
+def test_mobilefacenet_does_221_million_multiply_adds():
+    with FlopCounterMode(display=False) as counter:
+        Model(embedding_size=128).build().eval()(torch.zeros(1, 3, 112, 112))
+    assert round(counter.get_total_flops() / 2e6) == 221
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_every_backbone_embeds_a_crop(backbone):
+    with torch.device("meta"):
+        assert Model(backbone=backbone, embedding_size=24).build()(torch.zeros(2, 3, 112, 112)).shape == (2, 24)
+
+
+@given(st.sampled_from(["arcface", "cosface"]), st.floats(0, 0.8), st.integers(0, 99))
+def test_the_loss_matches_a_slow_version(kind, margin, seed):
+    torch.manual_seed(seed)
+    head, embeddings, labels = CosineHead(Head(kind=kind, margin=margin), 5, 3), torch.randn(6, 3), torch.arange(6) % 5
+    losses = head(embeddings).with_margin(labels).cross_entropy(labels)
+    for embedding, label, loss in zip(embeddings, labels, losses, strict=True):
+        cosines = F.cosine_similarity(embedding, head.centres).tolist()
+        angle = math.acos(min(max(cosines[label], -1), 1))
+        if kind == "cosface":
+            cosines[label] -= margin
+        elif angle + margin <= math.pi:
+            cosines[label] = math.cos(angle + margin)
+        else:
+            cosines[label] -= margin * math.sin(margin)
+        expected = math.log(sum(math.exp(32 * cosine) for cosine in cosines)) - 32 * cosines[label]
+        assert loss.item() == pytest.approx(expected, abs=5e-3)
+
+
+def test_the_margin_is_never_a_reward():
+    cosine = torch.linspace(0, math.pi, 1801, dtype=torch.double).cos()
+    target = cosine - Head().penalty(cosine)
+    assert (target.diff() <= 0).all()
+    assert (target <= cosine).all()
+
+
+def test_gradients_are_finite_at_the_extremes():
+    head, labels = CosineHead(Head(), 3, 4), torch.zeros(3, dtype=torch.long)
+    embeddings = (torch.tensor([[1.0], [-1.0], [0.0]]) * head.centres[0].detach()).requires_grad_()
+    head(embeddings).with_margin(labels).cross_entropy(labels).sum().backward()
+    assert embeddings.grad.isfinite().all()
+    assert head.centres.grad.isfinite().all()
+
+
+def test_the_reductions_match_the_dense_logits():
+    head, embeddings, weights = CosineHead(Head(), 9, 4), torch.randn(5, 4), torch.rand(9, 2)
+    logits, dense = head(embeddings).times(0.5), 16 * F.normalize(embeddings) @ F.normalize(head.centres).T
+    classes = torch.randint(9, (5, 3))
+    torch.testing.assert_close(logits.logsumexp(), dense.logsumexp(1))
+    torch.testing.assert_close(logits.take(classes), dense.gather(1, classes))
+    torch.testing.assert_close(logits.topk(2), tuple(dense.topk(2)))
+    torch.testing.assert_close(logits.class_sum(weights), dense.softmax(1) @ weights)

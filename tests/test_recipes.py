@@ -1,0 +1,77 @@
+import re
+from pathlib import Path
+
+import pytest
+from helpers import write
+
+from facenoise import UserError, load_recipe
+from facenoise.methods import ExtendedT
+from facenoise.recipe.loading import shipped_recipes
+from facenoise.recipe.settings import flatten
+
+DOCS = Path(__file__).parents[1] / "docs"
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_recipe_loads_without_data_and_is_what_its_name_says(name):
+    method = load_recipe(name).method
+    clusters = {"t": 1, "t2": 2, "t3": 3, "demo": 3}.get(name.rpartition("_")[2])
+    assert (method.clusters if isinstance(method, ExtendedT) else None) == clusters
+
+
+def test_settings_are_typed():
+    recipe = load_recipe(
+        "demo", ["schedule.lr=1e-2", "schedule.milestones=[0.5, 0.9]", "data.augment.flip=False", "model.init=none"]
+    )
+    assert (recipe.schedule.lr, recipe.schedule.milestones) == (0.01, (0.5, 0.9))
+    assert (recipe.data.augment.flip, recipe.model.init) == (False, None)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("schedule.epoch=3", "Did you mean 'schedule.epochs'"),
+        ("epochs=3", "Did you mean 'schedule.epochs'"),
+        ("schedule=3", "has no field 'schedule'"),
+        ("schedule.epochs=2.5", "must be a whole number, not '2.5'"),
+        ("schedule.epochs=0", "at least 1"),
+        ("schedule.lr=nan", "must be a number"),
+        ("schedule.milestones=5,10", "shares of the run"),
+        ("head.kind=sphere", "one of arcface, cosface"),
+        ("model.backbone=iresnet5", "Did you mean 'iresnet50'"),
+        ("data.clean_only=maybe", "true or false"),
+        ("seed", "FIELD=VALUE"),
+    ],
+)
+def test_a_bad_setting_gets_a_clear_error(setting, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe("demo", [setting])
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("recipe = Recipe(method=ExtendedT(), schedule=Schedule(epoch=3))", "line 3: .* Did you mean 'epochs'"),
+        ("recipe = Recipe(method=ExtendedT(cluster=3))", "Did you mean 'clusters'"),
+        ("recipe = Recipe(method=ExtendedT)", "method must be an instance"),
+        ("recipe = Recipe(method=ExtendedT(), seed='1')", "seed must be a whole number"),
+        ("recipe = Recipe(", "SyntaxError"),
+        ("config = 1", "must define `recipe"),
+    ],
+)
+def test_a_bad_recipe_file_gets_a_clear_error(tmp_path, line, message):
+    header = "from facenoise.methods import ExtendedT\nfrom facenoise.recipe import *\n"
+    with pytest.raises(UserError, match=message):
+        load_recipe(write(tmp_path / "mine.py", header + line))
+
+
+def test_the_docs_list_every_field():
+    page = (DOCS / "recipes.md").read_text()
+    assert [name for name in flatten(load_recipe("demo")) if f"`{name}`" not in page] == []
+
+
+def test_the_documented_plug_in_trains(train, tmp_path):
+    source = re.search(r"```python\n(.*?)```", (DOCS / "architecture.md").read_text(), re.DOTALL)[1]
+    metrics = train("method.gamma=1", recipe=write(tmp_path / "focal.py", source))
+    assert metrics["recipe"]["method"] == {"class": "Focal", "gamma": 1.0}
+    assert metrics["history"][-1]["figures"]["loss"] < metrics["history"][0]["figures"]["loss"]
