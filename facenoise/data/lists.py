@@ -10,6 +10,7 @@ from facenoise.data import text
 from facenoise.data.dataset import Dataset, remap
 from facenoise.data.folders import find_root
 from facenoise.data.images import TEXT, FileImages
+from facenoise.errors import UserError
 
 _LABEL_HEADINGS = ("label", "class", "class_id", "identity", "person", "person_id", "subject")
 _CHUNK = 1 << 16
@@ -22,7 +23,11 @@ def open_list(path: Path) -> Dataset:
         path_parts.append(np.array([row[0] for row in chunk], TEXT))
         label_parts.append(np.array([row[1] for row in chunk], TEXT))
     paths, given = np.concatenate(path_parts), np.concatenate(label_parts)
-    labels, classes = remap(given.astype(np.int64) if np.strings.isdecimal(given).all() else given)
+    numeric = np.strings.isdecimal(given)
+    if numeric.mean() >= 0.5 and not numeric.all():  # Such as n/a or #REF!, which would become one person.
+        odd = numeric.argmin()
+        raise UserError(f"{path}: the labels are numbers, but {paths[odd]} has '{given[odd]}'. Correct that line.")
+    labels, classes = remap(given.astype(np.int64) if numeric.all() else given)
     repeats = len(paths) - len(np.unique(paths))
     faults = (f"Lines that repeat an earlier line's image: {repeats}.",) if repeats else ()
     root = find_root(path.parent, paths[:8].tolist()) or path.parent

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 
@@ -13,9 +14,9 @@ MAX_LINE = 65_536
 
 _SUFFIX = "(?:" + "|".join(map(re.escape, SUFFIXES)) + ")"
 _PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)
-_WHOLE = re.compile(r"\+?(\d{1,18})(?:[.,]0*)?")
-_NUMBER = re.compile(r"[-+−]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d+)?", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)
 _SEPARATORS = "\t;,|"
+TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, "different": False, "-1": False}
 
 Row = tuple[int, list[str]]  # line number, fields
 
@@ -54,9 +55,9 @@ def is_number(field: str) -> bool:
 
 
 def whole_number(field: str) -> int | None:
-    """7, 007, 7.0 and 7,0 are all 7. Anything else gives None."""
-    match = _WHOLE.fullmatch(field)
-    return int(match[1]) if match else None
+    """7, 007, 7.0, 7,0 and 7e0 are all 7. A fraction, a negative number or text gives None."""
+    value = Decimal(field.replace(",", ".")) if is_number(field) else -1
+    return int(value) if 0 <= value < 2**63 and value % 1 == 0 else None
 
 
 def split_words(line: str) -> list[str]:
@@ -121,6 +122,3 @@ def _split_around_paths(line: str, leading: int) -> list[str]:
     words = rest.split()
     is_name = words and not any(map(is_number, words))
     return [*fields, *([" ".join(words)] if is_name else words)]
-
-
-TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, "different": False, "-1": False}

@@ -94,7 +94,7 @@ def read_cfp(protocol: Path, kind: str) -> Benchmark:
     sizes = Counter(zip(folds, same, strict=True))
     require(
         len(sizes) == 20 and len(set(sizes.values())) == 1,
-        f"The lists in {protocol / 'Split' / kind} differ in length, so one is cut. Get a whole copy.",
+        f"The lists in {protocol / 'Split' / kind} differ in length: one is cut or damaged. Get a whole copy.",
     )
     return from_paths(f"cfp_{kind.lower()}", protocol / "Split", pairs, same, folds)
 

@@ -15,7 +15,7 @@ from facenoise.evaluation.metrics import Verification
 def _axes(title: str, x: str, y: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(5, 3.5), layout="constrained")
     axes = figure.add_subplot(xlabel=x, ylabel=y)
-    axes.set_title(title, loc="left", fontweight="bold")
+    axes.set_title(title, loc="left", fontweight="bold", pad=14)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     return figure, axes
@@ -31,7 +31,8 @@ def roc_figure(results: Sequence[Verification]) -> Figure:
     for result in results:
         axes.plot(*result.roc, drawstyle="steps-post", label=f"{result.name} (AUC {result.auc:.4f})")
     lowest = min(far[far > 0].min() for far, _ in (result.roc for result in results))
-    axes.set(xscale="log", xlim=(min(lowest, 0.1), 1), ylim=(0, 1.01))
+    floor = max(min(tar[far <= lowest].max() for far, tar in (result.roc for result in results)) - 0.05, 0)
+    axes.set(xscale="log", xlim=(min(lowest, 0.1), 1), ylim=(floor, 1 + (1 - floor) / 50))
     _legend(axes)
     return figure
 

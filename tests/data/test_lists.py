@@ -11,6 +11,7 @@ FORMS = {
     "insightface": ("", "1\t{path}\t{label}\n"),
     "insightface with a box and landmarks": ("", "0\t{path}\t{label}" + "\t1.5" * 14 + "\n"),
     "spaces": ("", "{path} {label}\n"),
+    "exponents": ("", "{path} {label:.18e}\n"),
     "label first": ("", "{label} {path}\n"),
     "windows": ("\ufeff", "{windows}\t{label}\r\n\r\n"),
     "csv": ("Path,Label\n", '"{path}",{label}\n,\n'),
@@ -51,6 +52,7 @@ def test_images_are_found_one_folder_down(tmp_path):
     [
         ("a.jpg 1\nb.jpg 2.5\n", "line 2: the label 2.5"),
         ("a.jpg 1\nb.jpg -1\n", "line 2: the label -1"),
+        ("a.jpg 1\nb.jpg n/a\nc.jpg 2\n", "the labels are numbers, but b.jpg has 'n/a'"),
         ("a.jpg 1\nb.jpg\n", "line 2: expected an image"),
         ("a.jpg 1\nb.jp", "line 2: expected an image"),
         ("a.jpg\n", "there is no label"),
