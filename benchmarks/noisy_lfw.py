@@ -23,7 +23,7 @@ def train(options: argparse.Namespace, name: str, rate: float, seed: int) -> dic
         command += ["--eval", options.cfp, "--out", out, "--set", f"data.exclude={options.exclude}"]
         command += [f"data.noise_rate={rate}", f"seed={seed}", "runtime.eval_every=100"]
         # One thread each: runs side by side use the cores better than threads do.
-        subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+        subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"})
     return json.loads((out / "metrics.json").read_text())
 
 

@@ -4,7 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from facenoise.commands.align import align
     from facenoise.commands.export import export
+    from facenoise.commands.import_msceleb import import_msceleb
+    from facenoise.commands.import_pairs import import_pairs
+    from facenoise.commands.import_vggface2 import import_vggface2
     from facenoise.commands.inspect import inspect
     from facenoise.commands.pack import pack
     from facenoise.commands.train import train
@@ -13,7 +17,20 @@ if TYPE_CHECKING:
     from facenoise.recipe import Recipe, load_recipe
 
 __version__ = "0.1.0"
-__all__ = ["Recipe", "UserError", "export", "inspect", "load_recipe", "pack", "train", "verify"]
+__all__ = [
+    "Recipe",
+    "UserError",
+    "align",
+    "export",
+    "import_msceleb",
+    "import_pairs",
+    "import_vggface2",
+    "inspect",
+    "load_recipe",
+    "pack",
+    "train",
+    "verify",
+]
 
 _HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "UserError": "errors"}
 

@@ -36,9 +36,19 @@ def remove(path: Path) -> None:
     path.unlink(missing_ok=True)
 
 
-def is_partial(path: Path) -> bool:
+def _is_partial(path: Path) -> bool:
     """Whether `staged` left this behind when its process was killed."""
     return path.name.startswith(".partial-")
+
+
+def remove_partials(folder: Path) -> None:
+    for leftover in filter(_is_partial, folder.glob("*")):
+        remove(leftover)
+
+
+def is_unused(folder: Path) -> bool:
+    """Whether `folder` is absent, or holds nothing but what a killed `staged` left."""
+    return not folder.exists() or (folder.is_dir() and all(map(_is_partial, folder.iterdir())))
 
 
 def require_new(path: Path) -> None:

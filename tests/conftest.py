@@ -36,6 +36,11 @@ def unpacked(shared, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def weights(shared):
+    return shared / "models/retinaface_mnet025.pth"
+
+
+@pytest.fixture(scope="session")
 def faces(tmp_path_factory):
     """Class folders of 7 synthetic people with 10 pictures each. Read only."""
     return write_folders(tmp_path_factory.mktemp("faces"), synthetic_faces(7, 10, seed=0))

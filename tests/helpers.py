@@ -1,3 +1,5 @@
+import csv
+
 import cv2
 import numpy as np
 import torch
@@ -49,7 +51,17 @@ def read_all(data):
 
 
 def snapshot(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def read_csv(path):
+    """The rows below the header, by their first cell."""
+    with path.open(encoding="utf-8", newline="") as file:
+        return {row[0]: row[1:] for row in list(csv.reader(file))[1:]}
+
+
+def read_landmarks(path):
+    return {name: np.array(row, float).reshape(5, 2) for name, row in read_csv(path).items()}
 
 
 def rows_of(tensor):

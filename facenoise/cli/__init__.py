@@ -20,7 +20,7 @@ class _ConsoleHandler(logging.Handler):
 
 def main(*subcommand: str) -> None:
     """The scripts in tools/ and data_prep/ name their subcommand."""
-    log.handlers[:], log.propagate = [_ConsoleHandler()], False
+    log.handlers[:] = [_ConsoleHandler()]
     log.setLevel(logging.INFO)
     try:
         app(args=_repeat_options([*subcommand, *sys.argv[1:]]), prog_name="facenoise")

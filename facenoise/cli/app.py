@@ -1,5 +1,7 @@
 """The subcommands: each calls the public function of its name and prints the result."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -20,6 +22,19 @@ app = typer.Typer(
 
 _DATA = "A RecordIO folder or file, a folder of class folders, or a list file."
 AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
+Weights = Annotated[Path | None, Option(help="RetinaFace's weights. Default: download them once.")]
+Landmarks = Annotated[Path | None, Option(help="A landmark file in VGGFace2's format, in place of a detector.")]
+Detector = Annotated[str | None, Option(help="An InsightFace pack's name or folder, in place of RetinaFace.")]
+Records = Annotated[Path, Argument(help="A new folder for the records.")]
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.warning("Stopped. Run the same command to resume.")
+        raise typer.Exit(130) from None
 
 
 @app.command()
@@ -32,13 +47,10 @@ def train(
     dry_run: Annotated[bool, Option("--dry-run", help="Check the data, print the recipe, and stop.")] = False,
 ) -> None:
     """Train, verify, export and report. Run it again to resume."""
-    try:
+    with _resumable():
         result = facenoise.train(
             recipe, data=data, eval=benchmarks or (), out=out, settings=settings or (), dry_run=dry_run
         )
-    except KeyboardInterrupt:
-        log.warning("Stopped. Run the same command to resume from the last checkpoint.")
-        raise typer.Exit(130) from None
     (output.plan if dry_run else output.run)(result)
 
 
@@ -70,8 +82,7 @@ def pack(
     destination: Annotated[Path, Argument(help="A new folder; for a benchmark, a new .bin file.")],
 ) -> None:
     """Write a data set as RecordIO, or a benchmark as a .bin file."""
-    counts = facenoise.pack(source, destination)
-    print(f"Wrote {destination}: {', '.join(f'{count:,} {name}' for name, count in counts.items() if count)}.")
+    output.written(destination, facenoise.pack(source, destination))
 
 
 @app.command()
@@ -82,3 +93,56 @@ def inspect(
 ) -> None:
     """Counts, class sizes and faults of a data set."""
     (output.as_json if as_json else output.inspection)(facenoise.inspect(data, every_image=every_image))
+
+
+@app.command()
+def align(
+    source: Annotated[Path, Argument(help="A folder of photos.")],
+    destination: Annotated[Path, Argument(help="A folder for the crops, in the same layout.")],
+    weights: Weights = None,
+    landmarks: Landmarks = None,
+    detector: Detector = None,
+    png: Annotated[bool, Option("--png", help="Write lossless PNG, not JPEG.")] = False,
+) -> None:
+    """Photos to aligned 112×112 crops. Run it again to resume."""
+    with _resumable():
+        counts = facenoise.align(source, destination, weights=weights, landmarks=landmarks, detector=detector, png=png)
+    output.written(destination, counts)
+    print(f"Have a look: {destination / 'contact_sheet.html'}")
+
+
+@app.command()
+def import_vggface2(
+    source: Annotated[Path, Argument(help="Raw photos, in one folder for each person.")],
+    destination: Records,
+    weights: Weights = None,
+    landmarks: Landmarks = None,
+    detector: Detector = None,
+) -> None:
+    """Raw VGGFace2 to aligned RecordIO. Run it again to resume."""
+    with _resumable():
+        counts = facenoise.import_vggface2(source, destination, weights=weights, landmarks=landmarks, detector=detector)
+    output.written(destination, counts)
+
+
+@app.command()
+def import_msceleb(
+    source: Annotated[Path, Argument(help="A TSV file of 6 or 7 columns.")],
+    destination: Records,
+    weights: Weights = None,
+    detector: Detector = None,
+) -> None:
+    """MS-Celeb-1M to aligned RecordIO. Run it again to resume."""
+    with _resumable():
+        output.written(destination, facenoise.import_msceleb(source, destination, weights=weights, detector=detector))
+
+
+@app.command()
+def import_pairs(
+    source: Annotated[Path, Argument(help="A benchmark's folder or pair list, with raw photos.")],
+    destination: Annotated[Path, Argument(help="A new .bin file.")],
+    weights: Weights = None,
+    detector: Detector = None,
+) -> None:
+    """Raw LFW, CFP, AgeDB, CALFW or CPLFW to an aligned .bin benchmark."""
+    output.written(destination, facenoise.import_pairs(source, destination, weights=weights, detector=detector))

@@ -9,6 +9,12 @@ def as_json(result: Any) -> None:
     print(json.dumps(result, indent=1))
 
 
+def written(destination: Path, counts: dict[str, int]) -> None:
+    print(f"Wrote {destination}: {', '.join(f'{count:,} {name}' for name, count in counts.items() if count)}.")
+    if counts.get("rejected"):
+        print(f"{destination / 'rejects.csv'} lists the rejects, with reasons.")
+
+
 def verification(results: list[dict[str, Any]]) -> None:
     columns = {"benchmark": "{name}", "pairs": "{pairs}", "accuracy": "{accuracy:.3f} ± {std:.3f}"}
     columns |= {"balanced": "{balanced_accuracy:.2f}", "threshold": "{threshold:.3f}", "AUC": "{auc:.5f}"}

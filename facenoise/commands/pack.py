@@ -7,7 +7,7 @@ from facenoise.data.records import samples_of, write_records
 from facenoise.data.sources import open_crops
 from facenoise.errors import require
 from facenoise.evaluation.bins import write_bin
-from facenoise.evaluation.sources import open_benchmarks
+from facenoise.evaluation.sources import open_for_bin
 from facenoise.files import StrPath, require_new, staged
 from facenoise.progress import log, track
 
@@ -41,10 +41,7 @@ def _pack_images(source: Path, destination: Path) -> dict[str, Any]:
 
 
 def _pack_pairs(source: Path, destination: Path) -> dict[str, Any]:
-    found = open_benchmarks([source])
-    chosen = found if len(found) == 1 else [one for one in found if one.name == destination.stem]
-    names = " or ".join(f"{one.name}.bin" for one in found)
-    require(chosen, f"{source} holds several benchmarks. Choose one by naming the destination {names}.")
-    chosen[0].check_images()
-    write_bin(chosen[0], destination)
-    return {"pairs": len(chosen[0].same)}
+    benchmark = open_for_bin(source, destination)
+    benchmark.check_images()
+    write_bin(benchmark, destination)
+    return {"pairs": len(benchmark.same)}

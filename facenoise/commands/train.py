@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from facenoise.data.dali import DaliLoader, has_dali
 from facenoise.data.dataset import Dataset
 from facenoise.data.loader import ImageLoader
 from facenoise.data.noise import noise_rates
@@ -17,6 +18,7 @@ from facenoise.engine.loop import Trainer
 from facenoise.engine.materials import Materials, gather, through_records
 from facenoise.engine.onnx_export import export_backbone
 from facenoise.engine.run_folder import RunFolder
+from facenoise.errors import require
 from facenoise.evaluation.embedders import TorchEmbedder
 from facenoise.evaluation.metrics import Verification, score
 from facenoise.files import StrPath, write_json
@@ -24,7 +26,7 @@ from facenoise.models.net import Net
 from facenoise.models.small import Shrink
 from facenoise.plugin import Method
 from facenoise.progress import log
-from facenoise.recipe import Recipe, load_recipe
+from facenoise.recipe import Recipe, Runtime, load_recipe
 from facenoise.recipe.settings import apply_settings
 from facenoise.report.run_report import write_report
 
@@ -46,6 +48,7 @@ def train(
     recipe = _resolve(recipe, data, eval, settings)
     folder.check_recipe(recipe)
     device = pick_device(recipe.runtime.device)
+    loader = _pick_loader(recipe.runtime, device)
     materials = gather(recipe)
     given = materials.train
     folder.check_data(given)
@@ -61,7 +64,8 @@ def train(
     folder.claim(recipe, given)
     precision = "bf16" if method.net.bf16 else "fp32"
     log.info(f"Training on {len(given):,} images of {len(given.classes):,} classes, on {device} in {precision}.")
-    metrics, results = _run(method, recipe, folder, materials, device)
+    log.info("Loading with %s.", loader.name)
+    metrics, results = _run(method, recipe, folder, materials, loader, device)
     metrics = {"finished": True, "folder": str(folder.path), **summary, **metrics}
     write_json(folder.metrics, metrics)
     write_report(folder.report, metrics, results, materials.train, method.noise_estimate(), materials.truth)
@@ -82,6 +86,13 @@ def _resolve(
     return apply_settings(recipe, settings)
 
 
+def _pick_loader(runtime: Runtime, device: torch.device) -> type[ImageLoader]:
+    if runtime.loader == "auto":
+        return DaliLoader if device.type == "cuda" and has_dali() else ImageLoader
+    require(runtime.loader == "opencv" or has_dali(), "runtime.loader=dali needs DALI: pip install nvidia-dali-cuda130")
+    return DaliLoader if runtime.loader == "dali" else ImageLoader
+
+
 def _describe(materials: Materials) -> dict[str, Any]:
     return {
         "images": len(materials.train),
@@ -97,7 +108,12 @@ def _stages(method: Method) -> list[dict[str, Any]]:
 
 
 def _run(
-    method: Method, recipe: Recipe, folder: RunFolder, materials: Materials, device: torch.device
+    method: Method,
+    recipe: Recipe,
+    folder: RunFolder,
+    materials: Materials,
+    loader: type[ImageLoader],
+    device: torch.device,
 ) -> tuple[dict[str, Any], list[Verification]]:
     workers = recipe.runtime.workers
     if workers is None:
@@ -106,7 +122,7 @@ def _run(
     results: list[Verification] = []
 
     def feed(data: Dataset) -> Feed:
-        loaders.append(ImageLoader(data.images, device, workers))
+        loaders.append(loader(data.images, device, workers))
         labels = torch.from_numpy(data.labels).to(device, torch.long)
         shrink = Shrink(recipe.model.resolution)
         return Feed(loaders[-1], labels, recipe.schedule.batch_size, recipe.data.augment, shrink)
@@ -130,7 +146,7 @@ def _run(
         "estimated_noise": estimate
         and {**noise_rates(estimate.closed_rate, estimate.open_rate), "settled": estimate.settled},
         "injected_noise": materials.truth and materials.truth.rates(),
-        "skipped_images": sum(loader.bad.count for loader in loaders),
+        "skipped_images": sum(used.bad.count for used in loaders),
         "history": history,
     }
     return metrics, results

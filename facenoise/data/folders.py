@@ -28,12 +28,22 @@ def walk_files(folder: Path) -> Iterator[str]:
         yield from ((prefix / name).as_posix() for name in sorted(files) if not _is_junk(name))
 
 
+def unwrap(root: Path) -> Path:
+    """Steps into an archive's wrapping folder, such as lfw/images."""
+    while len(folders := subfolders(root)) == 1 and len(subfolders(folders[0])) > _count_loose(folders[0]):
+        root = folders[0]
+    return root
+
+
+def _count_loose(folder: Path) -> int:
+    return sum(is_image_path(entry.name) and not _is_junk(entry.name) for entry in os.scandir(folder))
+
+
 def open_class_folders(root: Path) -> Dataset:
     """Each folder in `root` is a class, and every image below it belongs to that class."""
-    while len(folders := subfolders(root)) == 1 and subfolders(folders[0]):
-        root = folders[0]  # An archive's wrapping folder, such as lfw/images.
+    root = unwrap(root)
     paths, classes, empty, other = [], [], [], 0
-    for folder in folders:
+    for folder in subfolders(root):
         files = list(walk_files(folder))
         images = [f"{folder.name}/{name}" for name in files if is_image_path(name)]
         other += len(files) - len(images)
@@ -46,7 +56,7 @@ def open_class_folders(root: Path) -> Dataset:
             raise UserError(f"A name in {str(folder)!a} is not valid UTF-8. Rename it.") from None
         classes.append(folder.name)
     require(paths, f"{root} holds neither a .rec file nor folders of images. Make one folder for each person.")
-    loose = sum(is_image_path(entry.name) and not _is_junk(entry.name) for entry in os.scandir(root))
+    loose = _count_loose(root)
     faults = [
         f"Folders with no image, left out: {len(empty)}, such as {empty[0]}." if empty else "",
         f"Images outside any class folder, left out: {loose}." if loose else "",

@@ -1,7 +1,8 @@
 """Decodes batches of given sample ids. It has no state or randomness, so resuming needs nothing from it."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from facenoise.data.augment import to_inputs
-from facenoise.data.images import CROP, BadImage, Images, decode
+from facenoise.data.images import BadImage, Images, decode
 from facenoise.errors import UserError
 from facenoise.progress import log
 
@@ -24,7 +25,7 @@ class Loader(Protocol):
     def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
         """For each batch of ids: the ids really loaded, and their network inputs on the device.
 
-        A bad image gives way to a good one of the same batch, id and all, so that shapes never change.
+        A bad image gives way to the next good one, id and all, so that shapes never change.
         """
         ...
 
@@ -45,43 +46,70 @@ class BadImages:
         problem = f"{self.images.name(position)} {reason}"
         if self.count <= _NAMED_IN_LOG:
             log.warning("Skipping a bad image: %s.", problem)
-        if self.count > max(_ALWAYS_TOLERATED, MAX_BAD_SHARE * len(self.images)):
+        if is_too_many(self.count, len(self.images)):
             raise UserError(
                 f"{self.count:,} of {len(self.images):,} images cannot be used, over the limit of "
                 f"{MAX_BAD_SHARE:.0%}. The latest: {problem}. `facenoise pack` writes a copy without them."
             )
 
 
-_Decoded = tuple[Tensor, Tensor, dict[int, str]]  # ids, pixels, and why each bad image is bad
+@dataclass
+class Read:
+    """One batch, as a worker hands it over."""
+
+    ids: np.ndarray
+    content: Any
+    reasons: dict[int, str]  # Why each image that was replaced is bad.
+
+    def pin_memory(self) -> "Read":
+        """DataLoader calls this."""
+        return Read(self.ids, self.content.pin_memory(), self.reasons) if isinstance(self.content, Tensor) else self
 
 
-class _Decoder(Dataset[_Decoded | UserError]):
-    def __init__(self, images: Images, batches: Sequence[np.ndarray]) -> None:
-        self.images, self.batches = images, batches
+def read_batch(images: Images, ids: np.ndarray, convert: Callable[[bytes], Any]) -> Read:
+    """`content` is a list of `convert(encoded image)`. Where that finds a bad image, the next id stands in."""
+    read = Read(np.array(ids), [], {})
+    for row, data in enumerate(images.read(read.ids)):
+        while len(read.content) == row:
+            try:
+                read.content.append(convert(data))
+            except BadImage as error:
+                read.reasons[int(read.ids[row])] = str(error)
+                if is_too_many(len(read.reasons), len(images)):
+                    return read  # The loader stops when it counts these.
+                read.ids[row] = (read.ids[row] + 1) % len(images)
+                (data,) = images.read(read.ids[row : row + 1])
+    return read
+
+
+def is_too_many(bad: int, total: int) -> bool:
+    return bad == total or bad > max(_ALWAYS_TOLERATED, MAX_BAD_SHARE * total)
+
+
+def read_pixels(images: Images, ids: np.ndarray) -> Read:
+    read = read_batch(images, ids, decode)
+    read.content = torch.from_numpy(np.array(read.content))
+    return read
+
+
+class _Batches(Dataset[Read | UserError]):
+    def __init__(self, read: Callable[[Images, np.ndarray], Read], images: Images, ids: Sequence[np.ndarray]) -> None:
+        self.read, self.images, self.ids = read, images, ids
 
     def __len__(self) -> int:
-        return len(self.batches)
+        return len(self.ids)
 
-    def __getitem__(self, index: int) -> _Decoded | UserError:
-        ids = np.array(self.batches[index])
+    def __getitem__(self, index: int) -> Read | UserError:
         try:
-            encoded = self.images.read(ids)
+            return self.read(self.images, self.ids[index])
         except UserError as error:
             return error  # Raised in a worker, it would reach the user wrapped in a traceback.
-        pixels, good, reasons = np.zeros((len(ids), CROP, CROP, 3), np.uint8), np.ones(len(ids), bool), {}
-        for row, data in enumerate(encoded):
-            try:
-                pixels[row] = decode(data)
-            except BadImage as error:
-                good[row], reasons[int(ids[row])] = False, str(error)
-        if reasons and good.any():
-            stand_ins = np.resize(np.flatnonzero(good), (~good).sum())
-            ids[~good], pixels[~good] = ids[stand_ins], pixels[stand_ins]
-        return torch.from_numpy(ids), torch.from_numpy(pixels), reasons
 
 
 class ImageLoader:
     """OpenCV on the CPU, in `workers` processes (0: in this one)."""
+
+    name = "OpenCV"
 
     def __init__(self, images: Images, device: torch.device, workers: int = 0) -> None:
         self.images, self.device, self.workers = images, device, workers
@@ -91,17 +119,23 @@ class ImageLoader:
         return len(self.images)
 
     def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
-        decoded = DataLoader(
-            _Decoder(self.images, batches),
+        for read in self._in_workers(read_pixels, batches):
+            yield read.ids, to_inputs(read.content.to(self.device, non_blocking=True))
+
+    def _in_workers(self, read: Callable[[Images, np.ndarray], Read], batches: Sequence[np.ndarray]) -> Iterator[Read]:
+        results = DataLoader(
+            _Batches(read, self.images, batches),
             batch_size=None,
             num_workers=self.workers,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # Leaves the global generator alone.
         )
-        for result in decoded:
+        for result in results:
             if isinstance(result, UserError):
                 raise result
-            ids, pixels, reasons = result
-            for position, reason in reasons.items():
-                self.bad.add(position, reason)
-            yield ids.numpy(), to_inputs(pixels.to(self.device, non_blocking=True))
+            yield self._counted(result)
+
+    def _counted(self, read: Read) -> Read:
+        for position, reason in read.reasons.items():
+            self.bad.add(position, reason)
+        return read

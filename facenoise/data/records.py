@@ -104,9 +104,13 @@ def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tu
             append(end + label, list(span))
         rec.seek(0)
         rec.write(recordio.frame_record(0, [_round_down(end), end + len(classes)]))
+    describe_records(folder, classes)
+    return key, len(classes)
+
+
+def describe_records(folder: Path, classes: list[str]) -> None:
     (folder / "property").write_text(f"{len(classes)},{CROP},{CROP}\n")
     write_label_map(folder, classes)
-    return key, len(classes)
 
 
 def _round_down(key: int) -> int:

@@ -10,7 +10,7 @@ from facenoise.data.records import open_records
 from facenoise.errors import UserError, require
 from facenoise.progress import log
 
-ALIGN_FIRST = "Align the photos first (docs/data.md)."
+ALIGN_FIRST = "Align photos first with `facenoise align`, or a benchmark with `facenoise import-pairs`."
 _RECORD_SUFFIXES = (".rec", ".idx")
 
 

@@ -1,8 +1,8 @@
-"""Reading the lists that people write by hand or save from a spreadsheet."""
+"""The lists that people write by hand, or open and save in a spreadsheet."""
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
@@ -15,6 +15,7 @@ MAX_LINE = 65_536
 _SUFFIX = "(?:" + "|".join(map(re.escape, SUFFIXES)) + ")"
 _PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)
+_FORMULA = re.compile(r"'*[-=+@ ]")
 _SEPARATORS = "\t;,|"
 TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, "different": False, "-1": False}
 
@@ -122,3 +123,25 @@ def _split_around_paths(line: str, leading: int) -> list[str]:
     words = rest.split()
     is_name = words and not any(map(is_number, words))
     return [*fields, *([" ".join(words)] if is_name else words)]
+
+
+def printable(name: str) -> str:
+    """A name that fits on a line of UTF-8: control characters, stray bytes and backslashes are written as %XX."""
+    return re.sub(r"[\x00-\x1f\\\udc80-\udcff]", lambda found: f"%{ord(found[0]) & 0xFF:02X}", name)
+
+
+def csv_line(cells: Iterable[str | float | None]) -> str:
+    """Text is quoted, and gets an apostrophe in front wherever a spreadsheet would run it as a formula."""
+
+    def write(cell: str | float | None) -> str:
+        if not isinstance(cell, str):
+            return "" if cell is None else repr(cell)
+        guarded = "'" * bool(_FORMULA.match(cell)) + printable(cell)
+        return '"' + guarded.replace('"', '""') + '"'
+
+    return ",".join(map(write, cells)) + "\n"
+
+
+def from_cell(cell: str) -> str:
+    """Takes off the apostrophe that `csv_line` put on."""
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell

@@ -7,7 +7,7 @@ from facenoise.data.dataset import Dataset
 from facenoise.data.records import LABEL_MAP, write_label_map
 from facenoise.engine.checkpoint import LATEST
 from facenoise.errors import UserError, require
-from facenoise.files import is_partial, read_json, remove, write_json
+from facenoise.files import is_unused, read_json, remove_partials, write_json
 from facenoise.recipe import Recipe
 from facenoise.recipe.settings import flatten
 
@@ -28,8 +28,7 @@ class RunFolder:
     def check_recipe(self, recipe: Recipe) -> None:
         """The folder must be new, empty, or this recipe's own."""
         if not self.recipe.is_file():
-            empty = not self.path.exists() or (self.path.is_dir() and all(map(is_partial, self.path.iterdir())))
-            require(empty, f"{self.path} exists and is not a run folder. Choose another with --out.")
+            require(is_unused(self.path), f"{self.path} exists and is not a run folder. Choose another with --out.")
             return
         old, new = flatten(read_json(self.recipe).get("recipe", {})), flatten(recipe.as_dict())
         changed = [
@@ -58,8 +57,8 @@ class RunFolder:
         write_json(self.recipe, {"recipe": recipe.as_dict(), "data": _describe(data)})
         if not (self.path / LABEL_MAP).exists():
             write_label_map(self.path, data.classes)
-        for leftover in filter(is_partial, [*self.path.glob("*"), *self.checkpoint.parent.glob("*")]):
-            remove(leftover)
+        remove_partials(self.path)
+        remove_partials(self.checkpoint.parent)
 
 
 def _describe(data: Dataset) -> dict[str, Any]:

@@ -19,6 +19,15 @@ def open_benchmarks(paths: Iterable[StrPath]) -> list[Benchmark]:
     return distinctly_named(found for path in paths for found in _open(Path(path)))
 
 
+def open_for_bin(source: Path, destination: Path) -> Benchmark:
+    """The benchmark in `source` or, if it holds several, the one that `destination` is named after."""
+    found = open_benchmarks([source])
+    chosen = found if len(found) == 1 else [one for one in found if one.name == destination.stem]
+    names = " or ".join(f"{one.name}.bin" for one in found)
+    require(chosen, f"{source} holds several benchmarks. Choose one by naming the destination {names}.")
+    return chosen[0]
+
+
 def distinctly_named(benchmarks: Iterable[Benchmark]) -> list[Benchmark]:
     named: dict[str, Benchmark] = {}
     for benchmark in benchmarks:

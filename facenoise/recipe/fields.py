@@ -41,6 +41,7 @@ class Runtime:
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    loader: Literal["auto", "dali", "opencv"] = "auto"  # auto: DALI, if it is installed and a GPU trains.
     workers: int | None = None  # Decoding processes. Default: up to 8 with a GPU, none on a CPU.
     eval_every: int = 1  # epochs
     checkpoint_minutes: float = 10.0  # Also after every round and every preparation.

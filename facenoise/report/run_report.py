@@ -1,24 +1,22 @@
 """report.html: one file that opens offline."""
 
-import base64
 import io
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import BadImage, decode, encode_jpeg
 from facenoise.data.noise import KINDS, Truth
 from facenoise.evaluation.metrics import Verification
-from facenoise.files import staged
 from facenoise.plugin import NoiseEstimate
 from facenoise.progress import duration
 from facenoise.recipe.settings import flatten
 from facenoise.report import plots
+from facenoise.report.html import data_url, write_page
 
 _GALLERY = 36
 _RATES = {"noise_rate": "All wrong labels", "closed_rate": "Closed-set", "open_rate": "Open-set"}
@@ -53,8 +51,9 @@ def write_report(
         figures["Trust in each label"] = plots.trust_figure({k: part for k, part in groups.items() if len(part)})
         gallery = _gallery(data, trust, truth)
 
-    templates = Environment(loader=PackageLoader("facenoise.report", "."), autoescape=True, trim_blocks=True)
-    page = templates.get_template("run.html.jinja").render(
+    write_page(
+        path,
+        "run",
         name=path.resolve().parent.name,
         metrics=metrics,
         time=duration(sum(record["seconds"] for record in history)),
@@ -63,8 +62,6 @@ def write_report(
         gallery=gallery,
         recipe=flatten(metrics["recipe"]),
     )
-    with staged(path) as scratch:
-        scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
 def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict[str, Any]]:
@@ -80,8 +77,8 @@ def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict
             )
             cards.append(
                 {
-                    "suspect": _data_url("image/jpeg", suspect),
-                    "reference": _data_url("image/jpeg", reference),
+                    "suspect": data_url("image/jpeg", suspect),
+                    "reference": data_url("image/jpeg", reference),
                     "name": data.images.name(position),
                     "label": data.classes[label],
                     "trust": float(trust[position]),
@@ -94,8 +91,4 @@ def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict
 def _svg(figure: Figure) -> str:
     buffer = io.BytesIO()
     figure.savefig(buffer, format="svg")
-    return _data_url("image/svg+xml", buffer.getvalue())
-
-
-def _data_url(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+    return data_url("image/svg+xml", buffer.getvalue())

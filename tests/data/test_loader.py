@@ -27,8 +27,8 @@ def test_every_colour_mode_decodes_to_rgb(mode):
 def test_a_bad_image_is_a_counted_skip(bad, workers):
     loader = ImageLoader(MemoryImages([picture(), bad, picture((0, 0, 255))]), CPU, workers)
     for ids, images in loader.load([np.arange(3)] * 2):
-        assert ids.tolist() == [0, 0, 2]
-        assert images.mean((2, 3)).argmax(1).tolist() == [0, 0, 2]
+        assert ids.tolist() == [0, 2, 2]
+        assert images.mean((2, 3)).argmax(1).tolist() == [0, 2, 2]
     assert loader.bad.count == 1
 
 

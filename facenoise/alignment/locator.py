@@ -1,0 +1,63 @@
+"""Chooses where landmarks come from: our RetinaFace, an InsightFace pack, or a file."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from facenoise.alignment.aligner import Photo
+from facenoise.alignment.detector import Detector
+from facenoise.alignment.insightface_pack import InsightFacePack
+from facenoise.alignment.landmarks import LandmarkTable
+from facenoise.alignment.retinaface import RetinaFace
+from facenoise.alignment.search import Face
+from facenoise.alignment.weights import load_weights
+from facenoise.data.folders import walk_files
+from facenoise.data.text import printable
+from facenoise.devices import pick_device
+from facenoise.errors import UserError, require
+from facenoise.files import StrPath
+from facenoise.progress import log
+
+
+@dataclass(frozen=True)
+class Locator:
+    name: str  # Stored with unfinished work, which must carry on with the same one.
+    detector: Detector | None = None
+    table: LandmarkTable | None = None
+
+    def look_up(self, photo: Photo, *names: str) -> Photo:
+        """With a landmark file, gives the photo its face or its problem."""
+        if self.table:
+            points = self.table.find(*names)
+            if points is None:
+                photo.problem = "is not in the landmark file"
+            else:
+                photo.face = Face(points, 1.0, 0)
+        return photo
+
+    def require_match(self, root: Path) -> None:
+        """A landmark file whose names start from another folder would reject every photo."""
+        if self.table and all(self.table.find(*listed_names(name)) is None for name in walk_files(root)):
+            raise UserError(
+                f"No photo in {root} is in {self.table.path}, which has names such as {self.table.example()}. "
+                "Give the folder that those names start from."
+            )
+
+
+def listed_names(path: str) -> tuple[str, str]:
+    """What a landmark file may call a photo: its path without the suffix, or with it."""
+    return str(PurePosixPath(printable(path)).with_suffix("")), printable(path)
+
+
+def open_locator(weights: StrPath | None, detector: StrPath | None, landmarks: StrPath | None = None) -> Locator:
+    require(
+        sum(map(bool, (weights, detector, landmarks))) <= 1, "Give only one of --weights, --detector and --landmarks."
+    )
+    if landmarks:
+        table = LandmarkTable(Path(landmarks))
+        return Locator(f"landmarks {table.sha256[:12]}", table=table)
+    if detector:
+        return Locator(f"insightface {Path(detector).name}", InsightFacePack(str(detector)))
+    device = pick_device()
+    model = RetinaFace(load_weights(Path(weights) if weights else None), device)
+    log.info("Detecting with RetinaFace on %s.", device)
+    return Locator("retinaface", model)

@@ -1,0 +1,66 @@
+"""MS-Celeb-1M's TSV files. In both variants the identity comes first and the base64 image last."""
+
+import base64
+import binascii
+import codecs
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+from facenoise.alignment.aligner import Photo
+from facenoise.data.text import printable
+from facenoise.errors import UserError
+
+MAX_LINE = 16 << 20
+_PADDING = b' \t\r\n,;|"\x1a'
+
+
+def read_tsv(path: Path, position: int) -> Iterator[Photo]:
+    """From a byte offset on. A photo is named by its line's offset, which `tail -c` can reach at once."""
+    with path.open("rb") as file:
+        file.seek(position)
+        while line := file.readline(MAX_LINE + 1):
+            photo = Photo(f"byte {position}", b"")
+            if len(line) > MAX_LINE:
+                photo.problem = f"is a line over the limit of {MAX_LINE >> 20} MB"
+                _skip_rest(file, line)
+            elif line := line.removeprefix(codecs.BOM_UTF8).strip(_PADDING):
+                _parse(line, photo)
+            photo.position = position = file.tell()
+            if line:
+                yield photo
+
+
+def _skip_rest(file: BinaryIO, start: bytes) -> None:
+    while start and not start.endswith(b"\n"):
+        start = file.readline(MAX_LINE)
+
+
+def _parse(line: bytes, photo: Photo) -> None:
+    # A URL may hold any separator but a tab. The identity and the image hold none, so extra columns do no harm.
+    fields = line.split(b"\t") if b"\t" in line else re.split(rb"[,;|]", line)
+    if b"\r" in line:
+        photo.problem = "holds a carriage return: lines must end in LF or CRLF"
+    elif len(fields) < 6 or (len(fields) > 7 and b"\t" in line):
+        photo.problem = f"has {len(fields)} columns, not 6 or 7"
+    elif fields[0].strip(_PADDING).isdigit() and fields[1].lstrip(_PADDING).startswith(b"m."):
+        photo.problem = "starts with a row number, not an identity"
+    else:
+        photo.target = printable(fields[0].strip(_PADDING).decode(errors="backslashreplace"))
+        photo.name = f"{photo.target} at {photo.name}"
+        try:
+            photo.source = base64.b64decode(fields[-1].strip(_PADDING), validate=True)
+        except binascii.Error:
+            photo.problem = "does not end in a whole base64 image"
+
+
+def check_tsv(path: Path) -> None:
+    """Refuses another kind of file at once, not after reading all of it."""
+    problems = [photo.problem for photo in islice(read_tsv(path, 0), 20)]
+    if all(problems):
+        raise UserError(
+            f"{path} is not an MS-Celeb-1M TSV in UTF-8: "
+            + (f"its first line {problems[0]}." if problems else "it is empty.")
+        )

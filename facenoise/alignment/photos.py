@@ -1,0 +1,51 @@
+"""Photos as people have them, to upright RGB."""
+
+import io
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from pi_heif import register_heif_opener
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from facenoise.data.images import BadImage
+
+MAX_PIXELS = 120_000_000
+MAX_SIDE = 32_000  # OpenCV's warp takes no more.
+MIN_SIDE = 16
+_TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} million pixels, or {MAX_SIDE:,} a side"
+
+
+@cache
+def _formats() -> list[str]:
+    """Not all that Pillow knows: it hands EPS to a PostScript interpreter."""
+    register_heif_opener(thumbnails=False)
+    Image.init()
+    wanted = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
+    return [name for name in wanted if name in Image.OPEN]
+
+
+def read_photo(source: Path | bytes) -> np.ndarray:
+    """(height, width, 3) uint8. The format comes from the content, and the size is checked before decoding."""
+    if isinstance(source, Path) and not source.is_file():  # Opening a named pipe would wait for ever.
+        raise BadImage("is not a regular file")
+    try:
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_formats()) as photo:
+            if photo.width * photo.height > MAX_PIXELS or max(photo.size) > MAX_SIDE:
+                raise BadImage(_TOO_LARGE)
+            if min(photo.size) < MIN_SIDE:
+                raise BadImage(f"is under {MIN_SIDE} pixels a side")
+            ImageOps.exif_transpose(photo, in_place=True)
+            if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
+                return np.repeat((np.asarray(photo) >> 8).astype(np.uint8)[..., None], 3, 2)
+            return np.asarray(photo.convert("RGB"))
+    except BadImage:
+        raise
+    except Image.DecompressionBombError:
+        raise BadImage(_TOO_LARGE) from None
+    except UnidentifiedImageError:
+        raise BadImage("is not an image") from None
+    except PermissionError as error:
+        raise BadImage(f"cannot be opened: {error.strerror}") from None
+    except Exception:  # Each decoder has its own errors.
+        raise BadImage("is damaged or cut short") from None

@@ -1,0 +1,41 @@
+"""The detector's weights: a file of the user's, or one download."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from facenoise.errors import UserError, require
+from facenoise.files import cache_folder
+from facenoise.progress import log
+
+URL = (
+    "https://raw.githubusercontent.com/biubug6/Pytorch_Retinaface/"
+    "3c31dcd0049aff7fce28394ca96257be0657d17c/weights/Final_Retinaface.pth"
+)
+SHA256 = "78b0533ceea681a290e98efca85e3a2815b22310f1fe7e287788e7f55f0743a9"
+
+
+def load_weights(path: Path | None) -> dict[str, Tensor]:
+    path = path or _download()
+    require(path.is_file(), f"The weights {path} do not exist. Leave out --weights to download them.")
+    with path.open("rb") as file:
+        # Other RetinaFace files have the same keys but other activations or anchors: they would load, and be wrong.
+        require(
+            hashlib.file_digest(file, "sha256").hexdigest() == SHA256,
+            f"{path} is damaged or is another RetinaFace: its SHA-256 is not {SHA256[:12]}…. Replace it with {URL}",
+        )
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+def _download() -> Path:
+    path = cache_folder() / "retinaface_mnet025.pth"
+    if not path.exists():
+        log.info("Downloading RetinaFace's weights (1.8 MB) from %s", URL)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            torch.hub.download_url_to_file(URL, str(path), hash_prefix=SHA256, progress=False)
+        except (OSError, RuntimeError) as error:
+            raise UserError(f"Cannot download {URL} ({error}). Get it another way, and give --weights FILE.") from None
+    return path

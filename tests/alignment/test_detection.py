@@ -1,0 +1,144 @@
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import cv2
+import numpy as np
+import pytest
+import torch
+from helpers import picture, read_csv, read_landmarks, snapshot, write
+
+import facenoise
+from facenoise import UserError
+from facenoise.alignment import weights as weights_module
+from facenoise.alignment.detector import Faces
+from facenoise.alignment.photos import read_photo
+from facenoise.alignment.retinaface import RetinaFace
+from facenoise.alignment.search import find_faces
+from facenoise.alignment.warp import TEMPLATE
+from facenoise.alignment.weights import load_weights
+from facenoise.files import cache_folder
+
+
+def test_real_photos(unpacked, weights, tmp_path):
+    photos = unpacked / "photos"
+    assert facenoise.align(photos / "cfp", tmp_path / "cfp", weights=weights)["aligned"] >= 82
+    assert facenoise.align(photos / "lfw", tmp_path / "lfw", weights=weights) == {"aligned": 240, "rejected": 0}
+    ours = read_landmarks(tmp_path / "lfw/landmarks.csv")
+    for other, limit in (("retinaface", 1), ("independent", 4)):
+        theirs = read_landmarks(photos / f"lfw_landmarks_{other}.csv")
+        assert np.median([np.linalg.norm(ours[name] - points, axis=1) for name, points in theirs.items()]) < limit
+
+    facenoise.align(photos / "lfw", tmp_path / "again", landmarks=tmp_path / "lfw/landmarks.csv")
+    first, second = ({p: b for p, b in snapshot(tmp_path / n).items() if p.suffix == ".jpg"} for n in ("lfw", "again"))
+    assert first == second
+
+
+def test_sizes_crowds_and_blanks(unpacked, weights):
+    name = "Abdullah_Gul/Abdullah_Gul_0001"
+    photo = read_photo(unpacked / f"photos/lfw/{name}.jpg")
+    points = read_landmarks(unpacked / "photos/lfw_landmarks_retinaface.csv")[name]
+    crowd, far = np.zeros((250, 600, 3), np.uint8), np.zeros((3000, 4000, 3), np.uint8)
+    crowd[:, 175:425], crowd[:150, :150] = photo, cv2.resize(photo, (150, 150))
+    far[2000:2150, 3000:3150] = cv2.resize(photo, (150, 150))
+    cases = [
+        (cv2.resize(photo, None, fx=12, fy=12), 12, 0),
+        (cv2.resize(photo, None, fx=0.2, fy=0.2, interpolation=cv2.INTER_AREA), 0.2, 0),
+        (photo[95:170, 90:165], 1, (-90, -95)),
+        (crowd, 1, (175, 0)),
+        (far, 0.6, (3000, 2000)),
+    ]
+    blanks = [np.full((200, 300, 3), shade, np.uint8) for shade in (0, 128, 255)]
+    faces = find_faces(RetinaFace(load_weights(weights), torch.device("cpu")), [case[0] for case in cases] + blanks)
+    for face, (_, scale, shift) in zip(faces, cases, strict=False):
+        assert np.linalg.norm((face.landmarks - shift) / scale - points, axis=1).mean() < 6
+    assert faces[3].others >= 1
+    assert faces[5:] == [None] * 3
+
+
+class Scripted:
+    def __init__(self, faces_by_side):
+        self.faces_by_side, self.seen = faces_by_side, []
+
+    def detect(self, images, threshold):
+        self.seen += [len(image) for image in images]
+        rows = [np.array(self.faces_by_side.get(len(image), []), float).reshape(-1, 5) for image in images]
+        return [Faces(row[:, 0], row[:, 1:], np.repeat(row[:, None, 1:3], 5, 1)) for row in rows]
+
+
+def test_a_miss_is_retried_with_padding_and_mapped_back():
+    detector = Scripted({210: [(0.4, 53, 66, 150, 150)]})
+    (face,) = find_faces(detector, [np.zeros((260, 260, 3), np.uint8)])
+    assert detector.seen == [260, 210]
+    assert face.landmarks[0].tolist() == [26, 52]
+
+
+def test_a_central_face_beats_a_larger_one_at_the_edge_and_a_doubtful_one():
+    detector = Scripted({400: [(0.99, 0, 0, 120, 120), (0.95, 160, 160, 240, 240), (0.4, 50, 50, 350, 350)]})
+    (face,) = find_faces(detector, [np.zeros((400, 400, 3), np.uint8)])
+    assert (face.landmarks[0].tolist(), face.others, detector.seen) == ([160, 160], 1, [400])
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(weights_module, "URL", f"http://127.0.0.1:{running.server_port}/served.pth")
+        yield tmp_path / "served.pth"
+        running.shutdown()
+
+
+def test_the_weights_are_downloaded_once(server, weights):
+    write(server, weights.read_bytes())
+    first = load_weights(None)
+    server.unlink()
+    torch.testing.assert_close(load_weights(None), first)
+
+
+def test_a_wrong_or_failed_download_is_refused_and_not_kept(server):
+    with pytest.raises(UserError, match="404"):
+        load_weights(None)
+    write(server, "other weights")
+    with pytest.raises(UserError, match="invalid hash"):
+        load_weights(None)
+    assert not list(cache_folder().iterdir())
+    with pytest.raises(UserError, match="is another RetinaFace"):
+        load_weights(server)
+
+
+class RedSpot(torch.nn.Module):
+    """An SCRFD graph that sees a face wherever a cell of stride 32 is red."""
+
+    def forward(self, x):
+        outputs = [[], [], []]
+        for stride in (8, 16, 32):
+            cells = torch.nn.functional.avg_pool2d(x[:, :1] - x[:, 2:], stride).reshape(-1, 1)
+            cells = torch.cat([cells, cells], 1).reshape(-1, 1)
+            outputs[0].append(cells / 2 * (stride == 32))
+            outputs[1].append(0 * cells + torch.ones(4))
+            outputs[2].append(0 * cells + (torch.tensor(TEMPLATE).ravel() - 56) / 32)
+        return tuple(tensor for kind in outputs for tensor in kind)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_insightface_pack(tmp_path):
+    pytest.importorskip("insightface")
+    (tmp_path / "pack").mkdir()
+    torch.onnx.export(
+        RedSpot().eval(),
+        (torch.zeros(1, 3, 128, 160),),
+        tmp_path / "pack/det.onnx",
+        dynamic_shapes=({2: "height", 3: "width"},),
+        external_data=False,
+    )
+    photo = np.zeros((200, 300, 3), np.uint8)
+    photo[96:128, 160:192, 2] = 255
+    write(tmp_path / "photos/a/red.png", cv2.imencode(".png", photo)[1].tobytes())
+    write(tmp_path / "photos/a/blue.png", picture((0, 0, 255)))
+    facenoise.align(tmp_path / "photos", tmp_path / "out", detector=tmp_path / "pack")
+    expected = TEMPLATE - 56 + (160, 96)
+    assert read_landmarks(tmp_path / "out/landmarks.csv")["a/red"] == pytest.approx(expected, abs=0.01)
+    assert "no face" in read_csv(tmp_path / "out/rejects.csv")["a/blue.png"][0]
+    with pytest.raises(UserError, match="cannot load a detector"):
+        facenoise.align(tmp_path / "photos", tmp_path / "other", detector=tmp_path / "photos")
