@@ -8,9 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from facenoise.errors import UserError, require
 
 FORMAT = 1
+_LOCK = ".lock"
+_LOCK_SECONDS = 10  # The loader processes of a killed job hold its lock for a moment longer.
 StrPath = str | os.PathLike[str]
 
 
@@ -32,8 +36,9 @@ def staged(target: Path) -> Iterator[Path]:
 
 def remove(path: Path) -> None:
     if path.is_dir():
-        shutil.rmtree(path)
-    path.unlink(missing_ok=True)
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def _is_partial(path: Path) -> bool:
@@ -47,8 +52,19 @@ def remove_partials(folder: Path) -> None:
 
 
 def is_unused(folder: Path) -> bool:
-    """Whether `folder` is absent, or holds nothing but what a killed `staged` left."""
-    return not folder.exists() or (folder.is_dir() and all(map(_is_partial, folder.iterdir())))
+    """Whether `folder` is absent, or holds nothing but what a killed `staged` or `locked` left."""
+    return not folder.exists() or (folder.is_dir() and all(_is_partial(p) or p.name == _LOCK for p in folder.iterdir()))
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK).acquire(timeout=_LOCK_SECONDS)
+    except Timeout:
+        raise UserError(f"Another job is writing to {folder}. Stop it, or choose another folder.") from None
+    with lock:
+        yield
 
 
 def require_new(path: Path) -> None:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from facenoise.errors import require
-from facenoise.models.head import Logits
+from facenoise.models.logits import Logits
 from facenoise.models.net import Net
 from facenoise.ops.rows import Rows
 
@@ -50,7 +50,7 @@ class Schedule:
     """SGD with momentum. Positions are shares of the whole, so changing `epochs` stretches everything."""
 
     epochs: int = 20
-    batch_size: int = 512
+    batch_size: int = 512  # Over all processes.
     lr: float = 0.1
     decay: Literal["step", "cosine"] = "step"
     milestones: tuple[float, ...] = (0.25, 0.5, 0.75)  # Where "step" divides the rate by 10.
@@ -95,8 +95,8 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    images: Tensor  # (B, 3, H, W) RGB in [-1, 1], augmented
-    ids: Tensor  # (B,) positions in the training set, to index per-sample buffers
+    images: Tensor  # This rank's part of the batch: (b, 3, H, W) RGB in [-1, 1], augmented
+    ids: Tensor  # (B,) the global batch's positions in the training set, to index per-sample buffers
     labels: Tensor  # (B,) as given
 
 

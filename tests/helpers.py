@@ -5,6 +5,7 @@ import numpy as np
 import torch
 
 from facenoise.data.recordio import frame_record
+from facenoise.engine.checkpoint import list_checkpoints, load_checkpoint
 from facenoise.ops.rows import Rows
 
 TINY = [
@@ -54,6 +55,16 @@ def snapshot(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def latest(run):
+    return load_checkpoint(list_checkpoints(run / "checkpoints")[-1])
+
+
+def final(run):
+    """The method's state, and each round's figures."""
+    content = latest(run)
+    return content["method"], [record["figures"] for record in content["state"]["history"]]
+
+
 def read_csv(path):
     """The rows below the header, by their first cell."""
     with path.open(encoding="utf-8", newline="") as file:
@@ -65,7 +76,7 @@ def read_landmarks(path):
 
 
 def rows_of(tensor):
-    rows = Rows()
+    rows = Rows(torch.ones(len(tensor), dtype=torch.bool))
     rows.append(tensor)
     return rows
 

@@ -1,10 +1,14 @@
 """The `facenoise` program."""
 
+import io
 import logging
+import os
+import signal
 import sys
+from contextlib import nullcontext, redirect_stdout
 
 from facenoise.cli.app import app
-from facenoise.errors import UserError
+from facenoise.errors import Stopped, UserError, describe
 from facenoise.progress import console, log
 
 
@@ -22,14 +26,21 @@ def main(*subcommand: str) -> None:
     """The scripts in tools/ and data_prep/ name their subcommand."""
     log.handlers[:] = [_ConsoleHandler()]
     log.setLevel(logging.INFO)
+    arguments = _repeat_options([*subcommand, *sys.argv[1:]])
+    # Under torchrun, rank 0 prints the results, and does alone what is not shared out.
+    helper = "MASTER_ADDR" in os.environ and os.environ.get("RANK", "0") != "0"
+    if helper and arguments[:1] not in (["train"], ["verify"]):
+        return
     try:
-        app(args=_repeat_options([*subcommand, *sys.argv[1:]]), prog_name="facenoise")
-    except UserError as error:
-        log.error("%s", error)
+        with redirect_stdout(io.StringIO()) if helper else nullcontext():
+            app(args=arguments, prog_name="facenoise")
+    except (UserError, OSError) as error:
+        log.error("%s", describe(error))
         sys.exit(1)
-    except OSError as error:
-        log.error("%s", f"{error.filename}: {error.strerror}." if error.filename else f"{error}.")
-        sys.exit(1)
+    except Stopped as stop:
+        if not helper:
+            log.warning("%s Run the same command to resume.", stop)
+        sys.exit(128 + signal.SIGTERM)
 
 
 def _repeat_options(arguments: list[str]) -> list[str]:

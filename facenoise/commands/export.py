@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from facenoise.engine.checkpoint import load_backbone
+from facenoise.engine.backbone_files import load_backbone
 from facenoise.engine.onnx_export import export_backbone
 from facenoise.errors import require
 from facenoise.files import StrPath, require_new

@@ -9,10 +9,12 @@ import torch
 
 from facenoise.data.dali import DaliLoader, has_dali
 from facenoise.data.dataset import Dataset
-from facenoise.data.loader import ImageLoader
+from facenoise.data.loader import ImageLoader, explain_dead_workers
 from facenoise.data.noise import noise_rates
 from facenoise.devices import cores, pick_device
+from facenoise.distributed import is_main, job, world_size
 from facenoise.engine.build import build_method
+from facenoise.engine.checkpoint import list_checkpoints
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
 from facenoise.engine.materials import Materials, gather, through_records
@@ -46,33 +48,41 @@ def train(
     """
     folder = RunFolder(Path(out or Path("runs", "run" if isinstance(recipe, Recipe) else Path(recipe).stem)))
     recipe = _resolve(recipe, data, eval, settings)
-    folder.check_recipe(recipe)
     device = pick_device(recipe.runtime.device)
-    loader = _pick_loader(recipe.runtime, device)
-    materials = gather(recipe)
-    given = materials.train
-    folder.check_data(given)
-    if recipe.data.source == "synthetic" and not dry_run:
-        folder.claim(recipe, given)
-        materials = through_records(materials, folder.path / "data")
-    fresh = not folder.checkpoint.exists()
-    method = build_method(recipe, materials.train.labels, len(given.classes), device, fresh=fresh)
-    summary = {"recipe": recipe.as_dict(), "data": _describe(materials), "stages": _stages(method)}
-    if dry_run:
-        return summary
+    with job(device):
+        folder.check_recipe(recipe)
+        loader = _pick_loader(recipe.runtime, device)
+        materials = gather(recipe)
+        given = materials.train
+        folder.check_data(given)
+        fresh = not list_checkpoints(folder.checkpoints)
+        method = build_method(recipe, given.labels, len(given.classes), device, fresh=fresh)
+        summary = {"recipe": recipe.as_dict(), "data": _describe(materials), "stages": _stages(method)}
+        if dry_run:
+            return summary
 
-    folder.claim(recipe, given)
-    precision = "bf16" if method.net.bf16 else "fp32"
-    log.info(f"Training on {len(given):,} images of {len(given.classes):,} classes, on {device} in {precision}.")
-    log.info("Loading with %s.", loader.name)
-    metrics, results = _run(method, recipe, folder, materials, loader, device)
-    metrics = {"finished": True, "folder": str(folder.path), **summary, **metrics}
+        with folder.claim(recipe, given), explain_dead_workers():
+            if recipe.data.source == "synthetic":
+                materials = replace(materials, train=through_records(given, folder.path / "data"))
+            where = f"{world_size()} × {device}" if world_size() > 1 else device
+            precision = "bf16" if method.net.bf16 else "fp32"
+            log.info(f"Training on {len(given):,} images of {len(given.classes):,} classes, on {where} in {precision}.")
+            log.info("Loading with %s.", loader.name)
+            metrics, results = _run(method, recipe, folder, materials, loader, device)
+            metrics = {"finished": True, "folder": str(folder.path), **summary, **metrics}
+            if is_main():
+                _publish(method, folder, materials, metrics, results)
+    return metrics
+
+
+def _publish(
+    method: Method, folder: RunFolder, materials: Materials, metrics: dict[str, Any], results: list[Verification]
+) -> None:
     write_json(folder.metrics, metrics)
     write_report(folder.report, metrics, results, materials.train, method.noise_estimate(), materials.truth)
     if not folder.onnx.exists():
         log.info("Exporting %s.", folder.onnx)
         export_backbone(method.net.backbone, folder.onnx)
-    return metrics
 
 
 def _resolve(
@@ -117,7 +127,7 @@ def _run(
 ) -> tuple[dict[str, Any], list[Verification]]:
     workers = recipe.runtime.workers
     if workers is None:
-        workers = min(8, cores()) if device.type == "cuda" else 0
+        workers = min(8, max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)) if device.type == "cuda" else 0
     loaders: list[ImageLoader] = []
     results: list[Verification] = []
 

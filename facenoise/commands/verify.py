@@ -1,9 +1,11 @@
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from facenoise.devices import pick_device
-from facenoise.engine.checkpoint import load_backbone
+from facenoise.distributed import is_main, job
+from facenoise.engine.backbone_files import load_backbone
 from facenoise.errors import require
 from facenoise.evaluation.embedders import Embedder, OnnxEmbedder, TorchEmbedder
 from facenoise.evaluation.metrics import Verification, score
@@ -19,22 +21,23 @@ def verify(model: StrPath, *benchmarks: StrPath, roc: StrPath | None = None) -> 
     if roc:
         require(Path(roc).suffix.lower() in (".png", ".svg", ".pdf"), f"{roc} must end in .png, .svg or .pdf.")
         require_new(Path(roc))
-    embedder, results = open_embedder(Path(model)), []
-    for benchmark in open_benchmarks(benchmarks):
-        embeddings = embedder.embed(benchmark)
-        require(np.isfinite(embeddings).all(), f"{model} gives embeddings that are not finite. Check the model.")
-        results.append(score(benchmark, embeddings))
-    if roc:
-        with staged(Path(roc)) as scratch:
-            roc_figure(results).savefig(scratch, dpi=150)
+    device, results = pick_device(), []
+    with job(device):
+        embedder = open_embedder(Path(model), device)
+        for benchmark in open_benchmarks(benchmarks):
+            embeddings = embedder.embed(benchmark)
+            require(np.isfinite(embeddings).all(), f"{model} gives embeddings that are not finite. Check the model.")
+            results.append(score(benchmark, embeddings))
+        if roc and is_main():
+            with staged(Path(roc)) as scratch:
+                roc_figure(results).savefig(scratch, dpi=150)
     return results
 
 
-def open_embedder(model: Path) -> Embedder:
+def open_embedder(model: Path, device: torch.device) -> Embedder:
     require(model.exists(), f"The model {model} does not exist. Give a run folder, checkpoint, .onnx or .npz.")
     if model.suffix.lower() == ".npz":
         return StoredEmbeddings(model)
-    device = pick_device()
     if model.suffix.lower() == ".onnx":
         return OnnxEmbedder(model, gpu=device.type == "cuda")
     return TorchEmbedder(load_backbone(model).to(device))

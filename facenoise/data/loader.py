@@ -1,6 +1,9 @@
 """Decodes batches of given sample ids. It has no state or randomness, so resuming needs nothing from it."""
 
+import logging
+import signal
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,12 +14,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from facenoise.data.augment import to_inputs
 from facenoise.data.images import BadImage, Images, decode
+from facenoise.distributed import all_max, world_size
 from facenoise.errors import UserError
-from facenoise.progress import log
 
 MAX_BAD_SHARE = 0.01
 _ALWAYS_TOLERATED = 3
 _NAMED_IN_LOG = 10
+
+# Only rank 0 keeps the log, but any rank may be the one that meets a bad image.
+log = logging.getLogger("facenoise.images")
+log.setLevel(logging.WARNING)
 
 
 class Loader(Protocol):
@@ -46,10 +53,20 @@ class BadImages:
         problem = f"{self.images.name(position)} {reason}"
         if self.count <= _NAMED_IN_LOG:
             log.warning("Skipping a bad image: %s.", problem)
+        self._check(f"The latest: {problem}.")
+
+    def merge(self) -> None:
+        """Adds what the other ranks have skipped."""
+        if world_size() > 1:
+            self.seen = all_max(torch.from_numpy(self.seen).byte()).bool().numpy()
+            self.count = int(self.seen.sum())
+            self._check(f"One is {self.images.name(int(self.seen.argmax()))}.")
+
+    def _check(self, example: str) -> None:
         if is_too_many(self.count, len(self.images)):
             raise UserError(
                 f"{self.count:,} of {len(self.images):,} images cannot be used, over the limit of "
-                f"{MAX_BAD_SHARE:.0%}. The latest: {problem}. `facenoise pack` writes a copy without them."
+                f"{MAX_BAD_SHARE:.0%}. {example} `facenoise pack` writes a copy without them."
             )
 
 
@@ -92,6 +109,25 @@ def read_pixels(images: Images, ids: np.ndarray) -> Read:
     return read
 
 
+def _outlive_sigterm(_: int) -> None:
+    """A scheduler signals every process, and the trainer needs its workers until it has saved."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+@contextmanager
+def explain_dead_workers() -> Iterator[None]:
+    """torch reports a dead worker from a signal handler, in whatever code is running at the time."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "DataLoader worker" not in str(error):
+            raise
+        raise UserError(
+            f"A loader process died: {str(error).strip()} If memory ran out, lower runtime.workers. "
+            "Run the same command to resume."
+        ) from None
+
+
 class _Batches(Dataset[Read | UserError]):
     def __init__(self, read: Callable[[Images, np.ndarray], Read], images: Images, ids: Sequence[np.ndarray]) -> None:
         self.read, self.images, self.ids = read, images, ids
@@ -129,11 +165,18 @@ class ImageLoader:
             num_workers=self.workers,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # Leaves the global generator alone.
+            worker_init_fn=_outlive_sigterm,
         )
-        for result in results:
-            if isinstance(result, UserError):
-                raise result
-            yield self._counted(result)
+        stream = iter(results)
+        try:
+            for result in stream:
+                if isinstance(result, UserError):
+                    raise result
+                yield self._counted(result)
+        finally:
+            if self.workers:  # They would not heed the SIGTERM that Python ends them with.
+                stream._shutdown_workers()  # type: ignore[attr-defined]
+        self.bad.merge()
 
     def _counted(self, read: Read) -> Read:
         for position, reason in read.reasons.items():

@@ -6,7 +6,9 @@ import numpy as np
 import torch
 
 from facenoise.devices import gains_from_bf16
-from facenoise.engine.checkpoint import initialise_backbone
+from facenoise.distributed import world_size
+from facenoise.engine.backbone_files import initialise_backbone
+from facenoise.errors import require
 from facenoise.models.head import CosineHead
 from facenoise.models.net import Net
 from facenoise.plugin import Method, Setup
@@ -16,6 +18,12 @@ from facenoise.seeding import derive
 
 def build_method(recipe: Recipe, labels: np.ndarray, classes: int, device: torch.device, *, fresh: bool) -> Method:
     """A run that is not `fresh` gets its weights from its checkpoint, so `model.init` need no longer exist."""
+    smallest = min(recipe.schedule.batch_size, len(labels))
+    require(
+        smallest >= 2 * world_size(),
+        f"A batch of {smallest} gives {world_size()} processes fewer than the 2 images each that batch norm needs. "
+        "Use fewer processes.",
+    )
     precision = recipe.runtime.precision
     bf16 = gains_from_bf16(device) if precision == "auto" else precision == "bf16"
 

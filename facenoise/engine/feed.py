@@ -1,6 +1,7 @@
-"""Turns a loader into training batches, scans and validation scores."""
+"""Turns a loader into training batches, scans and validation scores. Each rank loads its part of every batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from facenoise.data.augment import Augment
 from facenoise.data.loader import Loader
+from facenoise.distributed import gather_rows, own_span, world_size
 from facenoise.models.net import Net
 from facenoise.models.small import Shrink
 from facenoise.ops.rows import Rows
@@ -22,7 +24,7 @@ from facenoise.seeding import derive, generator
 class Feed:
     loader: Loader
     labels: Tensor  # On the device.
-    batch_size: int
+    batch_size: int  # Over all ranks.
     augment: Augment | None = None
     shrink: Shrink | None = None
 
@@ -31,39 +33,45 @@ class Feed:
         """The last, short batch is dropped. A set smaller than a batch is one batch."""
         return max(len(self.loader) // self.batch_size, 1)
 
-    def batches(self, seed: int, round_index: int, first_step: int) -> Iterator[Batch]:
+    def _load(self, batches: Sequence[np.ndarray]) -> Generator[tuple[Tensor, np.ndarray, Tensor], None, None]:
+        """The ids that all ranks loaded; and this rank's ids and images."""
+        for ids, images in self.loader.load([batch[own_span(len(batch))] for batch in batches]):
+            yield gather_rows(torch.from_numpy(ids)).to(self.labels.device, non_blocking=True), ids, images
+
+    def batches(self, seed: int, round_index: int, first_step: int) -> Generator[Batch, None, None]:
         order = generator(seed, "order", round_index).permutation(len(self.loader))
         by_step = order[: self.steps * self.batch_size].reshape(self.steps, -1)
-        for ids, images in self.loader.load(list(by_step[first_step:])):
-            if self.shrink:
-                images = self.shrink(images)
-            if self.augment:
-                images = self.augment.apply(images, ids, derive(seed, "augment", round_index))
-            on_device = torch.from_numpy(ids).to(self.labels.device, non_blocking=True)
-            yield Batch(images=images, ids=on_device, labels=self.labels[on_device])
+        with closing(self._load(list(by_step[first_step:]))) as loaded:
+            for ids, own_ids, images in loaded:
+                if self.shrink:
+                    images = self.shrink(images)
+                if self.augment:
+                    images = self.augment.apply(images, own_ids, derive(seed, "augment", round_index))
+                yield Batch(images=images, ids=ids, labels=self.labels[ids])
 
-    def _in_order(
-        self, title: str, chosen: np.ndarray | None = None
-    ) -> Iterator[tuple[np.ndarray, np.ndarray, Tensor]]:
-        """The ids wanted, the ids loaded, and the images."""
-        chosen = np.arange(len(self.loader)) if chosen is None else chosen
-        wanted = np.split(chosen, range(self.batch_size, len(chosen), self.batch_size))
-        for ids, (loaded, images) in zip(wanted, track(self.loader.load(wanted), len(wanted), title), strict=True):
-            yield ids, loaded, images
+    def _in_order(self, function: Callable[[Tensor], Tensor], ids: np.ndarray, title: str) -> Iterator[Tensor]:
+        """`function`'s rows for each batch of `ids`, the same on every rank. An unreadable image's row is zero."""
+        wanted = np.split(ids, range(self.batch_size, len(ids), self.batch_size))
+        padded = [np.resize(batch, max(len(batch), world_size())) for batch in wanted]  # No rank goes without.
+        with closing(self._load(padded)) as batches:
+            for batch, (loaded, _, images) in zip(wanted, track(batches, len(wanted), title), strict=True):
+                rows = function(images)
+                # A backbone gives this rank's rows; a whole net has gathered them already.
+                rows = (rows if len(rows) == len(loaded) else gather_rows(rows))[: len(batch)]
+                yield rows * (loaded[: len(batch)] == torch.from_numpy(batch).to(rows.device))[:, None]
 
     @torch.no_grad()
-    def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None, scratch: Path) -> Rows:
-        """The row of an unreadable image is zero."""
-        rows = Rows(self.labels.device, scratch)
-        for wanted, loaded, images in self._in_order("Scanning", ids):
-            rows.append(function(images) * torch.from_numpy(wanted == loaded).to(images.device)[:, None])
+    def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None, classes: int, scratch: Path) -> Rows:
+        ids, owned = np.arange(len(self.loader)) if ids is None else ids, own_span(classes)
+        labels = self.labels[ids]
+        rows = Rows((labels >= owned.start) & (labels < owned.stop), scratch)
+        for part in self._in_order(function, ids, "Scanning"):
+            rows.append(part)
         return rows
 
     @torch.no_grad()
     def accuracy(self, net: Net) -> float:
         """The share of samples whose nearest centre is their given label's."""
-        right = sum(
-            (net(images).topk(1)[1][:, 0] == self.labels[torch.from_numpy(loaded)]).sum()
-            for _, loaded, images in self._in_order("Validating")
-        )
-        return float(right) / len(self.loader)
+        # Counted from 1, so that an unreadable image's zero matches no label.
+        nearest = self._in_order(lambda images: net(images).topk(1)[1] + 1, np.arange(len(self.loader)), "Validating")
+        return int((torch.cat(list(nearest))[:, 0] == self.labels + 1).sum()) / len(self.loader)

@@ -1,22 +1,29 @@
-"""The one training loop."""
+"""The one training loop. Every rank runs all of it."""
 
+import threading
 import time
 from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from facenoise.engine.checkpoint import load_checkpoint, save_checkpoint
+from facenoise.distributed import any_rank, barrier, is_main
+from facenoise.engine.checkpoint import latest_whole, list_checkpoints, load_checkpoint, save_checkpoint
 from facenoise.engine.feed import Feed
 from facenoise.engine.monitor import Monitor
+from facenoise.engine.preemption import catch_sigterm
+from facenoise.engine.replicas import Replicas
 from facenoise.engine.run_folder import RunFolder
 from facenoise.engine.state import State
-from facenoise.errors import UserError
+from facenoise.engine.stepper import Stepper
+from facenoise.errors import Stopped, UserError
 from facenoise.models.net import Net
 from facenoise.ops.rows import Rows
-from facenoise.plugin import Batch, Method, Round
+from facenoise.plugin import Method, Round
 from facenoise.progress import log, track
 from facenoise.recipe import Recipe
 from facenoise.seeding import derive, generator
@@ -39,24 +46,25 @@ class Trainer:
     ) -> None:
         self.method, self.recipe, self.folder = method, recipe, folder
         self.train, self.validation, self.evaluate = train, validation, evaluate
-        self.rounds = method.plan()
-        self.state = State()
-        self.rng = generator(recipe.seed)
-        self._optimiser: tuple[str, torch.optim.Optimizer] | None = None
+        self.rounds, self.state, self.rng = method.plan(), State(), generator(recipe.seed)
+        self.replicas = Replicas(method)
+        self.stepper = Stepper(self.replicas, recipe.schedule.clip)
+        if checkpoint := latest_whole(folder.checkpoints):
+            self._resume(checkpoint)
         self._saved_at = self._timed_at = time.monotonic()
-        if folder.checkpoint.is_file():
-            self._resume()
 
     def run(self) -> list[dict[str, Any]]:
         """Returns a record of each round."""
         state = self.state
         with Monitor(self.folder, state.history, len(self.rounds), self.train.steps, state.step) as monitor:
             for round_ in self.rounds[state.round :]:
+                # SIGTERM simply ends a preparation or an evaluation, as a checkpoint comes just before each.
                 if round_.prepare and not state.prepared:
                     self._prepare(round_.prepare)
-                self._steps(round_, monitor)
+                with catch_sigterm() as sigterm:
+                    self._steps(round_, monitor, sigterm)
                 state.finish_round(self._record(round_))
-                self._save()
+                self.save()
                 monitor.round_done()
         return state.history
 
@@ -65,47 +73,33 @@ class Trainer:
         torch.manual_seed(derive(self.recipe.seed, "prepare", self.state.round))
         self.method.eval()
         prepare(self)
+        self.replicas.after_prepare()
         self.state.prepared = True
-        self._save()
+        self.save()
 
-    def _steps(self, round_: Round, monitor: Monitor) -> None:
-        state, seed, optimiser = self.state, self.recipe.seed, self._optimiser_for(round_)
-        self.method.eval()
-        for module in round_.optim.modules:
-            module.train()
-        title = f"{round_.stage} {state.round + 1}/{len(self.rounds)}"
-        batches = self.train.batches(seed, state.round, state.step)
-        for batch in track(batches, self.train.steps - state.step, title):
-            torch.manual_seed(derive(seed, "step", state.round, state.step))  # For dropout.
-            lr = round_.optim.lr(round_.epoch + state.step / self.train.steps)
-            terms = self._step(round_, optimiser, batch, lr)
-            state.totals = {name: state.totals.get(name, 0) + term.detach() for name, term in terms.items()}
-            state.step += 1
-            if state.step % _STEPS_BETWEEN_LOOKS == 0:
-                self._require_finite([state.totals["loss"]])
-                monitor.step_done(state.step, {"lr": lr, **{name: term.item() for name, term in terms.items()}})
-            if time.monotonic() - self._saved_at >= 60 * self.recipe.runtime.checkpoint_minutes:
-                self._save()
-        self._require_finite_state()
+    def _steps(self, round_: Round, monitor: Monitor, sigterm: threading.Event) -> None:
+        state, seed, steps = self.state, self.recipe.seed, self.train.steps
+        self.stepper.begin(round_.optim)
+        with closing(self.train.batches(seed, state.round, state.step)) as batches:
+            for batch in track(batches, steps - state.step, f"{round_.stage} {state.round + 1}/{len(self.rounds)}"):
+                lr = round_.optim.lr(round_.epoch + state.step / steps)
+                terms = self.stepper.step(round_, batch, lr, derive(seed, "step", state.round, state.step))
+                state.totals = {name: state.totals.get(name, 0) + term.detach() for name, term in terms.items()}
+                state.step += 1
+                if state.step % _STEPS_BETWEEN_LOOKS == 0:
+                    self._require_finite([state.totals["loss"]])
+                    monitor.step_done(state.step, {"lr": lr, **{name: term.item() for name, term in terms.items()}})
+                overdue = time.monotonic() - self._saved_at >= 60 * self.recipe.runtime.checkpoint_minutes
+                if any_rank(overdue or sigterm.is_set() or state.step == steps)[0]:
+                    self.save()
+                    self._stop_if(sigterm)
+        self._stop_if(sigterm)
 
-    def _step(self, round_: Round, optimiser: torch.optim.Optimizer, batch: Batch, lr: float) -> dict[str, Tensor]:
-        for group in optimiser.param_groups:
-            group["lr"] = lr
-        terms = round_.loss(batch)
-        terms["loss"].backward()
-        if clip := self.recipe.schedule.clip:
-            for net in self.method.children():
-                if isinstance(net, Net) and net.training:
-                    nn.utils.clip_grad_norm_(net.backbone.parameters(), clip)
-        optimiser.step()
-        self.method.zero_grad()
-        return terms
-
-    def _optimiser_for(self, round_: Round) -> torch.optim.Optimizer:
-        optim = round_.optim
-        if not self._optimiser or self._optimiser[0] != optim.name:
-            self._optimiser = optim.name, optim.build(nn.ModuleList(optim.modules).parameters())
-        return self._optimiser[1]
+    def _stop_if(self, sigterm: threading.Event) -> None:
+        if any_rank(sigterm.is_set())[0]:
+            raise Stopped(
+                f"Stopped by SIGTERM, and saved after step {self.state.step} of round {self.state.round + 1}."
+            )
 
     def _record(self, round_: Round) -> dict[str, Any]:
         state = self.state
@@ -127,50 +121,50 @@ class Trainer:
         self.state.seconds, self._timed_at = self.state.seconds + now - self._timed_at, now
 
     def _require_finite(self, tensors: list[Tensor]) -> None:
-        if not all(tensor.isfinite().all() for tensor in tensors):
-            kept = f"{self.folder.checkpoint} is intact. " if self.folder.checkpoint.exists() else ""
+        if any_rank(not all(tensor.isfinite().all() for tensor in tensors))[0]:
             raise UserError(
                 f"The loss or a weight is no longer finite in round {self.state.round + 1}, by step {self.state.step}. "
-                f"{kept}Lower schedule.lr, or set schedule.ramp or runtime.precision=fp32, in a new run."
+                "Earlier checkpoints are intact. Lower schedule.lr, or set schedule.ramp or runtime.precision=fp32, "
+                "in a new run."
             )
 
-    def _require_finite_state(self) -> None:
-        self._require_finite([*self.state.totals.values(), *self.method.parameters(), *self.method.net.buffers()])
-
-    def _save(self) -> None:
-        self._require_finite_state()
+    def save(self) -> None:
+        state, mark = self.state, self.replicas.mark_weights
+        self._require_finite([*state.totals.values(), *self.method.parameters(), *self.method.net.buffers()])
         self._count_time()
-        name, optimiser = self._optimiser or (None, None)
         content = {
             "recipe": self.recipe.as_dict(),
             "backbone": self.method.net.backbone.state_dict(),  # Shares its storage with "method".
-            "method": self.method.state_dict(),
-            "optimiser": {"name": name, "state": optimiser.state_dict()} if optimiser else None,
-            "state": vars(self.state),
+            "method": mark(self.method.state_dict()),
+            "optimiser": self.stepper.state(),
+            "state": vars(state) | {"best": state.best and state.best | {"weights": mark(state.best["weights"])}},
         }
-        save_checkpoint(self.folder.checkpoint, content)
+        save_checkpoint(self.folder.checkpoints, content, self.recipe.runtime.keep_checkpoints)
         self._saved_at = time.monotonic()
 
-    def _resume(self) -> None:
-        content = load_checkpoint(self.folder.checkpoint)
+    def _resume(self, checkpoint: Path) -> None:
+        content = load_checkpoint(checkpoint)
         try:
             self.method.load_state_dict(content["method"])
         except RuntimeError:
-            raise UserError(f"{self.folder.checkpoint} is from another run. Put this run's own back.") from None
+            raise UserError(f"{checkpoint} is from another run. Put this run's own back.") from None
         self.state = state = State(**content["state"])
         state.totals = {name: total.to(self.train.labels.device) for name, total in state.totals.items()}
+        barrier()
+        # Later ones are damaged. Under their own names they would push the good one out.
+        while is_main() and (latest := list_checkpoints(checkpoint.parent)[-1]) != checkpoint:
+            latest.replace(latest.with_name(f"damaged-{latest.name}-{time.time():.0f}"))
         if state.round == len(self.rounds):
             log.info("Training in %s is already finished.", self.folder.path)
             return
-        round_, saved = self.rounds[state.round], content["optimiser"]
-        if saved and saved["name"] == round_.optim.name:
-            self._optimiser_for(round_).load_state_dict(saved["state"])
+        round_ = self.rounds[state.round]
+        self.stepper.restore(content["optimiser"], round_.optim)
         log.info("Resuming %s in round %d, after step %d.", round_.stage, state.round + 1, state.step)
 
     # The `Run` interface.
 
     def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> Rows:
-        return self.train.scan(function, ids, self.folder.path)
+        return self.train.scan(function, ids, self.method.setup.classes, self.folder.path)
 
     def restore_best(self, stage: str) -> None:
         if self.state.best and self.state.best["stage"] == stage:

@@ -13,6 +13,7 @@ from facenoise.data.sources import open_crops
 from facenoise.data.split import split_validation
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.data.text import read_lines
+from facenoise.distributed import barrier, is_main
 from facenoise.errors import UserError, require
 from facenoise.evaluation.benchmark import Benchmark
 from facenoise.evaluation.sampled import sample_pairs
@@ -64,6 +65,9 @@ def gather(recipe: Recipe) -> Materials:
         kept, held_out = split_validation(data.labels, options.validation, recipe.seed)
         if len(held_out):
             data, validation, truth = data.select(kept), data.select(held_out), truth and truth.select(kept)
+    if options.source == "synthetic" and truth:  # Into the order that its records will have.
+        order = np.argsort(data.labels, kind="stable")
+        data, truth = data.select(order), truth.select(order)
     require(len(data) >= 2, "Training needs at least 2 images.")
 
     for benchmark in benchmarks:
@@ -71,15 +75,13 @@ def gather(recipe: Recipe) -> Materials:
     return Materials(data, validation, truth, benchmarks)
 
 
-def through_records(materials: Materials, folder: Path) -> Materials:
-    """The same training set, packed in `folder` and read from there, as a real one would be."""
-    train, order = materials.train, np.argsort(materials.train.labels, kind="stable")
-    if not folder.exists():
+def through_records(data: Dataset, folder: Path) -> Dataset:
+    """The same samples, which are sorted by label, packed in `folder` and read from there as a real set would be."""
+    if is_main() and not folder.exists():
         with staged(folder) as scratch:
-            write_records(scratch, samples_of(train))
-    packed = open_records(folder / "train.rec").images
-    truth = materials.truth and materials.truth.select(order)
-    return replace(materials, train=replace(train, images=packed, labels=train.labels[order]), truth=truth)
+            write_records(scratch, samples_of(data))
+    barrier()
+    return replace(data, images=open_records(folder / "train.rec").images)
 
 
 def _given_data(recipe: Recipe) -> Dataset:

@@ -1,13 +1,15 @@
 """The folder that a run writes to, and the checks that keep two runs out of one folder."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from facenoise.data.dataset import Dataset
 from facenoise.data.records import LABEL_MAP, write_label_map
-from facenoise.engine.checkpoint import LATEST
+from facenoise.distributed import barrier, is_main
 from facenoise.errors import UserError, require
-from facenoise.files import is_unused, read_json, remove_partials, write_json
+from facenoise.files import is_unused, locked, read_json, remove_partials, write_json
 from facenoise.recipe import Recipe
 from facenoise.recipe.settings import flatten
 
@@ -19,7 +21,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.recipe = path / "recipe.json"
-        self.checkpoint = path / LATEST
+        self.checkpoints = path / "checkpoints"
         self.metrics = path / "metrics.json"
         self.events = path / "tensorboard"
         self.report = path / "report.html"
@@ -53,12 +55,28 @@ class RunFolder:
             f"with --out. To fine-tune from that run, also add --set model.init={self.path}",
         )
 
-    def claim(self, recipe: Recipe, data: Dataset) -> None:
+    @contextmanager
+    def claim(self, recipe: Recipe, data: Dataset) -> Iterator[None]:
+        """Makes the folder this job's alone. The system lifts the lock however the job ends."""
+        barrier()  # The other ranks are done looking at the folder.
+        with ExitStack() as stack:
+            if is_main():
+                stack.enter_context(locked(self.path))
+                self._record(recipe, data)
+            barrier()
+            require(self.recipe.is_file(), f"{self.path} must be on a file system that all machines share.")
+            self.check_recipe(recipe)  # Each machine was given its own command, and reads its own data.
+            self.check_data(data)
+            yield
+
+    def _record(self, recipe: Recipe, data: Dataset) -> None:
+        self.check_recipe(recipe)  # Another job may have come and gone since the first look.
+        self.check_data(data)
+        remove_partials(self.path)
+        remove_partials(self.checkpoints)
         write_json(self.recipe, {"recipe": recipe.as_dict(), "data": _describe(data)})
         if not (self.path / LABEL_MAP).exists():
             write_label_map(self.path, data.classes)
-        remove_partials(self.path)
-        remove_partials(self.checkpoint.parent)
 
 
 def _describe(data: Dataset) -> dict[str, Any]:

@@ -47,9 +47,9 @@ class Benchmark:
     def images(self) -> Images:
         return self.source.find() if isinstance(self.source, ListedImages) else self.source
 
-    def decode(self, size: tuple[int, int] = (CROP, CROP)) -> Iterator[np.ndarray]:
-        """Every image in order. A bad one is an error: skipping it would change the benchmark."""
-        for position, data in self.images.stream(np.arange(len(self.images))):
+    def decode(self, size: tuple[int, int] = (CROP, CROP), part: slice = slice(None)) -> Iterator[np.ndarray]:
+        """Every image of `part` in order. A bad one is an error: skipping it would change the benchmark."""
+        for position, data in self.images.stream(np.arange(len(self.images))[part]):
             try:
                 yield decode(data, size)
             except BadImage as error:

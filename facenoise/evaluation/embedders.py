@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from facenoise.data.augment import to_inputs
 from facenoise.data.images import CROP
+from facenoise.distributed import gather_rows, own_span
 from facenoise.errors import UserError, require
 from facenoise.evaluation.benchmark import Benchmark
 from facenoise.progress import log, track
@@ -35,12 +36,14 @@ class ImageEmbedder(ABC):
         """(B, 3, H, W) RGB in [-1, 1] to raw embeddings."""
 
     def embed(self, benchmark: Benchmark) -> np.ndarray:
-        pixels, parts = benchmark.decode(self.size), []
-        starts = range(0, len(benchmark.images), _BATCH)
+        own = own_span(len(benchmark.images))
+        span = slice(own.start, max(own.stop, own.start + 1))  # Even an idle rank must learn the width.
+        pixels, parts = benchmark.decode(self.size, span), []
+        starts = range(span.start, span.stop, _BATCH)
         for _ in track(starts, len(starts), f"Embedding {benchmark.name}"):
             images = to_inputs(torch.from_numpy(np.stack(list(islice(pixels, _BATCH)))))
             parts.append(self.forward(images) + self.forward(images.flip(3)))
-        return np.concatenate(parts)
+        return gather_rows(torch.from_numpy(np.concatenate(parts)[: own.stop - own.start])).numpy()
 
 
 class TorchEmbedder(ImageEmbedder):
@@ -71,7 +74,8 @@ class OnnxEmbedder(ImageEmbedder):
 
         cuda = gpu and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
         try:
-            providers = ["CUDAExecutionProvider"] * cuda + ["CPUExecutionProvider"]
+            on_gpu = [("CUDAExecutionProvider", {"device_id": torch.cuda.current_device()})] if cuda else []
+            providers = [*on_gpu, "CPUExecutionProvider"]
             self.session = onnxruntime.InferenceSession(path, providers=providers)
             first_nodes = [node.name for node in onnx.load(path, load_external_data=False).graph.node[:8]]
         except Exception as error:  # onnxruntime's errors share no base class.

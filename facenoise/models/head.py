@@ -1,85 +1,71 @@
-"""Cosine-margin heads, and the view of their output that methods use."""
+"""The cosine head. Each rank holds the centres of its own span of the classes."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Literal
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from facenoise.distributed import own_span, world_size
 from facenoise.errors import require
+from facenoise.models.logits import ABSENT, Columns, Head, Logits
+from facenoise.seeding import uniform_by_id
 
-
-@dataclass(frozen=True, kw_only=True)
-class Head:
-    kind: Literal["arcface", "cosface"] = "arcface"
-    scale: float = 32.0
-    margin: float = 0.5
-
-    def __post_init__(self) -> None:
-        require(self.scale > 0, "head.scale must be above 0.")
-        require(0 <= self.margin < 1.5, "head.margin must be from 0 to under 1.5 (radians, for ArcFace).")
-
-    def penalty(self, cosine: Tensor) -> Tensor:
-        """What the margin takes off the target's cosine."""
-        if self.kind == "cosface":
-            return torch.full_like(cosine, self.margin)
-        sine = (1 - cosine.square()).clamp(min=0).sqrt()
-        rotated = cosine * math.cos(self.margin) - sine * math.sin(self.margin)
-        # Past θ + m = π, cos(θ + m) would rise again and reward the worst samples.
-        turned = cosine < -math.cos(self.margin)
-        return torch.where(turned, self.margin * math.sin(self.margin), cosine - rotated)
-
-
-@dataclass(frozen=True)
-class Logits:
-    """s·cos θ for B samples and c classes, in fp32.
-
-    Methods reach the classes through these reductions only, so they do not depend on how the head is stored.
-    """
-
-    _block: Tensor
-    _head: Head
-
-    def with_margin(self, labels: Tensor) -> "Logits":
-        """The margin stays outside autograd. Its derivative favours samples that fit already (docs/methods.md)."""
-        target = labels[:, None]
-        penalty = self._head.scale * self._head.penalty(self.take(target).detach() / self._head.scale)
-        return replace(self, _block=self._block.scatter_add(1, target, -penalty))
-
-    def times(self, factor: Tensor | float) -> "Logits":
-        """The logits at another temperature. Apply it after any margin."""
-        return replace(self, _block=self._block * factor)
-
-    def logsumexp(self) -> Tensor:
-        """(B,)"""
-        return self._block.logsumexp(1)
-
-    def take(self, classes: Tensor) -> Tensor:
-        """The logits of each row's own classes: (B,) or (B, K), like `classes`."""
-        return self._block.gather(1, classes.view(len(classes), -1)).view_as(classes)
-
-    def topk(self, k: int) -> tuple[Tensor, Tensor]:
-        """Each row's k largest logits and their classes, both (B, k)."""
-        values, classes = self._block.topk(k, dim=1)
-        return values, classes
-
-    def class_sum(self, weights: Tensor) -> Tensor:
-        """Σ_j softmax_j · weights[j]: (c, K) weights give (B, K)."""
-        return self._block.softmax(1) @ weights
-
-    def cross_entropy(self, labels: Tensor) -> Tensor:
-        """(B,) −log softmax at `labels`."""
-        return F.cross_entropy(self._block, labels, reduction="none")
+_DRAWN_AT_ONCE = 4096
 
 
 class CosineHead(nn.Module):
     def __init__(self, options: Head, classes: int, embedding_size: int) -> None:
         super().__init__()
-        self.options = options
-        self.centres = nn.Parameter(0.01 * torch.randn(classes, embedding_size))
+        require(classes >= world_size(), f"{classes} classes cannot be shared by {world_size()} processes. Use fewer.")
+        self.options, self.classes, self.owned = options, classes, own_span(classes)
+        # Every rank draws every block and keeps its own, so the start does not depend on the number of ranks.
+        centres = torch.empty(self.owned.stop - self.owned.start, options.sub_centres * embedding_size)
+        for start in range(0, classes, _DRAWN_AT_ONCE):
+            block = 0.01 * torch.randn(min(_DRAWN_AT_ONCE, classes - start), centres.shape[1])
+            mine = block[max(self.owned.start - start, 0) : max(self.owned.stop - start, 0)]
+            centres[max(start - self.owned.start, 0) :][: len(mine)] = mine
+        self.centres = nn.Parameter(centres)  # A class's sub-centres lie side by side in its row.
+        self._sample: tuple[Columns, Tensor] | None = None
 
     def forward(self, embeddings: Tensor) -> Logits:
+        """`embeddings` must be the same on every rank."""
+        if self._sample and self.training:
+            columns, live = self._sample
+            centres = self.centres[columns.classes - self.owned.start]
+            return Logits(self._block(embeddings, centres).where(live, ABSENT), self.options, columns)
+        columns = Columns(self.owned, torch.arange(self.owned.start, self.owned.stop, device=embeddings.device))
+        return Logits(self._block(embeddings, self.centres), self.options, columns)
+
+    def _block(self, embeddings: Tensor, centres: Tensor) -> Tensor:
         scaled = self.options.scale * F.normalize(embeddings, eps=1e-6)
-        return Logits(scaled @ F.normalize(self.centres, eps=1e-6).T, self.options)
+        block = scaled @ F.normalize(centres.view(-1, embeddings.shape[1]), eps=1e-6).T
+        return block if self.options.sub_centres == 1 else block.view(len(block), len(centres), -1).amax(2)
+
+    @contextmanager
+    def step(self, labels: Tensor, seed: int) -> Iterator[None]:
+        """The loop wraps each step in this, so that Partial FC can keep the batch's classes."""
+        self._sample = self._draw(labels, seed) if self.options.sample_rate < 1 else None
+        try:
+            yield
+        finally:
+            self._sample = None
+
+    def _draw(self, labels: Tensor, seed: int) -> tuple[Columns, Tensor]:
+        """The batch's classes, and one from each run of about 1 / rate classes: the same on any number of ranks.
+
+        So that shapes are fixed, repeats and other ranks' classes get columns too, and are masked as not live.
+        """
+        start, size = self.owned.start, len(self.centres)
+        count = math.ceil(self.options.sample_rate * self.classes)
+        runs = np.arange(start * count // self.classes, min(self.owned.stop * count // self.classes + 1, count))
+        drawn = ((runs + uniform_by_id(seed, runs, 1)[:, 0]) * self.classes / count).astype(np.int64)
+        local = torch.cat([torch.from_numpy(drawn).to(labels.device), labels]) - start
+        slots = local.where((local >= 0) & (local < size), size)  # One spare slot takes the other ranks' classes.
+        numbers = torch.arange(len(slots), device=labels.device)
+        places = labels.new_full((size + 1,), -1).scatter_reduce(0, slots, numbers, "amax")
+        live = (places[slots] == numbers) & (slots < size)
+        return Columns(self.owned, slots.clamp(max=size - 1) + start, places[:size]), live

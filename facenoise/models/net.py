@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from facenoise.models.head import CosineHead, Logits
+from facenoise.distributed import gather_rows
+from facenoise.models.head import CosineHead
+from facenoise.models.logits import Logits
 
 
 class Net(nn.Module):
@@ -19,4 +21,5 @@ class Net(nn.Module):
             return self.backbone(images).float()
 
     def forward(self, images: Tensor) -> Logits:
-        return self.head(self.embed(images))
+        """From this rank's images, the logits of the global batch."""
+        return self.head(gather_rows(self.embed(images)))

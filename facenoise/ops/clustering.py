@@ -9,6 +9,7 @@ from sklearn.exceptions import ConvergenceWarning
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
+from facenoise.distributed import all_sum, from_main
 from facenoise.ops.rows import Rows
 
 _FITTED_ON = 20_000  # A few centres are well fixed by a sample of this size.
@@ -24,6 +25,7 @@ def cluster(features: Rows, count: int, rng: np.random.Generator) -> Tensor:
     # Threads would add partial sums in no fixed order, and a resumed run must find the same clusters.
     with threadpool_limits(1), warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         centres = torch.from_numpy(model.fit(sample).cluster_centers_).to(features.device)
-    for ids, rows in features.chunks():
+    from_main(centres)  # Another kind of CPU may round differently.
+    for ids, rows in features.own_chunks():
         assigned[ids] = torch.cdist(rows, centres).argmin(1)
-    return assigned
+    return all_sum(assigned)

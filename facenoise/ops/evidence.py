@@ -3,6 +3,8 @@
 A class centre is partly made of the sample being judged, so a wrong label would confirm itself. Each sample
 is therefore judged against the rest of its class. A wrong label then scores like a random class, and that
 distribution, the null, can be sampled. docs/methods.md gives the steps.
+
+A rank holds the embeddings and centroids of its own classes. Per-sample results are the same on all ranks.
 """
 
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 from sklearn.isotonic import isotonic_regression
 from torch import Tensor
 
+from facenoise.distributed import all_sum, own_span, top_k
 from facenoise.ops.rows import Rows
 
 MIN_CLASS_SIZE = 3  # Of two images that disagree, nothing says which is wrong.
@@ -29,27 +32,31 @@ class Doubt:
     own: Tensor  # (N,) cosine to the rest of the sample's class; 1 where it cannot be judged
     wrong: Tensor  # (N,) P(wrong label); the overall rate where it cannot be judged
     judged: Tensor  # (N,) bool
-    centroids: Tensor  # (c, d) unit, with doubted samples weighted down
+    classes: int
+    centroids: Tensor  # Of this rank's classes: unit, with doubted samples weighted down
     rate: float
     overlap: float  # The share of right labels that score under the null's 90th percentile.
 
 
 def doubt_labels(features: Rows, labels: Tensor, classes: int, rng: np.random.Generator) -> Doubt:
     """`features` are unit vectors, or zero for an unreadable image."""
-    judged = labels.bincount(minlength=classes)[labels] >= MIN_CLASS_SIZE
-    own, wrong = torch.ones_like(labels, dtype=torch.float), torch.zeros_like(labels, dtype=torch.float)
+    owned = own_span(classes)
+    local = labels - owned.start
+    wrong, readable = torch.zeros_like(labels, dtype=torch.float), torch.zeros_like(labels)
     null_ids, null_rows = features.sample(_NULL_ROWS, rng)
     rate = overlap = 0.0
     for _ in range(_PASSES):
         weights = 1.001 - wrong  # Never zero, so that a class doubted as a whole still has a centroid.
-        sums = torch.zeros(classes, features.width, device=labels.device)
-        for ids, rows in features.chunks():
-            sums.index_add_(0, labels[ids], weights[ids, None] * rows)
-        for ids, rows in features.chunks():
-            own[ids] = F.cosine_similarity(rows, sums[labels[ids]] - weights[ids, None] * rows)
-            judged[ids] &= rows.any(1)
-        centroids = F.normalize(sums)
-        null = _null_scores(null_rows, labels[null_ids], centroids, labels[judged], rng)
+        sums = torch.zeros(owned.stop - owned.start, features.width, device=labels.device)
+        for ids, rows in features.own_chunks():
+            sums.index_add_(0, local[ids], weights[ids, None] * rows)
+        own = torch.zeros_like(wrong)
+        for ids, rows in features.own_chunks():
+            own[ids] = F.cosine_similarity(rows, sums[local[ids]] - weights[ids, None] * rows)
+            readable[ids] = rows.any(1).long()
+        own, centroids = all_sum(own), F.normalize(sums)
+        judged = all_sum(readable).bool() & (labels.bincount()[labels] >= MIN_CLASS_SIZE)
+        null = _null_scores(null_rows, local[null_ids], centroids, local[judged], rng)
         if not len(null):
             break
         ranks = torch.searchsorted(null, own[judged]) / len(null)
@@ -57,7 +64,7 @@ def doubt_labels(features: Rows, labels: Tensor, classes: int, rng: np.random.Ge
         rate = min(2 * _share(ranks < 0.5), _MAX_RATE)
         overlap = (_share(ranks < 0.9) - 0.9 * rate) / (1 - rate)
         wrong.fill_(rate)[judged] = _null_posterior(ranks, rate, torch.ones_like(ranks))
-    return Doubt(own.where(judged, 1), wrong, judged, centroids, rate, overlap)
+    return Doubt(own.where(judged, 1), wrong, judged, classes, centroids, rate, overlap)
 
 
 def split_doubt(features: Rows, labels: Tensor, doubt: Doubt) -> tuple[Tensor, Tensor]:
@@ -66,9 +73,9 @@ def split_doubt(features: Rows, labels: Tensor, doubt: Doubt) -> tuple[Tensor, T
     A listed person's face is clearly nearest to one class. A stranger's nearest class leads the next by no
     more than a rightly labelled face's nearest *other* class does.
     """
-    if len(doubt.centroids) < 3 or not doubt.judged.any():
+    if doubt.classes < 3 or not doubt.judged.any():
         return torch.zeros_like(doubt.wrong), labels
-    scores, rivals = _nearest_others(features, labels, doubt.centroids)
+    scores, rivals = _nearest_others(features, labels, doubt)
     lead = _lead(scores)
     lead_with_own = _lead(torch.cat([scores, doubt.own[:, None]], 1).topk(2).values)
     wrong, right = doubt.wrong * doubt.judged, (1 - doubt.wrong) * doubt.judged
@@ -81,12 +88,15 @@ def split_doubt(features: Rows, labels: Tensor, doubt: Doubt) -> tuple[Tensor, T
     return closed.where(doubt.judged, closed_share), rivals
 
 
-def _nearest_others(features: Rows, labels: Tensor, centroids: Tensor) -> tuple[Tensor, Tensor]:
+def _nearest_others(features: Rows, labels: Tensor, doubt: Doubt) -> tuple[Tensor, Tensor]:
     """(N, 2) the two best cosines to classes other than the given one, and (N,) the best class."""
     scores, rivals = torch.empty(len(labels), 2, device=labels.device), torch.empty_like(labels)
-    for ids, rows in features.chunks(max(_BLOCK // len(centroids), 1)):
-        best = (rows @ centroids.T).scatter_(1, labels[ids, None], -1).topk(2)
-        scores[ids], rivals[ids] = best.values, best.indices[:, 0]
+    owned = own_span(doubt.classes)
+    classes = torch.arange(owned.start, owned.stop, device=labels.device)
+    for ids, rows in features.chunks(max(_BLOCK // doubt.classes, 64)):
+        values, best = top_k(rows @ doubt.centroids.T, classes, 3)
+        values, order = values.where(best != labels[ids, None], -1).topk(2)
+        scores[ids], rivals[ids] = values, best.gather(1, order)[:, 0]
     return scores, rivals
 
 
@@ -97,11 +107,12 @@ def _lead(two_best: Tensor) -> Tensor:
 
 
 def _null_scores(rows: Tensor, given: Tensor, centroids: Tensor, pool: Tensor, rng: np.random.Generator) -> Tensor:
-    """Sorted cosines of samples to the classes of random other samples."""
+    """Sorted cosines of samples to the classes of random other samples. Classes count from this rank's first."""
     scores = [rows.new_empty(0)]
     for _ in range(_NULL_DRAWS if len(pool) else 0):
         drawn = pool[torch.from_numpy(rng.integers(len(pool), size=len(rows)))]
-        scores.append((rows * centroids[drawn]).sum(1)[drawn != given])
+        held = drawn.clamp(0, len(centroids) - 1)
+        scores.append(all_sum((rows * centroids[held]).sum(1) * (held == drawn))[drawn != given])
     return torch.cat(scores).sort().values
 
 

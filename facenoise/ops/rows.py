@@ -8,14 +8,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from facenoise.distributed import all_sum
+
 _CHUNK = 1 << 15
 
 
 class Rows:
-    """Appended in order of sample id, stored in fp16, and read back in fp32 chunks on `device`."""
+    """Stored in fp16, and read back in fp32 chunks on the device. Each row is kept by one rank.
 
-    def __init__(self, device: torch.device | str = "cpu", folder: Path | None = None) -> None:
-        self.device, self.count, self.width = torch.device(device), 0, 0
+    A scan gives it to the rank that owns the sample's given class, so a class's rows are all in one place.
+    """
+
+    def __init__(self, kept: Tensor, folder: Path | None = None) -> None:
+        """`kept` is (N,): whether this rank keeps each row."""
+        self.device, self.count, self.width = kept.device, len(kept), 0
+        self._kept, self._ids = kept.cpu(), kept.nonzero()[:, 0]
+        self._appended = 0
         # The file has no name, so it vanishes however the process ends.
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
@@ -29,26 +37,37 @@ class Rows:
         self._file.close()
 
     def append(self, rows: Tensor) -> None:
-        self._file.seek(2 * self.count * self.width)
-        self._file.write(rows.detach().half().cpu().numpy().tobytes())
-        self.count, self.width = self.count + len(rows), rows.shape[1]
+        """The next rows in order, the same on every rank. All must be appended before any is read."""
+        kept = self._kept[self._appended : self._appended + len(rows)]
+        self._file.write(rows.detach().half().cpu()[kept].numpy().tobytes())
+        self._appended, self.width = self._appended + len(rows), rows.shape[1]
 
-    def _read(self, start: int, stop: int) -> Tensor:
-        block = np.empty((stop - start, self.width), np.float16)
+    def _read(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        block = np.empty((stop - start) * self.width, np.float16)
         self._file.seek(2 * start * self.width)
         self._file.readinto(block.data)
-        return torch.from_numpy(block).to(self.device).float()
+        return self._ids[start:stop], torch.from_numpy(block).view(stop - start, self.width).to(self.device).float()
 
     def chunks(self, size: int = _CHUNK) -> Iterator[tuple[slice, Tensor]]:
-        """(ids, their rows), at most `size` at a time."""
-        size = min(size, _CHUNK)
+        """(positions, their rows) for all rows in order, at most `size` at a time, and the same on every rank."""
+        size, read = min(size, _CHUNK), 0
         for start in range(0, self.count, size):
-            stop = min(start + size, self.count)
-            yield slice(start, stop), self._read(start, stop)
+            at = slice(start, min(start + size, self.count))
+            ids, rows = self._read(read, read := read + int(self._kept[at].sum()))
+            yield at, all_sum(rows.new_zeros(at.stop - start, self.width).index_copy_(0, ids - start, rows))
+
+    def own_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """(positions, their rows) for this rank's rows only."""
+        for start in range(0, len(self._ids), _CHUNK):
+            yield self._read(start, min(start + _CHUNK, len(self._ids)))
 
     def sample(self, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
-        """Up to `count` distinct random ids, sorted, and their rows."""
-        chosen = np.sort(rng.choice(self.count, min(count, self.count), replace=False))
-        ids = torch.from_numpy(chosen).to(self.device)
-        parts = [rows[ids[(ids >= at.start) & (ids < at.stop)] - at.start] for at, rows in self.chunks()]
-        return ids, torch.cat(parts)
+        """Up to `count` distinct random positions, sorted, and their rows: the same on every rank."""
+        chosen = torch.from_numpy(np.sort(rng.choice(self.count, min(count, self.count), replace=False))).to(
+            self.device
+        )
+        sample = torch.zeros(len(chosen), self.width, device=self.device)
+        for ids, rows in self.own_chunks():
+            wanted = torch.isin(ids, chosen)
+            sample[torch.searchsorted(chosen, ids[wanted])] = rows[wanted]
+        return chosen, all_sum(sample)

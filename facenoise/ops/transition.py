@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from facenoise.models.head import Logits
+from facenoise.models.logits import Logits
 
 _PRIOR = 20.0  # A class's rates start from this many samples' worth of its cluster's.
 _MIN_SAMPLES = 3.0  # With fewer in a cluster, a class takes its rate from the whole set.

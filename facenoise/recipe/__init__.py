@@ -2,7 +2,7 @@
 
 from facenoise.data.augment import Augment
 from facenoise.models.backbones import Model
-from facenoise.models.head import Head
+from facenoise.models.logits import Head
 from facenoise.plugin import Schedule
 from facenoise.recipe.fields import Data, Recipe, Runtime
 from facenoise.recipe.loading import load_recipe

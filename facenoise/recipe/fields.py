@@ -7,7 +7,7 @@ from typing import Any, Literal
 from facenoise.data.augment import Augment
 from facenoise.errors import require
 from facenoise.models.backbones import Model
-from facenoise.models.head import Head
+from facenoise.models.logits import Head
 from facenoise.plugin import MethodOptions, Schedule
 
 
@@ -44,10 +44,12 @@ class Runtime:
     loader: Literal["auto", "dali", "opencv"] = "auto"  # auto: DALI, if it is installed and a GPU trains.
     workers: int | None = None  # Decoding processes. Default: up to 8 with a GPU, none on a CPU.
     eval_every: int = 1  # epochs
-    checkpoint_minutes: float = 10.0  # Also after every round and every preparation.
+    checkpoint_minutes: float = 2.0  # Also around every epoch, and on SIGTERM.
+    keep_checkpoints: int = 2
 
     def __post_init__(self) -> None:
         require(self.eval_every >= 1, "runtime.eval_every must be at least 1.")
+        require(self.keep_checkpoints >= 2, "runtime.keep_checkpoints must be at least 2, to have one to fall back on.")
         require((self.workers or 0) >= 0, "runtime.workers cannot be negative.")
 
 

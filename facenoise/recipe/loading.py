@@ -8,7 +8,7 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from types import ModuleType
 
-from facenoise.errors import UserError, require, suggest
+from facenoise.errors import UserError, describe, require, suggest
 from facenoise.files import StrPath
 from facenoise.plugin import MethodOptions
 from facenoise.recipe.fields import Recipe
@@ -55,14 +55,12 @@ def _run(path: Path) -> ModuleType:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, UserError):
-        return str(error)
     if found := re.match(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", str(error)):
         for group in _groups(Recipe):
             if group.__name__ == found[1]:
                 names = [field.name for field in fields(group)]
                 return f"{found[1]} has no field '{found[2]}'. {suggest(found[2], names) if names else ''}"
-    return f"{type(error).__name__}: {error}"
+    return describe(error)
 
 
 def _groups(group: type) -> list[type]:

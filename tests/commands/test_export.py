@@ -13,7 +13,7 @@ from facenoise.data.images import decode
 from facenoise.data.loader import ImageLoader
 from facenoise.data.sources import open_dataset
 from facenoise.engine import onnx_export
-from facenoise.engine.checkpoint import load_backbone
+from facenoise.engine.backbone_files import load_backbone
 from facenoise.evaluation.embedders import OnnxEmbedder, TorchEmbedder
 from facenoise.evaluation.sources import open_benchmarks
 from facenoise.recipe import Model
@@ -47,7 +47,7 @@ def test_insightface_gets_our_embeddings_at_any_batch_size(tmp_path, faces, capf
 
 def test_a_run_its_checkpoint_and_its_export_verify_alike(finished_run, pair_list, tmp_path):
     assert facenoise.export(finished_run, tmp_path / "m.onnx") < 1e-4
-    models = finished_run, finished_run / "checkpoints/last.pt", tmp_path / "m.onnx"
+    models = finished_run, max(finished_run.glob("checkpoints/*")), tmp_path / "m.onnx"
     assert len({(r.accuracy, r.auc) for model in models for r in facenoise.verify(model, pair_list)}) == 1
     with pytest.raises(UserError, match="already exists"):
         facenoise.export(finished_run, tmp_path / "m.onnx")

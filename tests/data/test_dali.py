@@ -15,7 +15,7 @@ from facenoise.data.loader import ImageLoader
 from facenoise.data.records import write_records
 from facenoise.data.sources import open_dataset
 from facenoise.data.synthetic import synthetic_faces
-from facenoise.engine.checkpoint import load_backbone
+from facenoise.engine.backbone_files import load_backbone
 from facenoise.engine.feed import Feed
 from facenoise.recipe import Augment, Runtime
 

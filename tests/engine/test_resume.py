@@ -1,20 +1,23 @@
 """The contract of every method: a run that is stopped and resumed ends with the same bits."""
 
+import errno
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
+from helpers import final, latest, write
 
-from facenoise import UserError
+from facenoise import UserError, files
 from facenoise.engine import loop
-from facenoise.engine.checkpoint import load_checkpoint
+from facenoise.engine.stepper import Stepper
+from facenoise.errors import Stopped
 
 
 class Stop(BaseException):
     pass
-
-
-def final(folder):
-    content = load_checkpoint(folder / "checkpoints/last.pt")
-    return content["method"], [record["figures"] for record in content["state"]["history"]]
 
 
 @pytest.mark.parametrize("recipe", ["ms1mv0_arcface", "ms1mv0_extended_t3"])
@@ -22,8 +25,8 @@ def test_stopping_after_every_step_and_preparation_changes_nothing(train, tmp_pa
     train(recipe=recipe, out="unbroken")
     save, stops = loop.save_checkpoint, []
 
-    def save_and_stop(path, content):
-        save(path, content)
+    def save_and_stop(path, content, keep):
+        save(path, content, keep)
         stops.append(tuple(content["state"][name] for name in ("round", "step", "prepared")))
         raise Stop
 
@@ -45,32 +48,78 @@ def test_a_crash_while_saving_keeps_the_last_checkpoint(train, tmp_path, monkeyp
     save = torch.save
 
     def fail_in_the_second_round(content, file):
-        if content["state"]["round"] == 2:
+        if isinstance(content, dict) and content["state"]["round"] == 2:
             file.write(b"half a checkpoint")
-            raise OSError("No space left on device")
+            raise OSError(errno.ENOSPC, "No space left on device")
         save(content, file)
 
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
         patch.setattr(torch, "save", fail_in_the_second_round)
         train()
-    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["last.pt"]
+    assert [path.name.isdecimal() for path in (tmp_path / "run/checkpoints").iterdir()] == [True, True]
     train("runtime.workers=1")
     torch.testing.assert_close(final(tmp_path / "run")[0], final(tmp_path / "unbroken")[0], rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("poisoned", ["loss", "weights"])
-def test_nan_stops_the_run_and_spares_the_checkpoint(train, tmp_path, monkeypatch, poisoned):
-    step = loop.Trainer._step
+def after_step(monkeypatch, count, action):
+    step, calls = Stepper.step, []
 
-    def poison(self, *arguments):
+    def wrapped(self, *arguments):
         terms = step(self, *arguments)
-        if (self.state.round, self.state.step) == (1, self.train.steps - 1):
-            (terms["loss"] if poisoned == "loss" else self.method.net.head.centres).data.fill_(float("nan"))
+        calls.append(1)
+        if len(calls) == count:
+            action(self.method, terms)
         return terms
 
-    monkeypatch.setattr(loop.Trainer, "_step", poison)
-    with pytest.raises(UserError, match=r"no longer finite in round 2.*last\.pt is intact"):
+    monkeypatch.setattr(Stepper, "step", wrapped)
+
+
+@pytest.mark.parametrize("poisoned", [lambda _, terms: terms["loss"], lambda method, _: method.net.head.centres])
+def test_nan_stops_the_run_and_spares_the_checkpoint(train, tmp_path, monkeypatch, poisoned):
+    after_step(monkeypatch, 6, lambda *state: poisoned(*state).data.fill_(float("nan")))
+    with pytest.raises(UserError, match="no longer finite in round 2, by step 3"):
         train()
     weights, history = final(tmp_path / "run")
     assert len(history) == 1
     assert all(tensor.isfinite().all() for tensor in weights.values())
+
+
+def test_sigterm_saves_the_very_step(train, tmp_path, monkeypatch):
+    after_step(monkeypatch, 5, lambda *_: os.kill(os.getpid(), signal.SIGTERM))
+    with pytest.raises(Stopped, match="after step 2 of round 2"):
+        train()
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    assert [latest(tmp_path / "run")["state"][name] for name in ("round", "step")] == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["state.pt", "shard-0.pt"])
+@pytest.mark.parametrize("damage", ["cut", "bit", "gone"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(train, finished_run, tmp_path, caplog, name, damage):
+    earlier, newest = sorted((shutil.copytree(finished_run, tmp_path / "run") / "checkpoints").iterdir())
+    data = bytearray((newest / name).read_bytes())
+    data[
+        data.index(latest(finished_run)["method"]["net.head.centres" if "shard" in name else "trust"].numpy().tobytes())
+    ] ^= 1
+    write(newest / name, data if damage == "bit" else data[:-100])
+    if damage == "gone":
+        (newest / name).unlink()
+    train()
+    assert f"{newest} is damaged. Falling back to {earlier}." in caplog.messages
+    assert len(list(newest.parent.glob("damaged-*"))) == 1
+    torch.testing.assert_close(final(tmp_path / "run")[0], final(finished_run)[0], rtol=0, atol=0)
+
+
+def test_with_every_checkpoint_damaged_the_run_does_not_start_afresh(train, finished_run, tmp_path):
+    for state in shutil.copytree(finished_run, tmp_path / "run").glob("checkpoints/*/state.pt"):
+        write(state, "junk")
+    with pytest.raises(UserError, match="Every checkpoint"):
+        train()
+
+
+def test_two_jobs_cannot_share_a_folder(train, tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_LOCK_SECONDS", 0.1)
+    with ThreadPoolExecutor() as other, files.locked(tmp_path / "run"):
+        with pytest.raises(UserError, match="Another job is writing"):
+            other.submit(train).result()
+        assert [path.name for path in (tmp_path / "run").iterdir()] == [".lock"]
+    assert train()["finished"]

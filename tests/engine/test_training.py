@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import facenoise
 from facenoise import UserError
 from facenoise.data.synthetic import synthetic_faces
-from facenoise.engine.checkpoint import initialise_backbone, load_backbone
+from facenoise.engine.backbone_files import initialise_backbone, load_backbone
 from facenoise.engine.materials import gather
 from facenoise.engine.state import State
 from facenoise.recipe import Model, Schedule
@@ -87,12 +87,12 @@ def test_another_runs_folder_is_refused_and_untouched(train, faces, finished_run
 
 
 def test_a_finished_run_takes_moved_data_and_new_benchmarks(train, faces, finished_run, pair_list, tmp_path):
-    checkpoint = shutil.copytree(finished_run, tmp_path / "run") / "checkpoints/last.pt"
-    before = checkpoint.read_bytes()
+    checkpoints = shutil.copytree(finished_run, tmp_path / "run") / "checkpoints"
+    before = snapshot(checkpoints)
     facenoise.pack(faces, tmp_path / "packed")
     facenoise.pack(pair_list, tmp_path / "packed/beside.bin")
     assert [row["name"] for row in train(data=tmp_path / "packed")["verification"]] == ["beside"]
-    assert checkpoint.read_bytes() == before
+    assert snapshot(checkpoints) == before
 
 
 def test_unaligned_photos_are_refused_before_anything_is_written(train, pair_list, tmp_path):

@@ -9,7 +9,8 @@ from torch import nn
 
 from facenoise.methods import ArcFace, ExtendedT
 from facenoise.methods.extended_t import meta_logit_for
-from facenoise.models.head import CosineHead, Head
+from facenoise.models.head import CosineHead
+from facenoise.models.logits import Head
 from facenoise.ops.transition import ExtendedMatrices
 from facenoise.plugin import Batch, Net, Schedule, Setup
 

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from facenoise.models.backbones import BACKBONES, Model
-from facenoise.models.head import CosineHead, Head
+from facenoise.models.head import CosineHead
+from facenoise.models.logits import Head
 
 
 @pytest.mark.parametrize(
@@ -79,3 +80,42 @@ def test_the_reductions_match_the_dense_logits():
     torch.testing.assert_close(logits.take(classes), dense.gather(1, classes))
     torch.testing.assert_close(logits.topk(2), tuple(dense.topk(2)))
     torch.testing.assert_close(logits.class_sum(weights), dense.softmax(1) @ weights)
+
+
+def test_a_class_scores_as_its_nearest_sub_centre():
+    head, embeddings = CosineHead(Head(sub_centres=3), 5, 4), torch.randn(6, 4)
+    cosines = F.cosine_similarity(embeddings[:, None, None], head.centres.view(5, 3, 4), dim=3)
+    torch.testing.assert_close(head(embeddings).take(torch.arange(5).repeat(6, 1)), 32 * cosines.amax(2))
+
+
+def test_the_filter_ignores_close_other_classes_but_never_the_target():
+    head, label = CosineHead(Head(filter=0.4, margin=0), 3, 2), torch.tensor([0])
+    head.centres.data = torch.tensor([[1.0, 0], [0.8, 0.6], [0.28, 0.96]])
+    logits = head(torch.tensor([[1.0, 0]])).with_margin(label).take(torch.tensor([[0, 1, 2]]))
+    assert logits[0].tolist() == pytest.approx([32, 0, 32 * 0.28])
+
+
+@given(st.integers(0, 999), st.floats(0.05, 0.9))
+def test_partial_fc_is_the_softmax_over_the_batch_and_a_sample(seed, rate):
+    torch.manual_seed(seed)
+    head, embeddings, labels = CosineHead(Head(sample_rate=rate), 50, 4), torch.randn(8, 4), torch.randint(20, (8,))
+    every = torch.arange(50).repeat(8, 1)
+    dense = head(embeddings).take(every)
+    with head.step(labels, seed):
+        logits = head(embeddings)
+        torch.testing.assert_close(head.eval()(embeddings).take(every), dense)  # Scans see every class.
+    used = logits.take(every)[0] > -1e6
+    assert used[labels].all()
+    assert 0.6 * rate * 50 <= used.sum() <= math.ceil(rate * 50) + 8
+    expected = F.cross_entropy(dense.where(used, -math.inf), labels, reduction="none")
+    torch.testing.assert_close(logits.cross_entropy(labels), expected)
+    logits.cross_entropy(labels).sum().backward()
+    assert not head.centres.grad[~used].any()
+
+
+def test_partial_fc_samples_every_class_evenly():
+    head, counts = CosineHead(Head(sample_rate=0.1), 95, 2), torch.zeros(95)
+    for seed in range(1000):
+        with head.step(torch.tensor([0]), seed * 7919):
+            counts += head(torch.ones(1, 2)).take(torch.arange(95)[None])[0] > -1e6
+    assert counts[1:].tolist() == pytest.approx([105] * 94, abs=40)

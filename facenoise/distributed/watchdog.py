@@ -1,0 +1,71 @@
+"""Ends this process when another has failed or fallen silent.
+
+A collective would wait for a dead machine until its timeout, which must be long enough for any honest delay.
+A heartbeat from a thread tells the two apart.
+"""
+
+import os
+import threading
+import time
+from contextlib import suppress
+
+import torch.distributed as dist
+
+from facenoise.progress import log
+
+SILENT_SECONDS = 30.0
+_BEAT_SECONDS = 1.0
+_GRACE_SECONDS = 5.0  # For the main thread to fail in an orderly way first.
+RESUME = "Start the job again to resume from the last checkpoint."
+
+
+class Watchdog:
+    def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
+        self.store, self.rank, self.world_size = store, rank, world_size
+        self.fault: str | None = None
+        self._stopped = threading.Event()
+        self._heard = self._reached = time.monotonic()
+        # Each rank listens to the next. A call to the store can hang, so another thread judges the silence.
+        self._next = (rank + 1) % world_size
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._listen, self._judge)]
+        for thread in self._threads:
+            thread.start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        for thread in self._threads:
+            thread.join(_GRACE_SECONDS)
+
+    def announce(self, fault: str) -> None:
+        """Tell the others why we are ending. The first cause stands."""
+        with suppress(RuntimeError):
+            self.store.compare_set("fault", "", fault)
+
+    def cause(self) -> str | None:
+        """What another rank announced just before it ended, if anything."""
+        time.sleep(2 * _BEAT_SECONDS)
+        return self.fault
+
+    def _listen(self) -> None:
+        beats = 0
+        while not self._stopped.wait(_BEAT_SECONDS):
+            try:
+                self.store.add(f"beat/{self.rank}", 1)
+                if self.store.check(["fault"]):
+                    self.fault = self.store.get("fault").decode()
+                latest = self.store.add(f"beat/{self._next}", 0)
+            except RuntimeError:
+                return  # The store is gone, which the other thread will report.
+            self._reached = time.monotonic()
+            if latest > beats:
+                beats, self._heard = latest, self._reached
+            elif self._reached - self._heard > SILENT_SECONDS:
+                self.announce(f"Rank {self._next} has been silent for {SILENT_SECONDS:g} s: it or its machine is dead.")
+
+    def _judge(self) -> None:
+        while not self._stopped.wait(_BEAT_SECONDS):
+            if time.monotonic() - self._reached > SILENT_SECONDS:
+                self.fault = self.fault or f"The job's first machine has been silent for {SILENT_SECONDS:g} s."
+            if self.fault and not self._stopped.wait(_GRACE_SECONDS):
+                log.error("%s %s", self.fault, RESUME)
+                os._exit(1)  # The main thread is stuck in a collective, where no exception can reach it.

@@ -1,0 +1,119 @@
+"""The view of a head's output that methods use."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from facenoise.distributed import all_max, all_sum, top_k, world_size
+from facenoise.errors import require
+
+ABSENT = -1e9  # The logit of a class that Partial FC did not sample. Finite, so that no gradient is NaN.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Head:
+    kind: Literal["arcface", "cosface"] = "arcface"
+    scale: float = 32.0
+    margin: float = 0.5
+    sub_centres: int = 1  # A class's cosine is that of its nearest.
+    sample_rate: float = 1.0  # Partial FC: the share of the classes that a step uses, besides the batch's own.
+    filter: float | None = None  # Partial FC: another class above this cosine may be the same person, and is ignored.
+
+    def __post_init__(self) -> None:
+        require(self.scale > 0, "head.scale must be above 0.")
+        require(0 <= self.margin < 1.5, "head.margin must be from 0 to under 1.5 (radians, for ArcFace).")
+        require(self.sub_centres >= 1, "head.sub_centres must be at least 1.")
+        require(0 < self.sample_rate <= 1, "head.sample_rate must be above 0, and at most 1.")
+        require(self.filter is None or 0 < self.filter < 1, "head.filter is a cosine between 0 and 1, or none.")
+
+    def penalty(self, cosine: Tensor) -> Tensor:
+        """What the margin takes off the target's cosine."""
+        if self.kind == "cosface":
+            return torch.full_like(cosine, self.margin)
+        sine = (1 - cosine.square()).clamp(min=0).sqrt()
+        rotated = cosine * math.cos(self.margin) - sine * math.sin(self.margin)
+        # Past θ + m = π, cos(θ + m) would rise again and reward the worst samples.
+        turned = cosine < -math.cos(self.margin)
+        return torch.where(turned, self.margin * math.sin(self.margin), cosine - rotated)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Which classes this rank's block of logits holds."""
+
+    owned: slice
+    classes: Tensor  # The class of each column.
+    places: Tensor | None = None  # With Partial FC, the column of each owned class, or -1.
+
+    def find(self, classes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """For each of `classes`: a column, whether that column is its own, and whether this rank owns it."""
+        local = (classes - self.owned.start).clamp(0, self.owned.stop - self.owned.start - 1)
+        owned = local + self.owned.start == classes
+        columns = local if self.places is None else self.places[local]
+        return columns.clamp(min=0), owned & (columns >= 0), owned
+
+
+@dataclass(frozen=True)
+class Logits:
+    """s·cos θ for the B samples of the global batch and c classes, in fp32.
+
+    A rank holds only its own classes' columns. Every result below is over all classes, and the same on all ranks.
+    """
+
+    _block: Tensor
+    _head: Head
+    _columns: Columns
+
+    def with_margin(self, labels: Tensor) -> "Logits":
+        """The margin stays outside autograd. Its derivative favours samples that fit already (docs/methods.md)."""
+        block, head = self._block, self._head
+        target, here, _ = self._columns.find(labels[:, None])
+        if head.filter is not None:
+            suspects = block > head.scale * head.filter
+            block = block.masked_fill(suspects.scatter(1, target, suspects.gather(1, target) & ~here), 0)
+        penalty = head.scale * head.penalty(block.detach().gather(1, target) / head.scale)
+        return replace(self, _block=block.scatter_add(1, target, -penalty.where(here, 0)))
+
+    def times(self, factor: Tensor | float) -> "Logits":
+        """The logits at another temperature. Apply it after any margin."""
+        return replace(self, _block=self._block * factor)
+
+    def logsumexp(self) -> Tensor:
+        """(B,)"""
+        return _across_ranks(self._block.logsumexp(1))
+
+    def take(self, classes: Tensor) -> Tensor:
+        """The logits of each row's own classes: (B,) or (B, K), like `classes`."""
+        columns, here, owned = self._columns.find(classes.view(len(classes), -1))
+        return all_sum(self._block.gather(1, columns).where(here, ABSENT * owned)).view_as(classes)
+
+    def topk(self, k: int) -> tuple[Tensor, Tensor]:
+        """Each row's k largest logits and their classes, both (B, k)."""
+        return top_k(self._block, self._columns.classes, k)
+
+    def class_sum(self, weights: Tensor) -> Tensor:
+        """Σ_j softmax_j · weights[j]: (c, K) weights give (B, K)."""
+        columns = self._columns
+        own = self._block.softmax(1) @ weights[columns.owned if columns.places is None else columns.classes]
+        if world_size() == 1:
+            return own
+        total = self._block.logsumexp(1)
+        return all_sum(own * (total - _across_ranks(total)).exp()[:, None])
+
+    def cross_entropy(self, labels: Tensor) -> Tensor:
+        """(B,) −log softmax at `labels`."""
+        if world_size() == 1 and self._columns.places is None:
+            return F.cross_entropy(self._block, labels, reduction="none")  # Fused, so quicker.
+        return self.logsumexp() - self.take(labels)
+
+
+def _across_ranks(totals: Tensor) -> Tensor:
+    """The logsumexp of each rank's logsumexp."""
+    if world_size() == 1:
+        return totals
+    highest = all_max(totals)
+    return all_sum((totals - highest).exp()).log() + highest

@@ -1,0 +1,76 @@
+"""Every method, with every kind of head, does the same on 2 and 3 processes as on 1."""
+
+import shutil
+
+import pytest
+import torch
+import vector_runs
+from launch import assert_succeeded, ranks
+
+from facenoise.engine.checkpoint import list_checkpoints, load_checkpoint, read_state
+
+CASES = list(vector_runs.CASES)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Runs on 1, 2 and 3 processes; and the second, stopped in the middle of an epoch, resumed on 1 and on 3."""
+    root = tmp_path_factory.mktemp("contract")
+    assert_succeeded(ranks(2, vector_runs.__file__, root / "2"))
+    for case in CASES:
+        midway = next(c for c in checkpoints(root / "2", case) if position(c) == (2, 2))
+        for resumed in ("2 then 1", "2 then 3"):
+            shutil.copytree(midway, root / resumed / case / "checkpoints" / midway.name)
+    assert_succeeded(ranks(3, vector_runs.__file__, root / "3", root / "2 then 3"))
+    for name in ("1", "2 then 1"):
+        vector_runs.run_all(root / name)
+    return root
+
+
+def checkpoints(root, case):
+    return list_checkpoints(root / case / "checkpoints")
+
+
+def position(checkpoint):
+    state = read_state(checkpoint)["state"]
+    return state["round"], state["step"]
+
+
+def numbers(checkpoint):
+    """The weights and matrices; the optimiser's state, which is made of the gradients; and the losses."""
+    content = load_checkpoint(checkpoint)
+    state = content["state"]
+    return {
+        "method": content["method"],
+        "optimiser": content["optimiser"]["state"]["state"],
+        "best": (state["best"] or {}).get("weights", {}),
+        "totals": state["totals"],
+        "figures": [record["figures"] for record in state["history"]],
+    }
+
+
+@pytest.mark.parametrize("count", ["2", "3"])
+@pytest.mark.parametrize("case", CASES)
+def test_losses_and_gradients_match_one_process_at_every_step(runs, case, count):
+    one, many = checkpoints(runs / "1", case), checkpoints(runs / count, case)
+    assert read_state(many[0])["shards"] == int(count)
+    torch.testing.assert_close(numbers(many[0]), numbers(one[0]), rtol=1e-5, atol=1e-5)
+    for ours, expected in zip(many, one, strict=True):
+        torch.testing.assert_close(numbers(ours), numbers(expected), rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("resumed", ["2 then 1", "2 then 3"])
+@pytest.mark.parametrize("case", CASES)
+def test_resuming_on_another_number_of_processes(runs, case, resumed):
+    saved, saved_again, *_, last = checkpoints(runs / resumed, case)
+    assert (read_state(saved)["shards"], read_state(saved_again)["shards"]) == (2, int(resumed[-1]))
+    assert position(saved_again) == (2, 2)
+    torch.testing.assert_close(numbers(saved_again), numbers(saved), rtol=0, atol=0)
+    # Only the same remaining samples, in the same order, lead to the same end.
+    torch.testing.assert_close(numbers(last), numbers(checkpoints(runs / "2", case)[-1]), rtol=2e-3, atol=2e-3)
+
+
+def test_a_rank_holds_and_loads_only_its_share(runs):
+    one, three = (torch.load(runs / count / "extended_t3-plain.pt") for count in "13")
+    assert (one["classes"], three["classes"]) == (11, 3)
+    assert three["samples"] < one["samples"] / 3
