@@ -10,6 +10,7 @@ from facenoise.data import recordio
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import CROP, TEXT, Images
 from facenoise.data.record_index import load_index
+from facenoise.data.text import printable
 from facenoise.errors import UserError, require
 from facenoise.files import read_json, write_json
 
@@ -83,7 +84,7 @@ def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tu
     with (
         (folder / "train.rec").open("wb") as rec,
         (folder / "train.idx").open("w", newline="\n") as idx,
-        (folder / "train.lst").open("w", encoding="utf-8", errors="backslashreplace", newline="\n") as lst,
+        (folder / "train.lst").open("w", encoding="utf-8", newline="\n") as lst,
     ):
 
         def append(key: int, label: float | list[int], payload: bytes = b"") -> None:
@@ -97,7 +98,7 @@ def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tu
                 classes.append(class_name)
                 first_keys.append(key)
             append(key, len(classes) - 1, data)
-            lst.write(f"{key}\t{len(classes) - 1}\t{source}\n")
+            lst.write(f"{key}\t{len(classes) - 1}\t{printable(source)}\n")
         end = key + 1
         require(classes, "There is no usable image to pack. Run `facenoise inspect` on the source.")
         for label, span in enumerate(zip(first_keys, [*first_keys[1:], end], strict=True)):

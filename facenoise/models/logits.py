@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -84,7 +84,7 @@ class Logits:
 
     def logsumexp(self) -> Tensor:
         """(B,)"""
-        return _across_ranks(self._block.logsumexp(1))
+        return _across_ranks(_LogSumExp.apply(self._block))
 
     def take(self, classes: Tensor) -> Tensor:
         """The logits of each row's own classes: (B,) or (B, K), like `classes`."""
@@ -101,7 +101,7 @@ class Logits:
         own = self._block.softmax(1) @ weights[columns.owned if columns.places is None else columns.classes]
         if world_size() == 1:
             return own
-        total = self._block.logsumexp(1)
+        total = _LogSumExp.apply(self._block)
         return all_sum(own * (total - _across_ranks(total)).exp()[:, None])
 
     def cross_entropy(self, labels: Tensor) -> Tensor:
@@ -109,6 +109,21 @@ class Logits:
         if world_size() == 1 and self._columns.places is None:
             return F.cross_entropy(self._block, labels, reduction="none")  # Fused, so quicker.
         return self.logsumexp() - self.take(labels)
+
+
+class _LogSumExp(torch.autograd.Function):
+    """Over each row. torch's own backward holds several temporaries the size of the block, and this just one."""
+
+    @staticmethod
+    def forward(ctx: Any, block: Tensor) -> Tensor:
+        totals = block.logsumexp(1)
+        ctx.save_for_backward(block, totals)
+        return totals
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        block, totals = ctx.saved_tensors
+        return (block - totals[:, None]).exp_().mul_(gradient[:, None])
 
 
 def _across_ranks(totals: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from facenoise.models.backbones import BACKBONES, Model
 from facenoise.models.head import CosineHead
-from facenoise.models.logits import Head
+from facenoise.models.logits import Head, _LogSumExp
 
 
 @pytest.mark.parametrize(
@@ -119,3 +119,7 @@ def test_partial_fc_samples_every_class_evenly():
         with head.step(torch.tensor([0]), seed * 7919):
             counts += head(torch.ones(1, 2)).take(torch.arange(95)[None])[0] > -1e6
     assert counts[1:].tolist() == pytest.approx([105] * 94, abs=40)
+
+
+def test_the_lean_logsumexp_has_the_right_gradient():
+    assert torch.autograd.gradcheck(_LogSumExp.apply, torch.randn(3, 5, dtype=torch.double, requires_grad=True))
