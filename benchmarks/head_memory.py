@@ -7,7 +7,7 @@ import time
 import torch
 
 from facenoise.distributed import all_max, is_main, job, own_span, world_size
-from facenoise.models.head import CosineHead
+from facenoise.models.head import ShardedHead
 from facenoise.plugin import Net
 from facenoise.recipe import Head
 
@@ -26,14 +26,14 @@ def main() -> None:
     with job(torch.device("cpu")):
         torch.manual_seed(0)
         before = peak()
-        head = CosineHead(Head(sample_rate=options.sample_rate), options.classes, options.embedding)
+        head = ShardedHead(Head(sample_rate=options.sample_rate), options.classes, options.embedding)
         net = Net(torch.nn.Identity(), head)
         optimiser = torch.optim.SGD(head.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
         for step in range(2):  # The momentum exists from the second on.
             start = time.perf_counter()
             labels = torch.randint(options.classes, (options.batch,))
             embeddings = torch.randn(options.batch, options.embedding)[own_span(options.batch)].requires_grad_()
-            with head.step(labels, step):
+            with head.using(head.draw(labels, step)):
                 loss = net(embeddings).with_margin(labels).cross_entropy(labels).mean()
             (loss / world_size()).backward()
             optimiser.step()

@@ -19,9 +19,9 @@ from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
 from facenoise.engine.run_folder import RunFolder
 from facenoise.methods import ExtendedT
-from facenoise.models.head import CosineHead
-from facenoise.plugin import Net, Round, Run, Setup
-from facenoise.recipe import Recipe, Schedule
+from facenoise.models.head import ShardedHead
+from facenoise.plugin import Net, Round, Run, Setup, Stream
+from facenoise.recipe import Head, Recipe, Schedule
 from facenoise.seeding import uniform_by_id
 
 WIDTH = 64
@@ -51,9 +51,8 @@ class ShortFeed(Feed):
 
     limit: int = 0
 
-    @property
-    def steps(self) -> int:
-        return min(self.limit or super().steps, super().steps)
+    def steps(self, streams: Sequence[Stream]) -> int:
+        return min(self.limit or super().steps(streams), super().steps(streams))
 
 
 def report(title: str, start: float) -> None:
@@ -79,8 +78,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=5, help="a limit for each epoch; 0 for none")
     options = parser.parse_args()
 
-    def new_net() -> Net:
-        return Net(nn.Linear(WIDTH, options.embedding), CosineHead(recipe.head, options.classes, options.embedding))
+    def new_net(head: Head | None = None) -> Net:
+        return Net(nn.Linear(WIDTH, options.embedding), ShardedHead(recipe.head, options.classes, options.embedding))
 
     # With settle=1 the matrices are estimated exactly once, whatever the size.
     recipe = Recipe(method=ExtendedT(clusters=3, settle=1), schedule=Schedule(epochs=2))
@@ -97,7 +96,7 @@ def main() -> None:
         start = time.perf_counter()
         history = trainer.run()
     for record in history:
-        print(f"{record['stage']:32} {record['seconds']:7.1f} s with its preparation and {feed.steps} steps")
+        print(f"{record['stage']:32} {record['seconds']:7.1f} s with its preparation and {record['steps']} steps")
     report("all", start)
     matrices = sum(value.nbytes for name, value in method.state_dict().items() if name.startswith("matrices."))
     print(f"matrices {matrices / 1e6:.1f} MB, estimated noise {history[1]['figures']['noise_rate']:.3f}")

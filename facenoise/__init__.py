@@ -4,7 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from facenoise.auditing.verdicts import audit_embeddings
     from facenoise.commands.align import align
+    from facenoise.commands.audit import audit
+    from facenoise.commands.benchmark import benchmark
+    from facenoise.commands.compare import compare
     from facenoise.commands.export import export
     from facenoise.commands.import_msceleb import import_msceleb
     from facenoise.commands.import_pairs import import_pairs
@@ -21,6 +25,10 @@ __all__ = [
     "Recipe",
     "UserError",
     "align",
+    "audit",
+    "audit_embeddings",
+    "benchmark",
+    "compare",
     "export",
     "import_msceleb",
     "import_pairs",
@@ -32,7 +40,7 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "UserError": "errors"}
+_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "UserError": "errors", "audit_embeddings": "auditing.verdicts"}
 
 
 def __getattr__(name: str) -> Any:

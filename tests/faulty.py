@@ -1,4 +1,4 @@
-"""`facenoise`, with the fault named in $FAULT injected on rank $VICTIM. It skips the slow report and export."""
+"""`facenoise`, with the fault named in $FAULT injected on rank $VICTIM. It skips the slow report, export and audit."""
 
 import errno
 import multiprocessing
@@ -73,7 +73,7 @@ def die_at_line(count, function):
 
 
 if __name__ == "__main__":
-    train.export_backbone = train.write_report = lambda *_: None
+    train.export_backbone = train.write_report = train._leave_audit = lambda *_: None
     fault = os.environ.get("FAULT", "")
     if fault == "frozen":
         watchdog.SILENT_SECONDS = 8

@@ -5,7 +5,6 @@ import pytest
 from helpers import write
 
 from facenoise import UserError, load_recipe
-from facenoise.methods import ExtendedT
 from facenoise.recipe.loading import shipped_recipes
 from facenoise.recipe.settings import flatten
 
@@ -15,8 +14,9 @@ DOCS = Path(__file__).parents[1] / "docs"
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_recipe_loads_without_data_and_is_what_its_name_says(name):
     method = load_recipe(name).method
-    clusters = {"t": 1, "t2": 2, "t3": 3, "demo": 3}.get(name.rpartition("_")[2])
-    assert (method.clusters if isinstance(method, ExtendedT) else None) == clusters
+    named = {"demo": "extended_t3", "noisy_lfw_oracle": "arcface"}.get(name, name).replace("_", "")
+    kind, clusters = type(method).__name__.lower().removeprefix("dense"), getattr(method, "clusters", 1)
+    assert named.endswith(f"{kind}{clusters if clusters > 1 else ''}")
 
 
 def test_settings_are_typed():

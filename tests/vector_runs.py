@@ -1,30 +1,78 @@
 """Runs of the real loop on vectors, with a net that has no batch norm, so that any number of ranks must agree."""
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from helpers import noisy_vectors
 
+from facenoise import methods as m
 from facenoise.distributed import is_main, job
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
 from facenoise.engine.run_folder import RunFolder
-from facenoise.methods import ArcFace, ExtendedT
-from facenoise.models.head import CosineHead
+from facenoise.models.head import ShardedHead
 from facenoise.plugin import Net, Setup
 from facenoise.recipe import Head, Recipe, Runtime, Schedule
 
 CLASSES = 11  # Neither 2 nor 3 divides it, nor the batch; and a scan's last batch has one sample.
 SCHEDULE = Schedule(epochs=3, batch_size=35, lr=1e-3, milestones=(0.9,))
-METHODS = {"arcface": ArcFace(), "extended_t3": ExtendedT(clusters=3, revise_lr=1e-4)}
-HEADS = {"plain": Head(), "sampled": Head(kind="cosface", sub_centres=2, sample_rate=0.3, filter=0.3)}
+ANY_HEAD = {
+    "ce": m.CE(),
+    "gce": m.GCE(warmup=0.3),
+    "apl": m.APL(warmup=0.3),
+    "co_teaching": m.CoTeaching(forget_rate=0.4),
+    "co_teaching_plus": m.CoTeachingPlus(forget_rate=0.4),
+    "jocor": m.JoCoR(forget_rate=0.4),
+    "forward": m.Forward(),
+    "t_revision": m.TRevision(revise_lr=1e-4),
+    "ilon": m.ILON(per_class=3),
+}
+MARGIN_HEAD = {
+    "extended_t3": m.ExtendedT(clusters=3, revise_lr=1e-4),
+    "sub_center": m.SubCenter(search=0.3),
+    "triage": m.Triage(interval=1),
+}
+CHOICES = {
+    "arcface": (
+        Head(),
+        ANY_HEAD | MARGIN_HEAD | {
+            "dmi": m.DMI(classes="batch", tune=0.3),
+            "nlnl": m.NLNL(search=0.3, warmup=0.3, negatives=None, top_k=3, search_lr=1e-3),
+            "s2e": m.S2E(groups=1, trials=2, length=0.3, subset=0.6),
+            "dividemix": m.DivideMix(mixing=0, unlabelled_weight=0, entropy_penalty=True),
+            "evidentialmix": m.EvidentialMix(split="cosines", mixing=0, unlabelled_weight=1, evidence_warmup=1),
+            "evidentialmix_exp": m.EvidentialMix(split="exp", unlabelled_weight=1, evidence_warmup=1),
+        },
+    ),
+    "linear": (
+        Head(kind="linear"),
+        {name: ANY_HEAD[name] for name in ("gce", "apl", "forward", "t_revision")} | {
+            "dmi": m.DMI(tune=0.3),
+            "nlnl": m.NLNL(search=0.3, threshold=0.1),
+            "s2e": m.S2E(groups=2, trials=1),
+            "dense_extended_t2": m.DenseExtendedT(clusters=2, top=0.1),
+            "dividemix": m.DivideMix(),
+            "evidentialmix": m.EvidentialMix(evidence_warmup=1),
+            "rog": m.RoG(),
+        },
+    ),
+    "sampled": (
+        Head(kind="cosface", sub_centres=2, sample_rate=0.3, filter=0.3),
+        {name: ANY_HEAD[name] for name in ("ce", "apl", "jocor", "forward")} | MARGIN_HEAD,
+    ),
+}  # fmt: skip
+EVERY_STEP = Runtime(checkpoint_minutes=0, keep_checkpoints=999)
 CASES = {
     f"{name}-{kind}": Recipe(
-        method=method, head=head, schedule=SCHEDULE, runtime=Runtime(checkpoint_minutes=0, keep_checkpoints=99)
+        method=method,
+        head=head,
+        schedule=replace(SCHEDULE, lr=0.03) if kind == "linear" else SCHEDULE,
+        runtime=EVERY_STEP,
     )
-    for name, method in METHODS.items()
-    for kind, head in HEADS.items()
+    for kind, (head, methods) in CHOICES.items()
+    for name, method in methods.items()
 }
 
 
@@ -41,24 +89,24 @@ class Vectors:
             yield ids, self.vectors[ids]
 
 
-def trainer(case, folder):
-    recipe = CASES[case]
-    vectors, labels, _ = noisy_vectors(classes=CLASSES, each=16, spread=0.5)
+def trainer(recipe, folder, data=None, backbone=lambda: torch.nn.Linear(64, 16), width=16):
+    vectors, labels, *_ = data or noisy_vectors(classes=CLASSES, each=16, spread=0.5)
+    classes = int(labels.max()) + 1
     torch.manual_seed(0)
 
-    def new_net():
-        return Net(torch.nn.Linear(64, 16), CosineHead(recipe.head, CLASSES, 16))
+    def new_net(head=None):
+        return Net(backbone(), ShardedHead(head or recipe.head, classes, width))
 
-    method = recipe.method.build(Setup(labels=labels, classes=CLASSES, schedule=SCHEDULE, new_net=new_net))
+    setup = Setup(labels=labels, classes=classes, schedule=recipe.schedule, new_net=new_net, has_validation=True)
     folder.mkdir(parents=True, exist_ok=True)
-    feeds = (Feed(Vectors(vectors[::step]), labels[::step], SCHEDULE.batch_size) for step in (1, 3))
-    return Trainer(method, recipe, RunFolder(folder), *feeds)
+    feeds = (Feed(Vectors(vectors[::step]), labels[::step], recipe.schedule.batch_size) for step in (1, 3))
+    return Trainer(recipe.method.build(setup), recipe, RunFolder(folder), *feeds)
 
 
 def run_all(root):
     """Trains each case. One that has a checkpoint first saves what it loaded, then carries on."""
-    for case in CASES:
-        run = trainer(case, root / case)
+    for case, recipe in CASES.items():
+        run = trainer(recipe, root / case)
         if run.state.step:
             run.save()
         run.run()

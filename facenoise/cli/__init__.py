@@ -29,7 +29,7 @@ def main(*subcommand: str) -> None:
     arguments = _repeat_options([*subcommand, *sys.argv[1:]])
     # Under torchrun, rank 0 prints the results, and does alone what is not shared out.
     helper = "MASTER_ADDR" in os.environ and os.environ.get("RANK", "0") != "0"
-    if helper and arguments[:1] not in (["train"], ["verify"]):
+    if helper and arguments[:1] not in (["train"], ["verify"], ["compare"]):
         return
     try:
         with redirect_stdout(io.StringIO()) if helper else nullcontext():
@@ -48,6 +48,8 @@ def _repeat_options(arguments: list[str]) -> list[str]:
     spelled_out: list[str] = []
     for argument in arguments:
         option = spelled_out[-2] if len(spelled_out) >= 2 else None
-        continues = not argument.startswith("-") and (option == "--eval" or (option == "--set" and "=" in argument))
+        continues = not argument.startswith("-") and (
+            option == "--eval" or (option in ("--set", "--grid") and "=" in argument)
+        )
         spelled_out += [str(option), argument] if continues else [argument]
     return spelled_out

@@ -21,6 +21,9 @@ app = typer.Typer(
 )
 
 _DATA = "A RecordIO folder or file, a folder of class folders, or a list file."
+_MODEL = "A run folder, a checkpoint, an ONNX embedder or an .npz."
+Benchmarks = Annotated[list[Path] | None, Option("--eval", help="One or more benchmarks.")]
+Settings = Annotated[list[str] | None, Option("--set", help="One or more of a.b=value.")]
 AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
 Weights = Annotated[Path | None, Option(help="RetinaFace's weights. Default: download them once.")]
 Landmarks = Annotated[Path | None, Option(help="A landmark file in VGGFace2's format, in place of a detector.")]
@@ -41,9 +44,9 @@ def _resumable() -> Iterator[None]:
 def train(
     recipe: Annotated[str, Argument(help="A recipe file, or a shipped recipe's name, such as demo.")],
     data: Annotated[Path | None, Option(help=_DATA)] = None,
-    benchmarks: Annotated[list[Path] | None, Option("--eval", help="One or more benchmarks.")] = None,
+    benchmarks: Benchmarks = None,
     out: Annotated[Path | None, Option(help="The run folder. Default: runs/RECIPE.")] = None,
-    settings: Annotated[list[str] | None, Option("--set", help="One or more of a.b=value.")] = None,
+    settings: Settings = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the data, print the recipe, and stop.")] = False,
 ) -> None:
     """Train, verify, export and report. Run it again to resume."""
@@ -56,7 +59,7 @@ def train(
 
 @app.command()
 def verify(
-    model: Annotated[Path, Argument(help="A run folder, a checkpoint, an ONNX embedder or an .npz.")],
+    model: Annotated[Path, Argument(help=_MODEL)],
     benchmarks: Annotated[list[Path], Argument(help=".bin files, pair lists or benchmark folders.")],
     roc: Annotated[Path | None, Option(help="Draw the ROC curves in this .png, .svg or .pdf.")] = None,
     as_json: AsJson = False,
@@ -64,6 +67,57 @@ def verify(
     """Pair verification: ten-fold accuracy, AUC and TAR at FAR."""
     results = [result.as_dict() for result in facenoise.verify(model, *benchmarks, roc=roc)]
     (output.as_json if as_json else output.verification)(results)
+
+
+@app.command()
+def audit(
+    data: Annotated[Path, Argument(help=_DATA)],
+    model: Annotated[Path, Option(help=_MODEL)],
+    out: Annotated[Path, Option(help="A new folder for the verdicts and the report.")],
+    as_json: AsJson = False,
+) -> None:
+    """A verdict on every label, and a report."""
+    summary = facenoise.audit(data, model=model, out=out)
+    output.as_json(summary) if as_json else output.audit(summary, out)
+
+
+@app.command()
+def compare(
+    out: Annotated[Path, Option(help="A folder for the runs, tables and plots.")],
+    recipes: Annotated[list[str] | None, Argument(help="Recipe files or names. t-tests are against the first.")] = None,
+    seeds: Annotated[int | None, Option(help="How many seeds. Default: 3, or the paper's number.")] = None,
+    first_seed: int = 0,
+    grid: Annotated[list[str] | None, Option(help="One or more of a.b=x,y,z.")] = None,
+    data: Annotated[Path | None, Option(help=_DATA)] = None,
+    benchmarks: Benchmarks = None,
+    settings: Settings = None,
+    paper: Annotated[str | None, Option(help="extended-t-cifar, extended-t-faces or evidentialmix.")] = None,
+    jobs: Annotated[int, Option(help="How many runs go at once.")] = 1,
+) -> None:
+    """A grid of runs, with tables, t-tests and plots. Run it again to resume."""
+    with _resumable():
+        rows = facenoise.compare(
+            *recipes or (), out=out, seeds=seeds, first_seed=first_seed, grid=grid or (), data=data,
+            eval=benchmarks or (), settings=settings or (), paper=paper, jobs=jobs,
+        )  # fmt: skip
+    if rows:
+        print((out / "results.md").read_text(encoding="utf-8"), f"Plots: {out / 'results.html'}", sep="\n")
+
+
+@app.command()
+def benchmark(
+    backbone: Annotated[list[str] | None, Option(help="Default: mobilefacenet; with a GPU, mbf too.")] = None,
+    batch_size: Annotated[list[int] | None, Option(help="Default: 128; with a GPU, 512 too.")] = None,
+    classes: int = 100_000,
+    steps_only: Annotated[bool, Option("--steps-only", help="Measure only the training step.")] = False,
+    check: Annotated[bool, Option("--check", help="First train every method for a few steps.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Speed and memory beside a plain PyTorch trainer, on synthetic data."""
+    rows = facenoise.benchmark(
+        backbones=backbone or (), batch_sizes=batch_size or (), classes=classes, steps_only=steps_only, check=check
+    )
+    (output.as_json if as_json else output.speeds)(rows)
 
 
 @app.command()
@@ -80,9 +134,13 @@ def export(
 def pack(
     source: Annotated[Path, Argument(help=f"{_DATA} Or a benchmark.")],
     destination: Annotated[Path, Argument(help="A new folder; for a benchmark, a new .bin file.")],
+    audit: Annotated[Path | None, Option(help="An audit's folder: drop, relabel and merge as it says.")] = None,
+    drop_duplicates: Annotated[bool, Option("--drop-duplicates", help="Also drop its near-duplicates.")] = False,
 ) -> None:
     """Write a data set as RecordIO, or a benchmark as a .bin file."""
-    output.written(destination, facenoise.pack(source, destination))
+    output.written(destination, facenoise.pack(source, destination, audit=audit, drop_duplicates=drop_duplicates))
+    if audit:
+        print(f"{destination / 'changes.csv'} lists every change.")
 
 
 @app.command()

@@ -15,6 +15,32 @@ def written(destination: Path, counts: dict[str, int]) -> None:
         print(f"{destination / 'rejects.csv'} lists the rejects, with reasons.")
 
 
+def _table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *cells in rows:
+        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+
+
+def speeds(rows: list[dict[str, Any]]) -> None:
+    columns = {
+        "name": ("", "{}"),
+        "backbone": ("backbone", "{}"),
+        "batch_size": ("batch", "{}"),
+        "images_per_second": ("images/s", "{:,.1f}"),
+        "baseline_images_per_second": ("baseline", "{:,.1f}"),
+        "speedup": ("speedup", "{:.2f}×"),
+        "peak_memory_mb": ("peak MB", "{:,.0f}"),
+        "baseline_peak_memory_mb": ("baseline", "{:,.0f}"),
+        "compile_seconds": ("compile s", "{:.0f}"),
+        "time_against_arcface": ("time/ArcFace", "{:.2f}×"),
+        "graph": ("graph", "{}"),
+    }
+    used = {key: column for key, column in columns.items() if any(row.get(key) for row in rows)}
+    cells = [[form.format(row[key]) if key in row else "" for key, (_, form) in used.items()] for row in rows]
+    _table([[title for title, _ in used.values()], *cells])
+    print(f"Synthetic data, on {rows[0]['device']}.")
+
+
 def verification(results: list[dict[str, Any]]) -> None:
     columns = {"benchmark": "{name}", "pairs": "{pairs}", "accuracy": "{accuracy:.3f} ± {std:.3f}"}
     columns |= {"balanced": "{balanced_accuracy:.2f}", "threshold": "{threshold:.3f}", "AUC": "{auc:.5f}"}
@@ -22,9 +48,7 @@ def verification(results: list[dict[str, Any]]) -> None:
     for result in results:
         tars = (f"{tar:.2f}" for tar in result["tar_at_far"].values())
         rows.append([*(cell.format(**result) for cell in columns.values()), *tars])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *cells in rows:
-        print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
+    _table(rows)
     for result in results:
         if result["sha256"]:
             print(f"{result['name']}: sha256 {result['sha256']}")
@@ -39,6 +63,21 @@ def inspection(result: dict[str, Any]) -> None:
         f"Images decoded: {result['decoded']:,}" + " (--all decodes the rest)" * (result["decoded"] < result["images"])
     )
     print("\n".join(f"Fault: {fault}" for fault in result["faults"]) or "No faults found")
+
+
+def audit(summary: dict[str, Any], folder: Path) -> None:
+    print(
+        "{images:,} images of {classes:,} identities\n"
+        "Wrong labels: {noise_rate:.1%} ({closed:,} closed-set, {open:,} open-set)\n"
+        "Identities: {with_second_person:,} hold a second person, {same_as_another:,} are the same person as "
+        "another, {too_few_to_judge:,} have too few images to judge\n"
+        "Near-duplicate images: {duplicates:,}".format(**summary)
+    )
+    if not summary["reliable"]:
+        print(
+            "These verdicts are unreliable: the model can hardly tell these people apart, or they have too few images."
+        )
+    print("Report:", folder / "report.html")
 
 
 def plan(result: dict[str, Any]) -> None:
@@ -57,10 +96,15 @@ def plan(result: dict[str, Any]) -> None:
 def run(metrics: dict[str, Any]) -> None:
     if metrics["verification"]:
         verification(metrics["verification"])
+    else:
+        for name, accuracy in metrics["accuracy"].items():
+            print(f"Test accuracy on {name}: {accuracy:.2f}%")
     for title, key in (("Estimated", "estimated_noise"), ("Injected", "injected_noise")):
         if rates := metrics[key]:
             parts = f"{rates['closed_rate']:.1%} closed-set, {rates['open_rate']:.1%} open-set"
             print(f"{title} noise: {rates['noise_rate']:.1%} ({parts})")
             if not rates.get("settled", True):
-                print("  That is likely too high: the model cannot yet tell hard faces from wrong labels.")
-    print(f"Report: {Path(metrics['folder'], 'report.html')}\nModel:  {Path(metrics['folder'], 'model.onnx')}")
+                print("  That is unreliable: the model cannot yet tell hard faces from wrong labels.")
+    for title, name in (("Report:", "report.html"), ("Audit: ", "audit/report.html"), ("Model: ", "model.onnx")):
+        if (path := Path(metrics["folder"], name)).exists():
+            print(title, path)

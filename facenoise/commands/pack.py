@@ -2,6 +2,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from facenoise.data.dataset import Dataset
 from facenoise.data.images import BadImage, decode
 from facenoise.data.records import samples_of, write_records
 from facenoise.data.sources import open_crops
@@ -12,16 +13,34 @@ from facenoise.files import StrPath, require_new, staged
 from facenoise.progress import log, track
 
 
-def pack(source: StrPath, destination: StrPath) -> dict[str, Any]:
-    """Write a data set as a RecordIO folder or, if `destination` ends in .bin, a benchmark as a .bin file."""
+def pack(
+    source: StrPath, destination: StrPath, *, audit: StrPath | None = None, drop_duplicates: bool = False
+) -> dict[str, Any]:
+    """Write a data set as a RecordIO folder or, if `destination` ends in .bin, a benchmark as a .bin file.
+
+    With the folder of an `audit`, drop, relabel and merge as its tables say.
+    """
     source, destination = Path(source), Path(destination)
     require(destination.suffix != ".rec", f"Give a folder, not {destination}: pack writes train.rec inside it.")
     require_new(destination)
-    return _pack_pairs(source, destination) if destination.suffix == ".bin" else _pack_images(source, destination)
-
-
-def _pack_images(source: Path, destination: Path) -> dict[str, Any]:
+    require(audit or not drop_duplicates, "--drop-duplicates needs --audit.")
+    if destination.suffix == ".bin":
+        require(not audit, "--audit cleans a data set, not a benchmark. Give a folder as the destination.")
+        return _pack_pairs(source, destination)
     data = open_crops(source)
+    with staged(destination) as scratch:
+        if not audit:
+            return _pack_images(data, scratch, destination)
+        from facenoise.auditing.cleaning import CHANGES, Cleaning  # Brings in torch.
+
+        cleaning = Cleaning(data, Path(audit), drop_duplicates=drop_duplicates)
+        counts = _pack_images(cleaning.cleaned(), scratch, destination)
+        with (scratch / CHANGES).open("w", encoding="utf-8", newline="") as file:
+            file.writelines(cleaning.lines())
+        return counts | cleaning.counts()
+
+
+def _pack_images(data: Dataset, scratch: Path, destination: Path) -> dict[str, Any]:
 
     def usable(skipped: Path) -> Iterator[tuple[bytes, str, str]]:
         for encoded, class_name, name in track(samples_of(data), len(data), "Packing"):
@@ -33,8 +52,7 @@ def _pack_images(source: Path, destination: Path) -> dict[str, Any]:
             else:
                 yield encoded, class_name, name
 
-    with staged(destination) as scratch:
-        images, classes = write_records(scratch, usable(scratch / "skipped.txt"))
+    images, classes = write_records(scratch, usable(scratch / "skipped.txt"))
     if skipped := len(data) - images:
         log.warning("Left out %d bad images. %s lists them.", skipped, destination / "skipped.txt")
     return {"images": images, "classes": classes, "skipped": skipped}

@@ -1,16 +1,13 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from facenoise.devices import pick_device
 from facenoise.distributed import is_main, job
-from facenoise.engine.backbone_files import load_backbone
+from facenoise.engine.embedding import open_embedder
 from facenoise.errors import require
-from facenoise.evaluation.embedders import Embedder, OnnxEmbedder, TorchEmbedder
 from facenoise.evaluation.metrics import Verification, score
 from facenoise.evaluation.sources import open_benchmarks
-from facenoise.evaluation.stored import StoredEmbeddings
 from facenoise.files import StrPath, require_new, staged
 from facenoise.report.plots import roc_figure
 
@@ -32,12 +29,3 @@ def verify(model: StrPath, *benchmarks: StrPath, roc: StrPath | None = None) -> 
             with staged(Path(roc)) as scratch:
                 roc_figure(results).savefig(scratch, dpi=150)
     return results
-
-
-def open_embedder(model: Path, device: torch.device) -> Embedder:
-    require(model.exists(), f"The model {model} does not exist. Give a run folder, checkpoint, .onnx or .npz.")
-    if model.suffix.lower() == ".npz":
-        return StoredEmbeddings(model)
-    if model.suffix.lower() == ".onnx":
-        return OnnxEmbedder(model, gpu=device.type == "cuda")
-    return TorchEmbedder(load_backbone(model).to(device))

@@ -37,10 +37,17 @@ class Dataset:
         return digest.hexdigest()
 
 
+def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sorted distinct values, and each value's position among them."""
+    # Asking for the indices makes NumPy sort stably. Its quicksort crashes on some orders of text.
+    found, _, positions = np.unique(values, return_index=True, return_inverse=True)
+    return found, positions
+
+
 def remap(given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Labels 0..c-1 in the sorted order of the given ones, and the given label of each as text."""
-    classes = np.unique(given)
-    return np.searchsorted(classes, given).astype(np.int32), classes.astype(TEXT)
+    classes, labels = distinct(given)
+    return labels.astype(np.int32), classes.astype(TEXT)
 
 
 def rank_in_class(labels: np.ndarray) -> np.ndarray:

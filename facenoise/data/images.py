@@ -64,6 +64,13 @@ class Images(ABC):
     def name(self, position: int) -> str:
         """What a user needs to find the image: a relative path, or a record's key."""
 
+    def names(self, positions: np.ndarray) -> np.ndarray:
+        return np.array([self.name(position) for position in positions], TEXT)
+
+    def array(self) -> np.ndarray | None:
+        """(N, H, W, 3) RGB, if the images are held decoded."""
+        return None
+
     def stream(self, positions: np.ndarray) -> Iterator[tuple[int, bytes]]:
         """(position, bytes) for any number of images, in bounded memory."""
         for start in range(0, len(positions), 256):
@@ -94,6 +101,9 @@ class FileImages(Images):
     def name(self, position: int) -> str:
         return str(self.paths[position])
 
+    def names(self, positions: np.ndarray) -> np.ndarray:
+        return self.paths[positions]
+
     def missing(self) -> np.ndarray:
         return np.flatnonzero(np.fromiter((not (self.root / p).is_file() for p in self.paths), bool))
 
@@ -102,7 +112,7 @@ class MemoryImages(Images):
     """For small sets only: benchmarks and the demo."""
 
     def __init__(self, encoded: Sequence[bytes], names: Sequence[str] | None = None) -> None:
-        self.encoded, self.names = encoded, names
+        self.encoded, self.titles = encoded, names
 
     def __len__(self) -> int:
         return len(self.encoded)
@@ -111,7 +121,24 @@ class MemoryImages(Images):
         return [self.encoded[i] for i in positions]
 
     def name(self, position: int) -> str:
-        return self.names[position] if self.names else f"image {position}"
+        return self.titles[position] if self.titles else f"image {position}"
+
+
+class ArrayImages(Images):
+    def __init__(self, pixels: np.ndarray, origin: str) -> None:
+        self.pixels, self.origin = pixels, origin
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def read(self, positions: np.ndarray) -> list[bytes]:
+        return [encode_png(rgb) for rgb in self.pixels[positions]]
+
+    def name(self, position: int) -> str:
+        return f"{self.origin}#{position}"
+
+    def array(self) -> np.ndarray:
+        return self.pixels
 
 
 class Selection(Images):
@@ -129,6 +156,17 @@ class Selection(Images):
         owners = np.searchsorted(self.starts, chosen, side="right") - 1
         parts = {i: iter(self.sources[i].read(chosen[owners == i] - self.starts[i])) for i in set(owners)}
         return [next(parts[owner]) for owner in owners]
+
+    def names(self, positions: np.ndarray) -> np.ndarray:
+        chosen, names = self.positions[positions], np.empty(len(positions), TEXT)
+        for source, start in zip(self.sources, self.starts, strict=False):
+            own = (chosen >= start) & (chosen < start + len(source))
+            names[own] = source.names(chosen[own] - start)
+        return names
+
+    def array(self) -> np.ndarray | None:
+        arrays = [array for source in self.sources if (array := source.array()) is not None]
+        return np.concatenate(arrays)[self.positions] if len(arrays) == len(self.sources) else None
 
     def name(self, position: int) -> str:
         chosen = self.positions[position]

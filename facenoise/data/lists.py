@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from facenoise.data import text
-from facenoise.data.dataset import Dataset, remap
+from facenoise.data.dataset import Dataset, distinct, remap
 from facenoise.data.folders import find_root
 from facenoise.data.images import TEXT, FileImages
 from facenoise.errors import UserError
@@ -28,7 +28,7 @@ def open_list(path: Path) -> Dataset:
         odd = numeric.argmin()
         raise UserError(f"{path}: the labels are numbers, but {paths[odd]} has '{given[odd]}'. Correct that line.")
     labels, classes = remap(given.astype(np.int64) if numeric.all() else given)
-    repeats = len(paths) - len(np.unique(paths))
+    repeats = len(paths) - len(distinct(paths)[0])
     faults = (f"Lines that repeat an earlier line's image: {repeats}.",) if repeats else ()
     root = find_root(path.parent, paths[:8].tolist()) or path.parent
     return Dataset(FileImages(root, paths), labels, classes, faults)

@@ -1,9 +1,10 @@
 """Decodes batches of given sample ids. It has no state or randomness, so resuming needs nothing from it."""
 
 import logging
+import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from facenoise.data.augment import to_inputs
 from facenoise.data.images import BadImage, Images, decode
+from facenoise.devices import cores
 from facenoise.distributed import all_max, world_size
 from facenoise.errors import UserError
 
@@ -109,6 +111,11 @@ def read_pixels(images: Images, ids: np.ndarray) -> Read:
     return read
 
 
+def default_workers(device: torch.device) -> int:
+    """On a CPU, decoding would only take cores from the network."""
+    return min(8, max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)) if device.type == "cuda" else 0
+
+
 def _outlive_sigterm(_: int) -> None:
     """A scheduler signals every process, and the trainer needs its workers until it has saved."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -146,6 +153,7 @@ class ImageLoader:
     """OpenCV on the CPU, in `workers` processes (0: in this one)."""
 
     name = "OpenCV"
+    shared = True  # Whether the other ranks load at the same time.
 
     def __init__(self, images: Images, device: torch.device, workers: int = 0) -> None:
         self.images, self.device, self.workers = images, device, workers
@@ -155,8 +163,14 @@ class ImageLoader:
         return len(self.images)
 
     def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
+        side = torch.cuda.Stream() if self.device.type == "cuda" else None  # The copy overlaps the step before.
         for read in self._in_workers(read_pixels, batches):
-            yield read.ids, to_inputs(read.content.to(self.device, non_blocking=True))
+            with torch.cuda.stream(side) if side else nullcontext():
+                pixels = read.content.to(self.device, non_blocking=True)
+            if side:
+                torch.cuda.current_stream().wait_stream(side)
+                pixels.record_stream(torch.cuda.current_stream())
+            yield read.ids, to_inputs(pixels)
 
     def _in_workers(self, read: Callable[[Images, np.ndarray], Read], batches: Sequence[np.ndarray]) -> Iterator[Read]:
         results = DataLoader(
@@ -176,7 +190,8 @@ class ImageLoader:
         finally:
             if self.workers:  # They would not heed the SIGTERM that Python ends them with.
                 stream._shutdown_workers()  # type: ignore[attr-defined]
-        self.bad.merge()
+        if self.shared:
+            self.bad.merge()
 
     def _counted(self, read: Read) -> Read:
         for position, reason in read.reasons.items():

@@ -20,9 +20,10 @@ class Truth:
 
     kinds: np.ndarray  # (N,) CLEAN, CLOSED or OPEN
     labels: np.ndarray  # (N,) the true label, or -1 for an outside image
+    person: np.ndarray | None = None  # (c,) the first class of each class's person, if some have two
 
     def select(self, positions: np.ndarray) -> "Truth":
-        return Truth(self.kinds[positions], self.labels[positions])
+        return Truth(self.kinds[positions], self.labels[positions], self.person)
 
     def rates(self) -> dict[str, float]:
         return noise_rates(*(float(np.mean(self.kinds == kind)) for kind in (CLOSED, OPEN)))
@@ -32,7 +33,7 @@ def noise_rates(closed_rate: float, open_rate: float) -> dict[str, float]:
     return {"noise_rate": closed_rate + open_rate, "closed_rate": closed_rate, "open_rate": open_rate}
 
 
-def _share(rate: float, count: int) -> int:
+def share_of(rate: float, count: int) -> int:
     return math.floor(round(rate * count, 6))  # 0.29 * 100 is 28.999999999999996.
 
 
@@ -47,8 +48,8 @@ def inject_noise(
 ) -> tuple[Dataset, Truth]:
     """Corrupt ⌊noise_rate·N⌋ samples. A share of them gets a distinct outside image; the rest get a new label."""
     rng = generator(seed, "noise")
-    noisy = rng.permutation(len(data))[: _share(noise_rate, len(data))]
-    replaced, flipped = np.split(noisy, [_share(open_fraction, len(noisy))])
+    noisy = rng.permutation(len(data))[: share_of(noise_rate, len(data))]
+    replaced, flipped = np.split(noisy, [share_of(open_fraction, len(noisy))])
 
     labels, classes = data.labels.copy(), len(data.classes)
     labels[flipped] = (labels[flipped] + rng.integers(0 if flip_includes_true else 1, classes, len(flipped))) % classes

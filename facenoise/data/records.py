@@ -36,6 +36,9 @@ class RecordImages(Images):
     def name(self, position: int) -> str:
         return f"{self.path.name}#{self.keys[position]}"
 
+    def names(self, positions: np.ndarray) -> np.ndarray:
+        return f"{self.path.name}#" + self.keys[positions].astype(TEXT)
+
 
 def open_records(path: Path) -> Dataset:
     """`path` is the .rec file or its .idx."""

@@ -22,15 +22,15 @@ TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, 
 Row = tuple[int, list[str]]  # line number, fields
 
 
-def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """(line number, text) of each line that is neither empty nor a `# ` comment."""
+def read_lines(path: Path, *, whole: bool = False) -> Iterator[tuple[int, str]]:
+    """(line number, text) of each line that is neither empty nor a `# ` comment. `whole` keeps comments and spaces."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                 if len(line) > MAX_LINE or "\0" in line:
                     raise line_error(path, number, f"this is not UTF-8 text in lines under {MAX_LINE:,} characters")
-                if line.strip().strip(_SEPARATORS + '" \x1a') and not line.startswith("# "):
-                    yield number, line.strip()
+                if line.strip().strip(_SEPARATORS + '" \x1a') and (whole or not line.startswith("# ")):
+                    yield number, line.rstrip("\n") if whole else line.strip()
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
@@ -99,6 +99,27 @@ def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
     return split(above.lower()) if above else [], rows()
 
 
+def read_columns(path: Path, *wanted: str) -> Iterator[Row]:
+    """The cells under the headings `wanted`, wherever those stand. Whatever is above the header is a title."""
+
+    def split(line: str, separator: str) -> list[str]:
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+    lines = read_lines(path, whole=True)
+    for _, header in islice(lines, 200):
+        for separator in _SEPARATORS:
+            headings = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in split(header, separator)]
+            if set(wanted) <= set(headings):
+                require(all(headings.count(name) == 1 for name in wanted), f"{path} repeats a column. Remove one.")
+                places = [headings.index(name) for name in wanted]
+                for number, line in lines:
+                    if line != header:
+                        cells = split(line, separator) + [""] * len(headings)
+                        yield number, [cells[place] for place in places]
+                return
+    raise UserError(f"{path} has no header with the columns {', '.join(wanted)}. Put it back.")
+
+
 def _separator(line: str) -> str:
     after = _PATH_END.split(line)[1].lstrip('" ')
     if after and after[0] in _SEPARATORS:
@@ -130,16 +151,16 @@ def printable(name: str) -> str:
     return re.sub(r"[\x00-\x1f\\\udc80-\udcff]", lambda found: f"%{ord(found[0]) & 0xFF:02X}", name)
 
 
-def csv_line(cells: Iterable[str | float | None]) -> str:
+def csv_cell(cell: str | float | None) -> str:
     """Text is quoted, and gets an apostrophe in front wherever a spreadsheet would run it as a formula."""
+    if not isinstance(cell, str):
+        return "" if cell is None else repr(cell)
+    guarded = "'" * bool(_FORMULA.match(cell)) + printable(cell)
+    return '"' + guarded.replace('"', '""') + '"'
 
-    def write(cell: str | float | None) -> str:
-        if not isinstance(cell, str):
-            return "" if cell is None else repr(cell)
-        guarded = "'" * bool(_FORMULA.match(cell)) + printable(cell)
-        return '"' + guarded.replace('"', '""') + '"'
 
-    return ",".join(map(write, cells)) + "\n"
+def csv_line(cells: Iterable[str | float | None]) -> str:
+    return ",".join(map(csv_cell, cells)) + "\n"
 
 
 def from_cell(cell: str) -> str:

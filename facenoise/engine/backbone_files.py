@@ -23,7 +23,9 @@ def _find(model: Path) -> Path:
 
 def load_backbone(model: Path) -> nn.Module:
     state = read_state(_find(model))
-    backbone = Model(**state["recipe"]["model"]).build()
+    options = Model(**state["recipe"]["model"])
+    require(options.is_for_faces, f"{model} is a CIFAR classifier, and this command needs a face embedder.")
+    backbone = options.build()
     backbone.load_state_dict(state["backbone"])
     return backbone.eval()
 

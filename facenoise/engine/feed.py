@@ -1,8 +1,8 @@
-"""Turns a loader into training batches, scans and validation scores. Each rank loads its part of every batch."""
+"""Turns a loader into training batches, scans and scores. Each rank loads its part of every batch."""
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +12,13 @@ from torch import Tensor
 from facenoise.data.augment import Augment
 from facenoise.data.loader import Loader
 from facenoise.distributed import gather_rows, own_span, world_size
-from facenoise.models.net import Net
 from facenoise.models.small import Shrink
 from facenoise.ops.rows import Rows
-from facenoise.plugin import Batch
+from facenoise.plugin import Batch, Stream
 from facenoise.progress import track
 from facenoise.seeding import derive, generator
+
+_Loaded = tuple[Tensor, np.ndarray, Tensor]  # The ids that all ranks loaded; this rank's ids; its images.
 
 
 @dataclass(frozen=True)
@@ -28,34 +29,64 @@ class Feed:
     augment: Augment | None = None
     shrink: Shrink | None = None
 
-    @property
-    def steps(self) -> int:
-        """The last, short batch is dropped. A set smaller than a batch is one batch."""
-        return max(len(self.loader) // self.batch_size, 1)
+    def _size(self, stream: Stream) -> int:
+        """A set smaller than a batch is one batch. Batch norm needs 2 images on each rank."""
+        return max(round(min(self.batch_size, len(self.loader)) * stream.share), 2 * world_size())
 
-    def _load(self, batches: Sequence[np.ndarray]) -> Generator[tuple[Tensor, np.ndarray, Tensor], None, None]:
-        """The ids that all ranks loaded; and this rank's ids and images."""
-        for ids, images in self.loader.load([batch[own_span(len(batch))] for batch in batches]):
-            yield gather_rows(torch.from_numpy(ids)).to(self.labels.device, non_blocking=True), ids, images
+    def _members(self, stream: Stream) -> np.ndarray:
+        chosen = stream.members is not None and stream.members.any()
+        return np.flatnonzero(stream.members.cpu()) if chosen else np.arange(len(self.loader))  # type: ignore[union-attr]
 
-    def batches(self, seed: int, round_index: int, first_step: int) -> Generator[Batch, None, None]:
-        order = generator(seed, "order", round_index).permutation(len(self.loader))
-        by_step = order[: self.steps * self.batch_size].reshape(self.steps, -1)
-        with closing(self._load(list(by_step[first_step:]))) as loaded:
-            for ids, own_ids, images in loaded:
-                if self.shrink:
-                    images = self.shrink(images)
-                if self.augment:
-                    images = self.augment.apply(images, own_ids, derive(seed, "augment", round_index))
-                yield Batch(images=images, ids=ids, labels=self.labels[ids])
+    def steps(self, streams: Sequence[Stream]) -> int:
+        """The last, short batch is dropped."""
+        return max(len(self._members(streams[0])) // self._size(streams[0]), 1)
 
-    def _in_order(self, function: Callable[[Tensor], Tensor], ids: np.ndarray, title: str) -> Iterator[Tensor]:
+    def _order(self, stream: Stream, steps: int, rng: np.random.Generator) -> np.ndarray:
+        """(steps, B) ids, from as many shuffled passes over the members as it takes."""
+        members, wanted, passes = self._members(stream), steps * self._size(stream), []
+        for _ in range(-(-wanted // len(members))):
+            order = members[rng.permutation(len(members))]
+            if stream.per_class > 1:
+                order = order[np.argsort(self.labels.cpu().numpy()[order], kind="stable")]
+                runs = (np.arange(len(order)) + rng.integers(stream.per_class)) // stream.per_class
+                order = order[np.argsort(rng.permutation(runs[-1] + 1)[runs], kind="stable")]
+            passes.append(order)
+        return np.concatenate(passes)[:wanted].reshape(steps, -1)
+
+    def _load(self, steps: Sequence[Sequence[np.ndarray]]) -> Generator[list[_Loaded], None, None]:
+        """Each step wants one or more batches of ids, which go through the loader as one."""
+        own = [[batch[own_span(len(batch))] for batch in step] for step in steps]
+        for parts, (ids, images) in zip(own, self.loader.load([np.concatenate(step) for step in own]), strict=True):
+            sizes = [len(part) for part in parts]
+            images = self.shrink(images) if self.shrink else images
+            yield [
+                (gather_rows(part).to(self.labels.device, non_blocking=True), part.numpy(), pixels)
+                for part, pixels in zip(torch.from_numpy(ids).split(sizes), images.split(sizes), strict=True)
+            ]
+
+    def batches(
+        self, seed: int, round_index: int, first_step: int, streams: Sequence[Stream] = (Stream(),)
+    ) -> Generator[Batch, None, None]:
+        rng, steps = generator(seed, "order", round_index), self.steps(streams)
+        orders = [self._order(stream, steps, rng)[first_step:] for stream in streams]
+
+        def batch(stream: Stream, ids: Tensor, own_ids: np.ndarray, images: Tensor) -> Batch:
+            seeds = (derive(seed, "augment", round_index) + view for view in range(stream.views))
+            views = tuple(self.augment.apply(images, own_ids, each) if self.augment else images for each in seeds)
+            return Batch(views=views, ids=ids, labels=(self.labels if stream.labels is None else stream.labels)[ids])
+
+        with closing(self._load(list(zip(*orders, strict=True)))) as loaded:
+            for parts in loaded:
+                first, *others = (batch(stream, *part) for stream, part in zip(streams, parts, strict=True))
+                yield replace(first, others=tuple(others))
+
+    def _in_order(self, function: Callable[[Batch], Tensor], ids: np.ndarray, title: str) -> Iterator[Tensor]:
         """`function`'s rows for each batch of `ids`, the same on every rank. An unreadable image's row is zero."""
         wanted = np.split(ids, range(self.batch_size, len(ids), self.batch_size))
-        padded = [np.resize(batch, max(len(batch), world_size())) for batch in wanted]  # No rank goes without.
+        padded = [[np.resize(batch, max(len(batch), world_size()))] for batch in wanted]  # No rank goes without.
         with closing(self._load(padded)) as batches:
-            for batch, (loaded, _, images) in zip(wanted, track(batches, len(wanted), title), strict=True):
-                rows = function(images)
+            for batch, [(loaded, _, images)] in zip(wanted, track(batches, len(wanted), title), strict=True):
+                rows = function(Batch(views=(images,), ids=loaded, labels=self.labels[loaded]))
                 # A backbone gives this rank's rows; a whole net has gathered them already.
                 rows = (rows if len(rows) == len(loaded) else gather_rows(rows))[: len(batch)]
                 yield rows * (loaded[: len(batch)] == torch.from_numpy(batch).to(rows.device))[:, None]
@@ -65,13 +96,13 @@ class Feed:
         ids, owned = np.arange(len(self.loader)) if ids is None else ids, own_span(classes)
         labels = self.labels[ids]
         rows = Rows((labels >= owned.start) & (labels < owned.stop), scratch)
-        for part in self._in_order(function, ids, "Scanning"):
+        for part in self._in_order(lambda batch: function(batch.images), ids, "Scanning"):
             rows.append(part)
         return rows
 
     @torch.no_grad()
-    def accuracy(self, net: Net) -> float:
-        """The share of samples whose nearest centre is their given label's."""
-        # Counted from 1, so that an unreadable image's zero matches no label.
-        nearest = self._in_order(lambda images: net(images).topk(1)[1] + 1, np.arange(len(self.loader)), "Validating")
-        return int((torch.cat(list(nearest))[:, 0] == self.labels + 1).sum()) / len(self.loader)
+    def score(self, function: Callable[[Batch], Tensor], ids: np.ndarray | None = None) -> Tensor:
+        return torch.cat(list(self._in_order(function, np.arange(len(self.loader)) if ids is None else ids, "Scoring")))
+
+    def accuracy(self, predict: Callable[[Tensor], Tensor]) -> float:
+        return int(self.score(lambda batch: (predict(batch.images) == batch.labels)[:, None]).sum()) / len(self.loader)

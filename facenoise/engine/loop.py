@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,20 +17,27 @@ from facenoise.engine.checkpoint import latest_whole, list_checkpoints, load_che
 from facenoise.engine.feed import Feed
 from facenoise.engine.monitor import Monitor
 from facenoise.engine.preemption import catch_sigterm
-from facenoise.engine.replicas import Replicas
 from facenoise.engine.run_folder import RunFolder
 from facenoise.engine.state import State
 from facenoise.engine.stepper import Stepper
 from facenoise.errors import Stopped, UserError
-from facenoise.models.net import Net
+from facenoise.models.folding import folding
 from facenoise.ops.rows import Rows
-from facenoise.plugin import Method, Round
+from facenoise.plugin import Batch, Method, Round
 from facenoise.progress import log, track
 from facenoise.recipe import Recipe
 from facenoise.seeding import derive, generator
 
 # Reading a value makes the host wait for the GPU, so the loss is looked at only this often.
 _STEPS_BETWEEN_LOOKS = 50
+
+
+def with_draws(batch: Batch, round_: Round, epoch: float, seed: int) -> Batch:
+    if not round_.draw:
+        return batch
+    values = round_.draw(generator(seed, "draw"), epoch, len(batch.ids))
+    drawn = {name: torch.as_tensor(value).to(batch.ids.device, non_blocking=True) for name, value in values.items()}
+    return replace(batch, drawn=drawn)
 
 
 class Trainer:
@@ -42,13 +50,13 @@ class Trainer:
         folder: RunFolder,
         train: Feed,
         validation: Feed | None = None,
-        evaluate: Callable[[Net], dict[str, float]] = lambda net: {},
+        evaluate: Callable[[], dict[str, float]] = dict,
     ) -> None:
         self.method, self.recipe, self.folder = method, recipe, folder
         self.train, self.validation, self.evaluate = train, validation, evaluate
         self.rounds, self.state, self.rng = method.plan(), State(), generator(recipe.seed)
-        self.replicas = Replicas(method)
-        self.stepper = Stepper(self.replicas, recipe.schedule.clip)
+        self.stepper = Stepper(method, recipe)
+        self.replicas = self.stepper.replicas
         if checkpoint := latest_whole(folder.checkpoints):
             self._resume(checkpoint)
         self._saved_at = self._timed_at = time.monotonic()
@@ -56,14 +64,16 @@ class Trainer:
     def run(self) -> list[dict[str, Any]]:
         """Returns a record of each round."""
         state = self.state
-        with Monitor(self.folder, state.history, len(self.rounds), self.train.steps, state.step) as monitor:
+        with Monitor(self.folder, state.history, len(self.rounds), state.step) as monitor:
             for round_ in self.rounds[state.round :]:
                 # SIGTERM simply ends a preparation or an evaluation, as a checkpoint comes just before each.
                 if round_.prepare and not state.prepared:
                     self._prepare(round_.prepare)
-                with catch_sigterm() as sigterm:
-                    self._steps(round_, monitor, sigterm)
+                if round_.loss:
+                    with catch_sigterm() as sigterm:
+                        self._steps(round_, monitor, sigterm)
                 state.finish_round(self._record(round_))
+                self.stepper.keep_only(self.rounds[state.round :])
                 self.save()
                 monitor.round_done()
         return state.history
@@ -78,13 +88,16 @@ class Trainer:
         self.save()
 
     def _steps(self, round_: Round, monitor: Monitor, sigterm: threading.Event) -> None:
-        state, seed, steps = self.state, self.recipe.seed, self.train.steps
+        assert round_.optim, "A round with a loss needs an optimiser."
+        state, seed, streams = self.state, self.recipe.seed, round_.streams()
+        steps = self.train.steps(streams)
         self.stepper.begin(round_.optim)
-        with closing(self.train.batches(seed, state.round, state.step)) as batches:
+        with closing(self.train.batches(seed, state.round, state.step, streams)) as batches:
             for batch in track(batches, steps - state.step, f"{round_.stage} {state.round + 1}/{len(self.rounds)}"):
-                lr = round_.optim.lr(round_.epoch + state.step / steps)
-                terms = self.stepper.step(round_, batch, lr, derive(seed, "step", state.round, state.step))
-                state.totals = {name: state.totals.get(name, 0) + term.detach() for name, term in terms.items()}
+                epoch, step_seed = round_.epoch + state.step / steps, derive(seed, "step", state.round, state.step)
+                lr = round_.optim.lr(epoch)
+                terms = self.stepper.step(round_, with_draws(batch, round_, epoch, step_seed), lr, step_seed)
+                state.totals = {name: state.totals.get(name, 0) + term for name, term in terms.items()}
                 state.step += 1
                 if state.step % _STEPS_BETWEEN_LOOKS == 0:
                     self._require_finite([state.totals["loss"]])
@@ -104,17 +117,20 @@ class Trainer:
     def _record(self, round_: Round) -> dict[str, Any]:
         state = self.state
         figures = {name: total.item() / state.step for name, total in state.totals.items()} | state.figures
+        if round_.loss and not self.method.net.backbone.training:  # A helper's loss would spoil the curve.
+            figures["peer_loss"] = figures.pop("loss")
         self.method.eval()
-        if self.validation:
-            figures["validation"] = self.validation.accuracy(self.method.net)
+        following = self.rounds[state.round + 1 :]
+        ends_epoch = not following or following[0].epoch != round_.epoch
+        if self.validation and ends_epoch:
+            figures["validation"] = self.validate()
             if round_.keep_best:
                 state.offer_best(round_.stage, figures["validation"], len(self.validation.loader), self.method)
-        following = self.rounds[state.round + 1 :]
-        due = (round_.epoch + 1) % self.recipe.runtime.eval_every == 0
-        if not following or (due and following[0].epoch != round_.epoch):
-            figures |= self.evaluate(self.method.net)
+        if not following or (ends_epoch and (round_.epoch + 1) % self.recipe.runtime.eval_every == 0):
+            figures |= self.evaluate()
         self._count_time()
-        return {"stage": round_.stage, "epoch": round_.epoch + 1, "seconds": state.seconds, "figures": figures}
+        place = {"stage": round_.stage, "epoch": round_.epoch + 1, "steps": state.step}
+        return {**place, "seconds": state.seconds, "figures": figures}
 
     def _count_time(self) -> None:
         now = time.monotonic()
@@ -136,7 +152,7 @@ class Trainer:
             "recipe": self.recipe.as_dict(),
             "backbone": self.method.net.backbone.state_dict(),  # Shares its storage with "method".
             "method": mark(self.method.state_dict()),
-            "optimiser": self.stepper.state(),
+            "optimisers": self.stepper.state(),
             "state": vars(state) | {"best": state.best and state.best | {"weights": mark(state.best["weights"])}},
         }
         save_checkpoint(self.folder.checkpoints, content, self.recipe.runtime.keep_checkpoints)
@@ -158,13 +174,29 @@ class Trainer:
             log.info("Training in %s is already finished.", self.folder.path)
             return
         round_ = self.rounds[state.round]
-        self.stepper.restore(content["optimiser"], round_.optim)
+        self.stepper.restore(content["optimisers"], self.rounds[state.round :])
         log.info("Resuming %s in round %d, after step %d.", round_.stage, state.round + 1, state.step)
 
     # The `Run` interface.
 
     def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> Rows:
-        return self.train.scan(function, ids, self.method.setup.classes, self.folder.path)
+        with folding(self.method):
+            return self.train.scan(function, ids, self.method.setup.classes, self.folder.path)
+
+    def score(
+        self, function: Callable[[Batch], Tensor], ids: np.ndarray | None = None, *, validation: bool = False
+    ) -> Tensor:
+        with folding(self.method):
+            return (self._held_out() if validation else self.train).score(function, ids)
+
+    def validate(self) -> float:
+        with folding(self.method):
+            return self._held_out().accuracy(self.method.predict_label)
+
+    def _held_out(self) -> Feed:
+        if not self.validation:
+            raise UserError("This method needs a validation split. Set data.validation, to 0.1 for example.")
+        return self.validation
 
     def restore_best(self, stage: str) -> None:
         if self.state.best and self.state.best["stage"] == stage:

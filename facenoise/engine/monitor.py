@@ -11,13 +11,14 @@ from facenoise.progress import duration, log
 
 
 class Monitor:
-    def __init__(self, folder: RunFolder, history: list[dict[str, Any]], rounds: int, steps: int, step: int) -> None:
+    def __init__(self, folder: RunFolder, history: list[dict[str, Any]], rounds: int, step: int) -> None:
         """`history` is the live list of finished rounds; `step` is how far the current one has come."""
-        self.folder, self.history, self.rounds, self.steps = folder, history, rounds, steps
+        self.folder, self.history, self.rounds = folder, history, rounds
         # Purging hides what a stopped run logged after its last checkpoint.
-        self.writer = (
-            SummaryWriter(str(folder.events), purge_step=len(history) * steps + step + 1) if is_main() else None
-        )
+        self.writer = SummaryWriter(str(folder.events), purge_step=self._steps_done() + step + 1) if is_main() else None
+
+    def _steps_done(self) -> int:
+        return sum(record["steps"] for record in self.history)
 
     def __enter__(self) -> "Monitor":
         return self
@@ -30,14 +31,14 @@ class Monitor:
         if not self.writer:
             return
         for name, value in figures.items():
-            self.writer.add_scalar(f"step/{name}", value, len(self.history) * self.steps + step)
+            self.writer.add_scalar(f"step/{name}", value, self._steps_done() + step)
 
     def round_done(self) -> None:
         if not self.writer:
             return
         record, done = self.history[-1], len(self.history)
         for name, value in record["figures"].items():
-            self.writer.add_scalar(name, value, done * self.steps)
+            self.writer.add_scalar(name, value, self._steps_done())
         self.writer.flush()
         write_json(self.folder.metrics, {"finished": False, "history": self.history})
         recent = [earlier["seconds"] for earlier in self.history[-3:]]

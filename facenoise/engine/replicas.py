@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from facenoise.distributed import all_sum, from_main, world_size
 from facenoise.engine.checkpoint import Shard
-from facenoise.models.head import CosineHead
+from facenoise.models.head import ShardedHead
 
 
 class Replicas:
     def __init__(self, method: nn.Module) -> None:
         self.method = method
-        self.heads = {f"{name}.centres": head for name, head in method.named_modules() if isinstance(head, CosineHead)}
+        self.heads = {f"{name}.centres": head for name, head in method.named_modules() if isinstance(head, ShardedHead)}
         self._classes = {head.centres: head.classes for head in self.heads.values()}
         self._parameters = [parameter for parameter in method.parameters() if parameter not in self._classes]
         self._norms = [module for module in method.modules() if getattr(module, "running_mean", None) is not None]

@@ -14,7 +14,11 @@ from facenoise.recipe import Recipe
 from facenoise.recipe.settings import flatten
 
 # Data is known by its fingerprint, so that it may move.
-_FREE_TO_CHANGE = ("runtime.", "eval", "data.path", "data.outside", "data.exclude")
+_FREE_TO_CHANGE = (
+    "runtime.",
+    "eval",
+    *(f"data.{name}" for name in ("path", "outside", "exclude", "human_labels", "look_alikes")),
+)
 
 
 class RunFolder:
@@ -25,6 +29,7 @@ class RunFolder:
         self.metrics = path / "metrics.json"
         self.events = path / "tensorboard"
         self.report = path / "report.html"
+        self.audit = path / "audit"
         self.onnx = path / "model.onnx"
 
     def check_recipe(self, recipe: Recipe) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from facenoise.data.dataset import distinct
 from facenoise.data.folders import find_root
 from facenoise.data.images import CROP, SUFFIXES, TEXT, BadImage, FileImages, Images, WrongSize, decode
 from facenoise.data.sources import ALIGN_FIRST, require_files
@@ -67,7 +68,7 @@ def from_paths(
     """A benchmark whose images lie beside `file`. Each is embedded once, however many pairs it is in."""
     is_same = np.array(same, bool)
     chosen = assign_folds(is_same, file)  # Also refuses too few pairs.
-    paths, positions = np.unique(np.array(pairs, TEXT).ravel(), return_inverse=True)
+    paths, positions = distinct(np.array(pairs, TEXT).ravel())
     source = ListedImages(file.parent, paths.tolist())
     return Benchmark(name, source, positions.reshape(-1, 2), is_same, chosen if folds is None else np.array(folds))
 

@@ -6,7 +6,6 @@ from importlib import metadata
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -22,12 +21,6 @@ from facenoise.progress import log, track
 _BATCH = 64
 
 
-class Embedder(Protocol):
-    def embed(self, benchmark: Benchmark) -> np.ndarray:
-        """One row for each of the benchmark's images."""
-        ...
-
-
 class ImageEmbedder(ABC):
     size = (CROP, CROP)
 
@@ -35,14 +28,18 @@ class ImageEmbedder(ABC):
     def forward(self, images: Tensor) -> np.ndarray:
         """(B, 3, H, W) RGB in [-1, 1] to raw embeddings."""
 
+    def mirrored(self, images: Tensor) -> np.ndarray:
+        return self.forward(images) + self.forward(images.flip(3))
+
     def embed(self, benchmark: Benchmark) -> np.ndarray:
+        """One row for each of the benchmark's images."""
         own = own_span(len(benchmark.images))
         span = slice(own.start, max(own.stop, own.start + 1))  # Even an idle rank must learn the width.
         pixels, parts = benchmark.decode(self.size, span), []
         starts = range(span.start, span.stop, _BATCH)
         for _ in track(starts, len(starts), f"Embedding {benchmark.name}"):
             images = to_inputs(torch.from_numpy(np.stack(list(islice(pixels, _BATCH)))))
-            parts.append(self.forward(images) + self.forward(images.flip(3)))
+            parts.append(self.mirrored(images))
         return gather_rows(torch.from_numpy(np.concatenate(parts)[: own.stop - own.start])).numpy()
 
 

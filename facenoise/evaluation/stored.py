@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from facenoise.data.dataset import distinct
+from facenoise.data.images import TEXT
 from facenoise.data.text import as_path, is_image_path
 from facenoise.errors import UserError, require
 from facenoise.evaluation.benchmark import Benchmark, ListedImages
@@ -19,7 +21,7 @@ class StoredEmbeddings:
     def __init__(self, path: Path) -> None:
         try:
             with np.load(path) as stored:
-                paths, self.embeddings = stored["paths"].astype(str), stored["embeddings"].astype(np.float32)
+                paths, self.embeddings = stored["paths"].astype(str), np.asarray(stored["embeddings"], np.float32)
         except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(
                 f"{path} must hold the arrays `paths` (text, not objects) and `embeddings` ({error}). Save it again."
@@ -29,6 +31,27 @@ class StoredEmbeddings:
             f"{path} has paths of shape {paths.shape} and embeddings of {self.embeddings.shape}: give each a row.",
         )
         self.path, self.paths = path, paths
+
+    def rows_of(self, names: np.ndarray) -> np.ndarray:
+        """For a whole data set, with no object for each image. Either side's paths may start higher up."""
+        ours = np.strings.replace(self.paths.astype(TEXT), "\\", "/")
+        first, offers = "/" + str(names[0]), []
+        for ending in ("/".join(parts) for parts in _endings(tuple(first.split("/"))) if parts[0]):
+            found = ours[(ours == ending) | np.strings.endswith(ours, "/" + ending)][:4]
+            offers += [(first[1 : -len(ending)], path[: -len(ending)]) for path in found]
+        rows = np.full(len(names), -1)
+        for old, new in offers[:8]:
+            moved = np.strings.replace(ours, new, old, 1) if new else old + ours
+            keys, codes = distinct(np.concatenate([moved, names]))
+            table = np.full(len(keys), -1)
+            table[codes[: len(ours)]] = np.arange(len(ours))
+            rows = max(rows, table[codes[len(ours) :]], key=lambda found: (found >= 0).sum())
+            if rows.min() >= 0:
+                return self.embeddings if np.array_equal(rows, np.arange(len(ours))) else self.embeddings[rows]
+        raise UserError(
+            f"{self.path} has no embedding for {(rows < 0).sum():,} of {len(names):,} images, such as "
+            f"{names[rows.argmin()]}. Its paths look like {ours[0] if len(ours) else 'nothing'}."
+        )
 
     def embed(self, benchmark: Benchmark) -> np.ndarray:
         source = benchmark.source

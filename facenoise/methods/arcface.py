@@ -4,12 +4,19 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from facenoise.plugin import Batch, Net, OneLoss
+from facenoise.plugin import Batch, Net, OneLoss, plain_loss
 
 
 @dataclass(frozen=True, kw_only=True)
-class ArcFace(OneLoss):
-    """Cross entropy with the head's margin (Deng et al. 2019). With `head.kind="cosface"` it is CosFace."""
+class CE(OneLoss):
+    """Cross entropy, with the head's margin if it has one."""
+
+    noise_aware = False
 
     def loss(self, net: Net, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": net(batch.images).with_margin(batch.labels).cross_entropy(batch.labels).mean()}
+        return plain_loss(net, batch)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ArcFace(CE):
+    """CE's name on faces (Deng et al. 2019). With `head.kind="cosface"` it is CosFace."""

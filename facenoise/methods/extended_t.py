@@ -8,14 +8,25 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from scipy.optimize import brentq
-from torch import Tensor
+from torch import Tensor, nn
 
 from facenoise.errors import require
-from facenoise.methods.arcface import ArcFace
 from facenoise.ops.clustering import cluster
 from facenoise.ops.evidence import MIN_CLASS_SIZE, doubt_labels, split_doubt
 from facenoise.ops.transition import ExtendedMatrices
-from facenoise.plugin import Batch, Logits, Method, MethodOptions, NoiseEstimate, Optim, Round, Run, Setup
+from facenoise.plugin import (
+    Batch,
+    Logits,
+    Method,
+    MethodOptions,
+    NoiseEstimate,
+    Optim,
+    Round,
+    Run,
+    Setup,
+    plain_loss,
+    weighted_mean,
+)
 from facenoise.progress import log
 
 _PER_COLUMN = 4
@@ -55,10 +66,12 @@ class ExtendedTMethod(Method):
 
     def __init__(self, setup: Setup, options: ExtendedT) -> None:
         super().__init__(setup)
+        require(not self.net.is_linear, "ExtendedT is for a margin head. With head.kind=linear, use DenseExtendedT.")
         self.options = options
         self.matrices = ExtendedMatrices(options.clusters, setup.classes, _PER_COLUMN)
         self.register_buffer("cluster", torch.zeros(len(setup.labels), dtype=torch.uint8))
         self.register_buffer("trust", torch.ones(len(setup.labels), dtype=torch.half))
+        self.kinds = nn.Buffer(torch.zeros(len(setup.labels), 3, dtype=torch.half))
         self.register_buffer("rates", torch.zeros(2))
         self.register_buffer("estimated", torch.tensor(False))
         self.register_buffer("settled", torch.tensor(False))
@@ -68,9 +81,9 @@ class ExtendedTMethod(Method):
     def plan(self) -> list[Round]:
         options, epochs = self.options, self.setup.schedule.epochs
         warm = max(round(options.warmup * epochs), 1)
-        sgd = self.setup.schedule.sgd(self.net)
-        adam = Optim(name="adam", modules=[self], build=torch.optim.Adam, lr=lambda _: options.revise_lr)
-        warm_up = partial(Round, stage="warm-up", optim=sgd, loss=partial(ArcFace().loss, self.net))
+        sgd = self.setup.schedule.optim(self.net)
+        adam = Optim.gentle(self, options.revise_lr)
+        warm_up = partial(Round, stage="warm-up", optim=sgd, loss=partial(plain_loss, self.net))
         reweight = partial(Round, stage="reweight", optim=sgd, loss=self.reweighted_loss, prepare=self.refresh)
         revise = partial(Round, stage="revise", optim=adam, loss=partial(self.reweighted_loss, revising=True))
         return [
@@ -87,8 +100,7 @@ class ExtendedTMethod(Method):
         logits = self.net(batch.images)
         with torch.set_grad_enabled(revising):
             beta = self.weights(logits, batch.labels, self.cluster[batch.ids].long())
-        losses = logits.with_margin(batch.labels).cross_entropy(batch.labels)
-        return {"loss": (beta * losses).sum() / beta.detach().sum().clamp(min=1), "weight": beta.mean()}
+        return {"loss": weighted_mean(logits.margin_loss(batch.labels), beta), "weight": beta.mean()}
 
     def weights(self, logits: Logits, labels: Tensor, clusters: Tensor) -> Tensor:
         """(B,) β = g_y / (T*ᵀg)_y. The margin stays out: it depends on the label, so g would be no posterior."""
@@ -130,6 +142,7 @@ class ExtendedTMethod(Method):
         borrowed = self.matrices.count(labels, clusters, rivals, closed, outside)
         self.cluster.copy_(clusters)
         self.trust.copy_(doubt.own)
+        self.kinds.copy_(torch.stack([1 - doubt.wrong, closed, outside], 1))
         self.rates.copy_(torch.stack([closed.mean(), outside.mean()]))
         self.estimated.fill_(True)
         # Once right and wrong labels stand apart, more training only hides wrong ones by memorising them.
@@ -165,7 +178,9 @@ class ExtendedTMethod(Method):
 
     def noise_estimate(self) -> NoiseEstimate | None:
         closed, outside = self.rates.tolist()
-        estimate = NoiseEstimate(closed_rate=closed, open_rate=outside, settled=bool(self.settled), trust=self.trust)
+        estimate = NoiseEstimate(
+            closed_rate=closed, open_rate=outside, settled=bool(self.settled), trust=self.trust, kinds=self.kinds
+        )
         return estimate if self.estimated else None
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from facenoise.models.layers import conv_norm
+from facenoise.models.layers import PReLU, conv_norm
 
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3)}
 
@@ -13,7 +13,7 @@ class Block(nn.Module):
         self.branch = nn.Sequential(
             nn.BatchNorm2d(inputs),
             *conv_norm(inputs, outputs, 3),
-            nn.PReLU(outputs),
+            PReLU(outputs),
             *conv_norm(outputs, outputs, 3, stride=stride),
         )
         self.shortcut = nn.Sequential(*(conv_norm(inputs, outputs, 1, stride=stride) if stride > 1 else []))
@@ -24,7 +24,7 @@ class Block(nn.Module):
 
 def iresnet(embedding_size: int, dropout: float, *, depth: int) -> nn.Module:
     width = 64
-    layers = [*conv_norm(3, width, 3), nn.PReLU(width)]
+    layers = [*conv_norm(3, width, 3), PReLU(width)]
     for outputs, blocks in zip((64, 128, 256, 512), BLOCKS[depth], strict=True):
         for block in range(blocks):
             layers.append(Block(width, outputs, 1 if block else 2))

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from facenoise.models.layers import conv_norm
+from facenoise.models.layers import PReLU, conv_norm
 
 # Hidden width, output width, blocks, and the first block's stride.
 _STAGES = ((128, 64, 5, 2), (256, 128, 1, 2), (256, 128, 6, 1), (512, 128, 1, 2), (256, 128, 2, 1))
@@ -14,9 +14,9 @@ class Bottleneck(nn.Module):
         self.residual = stride == 1
         self.layers = nn.Sequential(
             *conv_norm(inputs, hidden, 1),
-            nn.PReLU(hidden),
+            PReLU(hidden),
             *conv_norm(hidden, hidden, 3, stride=stride, groups=hidden),
-            nn.PReLU(hidden),
+            PReLU(hidden),
             *conv_norm(hidden, outputs, 1),
         )
 
@@ -27,8 +27,8 @@ class Bottleneck(nn.Module):
 def mobilefacenet(embedding_size: int, dropout: float, *, trunk: int = 1) -> nn.Module:
     """`trunk` = 2 is `mbf`: twice the width between blocks, and the same width inside them."""
     width = 64 * trunk
-    layers = [*conv_norm(3, width, 3, stride=2), nn.PReLU(width)]
-    layers += [*conv_norm(width, width, 3, groups=64), nn.PReLU(width)]
+    layers = [*conv_norm(3, width, 3, stride=2), PReLU(width)]
+    layers += [*conv_norm(width, width, 3, groups=64), PReLU(width)]
     for hidden, outputs, blocks, stride in _STAGES:
         for block in range(blocks):
             layers.append(Bottleneck(width, hidden, outputs * trunk, 1 if block else stride))
@@ -36,7 +36,7 @@ def mobilefacenet(embedding_size: int, dropout: float, *, trunk: int = 1) -> nn.
     net = nn.Sequential(
         *layers,
         *conv_norm(width, 512, 1),
-        nn.PReLU(512),
+        PReLU(512),
         *conv_norm(512, 512, 7, groups=512, pad=False),
         nn.Flatten(),
         nn.Dropout(dropout),

@@ -1,4 +1,4 @@
-"""A six-convolution network that trains in minutes on a CPU. It is for experiments, not for products."""
+"""Networks that train in minutes on a CPU. They are for experiments, not for products."""
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from facenoise.models.layers import conv_norm
 
 RESOLUTION = 56
-_LAYERS = ((24, 2), (32, 1), (64, 2), (64, 1), (128, 2), (128, 1))  # width, stride
 
 
 class Shrink(nn.Module):
@@ -20,16 +19,30 @@ class Shrink(nn.Module):
         return images if images.shape[-1] == self.side else F.interpolate(images, self.side, mode="bilinear")
 
 
+class InnerFace(nn.Module):
+    """48×40 of 56×56: from the forehead down, and from cheek to cheek."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images[:, :, 8:, 8:48]
+
+
 def small(embedding_size: int, dropout: float) -> nn.Module:
-    layers: list[nn.Module] = [Shrink(RESOLUTION)]
+    shape = ((24, 2), (32, 1), (64, 2), (64, 1), (128, 2), (128, 1))
+    return nn.Sequential(Shrink(RESOLUTION), *_plain(shape, 7 * 7, embedding_size, dropout))
+
+
+def tiny(embedding_size: int, dropout: float) -> nn.Module:
+    """A sixth of `small`'s work."""
+    shape = ((16, 2), (32, 2), (32, 1), (64, 2), (64, 1))
+    return nn.Sequential(Shrink(RESOLUTION), InnerFace(), *_plain(shape, 6 * 5, embedding_size, dropout))
+
+
+def _plain(shape: tuple[tuple[int, int], ...], area: int, embedding_size: int, dropout: float) -> list[nn.Module]:
+    """`shape` has each convolution's width and stride, and `area` is the last one's."""
+    layers: list[nn.Module] = []
     width = 3
-    for outputs, stride in _LAYERS:
+    for outputs, stride in shape:
         layers += [*conv_norm(width, outputs, 3, stride=stride), nn.ReLU(inplace=True)]
         width = outputs
-    return nn.Sequential(
-        *layers,
-        nn.Flatten(),
-        nn.Dropout(dropout),
-        nn.Linear(width * 7 * 7, embedding_size, bias=False),
-        nn.BatchNorm1d(embedding_size),
-    )
+    linear = nn.Linear(width * area, embedding_size, bias=False)
+    return [*layers, nn.Flatten(), nn.Dropout(dropout), linear, nn.BatchNorm1d(embedding_size)]

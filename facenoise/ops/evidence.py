@@ -15,13 +15,14 @@ import torch.nn.functional as F
 from sklearn.isotonic import isotonic_regression
 from torch import Tensor
 
-from facenoise.distributed import all_sum, own_span, top_k
+from facenoise.distributed import all_sum, from_main, own_span, top_k
 from facenoise.ops.rows import Rows
 
 MIN_CLASS_SIZE = 3  # Of two images that disagree, nothing says which is wrong.
 _PASSES = 3
 _NULL_ROWS, _NULL_DRAWS = 20_000, 8
 _BINS = 20
+_RIDGE = 0.3
 _MAX_RATE = 0.95
 _MIN_LEAD = 0.1  # A network that places nobody clearly must not claim to place the wrong labels.
 _BLOCK = 1 << 25  # Scores held at once when samples meet every class.
@@ -34,8 +35,19 @@ class Doubt:
     judged: Tensor  # (N,) bool
     classes: int
     centroids: Tensor  # Of this rank's classes: unit, with doubted samples weighted down
+    null: Tensor  # Cosines of samples to random classes.
     rate: float
     overlap: float  # The share of right labels that score under the null's 90th percentile.
+
+
+def whiten(features: Rows, rng: np.random.Generator) -> None:
+    """Evens out the directions of `features`. A young network spends most of its variance on pose and light."""
+    sample = features.sample(_NULL_ROWS, rng)[1].double()
+    centre = sample.mean(0)
+    variances, axes = torch.linalg.eigh((sample - centre).T @ (sample - centre) / len(sample))
+    # Symmetric, so that it does not depend on the axes' signs.
+    matrix = from_main(((axes * (variances + _RIDGE * variances.mean() + 1e-9).rsqrt()) @ axes.T).float())
+    features.view_through(lambda rows: F.normalize((rows - centre.float()) @ matrix) * rows.any(1, keepdim=True))
 
 
 def doubt_labels(features: Rows, labels: Tensor, classes: int, rng: np.random.Generator) -> Doubt:
@@ -64,7 +76,7 @@ def doubt_labels(features: Rows, labels: Tensor, classes: int, rng: np.random.Ge
         rate = min(2 * _share(ranks < 0.5), _MAX_RATE)
         overlap = (_share(ranks < 0.9) - 0.9 * rate) / (1 - rate)
         wrong.fill_(rate)[judged] = _null_posterior(ranks, rate, torch.ones_like(ranks))
-    return Doubt(own.where(judged, 1), wrong, judged, classes, centroids, rate, overlap)
+    return Doubt(own.where(judged, 1), wrong, judged, classes, centroids, null, rate, overlap)
 
 
 def split_doubt(features: Rows, labels: Tensor, doubt: Doubt) -> tuple[Tensor, Tensor]:
@@ -75,7 +87,7 @@ def split_doubt(features: Rows, labels: Tensor, doubt: Doubt) -> tuple[Tensor, T
     """
     if doubt.classes < 3 or not doubt.judged.any():
         return torch.zeros_like(doubt.wrong), labels
-    scores, rivals = _nearest_others(features, labels, doubt)
+    scores, rivals = nearest_others(features, labels, doubt)
     lead = _lead(scores)
     lead_with_own = _lead(torch.cat([scores, doubt.own[:, None]], 1).topk(2).values)
     wrong, right = doubt.wrong * doubt.judged, (1 - doubt.wrong) * doubt.judged
@@ -88,7 +100,7 @@ def split_doubt(features: Rows, labels: Tensor, doubt: Doubt) -> tuple[Tensor, T
     return closed.where(doubt.judged, closed_share), rivals
 
 
-def _nearest_others(features: Rows, labels: Tensor, doubt: Doubt) -> tuple[Tensor, Tensor]:
+def nearest_others(features: Rows, labels: Tensor, doubt: Doubt) -> tuple[Tensor, Tensor]:
     """(N, 2) the two best cosines to classes other than the given one, and (N,) the best class."""
     scores, rivals = torch.empty(len(labels), 2, device=labels.device), torch.empty_like(labels)
     owned = own_span(doubt.classes)

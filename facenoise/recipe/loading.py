@@ -1,10 +1,11 @@
 """Finds and runs recipe files."""
 
+import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable
-from dataclasses import fields, is_dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
@@ -35,6 +36,18 @@ def load_recipe(source: StrPath, settings: Iterable[str] = ()) -> Recipe:
     recipe = getattr(_run(path), "recipe", None)
     if not isinstance(recipe, Recipe):
         raise UserError(f"{path} must define `recipe = Recipe(...)`. docs/recipes.md has an example.")
+    return apply_settings(recipe, settings)
+
+
+def resolve_recipe(
+    recipe: Recipe | StrPath, data: StrPath | None, benchmarks: Sequence[StrPath], settings: Iterable[str]
+) -> Recipe:
+    """A recipe with a command's --data, --eval and --set applied."""
+    recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
+    if data:
+        recipe = replace(recipe, data=replace(recipe.data, path=os.fspath(data)))
+    if benchmarks:
+        recipe = replace(recipe, eval=tuple(os.fspath(path) for path in benchmarks))
     return apply_settings(recipe, settings)
 
 

@@ -1,22 +1,20 @@
 """report.html: one file that opens offline."""
 
-import io
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.figure import Figure
 
 from facenoise.data.dataset import Dataset
-from facenoise.data.images import BadImage, decode, encode_jpeg
+from facenoise.data.images import BadImage, decode, encode_jpeg, size_of
 from facenoise.data.noise import KINDS, Truth
 from facenoise.evaluation.metrics import Verification
 from facenoise.plugin import NoiseEstimate
 from facenoise.progress import duration
 from facenoise.recipe.settings import flatten
 from facenoise.report import plots
-from facenoise.report.html import data_url, write_page
+from facenoise.report.html import data_url, figure_url, write_page
 
 _GALLERY = 36
 _RATES = {"noise_rate": "All wrong labels", "closed_rate": "Closed-set", "open_rate": "Open-set"}
@@ -31,10 +29,10 @@ def write_report(
     truth: Truth | None,
 ) -> None:
     history = metrics["history"]
-    accuracies = {f"accuracy/{result.name}": result.name for result in results}
+    accuracies = {f"accuracy/{name}": name for name in metrics["accuracy"]}
     figures = {
         "Loss by epoch": plots.curve_figure("Training loss", "loss", history, {"loss": "loss"}, {}),
-        "Verification by epoch": plots.curve_figure("Verification", "accuracy, %", history, accuracies, {}),
+        "Accuracy by epoch": plots.curve_figure("Test accuracy", "accuracy, %", history, accuracies, {}),
         "Validation by epoch": plots.curve_figure(
             "Noisy validation", "share predicted", history, {"validation": "given labels"}, {}
         ),
@@ -58,7 +56,7 @@ def write_report(
         metrics=metrics,
         time=duration(sum(record["seconds"] for record in history)),
         rates=_RATES,
-        figures={title: _svg(figure) for title, figure in figures.items() if figure},
+        figures={title: figure_url(figure) for title, figure in figures.items() if figure},
         gallery=gallery,
         recipe=flatten(metrics["recipe"]),
     )
@@ -73,7 +71,7 @@ def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict
         typical = members[trust[members].argmax()]
         with suppress(BadImage):
             suspect, reference = (
-                encode_jpeg(decode(raw), 85) for raw in data.images.read(np.array([position, typical]))
+                encode_jpeg(decode(raw, size_of(raw)), 85) for raw in data.images.read(np.array([position, typical]))
             )
             cards.append(
                 {
@@ -86,9 +84,3 @@ def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict
                 }
             )
     return cards
-
-
-def _svg(figure: Figure) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg")
-    return data_url("image/svg+xml", buffer.getvalue())

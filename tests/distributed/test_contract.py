@@ -42,7 +42,7 @@ def numbers(checkpoint):
     state = content["state"]
     return {
         "method": content["method"],
-        "optimiser": content["optimiser"]["state"]["state"],
+        "optimiser": {name: saved["state"] for name, saved in content["optimisers"].items()},
         "best": (state["best"] or {}).get("weights", {}),
         "totals": state["totals"],
         "figures": [record["figures"] for record in state["history"]],
@@ -71,6 +71,6 @@ def test_resuming_on_another_number_of_processes(runs, case, resumed):
 
 
 def test_a_rank_holds_and_loads_only_its_share(runs):
-    one, three = (torch.load(runs / count / "extended_t3-plain.pt") for count in "13")
+    one, three = (torch.load(runs / count / "extended_t3-arcface.pt") for count in "13")
     assert (one["classes"], three["classes"]) == (11, 3)
     assert three["samples"] < one["samples"] / 3

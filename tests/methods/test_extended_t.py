@@ -9,7 +9,7 @@ from torch import nn
 
 from facenoise.methods import ArcFace, ExtendedT
 from facenoise.methods.extended_t import meta_logit_for
-from facenoise.models.head import CosineHead
+from facenoise.models.head import ShardedHead
 from facenoise.models.logits import Head
 from facenoise.ops.transition import ExtendedMatrices
 from facenoise.plugin import Batch, Net, Schedule, Setup
@@ -17,7 +17,7 @@ from facenoise.plugin import Batch, Net, Schedule, Setup
 
 def build(labels, classes, width=64, **options):
     def new_net():
-        return Net(nn.Identity(), CosineHead(Head(), classes, width))
+        return Net(nn.Identity(), ShardedHead(Head(), classes, width))
 
     return ExtendedT(**options).build(Setup(labels=labels, classes=classes, schedule=Schedule(), new_net=new_net))
 
@@ -44,7 +44,7 @@ def random_method(seed, slack=0.0):
     nn.init.uniform_(method.matrices.slack, -slack, slack)
     method.sharpness.fill_(0.3)
     method.meta_logit.fill_(6)
-    return method, Batch(images=torch.randn(32, 5), ids=torch.arange(32), labels=labels[:32])
+    return method, Batch(views=(torch.randn(32, 5),), ids=torch.arange(32), labels=labels[:32])
 
 
 @given(st.integers(0, 999), st.sampled_from([0, 0.2]))
@@ -64,7 +64,7 @@ def test_rows_sum_to_one_and_beta_matches_the_dense_formula(seed, slack):
 
 def test_with_no_noise_it_is_arcface():
     labels = torch.arange(32) % 7
-    method, batch = build(labels, 7), Batch(images=torch.randn(32, 64), ids=torch.arange(32), labels=labels)
+    method, batch = build(labels, 7), Batch(views=(torch.randn(32, 64),), ids=torch.arange(32), labels=labels)
     torch.testing.assert_close(method.reweighted_loss(batch)["loss"], ArcFace().loss(method.net, batch)["loss"])
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from facenoise.models.backbones import BACKBONES, Model
-from facenoise.models.head import CosineHead
+from facenoise.models.head import ShardedHead
 from facenoise.models.logits import Head, _LogSumExp
 
 
@@ -42,7 +42,7 @@ def test_every_backbone_embeds_a_crop(backbone):
 @given(st.sampled_from(["arcface", "cosface"]), st.floats(0, 0.8), st.integers(0, 99))
 def test_the_loss_matches_a_slow_version(kind, margin, seed):
     torch.manual_seed(seed)
-    head, embeddings, labels = CosineHead(Head(kind=kind, margin=margin), 5, 3), torch.randn(6, 3), torch.arange(6) % 5
+    head, embeddings, labels = ShardedHead(Head(kind=kind, margin=margin), 5, 3), torch.randn(6, 3), torch.arange(6) % 5
     losses = head(embeddings).with_margin(labels).cross_entropy(labels)
     for embedding, label, loss in zip(embeddings, labels, losses, strict=True):
         cosines = F.cosine_similarity(embedding, head.centres).tolist()
@@ -65,7 +65,7 @@ def test_the_margin_is_never_a_reward():
 
 
 def test_gradients_are_finite_at_the_extremes():
-    head, labels = CosineHead(Head(), 3, 4), torch.zeros(3, dtype=torch.long)
+    head, labels = ShardedHead(Head(), 3, 4), torch.zeros(3, dtype=torch.long)
     embeddings = (torch.tensor([[1.0], [-1.0], [0.0]]) * head.centres[0].detach()).requires_grad_()
     head(embeddings).with_margin(labels).cross_entropy(labels).sum().backward()
     assert embeddings.grad.isfinite().all()
@@ -73,7 +73,7 @@ def test_gradients_are_finite_at_the_extremes():
 
 
 def test_the_reductions_match_the_dense_logits():
-    head, embeddings, weights = CosineHead(Head(), 9, 4), torch.randn(5, 4), torch.rand(9, 2)
+    head, embeddings, weights = ShardedHead(Head(), 9, 4), torch.randn(5, 4), torch.rand(9, 2)
     logits, dense = head(embeddings).times(0.5), 16 * F.normalize(embeddings) @ F.normalize(head.centres).T
     classes = torch.randint(9, (5, 3))
     torch.testing.assert_close(logits.logsumexp(), dense.logsumexp(1))
@@ -83,13 +83,13 @@ def test_the_reductions_match_the_dense_logits():
 
 
 def test_a_class_scores_as_its_nearest_sub_centre():
-    head, embeddings = CosineHead(Head(sub_centres=3), 5, 4), torch.randn(6, 4)
+    head, embeddings = ShardedHead(Head(sub_centres=3), 5, 4), torch.randn(6, 4)
     cosines = F.cosine_similarity(embeddings[:, None, None], head.centres.view(5, 3, 4), dim=3)
     torch.testing.assert_close(head(embeddings).take(torch.arange(5).repeat(6, 1)), 32 * cosines.amax(2))
 
 
 def test_the_filter_ignores_close_other_classes_but_never_the_target():
-    head, label = CosineHead(Head(filter=0.4, margin=0), 3, 2), torch.tensor([0])
+    head, label = ShardedHead(Head(filter=0.4, margin=0), 3, 2), torch.tensor([0])
     head.centres.data = torch.tensor([[1.0, 0], [0.8, 0.6], [0.28, 0.96]])
     logits = head(torch.tensor([[1.0, 0]])).with_margin(label).take(torch.tensor([[0, 1, 2]]))
     assert logits[0].tolist() == pytest.approx([32, 0, 32 * 0.28])
@@ -98,10 +98,10 @@ def test_the_filter_ignores_close_other_classes_but_never_the_target():
 @given(st.integers(0, 999), st.floats(0.05, 0.9))
 def test_partial_fc_is_the_softmax_over_the_batch_and_a_sample(seed, rate):
     torch.manual_seed(seed)
-    head, embeddings, labels = CosineHead(Head(sample_rate=rate), 50, 4), torch.randn(8, 4), torch.randint(20, (8,))
+    head, embeddings, labels = ShardedHead(Head(sample_rate=rate), 50, 4), torch.randn(8, 4), torch.randint(20, (8,))
     every = torch.arange(50).repeat(8, 1)
     dense = head(embeddings).take(every)
-    with head.step(labels, seed):
+    with head.using(head.draw(labels, seed)):
         logits = head(embeddings)
         torch.testing.assert_close(head.eval()(embeddings).take(every), dense)  # Scans see every class.
     used = logits.take(every)[0] > -1e6
@@ -114,9 +114,9 @@ def test_partial_fc_is_the_softmax_over_the_batch_and_a_sample(seed, rate):
 
 
 def test_partial_fc_samples_every_class_evenly():
-    head, counts = CosineHead(Head(sample_rate=0.1), 95, 2), torch.zeros(95)
+    head, counts = ShardedHead(Head(sample_rate=0.1), 95, 2), torch.zeros(95)
     for seed in range(1000):
-        with head.step(torch.tensor([0]), seed * 7919):
+        with head.using(head.draw(torch.tensor([0]), seed * 7919)):
             counts += head(torch.ones(1, 2)).take(torch.arange(95)[None])[0] > -1e6
     assert counts[1:].tolist() == pytest.approx([105] * 94, abs=40)
 

@@ -1,0 +1,1 @@
+"""Judging labels from embeddings, and the files that hold the verdicts."""

@@ -1,0 +1,58 @@
+"""Reads pickles of plain values and arrays, and refuses any that could run code."""
+
+import pickle
+from typing import IO, Any
+
+import numpy as np
+
+
+class _Dtype:
+    def __init__(self, code: str | bytes, *_: object) -> None:
+        self.code = code.decode() if isinstance(code, bytes) else code
+        if self.code not in ("b1", "u1", "i1", "i2", "i4", "i8", "f4", "f8"):
+            raise pickle.UnpicklingError(f"it holds an array of type {self.code!r}")
+
+    def __setstate__(self, state: object) -> None:
+        """The files that we read were all written little-endian."""
+
+
+class _Array:
+    """Stands in for numpy's arrays, whose own constructors can be made to read any memory address."""
+
+    def __init__(self, *_: object) -> None:
+        self.values = np.empty(0, np.uint8)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        *_, shape, dtype, by_column, data = state
+        self.values = _values(data, dtype, shape, "F" if by_column else "C")
+
+
+def _values(data: bytes, dtype: _Dtype, shape: Any = -1, order: Any = "C") -> np.ndarray:
+    return np.frombuffer(data, _Dtype(dtype.code).code).reshape(shape, order="F" if order in ("F", b"F") else "C")
+
+
+_STAND_INS = {
+    "numpy.ndarray": _Array,
+    "numpy.dtype": _Dtype,
+    "numpy.core.multiarray._reconstruct": _Array,
+    "numpy.core.multiarray.scalar": lambda dtype, data: _values(data, dtype)[0],
+    "numpy.core.numeric._frombuffer": _values,
+    "_codecs.encode": lambda text, _: text.encode("latin-1"),
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        try:
+            return _STAND_INS[f"{module.replace('._core', '.core')}.{name}"]
+        except KeyError:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which could run code") from None
+
+
+def unpickle(file: IO[bytes]) -> Any:
+    """Python 2's strings come back as bytes. Pass anything that may be an array through `plain`."""
+    return _Unpickler(file, encoding="bytes").load()
+
+
+def plain(item: Any) -> Any:
+    return item.values if isinstance(item, _Array) else item

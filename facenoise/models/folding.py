@@ -1,0 +1,33 @@
+"""Folds batch norm into the convolution before it, for passes that do not train."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from facenoise.models.net import Net
+
+
+def folded_copy(backbone: nn.Module) -> nn.Module:
+    folded = copy.deepcopy(backbone).eval()
+    for layers in [module for module in folded.modules() if isinstance(module, nn.Sequential)]:
+        for index, (conv, norm) in enumerate(pairwise(list(layers))):
+            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+                layers[index], layers[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
+    return folded
+
+
+@contextmanager
+def folding(method: nn.Module) -> Iterator[None]:
+    """Within this, every network of the method embeds with a folded copy. No weight may change meanwhile."""
+    nets = [module for module in method.modules() if isinstance(module, Net)]
+    for net in nets:
+        net.folded = folded_copy(net.backbone).forward
+    try:
+        yield
+    finally:
+        for net in nets:
+            net.folded = None

@@ -1,0 +1,59 @@
+"""Time and memory, on either device."""
+
+import os
+import resource
+import time
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Work = Callable[[], object]
+
+
+def seconds(work: Work, device: torch.device, times: int = 1) -> float:
+    """The mean of `times` calls. A GPU is waited for only at the ends, as in training."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(times):
+        work()
+    wait()
+    return (time.perf_counter() - start) / times
+
+
+def in_turn(works: list[Work], device: torch.device, turns: int, times: int = 1) -> list[float]:
+    """The median seconds of each. They alternate, so that a busy machine slows all alike."""
+    timings = [[seconds(work, device, times) for work in works] for _ in range(turns)]
+    return [median(column) for column in zip(*timings, strict=True)]
+
+
+def peak_bytes(work: Work, device: torch.device, held: Iterable[Tensor]) -> int:
+    """The most that `work` allocates at once, on top of the tensors `held` throughout."""
+    resident = sum(tensor.nbytes for tensor in held)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        work()
+        return resident + torch.cuda.max_memory_allocated() - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler prints notes of its own otherwise.
+    with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
+        work()
+    assert profile.kineto_results
+    events = sorted((e.start_ns(), e.nbytes()) for e in profile.kineto_results.events() if e.name() == "[memory]")
+    return resident + max(accumulate((size for _, size in events), initial=0))
+
+
+def with_peaks(rows: Iterable[dict[str, Any]], device: torch.device) -> Iterator[dict[str, Any]]:
+    """Adds the peak while each row was made: of the GPU's tensors, or on a CPU of the whole process so far."""
+    gpu = device.type == "cuda"
+    if gpu:
+        torch.cuda.reset_peak_memory_stats()
+    for row in rows:
+        peak = torch.cuda.max_memory_allocated() if gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        yield row | {"peak_memory_mb": peak / 1e6}
+        if gpu:
+            torch.cuda.reset_peak_memory_stats()

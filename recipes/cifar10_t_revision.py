@@ -1,0 +1,8 @@
+"""T-Revision on CIFAR-10."""
+
+from dataclasses import replace
+
+from facenoise.methods import TRevision
+from facenoise.recipe import load_recipe
+
+recipe = replace(load_recipe("cifar10_forward"), method=TRevision())

@@ -1,0 +1,8 @@
+"""Forward on MS1MV0."""
+
+from dataclasses import replace
+
+from facenoise.methods import Forward
+from facenoise.recipe import load_recipe
+
+recipe = replace(load_recipe("ms1mv0_arcface"), method=Forward(warmup=0.25))

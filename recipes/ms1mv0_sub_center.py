@@ -1,0 +1,8 @@
+"""Sub-center ArcFace on MS1MV0."""
+
+from dataclasses import replace
+
+from facenoise.methods import SubCenter
+from facenoise.recipe import load_recipe
+
+recipe = replace(load_recipe("ms1mv0_arcface"), method=SubCenter())
