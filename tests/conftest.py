@@ -3,7 +3,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
-from helpers import TINY, write_folders
+from helpers import TINY, write_cifar, write_folders
 from hypothesis import settings
 
 import facenoise
@@ -76,3 +76,9 @@ def train(faces, tmp_path, monkeypatch):
         return facenoise.train(recipe, data=data, out=tmp_path / out, settings=[*TINY, *changes], **options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def cifar(tmp_path_factory):
+    """Read only."""
+    return write_cifar(tmp_path_factory.mktemp("cifar"))

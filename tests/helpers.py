@@ -1,4 +1,5 @@
 import csv
+import pickle
 
 import cv2
 import numpy as np
@@ -91,3 +92,21 @@ def noisy_vectors(classes=100, each=30, closed=0.2, outside=0.2, spread=1.0, see
     centres = np.where(true[:, None] < 0, rng.normal(size=(count, 64)), rng.normal(size=(classes, 64))[true])
     vectors = torch.from_numpy(centres + spread * rng.normal(size=(count, 64))).float()
     return torch.nn.functional.normalize(vectors), torch.from_numpy(given), torch.from_numpy(true)
+
+
+def write_cifar(root):
+    """Tiny synthetic sets in the official layouts. A class is a colour."""
+    rng = np.random.default_rng(0)
+    colours = rng.integers(200, size=(100, 3, 1))
+
+    def batch(key, count, classes):
+        labels = np.arange(count) % classes
+        pixels = colours[labels] + rng.integers(56, size=(count, 3, 1024))
+        return pickle.dumps({"data": pixels.reshape(count, -1).astype(np.uint8), key: labels.tolist()}, protocol=2)
+
+    for name in ("test_batch", *(f"data_batch_{i}" for i in range(1, 6))):
+        write(root / "cifar-10-batches-py" / name, batch("labels", 40, 10))
+    write(root / "cifar-10-batches-py/batches.meta", pickle.dumps({"label_names": list("abcdefghij")}))
+    write(root / "cifar-100-python/train", batch("fine_labels", 100, 100))
+    write(root / "cifar-100-python/meta", pickle.dumps({"fine_label_names": [f"c{i}" for i in range(100)]}))
+    return root

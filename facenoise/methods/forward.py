@@ -67,7 +67,7 @@ class ForwardMethod(Method):
         if isinstance(self.matrices, DenseMatrices):
             return {"loss": -self.given(logits, labels).log().mean()}
         with torch.no_grad():
-            # The floor's part of r is in proportion to p, and cancels.
+            # The floor's part of r is nearly in proportion to p, and so cancels.
             entries, classes = (
                 self.matrices.entries(),
                 torch.cat([labels[:, None], self.matrices.sources[0, labels]], 1),

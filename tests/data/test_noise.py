@@ -1,3 +1,6 @@
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers import read_all
@@ -9,6 +12,7 @@ from facenoise.data.dataset import Dataset
 from facenoise.data.images import MemoryImages
 from facenoise.data.noise import CLEAN, CLOSED, OPEN, inject_noise
 from facenoise.data.split import KEPT_PER_CLASS, split_validation
+from facenoise.data.web_noise import inject_web_noise
 
 
 def toy(count, classes):
@@ -52,3 +56,21 @@ def test_validation_never_starves_a_class(sizes, share, seed):
     assert sorted([*kept, *held_out]) == list(range(len(labels)))
     assert (np.bincount(labels[kept]) >= np.minimum(sizes, KEPT_PER_CLASS)).all()
     assert len(held_out) == min(round(share * len(labels)), sum(max(size - KEPT_PER_CLASS, 0) for size in sizes))
+
+
+@given(st.integers(0, 1000))
+def test_web_noise_has_look_alikes_uneven_rates_recurring_strangers_and_second_names(seed):
+    data, angles = toy(1200, 40), np.arange(1200) % 40 * 2 * np.pi / 40
+    ring = np.stack([np.cos(angles), np.sin(angles)], 1)  # A person's look-alikes are their neighbours.
+    outside = replace(toy(600, 60), images=MemoryImages([b"out%d" % i for i in range(600)]))
+    noisy, truth = inject_web_noise(data, outside, ring, noise_rate=0.4, open_fraction=0.5, seed=seed)
+    images, person, strangers = read_all(noisy), truth.person[noisy.labels], truth.kinds == OPEN
+    assert np.bincount(truth.kinds).tolist() == [720, 240, 240]
+    assert len(set(images)) == 1200
+    assert [image.startswith(b"out") for image in images] == strangers.tolist()
+    assert set((person - data.labels)[truth.kinds == CLOSED] % 40) <= {1, 2, 3, 37, 38, 39}
+    assert (person == data.labels)[truth.kinds != CLOSED].all()
+    assert np.bincount(data.labels, truth.kinds != CLEAN).std() / 30 > 0.12  # Uniform noise has 0.09.
+    visits = Counter((noisy.labels[i], int(images[i][3:]) % 60) for i in np.flatnonzero(strangers))
+    assert sum(count for count in visits.values() if count > 1) > 80
+    assert len(set(noisy.labels)) == len(noisy.classes) == 42

@@ -1,0 +1,115 @@
+import csv
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import noisy_vectors, read_csv
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import facenoise
+from facenoise import UserError, audit_embeddings
+from facenoise.auditing import search
+
+
+def samples(folder):
+    with (folder / "samples.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_the_tables_hold_what_was_planted(audited):
+    rows = samples(audited / "audit")
+    assert list(rows[0]) == ["id", "path", "label", "verdict", "suggested_label", "p_clean", "p_closed", "p_open"]
+    flagged = {row["path"]: (row["verdict"], row["suggested_label"]) for row in rows if row["verdict"] != "clean"}
+    assert len(flagged) == 12
+    assert (flagged["Zoë/0.jpg"], flagged["Zoë/1.jpg"]) == (("closed", "p00"), ("open", ""))
+    assert flagged["007/0.jpg"] == ("closed", "'=1+1")
+    assert all(float(r["p_clean"]) + float(r["p_closed"]) + float(r["p_open"]) == pytest.approx(1, 1e-3) for r in rows)
+
+    identities = read_csv(audited / "audit/identities.csv")
+    assert identities['say "hi"; ok, bye'] == ["8", "6", "1", "1", "0.25", "no", "", "no", ""]
+    assert identities["p00"][4:6] == ["0.25", "yes"]
+    assert identities["lone"] == ["1", "1", "0", "0", "", "", "", "no", "too few images to judge"]
+    assert {name: row[6] for name, row in identities.items() if row[6]} == {"alias": "p01"}
+    assert [row[0::3] for row in read_csv(audited / "audit/duplicates.csv").values()] == [["p02/7.jpg", "p02/6.jpg"]]
+
+
+def test_no_cell_is_a_formula(audited):
+    for table in (audited / "audit").glob("*.csv"):
+        cells = [cell for row in csv.reader(table.read_text(encoding="utf-8").splitlines()) for cell in row]
+        assert [cell for cell in cells if cell.startswith(("=", "+", "-", "@"))] == []
+
+
+def test_an_audit_is_never_overwritten(audited):
+    with pytest.raises(UserError, match="exists"):
+        facenoise.audit(audited / "data", model=audited / "model.npz", out=audited / "audit")
+
+
+def test_a_run_and_its_export_give_the_same_audit(finished_run, faces, tmp_path):
+    for name, model in (("run", finished_run), ("onnx", finished_run / "model.onnx")):
+        assert facenoise.audit(faces, model=model, out=tmp_path / name)["images"] == 70
+    same = [a["verdict"] == b["verdict"] for a, b in zip(*map(samples, tmp_path.iterdir()), strict=True)]
+    assert np.mean(same) > 0.9  # The run may embed in bf16.
+
+
+def test_a_noise_aware_run_leaves_an_audit_that_pack_takes(finished_run, faces, tmp_path):
+    rows = samples(finished_run / "audit")
+    assert len(rows) == 70  # The validation split too.
+    packed = facenoise.pack(faces, tmp_path / "cleaned", audit=finished_run / "audit")
+    assert packed["images"] == sum(row["verdict"] != "open" for row in rows)
+
+
+@settings(max_examples=5)
+@given(st.integers(0, 1000))
+def test_synthetic_noise_is_found_whatever_the_labels_are_called(seed):
+    vectors, labels, true = (tensor.numpy() for tensor in noisy_vectors(spread=0.7, seed=seed))
+    audit = audit_embeddings(7 * vectors, np.strings.add("n", labels.astype(str)))
+    assert np.mean(audit.verdict == np.where(true < 0, "open", np.where(true == labels, "clean", "closed"))) > 0.98
+    assert np.mean((audit.suggested_label == np.strings.add("n", true.astype(str)))[true >= 0]) > 0.98
+    assert audit.reliable
+
+
+@pytest.mark.parametrize("vectors", [np.ones((60, 8)), np.random.default_rng(0).normal(size=(60, 8))])
+@pytest.mark.parametrize("each", [1, 2, 10])
+def test_embeddings_that_say_nothing_are_called_unreliable(vectors, each):
+    audit = audit_embeddings(vectors, np.arange(60) // each)
+    assert audit.probabilities.sum(1) == pytest.approx(np.ones(60), abs=1e-4)
+    assert not audit.reliable
+    assert np.isnan(audit.noise_rate).all() == (each < 3)
+
+
+@pytest.mark.parametrize(
+    ("vectors", "labels", "message"),
+    [
+        (np.ones((4, 8)), [0, 1, 1], r"\(N, d\) numbers"),
+        (np.ones((4, 8)), [1, 1, 1, 1], "at least 2 identities"),
+        (np.full((4, 8), np.nan), [0, 0, 1, 1], "not finite"),
+    ],
+)
+def test_bad_arrays_get_a_clear_error(vectors, labels, message):
+    with pytest.raises(UserError, match=message):
+        audit_embeddings(vectors, labels)
+
+
+def test_search_is_the_same_without_faiss(monkeypatch):
+    vectors = noisy_vectors(classes=20)[0]
+    with_faiss = search.searcher(vectors[:100], 4)(vectors)
+    monkeypatch.setattr(search, "_faiss", lambda: None)
+    torch.testing.assert_close(search.searcher(vectors[:100], 4)(vectors), with_faiss)
+
+
+@pytest.mark.parametrize(
+    ("noise", "least", "most_flagged"),
+    [
+        ("uniform", {"F1": 0.98, "three-way": 0.97, "suggestion": 0.99}, 0.41),
+        ("web", {"F1": 0.97, "split recall": 0.85, "split precision": 0.85}, 0.41),
+        ("none", {}, 0.005),
+    ],
+)
+def test_accuracy_on_real_embeddings(shared, noise, least, most_flagged):
+    benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/audit_accuracy.py"))
+    figures = benchmark["measure"](*next(benchmark["lfw_cases"](shared / "embeddings/lfw.npz", noise, [0])))
+    assert figures["flagged"] < most_flagged
+    assert [name for name, floor in least.items() if figures[name] < floor] == []

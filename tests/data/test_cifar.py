@@ -1,0 +1,77 @@
+import os
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from helpers import picture, write, write_cifar
+from scipy.io import savemat
+from torchvision.datasets import CIFAR10
+
+from facenoise import UserError, load_recipe
+from facenoise.data.augment import Augment
+from facenoise.data.cifar import human_labels, open_cifar, open_outside
+from facenoise.engine.materials import gather
+
+
+def test_the_official_layout_reads_as_torchvision_reads_it(cifar, monkeypatch):
+    monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
+    for test in (False, True):
+        ours, theirs = open_cifar("cifar10", cifar, test=test), CIFAR10(cifar, train=not test)
+        assert np.array_equal(ours.images.array(), theirs.data)
+        assert (ours.labels.tolist(), ours.classes.tolist()) == (theirs.targets, theirs.classes)
+    assert len(open_cifar("cifar100", cifar / "cifar-10-batches-py").classes) == 100
+
+
+def test_torchvision_downloads_what_is_absent(tmp_path, monkeypatch):
+    monkeypatch.setattr("torchvision.datasets.CIFAR10", lambda root, download: write_cifar(root))
+    assert len(open_cifar("cifar10", tmp_path)) == 200
+
+
+def test_a_batch_file_cannot_run_code(tmp_path):
+    class Hostile:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    write(write_cifar(tmp_path) / "cifar-10-batches-py/data_batch_2", pickle.dumps(Hostile()))
+    with pytest.raises(UserError, match=r"data_batch_2 .* could run code"):
+        open_cifar("cifar10", tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_outside_images_come_from_svhn_imagenet32_or_a_folder(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(3, 32, 32, 3), dtype=np.uint8)
+    savemat(tmp_path / "train_32x32.mat", {"X": pixels.transpose(1, 2, 3, 0), "y": np.array([[1], [10], [2]])})
+    batch = {"data": pixels.transpose(0, 3, 1, 2).reshape(3, -1), "labels": [1, 1000, 5]}
+    write(tmp_path / "Imagenet32_train/train_data_batch_1", pickle.dumps(batch))
+    for name in ("svhn", "imagenet32"):
+        assert np.array_equal(open_outside(name, tmp_path).images.array(), pixels)
+    write(tmp_path / "mine/a/red.png", picture(size=50, suffix=".png"))
+    assert (open_outside(str(tmp_path / "mine"), tmp_path).images.array() == [255, 0, 0]).all()
+
+
+def test_human_labels_replace_injected_noise(cifar, tmp_path):
+    data = open_cifar("cifar10", cifar)
+    worse = np.where(np.arange(200) < 50, (data.labels + 1) % 10, data.labels)
+    torch.save({"worse_label": worse, "clean_label": data.labels}, tmp_path / "human.pt")
+    settings = [f"data.path={cifar}", f"data.human_labels={tmp_path / 'human.pt'}", "data.validation=0"]
+    materials = gather(load_recipe("cifar10_ce", settings))
+    assert (materials.train.labels.tolist(), materials.truth.rates()["noise_rate"]) == (worse.tolist(), 0.25)
+    with pytest.raises(UserError, match="one of: worse_label, clean_label"):
+        human_labels(tmp_path / "human.pt", "worst", data)
+
+
+def test_a_random_crop_is_a_window_of_the_padded_image():
+    images = torch.rand(64, 3, 32, 32)
+    crops, shifts = Augment(flip=False, crop=4).apply(images, np.arange(64), 0), set()
+    for image, crop in zip(torch.nn.functional.pad(images, (4, 4, 4, 4), value=-1), crops, strict=True):
+        (shift,) = ((y, x) for y, x in np.ndindex(9, 9) if torch.equal(image[:, y : y + 32, x : x + 32], crop))
+        shifts.add(shift)
+    assert len(shifts) > 30
+
+
+@pytest.mark.parametrize("backbone", ["preact18", "preact18_stem"])
+def test_preact_resnet_18_has_its_known_size(backbone):
+    net = load_recipe("cifar10_ce", [f"model.backbone={backbone}"]).model.build()
+    assert net(torch.zeros(2, 3, 32, 32)).shape == (2, 512)
+    assert sum(p.numel() for p in net.parameters()) + 5130 == pytest.approx(11_172_170, abs=1000)

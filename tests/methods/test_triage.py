@@ -1,0 +1,50 @@
+import torch
+import torch.nn.functional as F
+from helpers import noisy_vectors
+from torch.testing import assert_close
+from toy import batch_of, build, random_case
+from vector_runs import trainer
+
+from facenoise.data.noise import CLEAN, CLOSED, OPEN
+from facenoise.methods import Triage
+from facenoise.recipe import Head, Recipe
+
+
+def test_the_loss_is_its_formula():
+    z, y = random_case(0)
+    method, unit, terms = build(Triage(), y.clone(), 6, Head(kind="cosface", scale=8, margin=0.3)), F.normalize(z), []
+    method.kinds[:, CLEAN] = torch.linspace(0, 1, 24)
+    y[:2] = (y[:2] + 1) % 6  # These were relabelled.
+    for i in range(24):
+        logits = 8 * torch.cat([unit[i] - 0.3 * F.one_hot(y[i], 6), unit[y != y[i]] @ unit[i]])
+        terms.append(F.cross_entropy(logits, y[i]))
+    weights = torch.cat([torch.ones(2), torch.linspace(0, 1, 24)[2:] ** 2])
+    assert_close(method.loss(batch_of(z, y))["loss"], weights @ torch.stack(terms) / weights.sum())
+
+
+def judged(tmp_path, scans, **noise):
+    vectors, labels, true = noisy_vectors(spread=0.7, **noise)
+    run = trainer(Recipe(method=Triage()), tmp_path, (vectors, labels), torch.nn.Identity, 64)
+    for _ in range(scans):
+        run.method.judge(run)
+    return run.method, labels, true
+
+
+def test_it_relabels_the_closed_set_and_sets_the_open_set_aside(tmp_path):
+    method, labels, true = judged(tmp_path, scans=3)
+    kinds = torch.where(true < 0, OPEN, torch.where(true == labels, CLEAN, CLOSED))
+    assert (method.kinds.argmax(1) == kinds).float().mean() > 0.97
+    assert (method.targets == true)[true >= 0].float().mean() > 0.98
+    assert (method.targets == labels)[true < 0].float().mean() > 0.9
+    assert method.noise_estimate().settled
+
+
+def test_one_scan_moves_no_label(tmp_path):
+    method, labels, _ = judged(tmp_path, scans=1)
+    assert torch.equal(method.targets, labels)
+
+
+def test_clean_labels_are_left_alone(tmp_path):
+    method, labels, _ = judged(tmp_path, scans=3, closed=0, outside=0)
+    assert torch.equal(method.targets, labels)
+    assert method.kinds[:, CLEAN].min() > 0.99
