@@ -1,4 +1,5 @@
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ def audited(tmp_path_factory):
     root, rng = tmp_path_factory.mktemp("audited"), np.random.default_rng(0)
     centres = dict(zip([*NAMES, "lone", "visitor"], rng.normal(size=(32, 128)), strict=True))
     shown = {f"{name}/{i}.jpg": centres[name] for name in NAMES for i in range(8)}
-    for name, following in zip(NAMES[:5], NAMES[1:], strict=False):
+    for name, following in pairwise(NAMES[:6]):
         shown |= {f"{name}/0.jpg": centres[following], f"{name}/1.jpg": rng.normal(size=128)}
     shown |= {f"p00/{i}.jpg": centres["visitor"] for i in (2, 3)} | {"lone/0.jpg": centres["lone"]}
     shown |= {f"alias/{i}.jpg": centres["p01"] for i in range(5)}

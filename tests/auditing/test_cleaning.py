@@ -19,7 +19,7 @@ def save(path, rows, encoding="utf-8", **dialect):
         csv.writer(file, **dialect).writerows(rows)
 
 
-def edit(path, key, **cells):
+def edit(path, key, /, **cells):
     header, *rows = table(path)
     (row,) = (row for row in rows if row[header.index("path" if "path" in header else "label")] == key)
     for column, value in cells.items():
