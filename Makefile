@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # `make setup EXTRA=gpu` installs the GPU builds of the optional packages.
 EXTRA ?= cpu
+# `make setup TORCH=torch==2.13.0` chooses PyTorch's release.
+TORCH ?= torch
 BIN := $(VENV)/bin
 
 .PHONY: setup demo test lint
@@ -10,7 +12,7 @@ setup: $(VENV)/installed
 
 $(VENV)/installed: setup.cfg
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[$(EXTRA),dev]"
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[$(EXTRA),dev]"
 	# The tests check our files against InsightFace. Its dependencies would replace OpenCV's headless build.
 	$(BIN)/pip install --quiet --no-deps "insightface>=2.1,<3"
 	touch $@
