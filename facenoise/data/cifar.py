@@ -59,15 +59,16 @@ def _read_batches(paths: list[Path]) -> tuple[ArrayImages, np.ndarray]:
 
 
 def _download(name: str, root: Path) -> None:
-    from torchvision import datasets  # Slow to import.
-
-    log.info("Downloading %s to %s.", name, root)
     try:
+        from torchvision import datasets
+
+        log.info("Downloading %s to %s.", name, root)
         {"cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100, "svhn": datasets.SVHN}[name](root, download=True)
-    except (OSError, RuntimeError) as error:
+    except (ImportError, OSError, RuntimeError) as error:
         raise UserError(
             f"{name} is not in {root}, and downloading it failed ({error}). "
-            f"Put {_FOLDERS.get(name, _SVHN)} there, or give --data the folder that holds it."
+            f"Put {_FOLDERS.get(name, _SVHN)} there, give --data the folder that holds it, "
+            "or install the [cifar] extra, which downloads it."
         ) from None
 
 

@@ -1,12 +1,13 @@
 import os
 import pickle
+import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from helpers import picture, write, write_cifar
 from scipy.io import savemat
-from torchvision.datasets import CIFAR10
 
 from facenoise import UserError, load_recipe
 from facenoise.data.augment import Augment
@@ -15,17 +16,28 @@ from facenoise.engine.materials import gather
 
 
 def test_the_official_layout_reads_as_torchvision_reads_it(cifar, monkeypatch):
+    datasets = pytest.importorskip("torchvision.datasets")
     monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
     for test in (False, True):
-        ours, theirs = open_cifar("cifar10", cifar, test=test), CIFAR10(cifar, train=not test)
+        ours, theirs = open_cifar("cifar10", cifar, test=test), datasets.CIFAR10(cifar, train=not test)
         assert np.array_equal(ours.images.array(), theirs.data)
         assert (ours.labels.tolist(), ours.classes.tolist()) == (theirs.targets, theirs.classes)
+
+
+def test_cifar_100_opens_from_beside_cifar_10(cifar):
     assert len(open_cifar("cifar100", cifar / "cifar-10-batches-py").classes) == 100
 
 
 def test_torchvision_downloads_what_is_absent(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchvision.datasets.CIFAR10", lambda root, download: write_cifar(root))
+    datasets = SimpleNamespace(CIFAR10=lambda root, download: write_cifar(root), CIFAR100=None, SVHN=None)
+    monkeypatch.setitem(sys.modules, "torchvision", SimpleNamespace(datasets=datasets))
     assert len(open_cifar("cifar10", tmp_path)) == 200
+
+
+def test_without_torchvision_the_message_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    with pytest.raises(UserError, match=r"\[cifar\] extra"):
+        open_cifar("cifar10", tmp_path)
 
 
 def test_a_batch_file_cannot_run_code(tmp_path):
