@@ -1,4 +1,4 @@
-"""Extended T (Xia et al. 2020) for a margin head with many classes. docs/methods.md names each departure."""
+"""Extended T (Xia et al. 2020) for a margin head with many classes. docs/extended-t.md names each departure."""
 
 import math
 from dataclasses import dataclass

@@ -2,7 +2,7 @@
 
 A class centre is partly made of the sample being judged, so a wrong label would confirm itself. Each sample
 is therefore judged against the rest of its class. A wrong label then scores like a random class, and that
-distribution, the null, can be sampled. docs/methods.md gives the steps.
+distribution, the null, can be sampled. docs/extended-t.md gives the steps.
 
 A rank holds the embeddings and centroids of its own classes. Per-sample results are the same on all ranks.
 """
