@@ -112,7 +112,9 @@ class Judge:
         lesser, greater = find_twins(self.space, self.labels, weights, self.classes)
         if not len(lesser):
             return weights
-        clean, closed, outside = self._judge(weights).kinds.probabilities.unbind(1)
+        if not (kinds := self._judge(weights).kinds).reliable:
+            return weights
+        clean, closed, outside = kinds.probabilities.unbind(1)
         totals, sizes = self._total(weights), self._total(self.readable)
         merged = is_second_name(
             totals[lesser], totals[greater], sizes[lesser], float(clean.mean()), float(closed.mean())

@@ -16,8 +16,6 @@ from facenoise.data.noise import CLOSED, KINDS, noise_rates
 from facenoise.errors import require
 from facenoise.progress import log
 
-_RELIABLE_FROM = 2.0  # Deviations between the scores of right labels and of random ones.
-
 
 @dataclass(frozen=True)
 class Audit:
@@ -105,7 +103,7 @@ def judge_labels(embeddings: np.ndarray, given: np.ndarray, classes: np.ndarray)
         same_as=found.person.where(found.person != torch.arange(len(classes)), -1).numpy(),
         duplicate_of=copies.numpy(),
         probabilities=found.kinds.probabilities.numpy(),
-        reliable=found.kinds.separation >= _RELIABLE_FROM,
+        reliable=found.kinds.reliable,
         given=labels.numpy(),
         rival=found.rival.numpy(),
         own=found.own.numpy(),

@@ -30,7 +30,11 @@ class Kinds:
     probabilities: Tensor  # (N, 3) clean, closed-set, open-set
     rival_is_true: Tensor  # (N,) the probability that the face is the rival's
     rival_matches: Tensor  # (N,) the same from the rival score alone, whatever the own score
-    separation: float  # How many of their deviations g lies above n. Under 2 or so, verdicts are guesses.
+    separation: float  # How many of their deviations g lies above n.
+
+    @property
+    def reliable(self) -> bool:
+        return self.separation >= 2
 
 
 def _moments(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
