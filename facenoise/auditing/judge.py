@@ -115,10 +115,9 @@ class Judge:
         if not (kinds := self._judge(weights).kinds).reliable:
             return weights
         clean, closed, outside = kinds.probabilities.unbind(1)
-        totals, sizes = self._total(weights), self._total(self.readable)
-        merged = is_second_name(
-            totals[lesser], totals[greater], sizes[lesser], float(clean.mean()), float(closed.mean())
-        )
+        totals, flip_odds = self._total(weights), float(closed.sum() / clean.sum().clamp(min=1))
+        elsewhere = (totals + greater.bincount(totals[lesser], self.classes))[greater] - totals[lesser]
+        merged = is_second_name(totals[lesser], elsewhere, self._total(outside * self.readable)[lesser], flip_odds)
         flooded = torch.isin(self.labels, lesser[~merged])
         weights = self.groups.largest(self.labels, outside * flooded * self.readable, STRICT).where(flooded, weights)
         self.person[lesser[merged]] = greater[merged]

@@ -1,7 +1,9 @@
 """Classes that show the same person."""
 
+import numpy as np
 import torch
-from scipy.stats import binom
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from facenoise.auditing.search import searcher
@@ -27,16 +29,19 @@ def find_twins(space: Space, labels: Tensor, weights: Tensor, classes: int) -> t
     usual = (
         ratios.where(others != torch.arange(classes)[:, None], -1).amax(1)[enough].median().nan_to_num(0).clamp(0, 0.6)
     )
-    rank = totals.argsort(stable=True).argsort()
-    ratios, column = ratios.where(rank[others] > rank[:, None], -1).max(1)
-    lesser = (ratios > usual + _LEVEL * (1 - usual)).nonzero()[:, 0]
-    return lesser, others[lesser, column[lesser]]
+    linked = (ratios > usual + _LEVEL * (1 - usual)).nonzero()
+    links = coo_array((np.ones(len(linked)), (linked[:, 0], others[*linked.T])), shape=(classes, classes))
+    # A much-photographed person floods several classes. Each is weighed against that person's own, not the others.
+    face = torch.from_numpy(connected_components(links, directed=False)[1]).long()
+    order = totals.argsort(stable=True)
+    greatest = order[torch.zeros_like(face).scatter_reduce(0, face, order.argsort(), "amax")][face]
+    lesser = (greatest != torch.arange(classes)).nonzero()[:, 0]
+    return lesser, greatest[lesser]
 
 
-def is_second_name(here: Tensor, there: Tensor, size: Tensor, clean_rate: float, closed_rate: float) -> Tensor:
-    """Whether a class of `size` images, with `here` of a person who has `there` elsewhere, is that person's too.
+def is_second_name(here: Tensor, elsewhere: Tensor, unclaimed: Tensor, flip_odds: float) -> Tensor:
+    """Whether a class with `here` images of a person, who has `elsewhere` in others, is that person's too.
 
-    It is if flips cannot explain so many, and they fill the class about as a class's own person does.
+    It is if flips cannot explain so many. Faces in it that no class claims count against: they may be its own person.
     """
-    by_chance = torch.from_numpy(binom.sf(here.round() - 1, (here + there).round(), closed_rate / 2))
-    return (by_chance < 0.1) & (here >= min(2 * closed_rate, 0.4) * (here + there)) & (here >= 0.6 * clean_rate * size)
+    return here / elsewhere * here / (here + unclaimed) > min(2 * flip_odds, 0.35)
