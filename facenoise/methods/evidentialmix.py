@@ -28,12 +28,13 @@ class EvidentialMix(MixMatch):
     split: Literal["relu", "exp", "cosines"] = "relu"
     scaling: Literal["range", "by_class"] = "range"  # "range" is the authors'. It needs a well-trained NetS.
     steady: bool = True  # NetS's rate never falls, as in the authors' code.
+    evidence_rate: float = 1.0  # NetS's rate as a share of NetD's. At a high one its losses are too noisy to split.
     clean_under: float = 0.3  # Of a component's mean, on the scaled evidential loss.
     closed_over: float = 0.7
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check(shares="clean_under closed_over", counts="evidence_warmup")
+        self._check(shares="clean_under closed_over evidence_rate", counts="evidence_warmup")
 
     def build(self, setup: Setup) -> Method:
         return EvidentialMixMethod(setup, self)
@@ -63,6 +64,7 @@ class EvidentialMixMethod(Method):
         options, schedule = self.options, self.setup.schedule
         step = MixMatchStep(self.setup, options, self.net, self.kinds[:, CLEAN])
         steady = replace(schedule, decay="step", milestones=(), ramp=0) if options.steady else schedule
+        steady = replace(steady, lr=options.evidence_rate * schedule.lr)
         net_d = partial(Round, optim=schedule.optim(self.net))
         net_s = partial(Round, optim=steady.optim(self.judge, name="judge"), loss=self.judge_loss)
         warm_up = [
