@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from facenoise.models.layers import PReLU, conv_norm
+from facenoise.models.layers import Layers, conv_norm
 
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3)}
 
@@ -10,10 +10,10 @@ BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.branch = nn.Sequential(
+        self.branch = Layers(
             nn.BatchNorm2d(inputs),
             *conv_norm(inputs, outputs, 3),
-            PReLU(outputs),
+            nn.PReLU(outputs),
             *conv_norm(outputs, outputs, 3, stride=stride),
         )
         self.shortcut = nn.Sequential(*(conv_norm(inputs, outputs, 1, stride=stride) if stride > 1 else []))
@@ -24,14 +24,14 @@ class Block(nn.Module):
 
 def iresnet(embedding_size: int, dropout: float, *, depth: int) -> nn.Module:
     width = 64
-    layers = [*conv_norm(3, width, 3), PReLU(width)]
+    layers = [*conv_norm(3, width, 3), nn.PReLU(width)]
     for outputs, blocks in zip((64, 128, 256, 512), BLOCKS[depth], strict=True):
         for block in range(blocks):
             layers.append(Block(width, outputs, 1 if block else 2))
             width = outputs
     last_norm = nn.BatchNorm1d(embedding_size)
     last_norm.weight.requires_grad_(False)
-    net = nn.Sequential(
+    net = Layers(
         *layers,
         nn.BatchNorm2d(width),
         nn.Flatten(),

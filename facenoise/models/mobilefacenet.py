@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from facenoise.models.layers import PReLU, conv_norm
+from facenoise.models.layers import Layers, conv_norm
 
 # Hidden width, output width, blocks, and the first block's stride.
 _STAGES = ((128, 64, 5, 2), (256, 128, 1, 2), (256, 128, 6, 1), (512, 128, 1, 2), (256, 128, 2, 1))
@@ -12,11 +12,11 @@ class Bottleneck(nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.residual = stride == 1
-        self.layers = nn.Sequential(
+        self.layers = Layers(
             *conv_norm(inputs, hidden, 1),
-            PReLU(hidden),
+            nn.PReLU(hidden),
             *conv_norm(hidden, hidden, 3, stride=stride, groups=hidden),
-            PReLU(hidden),
+            nn.PReLU(hidden),
             *conv_norm(hidden, outputs, 1),
         )
 
@@ -27,16 +27,16 @@ class Bottleneck(nn.Module):
 def mobilefacenet(embedding_size: int, dropout: float, *, trunk: int = 1) -> nn.Module:
     """`trunk` = 2 is `mbf`: twice the width between blocks, and the same width inside them."""
     width = 64 * trunk
-    layers = [*conv_norm(3, width, 3, stride=2), PReLU(width)]
-    layers += [*conv_norm(width, width, 3, groups=64), PReLU(width)]
+    layers = [*conv_norm(3, width, 3, stride=2), nn.PReLU(width)]
+    layers += [*conv_norm(width, width, 3, groups=64), nn.PReLU(width)]
     for hidden, outputs, blocks, stride in _STAGES:
         for block in range(blocks):
             layers.append(Bottleneck(width, hidden, outputs * trunk, 1 if block else stride))
             width = outputs * trunk
-    net = nn.Sequential(
+    net = Layers(
         *layers,
         *conv_norm(width, 512, 1),
-        PReLU(512),
+        nn.PReLU(512),
         *conv_norm(512, 512, 7, groups=512, pad=False),
         nn.Flatten(),
         nn.Dropout(dropout),
