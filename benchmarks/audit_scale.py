@@ -21,7 +21,7 @@ def write_set(folder: Path, images: int, classes: int) -> np.ndarray:
     write_records(folder / "records", ((picture, f"{label:07d}", "") for label in given))
     draw, centres = rng.random(images), rng.standard_normal((classes, 128), np.float32)
     rows = centres[np.where(draw < 0.2, (given + rng.integers(1, classes, images)) % classes, given)]
-    rows[draw > 0.8] = rng.standard_normal((np.sum(draw > 0.8), 128), np.float32)
+    rows[draw > 0.8] = rng.standard_normal((np.count_nonzero(draw > 0.8), 128), np.float32)
     rows += rng.standard_normal(rows.shape, np.float32)
     names = open_records(folder / "records/train.rec").images.names(np.arange(images))
     np.savez(folder / "embeddings.npz", paths=np.array(names.tolist()), embeddings=rows)

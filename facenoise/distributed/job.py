@@ -33,7 +33,7 @@ def job(device: torch.device) -> Iterator[None]:
         torch.cuda.set_device(local)
     store, rank, world_size = next(dist.rendezvous("env://", timeout=_JOIN_TIMEOUT))
     store = dist.PrefixStore(_agree_on_name(store, rank, world_size), store)
-    watchdog, level = Watchdog(store.clone(), rank, world_size), log.level
+    watchdog, level = Watchdog(store.clone(), rank, world_size), log.level  # type: ignore[attr-defined, unused-ignore]
     try:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT)

@@ -41,7 +41,7 @@ def build_method(
         backbone = recipe.model.build()
         if initialise and recipe.model.init:
             initialise_backbone(backbone, Path(recipe.model.init))
-        backbone.to(memory_format=torch.channels_last)
+        backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
         return Net(backbone, ShardedHead(head or recipe.head, classes, recipe.model.embedding_size), bf16=bf16).to(
             device
         )

@@ -66,7 +66,8 @@ def save_checkpoint(folder: Path, content: dict[str, Any], keep: int) -> None:
         if is_main():
             _write(scratch / STATE, state)
     except OSError:
-        remove(scratch)  # The disk may be full.
+        # The disk may be full. The folder stays while other ranks write in it, or their error would hide this one.
+        remove(scratch if world_size() == 1 else scratch / _shard_name(rank()))
         raise
     barrier()
     if is_main():

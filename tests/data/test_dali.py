@@ -8,16 +8,17 @@ from helpers import picture, read_all, write_rec
 from PIL import Image
 
 from facenoise import UserError
-from facenoise.commands import train as train_command
 from facenoise.data.dali import DaliLoader, has_dali
 from facenoise.data.images import MemoryImages, decode
 from facenoise.data.loader import ImageLoader
 from facenoise.data.records import write_records
 from facenoise.data.sources import open_dataset
 from facenoise.data.synthetic import synthetic_faces
+from facenoise.engine import experiment
 from facenoise.engine.backbone_files import load_backbone
 from facenoise.engine.feed import Feed
-from facenoise.recipe import Augment, Runtime
+from facenoise.methods import ArcFace
+from facenoise.recipe import Augment, Recipe, Runtime
 
 pytestmark = pytest.mark.skipif(not has_dali(), reason="needs nvidia-dali-cuda130")
 CPU = torch.device("cpu")
@@ -107,8 +108,8 @@ def test_training_with_dali_gives_the_same_weights(train, tmp_path, caplog):
 
 
 def test_dali_is_the_default_with_a_gpu(monkeypatch):
-    assert train_command._pick_loader(Runtime(), torch.device("cuda")) is DaliLoader
-    monkeypatch.setattr(train_command, "has_dali", lambda: False)
-    assert train_command._pick_loader(Runtime(), torch.device("cuda")) is ImageLoader
+    assert experiment.pick_loader(Recipe(method=ArcFace()), torch.device("cuda")) is DaliLoader
+    monkeypatch.setattr(experiment, "has_dali", lambda: False)
+    assert experiment.pick_loader(Recipe(method=ArcFace()), torch.device("cuda")) is ImageLoader
     with pytest.raises(UserError, match="needs DALI"):
-        train_command._pick_loader(Runtime(loader="dali"), CPU)
+        experiment.pick_loader(Recipe(method=ArcFace(), runtime=Runtime(loader="dali")), CPU)

@@ -18,7 +18,7 @@ def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("contract")
     assert_succeeded(ranks(2, vector_runs.__file__, root / "2"))
     for case in CASES:
-        midway = next(c for c in checkpoints(root / "2", case) if position(c) == (2, 2))
+        midway = next(c for c in checkpoints(root / "2", case) if position(c) >= (2, 2) and position(c)[1])
         for resumed in ("2 then 1", "2 then 3"):
             shutil.copytree(midway, root / resumed / case / "checkpoints" / midway.name)
     assert_succeeded(ranks(3, vector_runs.__file__, root / "3", root / "2 then 3"))
@@ -64,7 +64,7 @@ def test_losses_and_gradients_match_one_process_at_every_step(runs, case, count)
 def test_resuming_on_another_number_of_processes(runs, case, resumed):
     saved, saved_again, *_, last = checkpoints(runs / resumed, case)
     assert (read_state(saved)["shards"], read_state(saved_again)["shards"]) == (2, int(resumed[-1]))
-    assert position(saved_again) == (2, 2)
+    assert position(saved_again) == position(saved)
     torch.testing.assert_close(numbers(saved_again), numbers(saved), rtol=0, atol=0)
     # Only the same remaining samples, in the same order, lead to the same end.
     torch.testing.assert_close(numbers(last), numbers(checkpoints(runs / "2", case)[-1]), rtol=2e-3, atol=2e-3)
