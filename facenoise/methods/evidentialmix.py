@@ -27,14 +27,14 @@ class EvidentialMix(MixMatch):
     evidence_warmup: int = 3  # NetS's passes in each epoch of the warm-up.
     split: Literal["relu", "exp", "cosines"] = "relu"
     scaling: Literal["range", "by_class"] = "range"  # "range" is the authors'. It needs a well-trained NetS.
-    steady: bool = True  # NetS's rate never falls, as in the authors' code.
-    evidence_rate: float = 1.0  # NetS's rate as a share of NetD's. At a high one its losses are too noisy to split.
+    # Where NetS's rate falls tenfold. In the authors' code it never does. None follows NetD's schedule.
+    evidence_milestones: tuple[float, ...] | None = ()
     clean_under: float = 0.3  # Of a component's mean, on the scaled evidential loss.
     closed_over: float = 0.7
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check(shares="clean_under closed_over evidence_rate", counts="evidence_warmup")
+        self._check(shares="clean_under closed_over", counts="evidence_warmup")
 
     def build(self, setup: Setup) -> Method:
         return EvidentialMixMethod(setup, self)
@@ -63,10 +63,10 @@ class EvidentialMixMethod(Method):
     def plan(self) -> list[Round]:
         options, schedule = self.options, self.setup.schedule
         step = MixMatchStep(self.setup, options, self.net, self.kinds[:, CLEAN])
-        steady = replace(schedule, decay="step", milestones=(), ramp=0) if options.steady else schedule
-        steady = replace(steady, lr=options.evidence_rate * schedule.lr)
+        falls = options.evidence_milestones
+        own = schedule if falls is None else replace(schedule, decay="step", milestones=falls, ramp=0)
         net_d = partial(Round, optim=schedule.optim(self.net))
-        net_s = partial(Round, optim=steady.optim(self.judge, name="judge"), loss=self.judge_loss)
+        net_s = partial(Round, optim=own.optim(self.judge, name="judge"), loss=self.judge_loss)
         warm_up = [
             *[partial(net_s, stage="warm-up")] * options.evidence_warmup,
             partial(net_d, stage="warm-up", loss=partial(plain_loss, self.net)),

@@ -11,7 +11,7 @@ from facenoise.errors import require
 from facenoise.plugin import Batch, Logits, Method, MethodOptions, Round, Run, Setup, Stream, plain_loss, weighted_mean
 
 _REMEMBERED = 10  # Confidence is p_y over so many epochs.
-_FLOOR = 1e-5
+_FLOOR = 1e-3  # Of 1 − p. Below it, float32 leaves the gradient few right digits.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,14 +49,26 @@ def numbers(checkpoint):
     }
 
 
+def assert_alike(ours, expected, error):
+    """Relative to a tensor's largest entry, since its small ones are differences of such large terms."""
+    if isinstance(expected, dict):
+        assert ours.keys() == expected.keys()
+        for key in expected:
+            assert_alike(ours[key], expected[key], error)
+        return
+    is_float = torch.is_tensor(expected) and expected.is_floating_point() and expected.numel()
+    size = max(float(expected.abs().max()), 1) if is_float else 1
+    torch.testing.assert_close(ours, expected, rtol=error, atol=error * size)
+
+
 @pytest.mark.parametrize("count", ["2", "3"])
 @pytest.mark.parametrize("case", CASES)
 def test_losses_and_gradients_match_one_process_at_every_step(runs, case, count):
     one, many = checkpoints(runs / "1", case), checkpoints(runs / count, case)
     assert read_state(many[0])["shards"] == int(count)
-    torch.testing.assert_close(numbers(many[0]), numbers(one[0]), rtol=1e-5, atol=1e-5)
+    assert_alike(numbers(many[0]), numbers(one[0]), 1e-5)
     for ours, expected in zip(many, one, strict=True):
-        torch.testing.assert_close(numbers(ours), numbers(expected), rtol=2e-3, atol=2e-3)
+        assert_alike(numbers(ours), numbers(expected), 2e-3)
 
 
 @pytest.mark.parametrize("resumed", ["2 then 1", "2 then 3"])
@@ -67,7 +79,7 @@ def test_resuming_on_another_number_of_processes(runs, case, resumed):
     assert position(saved_again) == position(saved)
     torch.testing.assert_close(numbers(saved_again), numbers(saved), rtol=0, atol=0)
     # Only the same remaining samples, in the same order, lead to the same end.
-    torch.testing.assert_close(numbers(last), numbers(checkpoints(runs / "2", case)[-1]), rtol=2e-3, atol=2e-3)
+    assert_alike(numbers(last), numbers(checkpoints(runs / "2", case)[-1]), 2e-3)
 
 
 def test_a_rank_holds_and_loads_only_its_share(runs):
