@@ -23,7 +23,6 @@ METHODS = {
     "extended_t3": m.DenseExtendedT(warmup=0.33, clusters=3),
     "evidentialmix": m.EvidentialMix(),
     "gce": m.GCE(),
-    "apl": m.APL(),
     "dmi": m.DMI(tune=0.1),
     "nlnl": m.NLNL(search=0.33, search_lr=0.1, negatives=None, warmup=0.17, threshold=0.2),
     "co_teaching": m.CoTeaching(ramp=0.8),
@@ -41,6 +40,7 @@ METHODS = {
 def main() -> None:
     base = load_recipe("cifar10_ce", SHORT)
     recipes = {name: replace(base, method=method) for name, method in METHODS.items()} | {
+        "apl": load_recipe("cifar10_apl", [*SHORT, "schedule.lr=0.02"]),  # Its gradient is several times CE's.
         "sub_center": load_recipe("cifar10_sub_center", [*SHORT, "method.search=0.5"]),
         "oracle": load_recipe("cifar10_ce", [*SHORT, "data.clean_only=true"]),
         "no_noise": load_recipe("cifar10_ce", [*SHORT, "data.noise_rate=0"]),

@@ -22,7 +22,8 @@ def recipe_for(name: str) -> Recipe:
     if name == "s2e":  # A twentieth of 351 people would be too few to search on.
         base = load_recipe("noisy_lfw_arcface", ["data.validation=0.1"])
         return replace(base, method=S2E(groups=2, trials=2, length=0.15))
-    return replace(load_recipe("noisy_lfw_arcface"), method=load_recipe(f"ms1mv0_{name}").method)
+    settings = ["method.threshold=0.01"] * (name == "nlnl")  # A small network is half sure of only 1% of the labels.
+    return replace(load_recipe("noisy_lfw_arcface"), method=load_recipe(f"ms1mv0_{name}", settings).method)
 
 
 def main() -> None:

@@ -73,5 +73,5 @@ def test_the_docs_list_every_field():
 def test_the_documented_plug_in_trains(train, tmp_path):
     source = re.search(r"```python\n(.*?)```", (DOCS / "architecture.md").read_text(), re.DOTALL)[1]
     metrics = train("method.gamma=1", recipe=write(tmp_path / "focal.py", source))
-    assert metrics["recipe"]["method"] == {"class": "Focal", "gamma": 1.0}
+    assert metrics["recipe"]["method"] == {"class": "Focal", "gamma": 1.0, "warmup": 0.0}
     assert metrics["history"][-1]["figures"]["loss"] < metrics["history"][0]["figures"]["loss"]

@@ -40,15 +40,14 @@ def split_losses(
 
 
 def scale_by_class(losses: Tensor, labels: Tensor) -> Tensor:
-    """0 at the 10th percentile of the sample's class and 1 at the 90th, clipped.
+    """Each loss's rank within its class, from 0 to 1.
 
-    On one scale, a weak network's lowest losses all lie in its few easiest classes.
+    A weak network's losses differ more between classes than between kinds of noise, so any split of the losses
+    themselves starves its hard classes.
     """
-    order = losses.argsort(stable=True)
-    ordered, sizes = losses[order[labels[order].argsort(stable=True)]], labels.bincount()
-    starts = (sizes.cumsum(0) - sizes)[labels]
-    low, high = (ordered[starts + (share * (sizes[labels] - 1)).round().long()] for share in (0.1, 0.9))
-    return ((losses - low) / (high - low).clamp(min=1e-7)).clamp(0, 1)
+    order, sizes = losses.argsort(stable=True), labels.bincount()
+    ranks = order[labels[order].argsort(stable=True)].argsort() - (sizes.cumsum(0) - sizes)[labels]
+    return ranks / (sizes[labels] - 1).clamp(min=1)
 
 
 def low_posterior(losses: Tensor, rng: np.random.Generator) -> Tensor:

@@ -36,7 +36,8 @@ def test_mobilefacenet_does_221_million_multiply_adds():
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_every_backbone_embeds_a_crop(backbone):
     with torch.device("meta"):
-        assert Model(backbone=backbone, embedding_size=24).build()(torch.zeros(2, 3, 112, 112)).shape == (2, 24)
+        width = 512 if backbone.startswith("preact") else 24
+        assert Model(backbone=backbone, embedding_size=width).build()(torch.zeros(2, 3, 112, 112)).shape == (2, width)
 
 
 @given(st.sampled_from(["arcface", "cosface"]), st.floats(0, 0.8), st.integers(0, 99))
