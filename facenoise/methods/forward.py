@@ -85,10 +85,16 @@ class ForwardMethod(Method):
             self.matrices.set(rows, options.shrink)
             diagonal = rows[0].diagonal()
         else:  # An anchor's softmax saturates at s = 32, so count (predicted class, given label).
-            predicted = run.score(lambda batch: self.predict(batch.images)[:, None])[:, 0]
-            self.matrices.count(labels, none, predicted, (predicted != labels).float(), none.float())
+            predicted, sureness = run.score(self._likeliest).unbind(1)
+            # Counted whole, a weak network's guesses at a few popular classes would draw every face to those.
+            self.matrices.count(labels, none, predicted.long(), (predicted != labels) * sureness, none.float())
             diagonal = self.matrices.entries().diagonal.detach()
         run.log({"diagonal": float(diagonal.mean())})
+
+    def _likeliest(self, batch: Batch) -> Tensor:
+        logits = self.net(batch.images)
+        best = logits.topk(1)[1]
+        return torch.cat([best, logits.probability(best)], 1)
 
     def predict_label(self, images: Tensor) -> Tensor:
         if isinstance(self.matrices, DenseMatrices):
