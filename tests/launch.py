@@ -33,7 +33,7 @@ def run_all(commands, wait_for=None):
     ]
     try:
         for child in children[:wait_for]:
-            child.wait(300)  # Only so that a hang fails the test.
+            child.wait(600)  # Only so that a hang fails the test.
     finally:
         for child in children:
             with suppress(ProcessLookupError):

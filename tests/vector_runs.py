@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 from helpers import noisy_vectors
@@ -103,10 +104,11 @@ def trainer(recipe, folder, data=None, backbone=lambda: torch.nn.Linear(64, 16),
     return Trainer(recipe.method.build(setup), recipe, RunFolder(folder), *feeds)
 
 
+@mock.patch("os.fsync", lambda _: None)  # A checkpoint at every step would spend its time waiting for the disk.
 def run_all(root):
-    """Trains each case. One that has a checkpoint first saves what it loaded, then carries on."""
-    for case, recipe in CASES.items():
-        run = trainer(recipe, root / case)
+    """Trains each case that has a folder. One with a checkpoint first saves what it loaded, then carries on."""
+    for case in filter(lambda case: (root / case).exists(), CASES):
+        run = trainer(CASES[case], root / case)
         if run.state.step:
             run.save()
         run.run()

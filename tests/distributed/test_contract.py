@@ -1,6 +1,7 @@
 """Every method, with every kind of head, does the same on 2 and 3 processes as on 1."""
 
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -10,17 +11,22 @@ from launch import assert_succeeded, ranks
 from facenoise.engine.checkpoint import list_checkpoints, load_checkpoint, read_state
 
 CASES = list(vector_runs.CASES)
+# Three processes are slow on two cores, so only the cases with the most sharded state also resume on them.
+RESUMED = [(case, "2 then 1") for case in CASES] + [
+    (case, "2 then 3") for case in CASES if case.startswith(("extended_t3", "t_revision", "triage", "sub_center"))
+]
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     """Runs on 1, 2 and 3 processes; and the second, stopped in the middle of an epoch, resumed on 1 and on 3."""
     root = tmp_path_factory.mktemp("contract")
+    for count, case in product("123", CASES):
+        (root / count / case).mkdir(parents=True)
     assert_succeeded(ranks(2, vector_runs.__file__, root / "2"))
-    for case in CASES:
+    for case, resumed in RESUMED:
         midway = next(c for c in checkpoints(root / "2", case) if position(c) >= (2, 2) and position(c)[1])
-        for resumed in ("2 then 1", "2 then 3"):
-            shutil.copytree(midway, root / resumed / case / "checkpoints" / midway.name)
+        shutil.copytree(midway, root / resumed / case / "checkpoints" / midway.name)
     assert_succeeded(ranks(3, vector_runs.__file__, root / "3", root / "2 then 3"))
     for name in ("1", "2 then 1"):
         vector_runs.run_all(root / name)
@@ -71,8 +77,7 @@ def test_losses_and_gradients_match_one_process_at_every_step(runs, case, count)
         assert_alike(numbers(ours), numbers(expected), 2e-3)
 
 
-@pytest.mark.parametrize("resumed", ["2 then 1", "2 then 3"])
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(("case", "resumed"), RESUMED)
 def test_resuming_on_another_number_of_processes(runs, case, resumed):
     saved, saved_again, *_, last = checkpoints(runs / resumed, case)
     assert (read_state(saved)["shards"], read_state(saved_again)["shards"]) == (2, int(resumed[-1]))

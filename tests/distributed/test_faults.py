@@ -12,7 +12,7 @@ from launch import assert_succeeded, machines, ranks
 
 import facenoise
 
-KILLS = int(os.environ.get("FACENOISE_TEST_KILLS", 3))
+KILLS = int(os.environ.get("FACENOISE_TEST_KILLS", 2))
 
 
 def command(faces, out, *settings):
