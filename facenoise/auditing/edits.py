@@ -10,7 +10,7 @@ from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES, STAMP
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import TEXT
 from facenoise.data.noise import CLOSED, KINDS, OPEN
-from facenoise.data.text import TRUTHS, as_path, from_cell, line_error, printable, read_columns, whole_number
+from facenoise.data.text import TRUTHS, as_path, folded, from_cell, line_error, printable, read_columns, whole_number
 from facenoise.errors import require
 from facenoise.files import read_json
 
@@ -46,7 +46,7 @@ class _Names:
 
     @staticmethod
     def _key(name: str) -> int | str:
-        return name.strip().casefold() if (number := whole_number(name.strip())) is None else number
+        return folded(name) if (number := whole_number(name.strip())) is None else number
 
     def matches(self, cell: str) -> list[int]:
         exact = self._exact.get(from_cell(cell), self._exact.get(cell))
@@ -120,7 +120,7 @@ def _samples(path: Path, data: Dataset, names: _Names) -> tuple[np.ndarray, np.n
         ours, theirs = printable(data.images.name(i)), as_path(from_cell(image))
         if seen[i]:
             raise line_error(path, line, f"the id {i} has a row already")
-        if not f"/{theirs.strip()}".casefold().endswith(f"/{ours.strip()}".casefold()):
+        if not f"/{folded(theirs)}".endswith(f"/{folded(ours)}"):
             raise line_error(path, line, f"image {i} is {ours}, not {theirs}. Was one column sorted alone")
         if kind is None:
             raise line_error(path, line, f"the verdict is clean, closed or open, not '{verdict}'")

@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import islice
@@ -49,6 +50,11 @@ def names_image(line: str) -> bool:
 
 def as_path(field: str) -> str:
     return field.replace("\\", "/").removeprefix("./")
+
+
+def folded(text: str) -> str:
+    """For comparing names whatever their letter case, and however their accents and spaces are encoded."""
+    return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
 def is_number(field: str) -> bool:

@@ -11,7 +11,7 @@ from facenoise.data.noise import CLEAN, CLOSED, Truth
 from facenoise.data.records import RecordImages
 from facenoise.data.sources import open_crops
 from facenoise.data.synthetic import synthetic_faces
-from facenoise.data.text import read_lines
+from facenoise.data.text import folded, read_lines
 from facenoise.errors import UserError, require
 from facenoise.evaluation.benchmark import Benchmark
 from facenoise.evaluation.sampled import sample_pairs
@@ -119,4 +119,4 @@ def _excluded(data: Dataset, options: Data) -> np.ndarray:
 
 
 def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.casefold()))
+    return "".join(filter(str.isalnum, folded(name)))

@@ -1,5 +1,6 @@
 import csv
 import shutil
+import unicodedata
 
 import pytest
 from helpers import picture, read_all, read_csv, snapshot, write
@@ -79,6 +80,7 @@ def test_tables_as_a_spreadsheet_saves_them_give_the_same_set(editable, cleaned)
     for path in editable.glob("*.csv"):
         header, *rows = table(path)
         rows = [["7" if cell == "007" else cell.replace("/", "\\") for cell in row] + ["a note"] for row in rows[::-1]]
+        rows = [[unicodedata.normalize("NFD", cell) for cell in row] for row in rows]
         lines = [["Checked in May"], [], [*map(str.upper, header), "mine"], *rows, [""] * len(header)]
         save(path, lines, "utf-8-sig", delimiter=";")
     assert cleaned() == expected
