@@ -21,7 +21,17 @@ METHODS = {
     "extended_t": m.DenseExtendedT(warmup=0.33),
     "extended_t2": m.DenseExtendedT(warmup=0.33, clusters=2),
     "extended_t3": m.DenseExtendedT(warmup=0.33, clusters=3),
-    "evidentialmix": m.EvidentialMix(),
+    "evidentialmix": m.EvidentialMix(
+        warmup=0.5,
+        evidence_milestones=(0.34, 0.42),  # NetS has to settle before it judges.
+        split="exp",
+        scaling="by_class",
+        clean_under=0.7,
+        closed_over=0.8,
+        mixing=0,
+        unlabelled_weight=0,
+        temperature=1,
+    ),
     "gce": m.GCE(),
     "dmi": m.DMI(tune=0.1),
     "nlnl": m.NLNL(search=0.33, search_lr=0.1, negatives=None, warmup=0.17, threshold=0.2),
