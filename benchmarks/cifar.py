@@ -23,7 +23,7 @@ METHODS = {
     "extended_t3": m.DenseExtendedT(warmup=0.33, clusters=3),
     "evidentialmix": m.EvidentialMix(
         warmup=0.5,
-        evidence_milestones=(0.34, 0.42),  # NetS has to settle before it judges.
+        evidence_milestones=(0.34, 0.42, 0.5),  # NetS settles before it judges, and NetD is too weak to teach it.
         split="exp",
         scaling="by_class",
         clean_under=0.7,
