@@ -3,6 +3,8 @@
 import base64
 import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset, rank_in_class
 from facenoise.data.images import BadImage, decode, encode_jpeg
 from facenoise.data.noise import CLEAN, CLOSED
+from facenoise.devices import cores
 from facenoise.report.html import write_page
 
 _SHOWN = 200_000  # Suspects in all. Past that, each identity shows its surest ones.
@@ -80,17 +83,20 @@ def _shards(
     portraits: np.ndarray,
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     numbers, starts = np.unique(shards, return_index=True)
-    done = 0
+    done, portrait = 0, cache(lambda label: _thumbnail(data, portraits[label]))  # Many shards show one rival.
     for number, labels in zip(numbers.tolist(), np.split(order, starts[1:]), strict=True):
         cards: dict[int, list[Any]] = {label: [] for label in labels.tolist()}
         people = {*cards, *(twin for twin in audit.same_as[labels].tolist() if twin >= 0)}
-        for i in suspects[done : (done := done + shown[labels].sum())].tolist():
+        ids = suspects[done : (done := done + shown[labels].sum())].tolist()
+        with ThreadPoolExecutor(cores()) as pool:
+            faces = list(pool.map(lambda i: _thumbnail(data, i), ids))
+        for i, face in zip(ids, faces, strict=True):
             kind = int(audit.kinds[i])
             rival = int(audit.rival[i]) if kind == CLOSED else -1
             people |= {rival} - {-1}
-            card = [data.images.name(i), rival, round(float(audit.probabilities[i, kind]), 2), _thumbnail(data, i)]
+            card = [data.images.name(i), rival, round(float(audit.probabilities[i, kind]), 2), face]
             cards[int(audit.given[i])].append(card)
-        yield number, {"cards": cards, "portraits": {label: _thumbnail(data, portraits[label]) for label in people}}
+        yield number, {"cards": cards, "portraits": {label: portrait(label) for label in people}}
 
 
 def _thumbnail(data: Dataset, position: int) -> str:
