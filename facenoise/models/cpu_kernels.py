@@ -1,32 +1,53 @@
-"""Batch norm and PReLU on a CPU, in blocks that stay in the cache. PyTorch's own took half of a MobileFaceNet step."""
+"""Batch norm and PReLU on a CPU, by cpu_kernels.cpp. PyTorch's own took over half of a MobileFaceNet step."""
 
-from collections.abc import Iterator
+import ctypes
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_BLOCK = 1 << 16  # Numbers for each thread.
+from facenoise.progress import log
+
+_NUMBERS = {torch.float32: "float", torch.bfloat16: "bfloat16"}
+_FLAGS = ("-std=c++17", "-O2", "-march=native", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC")
+_PAYS_FROM = 1 << 17  # Numbers in a tensor.
+_PARTS = 256
+
+
+class _Shape(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_long) for name in ("rows", "width", "parts", "threads"))
+
+
+@cache
+def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
+    """Built anew by each process, in under a second: a cached one might have been made for another CPU."""
+    source = Path(__file__).with_suffix(".cpp")
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            built = f"{folder}/kernels.so"
+            command = ["g++", *_FLAGS, f"-DNUMBER={_NUMBERS[dtype]}", str(source), "-o", built]
+            subprocess.run(command, check=True, capture_output=True)
+            return ctypes.CDLL(built)
+    except (OSError, subprocess.CalledProcessError):
+        log.warning("The CPU kernels cannot be built, so training is slower. They need g++ 11 or later.")
+        return None
 
 
 def takes(x: Tensor) -> bool:
-    eager = not (torch.compiler.is_compiling() or torch.jit.is_tracing())
-    return eager and x.is_cpu and x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    laid_out = x.is_cpu and x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
+    return laid_out and x.dtype in _NUMBERS and x.numel() >= _PAYS_FROM and _library(x.dtype) is not None
 
 
-def _blocks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """(rows, channels) views of channels-last tensors."""
-    channels = tensors[0].shape[1]
-    rows = max(_BLOCK * torch.get_num_threads() // channels, 1)
-    return zip(*(tensor.permute(0, 2, 3, 1).view(-1, channels).split(rows) for tensor in tensors), strict=True)
-
-
-def prelu(x: Tensor, slope: Tensor) -> Tensor:
-    """Without gradients."""
-    y, slope = torch.empty_like(x), slope.to(x.dtype)
-    for part, result in _blocks(x, y):
-        torch.clamp_min(part, 0, out=result).addcmul_(part.clamp_max(0), slope)
-    return y
+def _call(kernel: str, x: Tensor, *others: Tensor) -> None:
+    """`others` are like `x`, or contiguous fp32."""
+    shape = _Shape(x.numel() // x.shape[1], x.shape[1], _PARTS, torch.get_num_threads())
+    getattr(_library(x.dtype), kernel)(shape, *(ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, *others)))
 
 
 def norm_prelu(x: Tensor, norm: nn.BatchNorm2d, slope: Tensor) -> Tensor:
@@ -34,7 +55,8 @@ def norm_prelu(x: Tensor, norm: nn.BatchNorm2d, slope: Tensor) -> Tensor:
     assert norm.momentum is not None and norm.num_batches_tracked is not None
     mean, variance = torch.batch_norm_update_stats(x.detach(), norm.running_mean, norm.running_var, norm.momentum)
     norm.num_batches_tracked += 1
-    return _NormPReLU.apply(x, norm.weight, norm.bias, slope, mean, (variance + norm.eps).rsqrt())
+    channels = norm.weight, norm.bias, slope, mean, (variance + norm.eps).rsqrt()
+    return _NormPReLU.apply(x, *(values.float().expand(x.shape[1]).contiguous() for values in channels))
 
 
 class _NormPReLU(torch.autograd.Function):
@@ -45,31 +67,20 @@ class _NormPReLU(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, slope: Tensor, mean: Tensor, scale: Tensor
     ) -> Tensor:
         y, gain = torch.empty_like(x), weight * scale
-        shift, bend = bias - mean * gain, slope - 1
-        ctx.save_for_backward(x, slope, mean, scale, gain, shift)
-        for part, result in _blocks(x, y):
-            z = torch.addcmul(shift, part, gain)
-            torch.addcmul(z, z.clamp_max(0), bend, out=result)
+        shift = bias - mean * gain
+        ctx.save_for_backward(x, gain, shift, slope, mean, scale)
+        _call("forward", x, gain, shift, slope, y)
         return y
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, slope, mean, scale, gain, shift = ctx.saved_tensors
-        to_x, (to_bias, moment, to_slope) = torch.empty_like(x), mean.new_zeros(3, len(mean))
-        for stored, incoming, result in _blocks(x, gradient.contiguous(memory_format=torch.channels_last), to_x):
-            part, upstream = stored.to(mean.dtype), incoming.to(mean.dtype)
-            z = torch.addcmul(shift, part, gain)
-            positive = torch.ops.aten.threshold_backward(upstream, z, 0)
-            negative = upstream - positive
-            to_z = positive.addcmul_(negative, slope)
-            torch.mul(to_z, gain, out=result)
-            to_slope += negative.mul_(z).sum(0)
-            to_bias += to_z.sum(0)
-            moment += to_z.mul_(part).sum(0)
+        x, gain, shift, slope, mean, scale = ctx.saved_tensors
+        known = x, gain, shift, slope, gradient.to(x.dtype).contiguous(memory_format=torch.channels_last)
+        to_x, sums = torch.empty_like(x), mean.new_zeros(3, _PARTS, len(mean))
+        _call("backward_sums", *known, mean, *sums)
+        to_bias, moment, to_slope = sums.sum(1)
         # What reaches x through the batch's mean and variance is linear in x.
-        to_weight, count = (moment - mean * to_bias) * scale, x.numel() // len(mean)
+        to_weight, count = moment * scale, x.numel() // len(mean)
         pull = -gain * scale * to_weight / count
-        offset = -gain * to_bias / count - pull * mean
-        for part, result in _blocks(x, to_x):
-            result.add_(torch.addcmul(offset, part, pull))
+        _call("backward", *known, pull, -gain * to_bias / count - pull * mean, to_x)
         return to_x, to_weight, to_bias, to_slope, None, None

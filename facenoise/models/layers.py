@@ -4,7 +4,7 @@ from itertools import pairwise
 
 from torch import Tensor, nn
 
-from facenoise.models.cpu_kernels import norm_prelu, prelu, takes
+from facenoise.models.cpu_kernels import norm_prelu, takes
 
 
 def conv_norm(
@@ -15,7 +15,7 @@ def conv_norm(
 
 
 class Layers(nn.Sequential):
-    """The same as `nn.Sequential`, with our own kernels where they apply."""
+    """The same as `nn.Sequential`, with our own kernel where it applies."""
 
     def forward(self, input: Tensor) -> Tensor:
         x, done = input, None
@@ -24,8 +24,6 @@ class Layers(nn.Sequential):
                 continue
             if isinstance(layer, nn.BatchNorm2d) and isinstance(following, nn.PReLU) and layer.training and takes(x):
                 x, done = norm_prelu(x, layer, following.weight), following
-            elif isinstance(layer, nn.PReLU) and not x.requires_grad and not layer.training and takes(x):
-                x = prelu(x, layer.weight.detach())
             else:
                 x = layer(x)
         return x

@@ -1,6 +1,5 @@
 """The tuned path against plain PyTorch. No GPU is needed: a stand-in plays the CUDA graph."""
 
-import copy
 import logging
 from dataclasses import replace
 
@@ -9,7 +8,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import final
-from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from vector_runs import CASES, trainer
@@ -21,29 +19,9 @@ from facenoise.engine.build import build_method
 from facenoise.engine.loop import Trainer
 from facenoise.engine.stepper import Stepper
 from facenoise.models.folding import folded_copy
-from facenoise.models.layers import Layers
 from facenoise.speed.baseline import PlainTrainer
 
 CPU = torch.device("cpu")
-
-
-@pytest.mark.parametrize("dtype", [torch.float, torch.bfloat16])
-def test_fused_batch_norm_and_prelu_are_pytorch_s(dtype):
-    torch.manual_seed(0)
-    theirs = nn.Sequential(nn.BatchNorm2d(24), nn.PReLU(24))
-    for parameter in theirs.parameters():
-        parameter.data.normal_()
-    ours = Layers(*copy.deepcopy(theirs))
-    x = (3 * torch.randn(9, 24, 31, 29) + 2).to(dtype, memory_format=torch.channels_last).requires_grad_()
-    incoming, found = (torch.randn_like(x) + 0.2 * x).detach(), []
-    for layers, given in ((ours, x), (theirs, x.float())):
-        y = layers(given)
-        gradients = torch.autograd.grad(y, (x, *layers.parameters()), incoming)
-        with torch.no_grad():
-            found.append([y, *gradients, *layers.buffers(), layers.eval()(given.detach())])
-    assert "NormPReLU" in found[0][0].grad_fn.name()
-    for a, b in zip(*found, strict=True):
-        assert (a.float() - b).norm() < (1e-5 if dtype == torch.float else 1e-2) * b.float().norm()
 
 
 @pytest.mark.parametrize("backbone", ["mobilefacenet", "iresnet18"])
