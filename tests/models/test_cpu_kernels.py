@@ -46,3 +46,13 @@ def test_without_a_compiler_it_says_so_once_and_uses_pytorch_s(monkeypatch, capl
     ours = Layers(*copy.deepcopy(theirs))
     assert all(torch.equal(ours(x), theirs(x)) for _ in range(2))
     assert caplog.text.count("g++") == 1
+
+
+def test_a_strided_depthwise_convolution_under_bf16_is_pytorch_s():
+    _, x, _ = case(torch.bfloat16)
+    theirs, incoming = nn.Sequential(nn.Conv2d(27, 27, 3, 2, 1, groups=27)), x[:, :, ::2, ::2].clone()
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = results(Layers(*copy.deepcopy(theirs)), x, incoming)
+    assert ours[0].dtype == torch.bfloat16
+    for a, b in zip(ours, results(theirs, x.float(), incoming), strict=True):
+        assert (a.float() - b).norm() < 1e-2 * b.norm()
