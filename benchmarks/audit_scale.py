@@ -10,15 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.data.images import encode_jpeg
 from facenoise.data.records import open_records, write_records
+from facenoise.data.synthetic import synthetic_faces
 
 
 def write_set(folder: Path, images: int, classes: int) -> np.ndarray:
-    """Every record holds one grey picture. Returns whether each label is wrong."""
+    """The records repeat a few drawn faces. Returns whether each label is wrong."""
     rng, given = np.random.default_rng(0), np.arange(images) * classes // images
-    picture = encode_jpeg(np.full((112, 112, 3), 128, np.uint8))
-    write_records(folder / "records", ((picture, f"{label:07d}", "") for label in given))
+    pictures = synthetic_faces(16, 4, seed=0).images.read(np.arange(64))
+    write_records(folder / "records", ((pictures[i % 64], f"{label:07d}", "") for i, label in enumerate(given)))
     draw, centres = rng.random(images), rng.standard_normal((classes, 128), np.float32)
     rows = centres[np.where(draw < 0.2, (given + rng.integers(1, classes, images)) % classes, given)]
     rows[draw > 0.8] = rng.standard_normal((np.count_nonzero(draw > 0.8), 128), np.float32)

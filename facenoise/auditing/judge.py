@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from facenoise.auditing.ease import expected_ease
 from facenoise.auditing.groups import LOOSE, STRICT, Groups
 from facenoise.auditing.search import searcher
 from facenoise.auditing.space import Space
@@ -48,8 +49,11 @@ class Judge:
         weights = self.groups.largest(self.labels, self.readable.float(), STRICT)
         self._search(weights)
         log.info("Looking for people with two names.")
-        weights = self._settle_twins(self._settle_twins(weights))
-        self._search(weights)
+        first = weights
+        for _ in range(3):  # A class that gives up another's face may show a further twin.
+            weights = self._settle_twins(weights)
+        if weights is not first:
+            self._search(weights)
         log.info("Judging the labels.")
         for _ in range(2):  # With the faces that other classes claim out of the way, links can be looser.
             judgement, totals = self._judge(weights), self._total(weights)
@@ -83,7 +87,9 @@ class Judge:
         judged = self.readable & (self._total(self.readable)[self.labels] >= MIN_CLASS_SIZE)
         absent = (-weights.clamp(max=1 - 1e-4)).log1p()
         support = -(self._total(absent)[self.labels] - absent).clamp(max=0).expm1() * judged
-        evidence = Scores(own, score, support, self._ease(own, weights * support))
+        totals = self._total(weights)
+        ease = expected_ease(self.space, own, weights * support, totals[self.labels] - weights, totals[rival])
+        evidence = Scores(own, score, support, *ease)
         kinds = infer_kinds(evidence, self._null(centroids), judged)
         return Judgement(
             kinds, own, rival, self.candidates[:, :2].long(), self.person, judged, torch.zeros(self.classes)
@@ -97,15 +103,6 @@ class Judge:
             drawn = self.labels[torch.randint(len(self.labels), ids.shape, generator=generator)]
             scores.append((rows * centroids[drawn]).sum(1)[(drawn != self.labels[ids]) & self.readable[ids]])
         return torch.cat(scores)
-
-    def _ease(self, own: Tensor, weights: Tensor) -> Tensor:
-        """A ridge regression from the embedding to the own score. It learns that profiles and blurs score lower."""
-        ids = self.space.sample
-        rows, weights = self.space.unit(ids), weights[ids] + 1e-6
-        centre, mean = (weights @ values / weights.sum() for values in (rows, own[ids]))
-        weighted = (rows - centre).T * weights
-        slope = torch.linalg.solve(weighted @ (rows - centre) + torch.eye(len(centre)), weighted @ (own[ids] - mean))
-        return torch.cat([self.space.unit(at) @ slope for at in self.space.spans()]) - centre @ slope
 
     def _settle_twins(self, weights: Tensor) -> Tensor:
         """A class with another's face is a second name; or is flooded by flips, with its own person among the rest."""

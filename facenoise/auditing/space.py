@@ -4,11 +4,15 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-_CHUNK = 1 << 15
+_CHUNK = 1 << 12  # Small enough to stay in the cache.
 _FITTED_ON = 50_000
+
+
+def _scaled(rows: Tensor, length: Tensor | int) -> Tensor:
+    """In place."""
+    return rows.mul_(length / rows.norm(dim=1, keepdim=True).clamp(min=1e-12))
 
 
 class Space:
@@ -20,13 +24,13 @@ class Space:
         self.origin = self.unit(self.sample).mean(0)
 
     def unit(self, at: slice | Tensor) -> Tensor:
-        return F.normalize(
-            torch.from_numpy(np.array(self.embeddings[at if isinstance(at, slice) else at.numpy()], np.float32))
-        )
+        rows = np.array(self.embeddings[at if isinstance(at, slice) else at.numpy()], np.float32)
+        return _scaled(torch.from_numpy(rows), 1)
 
     def rows(self, at: slice | Tensor) -> Tensor:
         unit = self.unit(at)
-        return F.normalize((unit - self.origin) * unit.any(1, keepdim=True))
+        readable = unit.norm(dim=1, keepdim=True) > 0
+        return _scaled(unit.sub_(self.origin), readable)
 
     def spans(self) -> Iterator[slice]:
         return (slice(start, start + _CHUNK) for start in range(0, len(self.embeddings), _CHUNK))

@@ -44,4 +44,4 @@ def is_second_name(here: Tensor, elsewhere: Tensor, unclaimed: Tensor, flip_odds
 
     It is if flips cannot explain so many. Faces in it that no class claims count against: they may be its own person.
     """
-    return here / elsewhere * here / (here + unclaimed) > min(2 * flip_odds, 0.35)
+    return here / elsewhere * here / (here + unclaimed) > min(2 * flip_odds, 0.32)

@@ -23,6 +23,7 @@ class Scores:
     rival: Tensor  # (N,)
     support: Tensor  # (N,) the probability that the rest of the class shows its person at all
     ease: Tensor  # (N,) how much higher than the average a face like this scores against its own person
+    rival_ease: Tensor  # (N,) the same, if that person is the rival
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class _Model:
         fits = torch.logaddexp(scores.support.log() + fits, (-scores.support).log1p())
         alike = _logistic(own, self.best[0] - self.best[1], self.random[1])[0] - chance
         # A listed person's rival score is the larger of a draw from g and a draw from m.
-        (g, g_below), (m, m_below) = _logistic(rival - scores.ease, *self.genuine), _gumbel(rival, *self.best)
+        (g, g_below), (m, m_below) = _logistic(rival - scores.rival_ease, *self.genuine), _gumbel(rival, *self.best)
         listed = torch.logaddexp(g - m + m_below, g_below)
         odds = torch.stack([fits, listed, listed + alike, torch.zeros_like(fits)], 1)
         return odds + self.shares.clamp(min=_FLOOR).log(), (g - m + m_below - listed).exp()
@@ -86,7 +87,7 @@ def infer_kinds(scores: Scores, null: Tensor, judged: Tensor) -> Kinds:
         nothing = torch.zeros_like(scores.own)
         return Kinds(torch.stack([1 - nothing, nothing, nothing], 1), nothing, nothing, 0.0)
     ids = ids[:: len(ids) // _FITTED_ON + 1]
-    sample = Scores(scores.own[ids], scores.rival[ids], scores.support[ids], scores.ease[ids])
+    sample = Scores(scores.own[ids], scores.rival[ids], scores.support[ids], scores.ease[ids], scores.rival_ease[ids])
     random = _moments(null, torch.ones_like(null))
     clean = ((sample.own > random[0] + random[1]) & (sample.own > sample.rival)).float()
     shares = null.new_tensor([0.6, 0.1, 0.1, 0.2])
@@ -99,6 +100,6 @@ def infer_kinds(scores: Scores, null: Tensor, judged: Tensor) -> Kinds:
     odds, placed = model.log_odds(scores)
     clean, at_random, to_alike, outside = odds.softmax(1).unbind(1)
     separation = float((genuine[0] - random[0]) / ((genuine[1] ** 2 + random[1] ** 2) / 2).sqrt())
-    ratio = _logistic(scores.rival - scores.ease, *genuine)[0] - _gumbel(scores.rival, *model.best)[0]
+    ratio = _logistic(scores.rival - scores.rival_ease, *genuine)[0] - _gumbel(scores.rival, *model.best)[0]
     matches, closed = torch.sigmoid(ratio - 2) * (scores.rival > model.best[0]), at_random + to_alike
     return Kinds(torch.stack([clean, closed, outside], 1), closed * placed, matches, separation)

@@ -3,8 +3,6 @@
 import base64
 import json
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +13,6 @@ from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset, rank_in_class
 from facenoise.data.images import BadImage, decode, encode_jpeg
 from facenoise.data.noise import CLEAN, CLOSED
-from facenoise.devices import cores
 from facenoise.report.html import write_page
 
 _SHOWN = 200_000  # Suspects in all. Past that, each identity shows its surest ones.
@@ -53,7 +50,13 @@ def write_audit_report(folder: Path, name: str, audit: Audit, data: Dataset) -> 
         "second": audit.second_person.astype(int).tolist(),
         "judged": audit.judged.astype(int).tolist(),
         "first": first,
-        "copies": [[[data.images.name(i), int(audit.given[i]), _thumbnail(data, i)] for i in pair] for pair in pairs],
+        "copies": [
+            [
+                [data.images.name(i), int(audit.given[i]), face]
+                for i, face in zip(pair, _thumbnails(data, pair), strict=True)
+            ]
+            for pair in pairs
+        ],
     }
     write_page(folder / "report.html", "audit", name=f"Audit of {name}", summary=audit.summary(), index=index)
 
@@ -83,27 +86,31 @@ def _shards(
     portraits: np.ndarray,
 ) -> Iterator[tuple[int, dict[str, Any]]]:
     numbers, starts = np.unique(shards, return_index=True)
-    done, portrait = 0, cache(lambda label: _thumbnail(data, portraits[label]))  # Many shards show one rival.
+    done, made = 0, dict[int, str]()  # Many shards show one rival's portrait.
     for number, labels in zip(numbers.tolist(), np.split(order, starts[1:]), strict=True):
         cards: dict[int, list[Any]] = {label: [] for label in labels.tolist()}
         people = {*cards, *(twin for twin in audit.same_as[labels].tolist() if twin >= 0)}
-        ids = suspects[done : (done := done + shown[labels].sum())].tolist()
-        with ThreadPoolExecutor(cores()) as pool:
-            faces = list(pool.map(lambda i: _thumbnail(data, i), ids))
-        for i, face in zip(ids, faces, strict=True):
+        ids = suspects[done : (done := done + shown[labels].sum())]
+        for i, name, face in zip(ids.tolist(), data.images.names(ids).tolist(), _thumbnails(data, ids), strict=True):
             kind = int(audit.kinds[i])
             rival = int(audit.rival[i]) if kind == CLOSED else -1
             people |= {rival} - {-1}
-            card = [data.images.name(i), rival, round(float(audit.probabilities[i, kind]), 2), face]
+            card = [name, rival, round(float(audit.probabilities[i, kind]), 2), face]
             cards[int(audit.given[i])].append(card)
-        yield number, {"cards": cards, "portraits": {label: portrait(label) for label in people}}
+        new = [label for label in people if label not in made]
+        made.update(zip(new, _thumbnails(data, portraits[new]), strict=True))
+        yield number, {"cards": cards, "portraits": {label: made[label] for label in people}}
 
 
-def _thumbnail(data: Dataset, position: int) -> str:
+def _thumbnails(data: Dataset, ids: np.ndarray) -> list[str]:
+    return [_thumbnail(image) for image in data.images.read(ids)]
+
+
+def _thumbnail(image: bytes) -> str:
     """Encoded afresh, so that no bytes of the user's reach the browser."""
     try:
-        pixels = decode(data.images.read(np.array([position]))[0])
+        pixels = decode(image)
     except BadImage:
         return ""
-    small = cv2.resize(pixels, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
+    small = cv2.resize(pixels, (_SIDE, _SIDE), interpolation=cv2.INTER_LINEAR)
     return base64.b64encode(encode_jpeg(small, _QUALITY)).decode()
