@@ -15,6 +15,7 @@ from facenoise.engine.backbone_files import load_backbone
 from facenoise.errors import require
 from facenoise.evaluation.embedders import ImageEmbedder, OnnxEmbedder, TorchEmbedder
 from facenoise.evaluation.stored import StoredEmbeddings
+from facenoise.models.folding import folded_copy
 from facenoise.models.small import Shrink
 from facenoise.progress import track
 
@@ -25,7 +26,7 @@ def open_embedder(model: Path, device: torch.device) -> ImageEmbedder | StoredEm
         return StoredEmbeddings(model)
     if model.suffix.lower() == ".onnx":
         return OnnxEmbedder(model, gpu=device.type == "cuda")
-    return TorchEmbedder(load_backbone(model).to(device))
+    return TorchEmbedder(folded_copy(load_backbone(model)).to(device))
 
 
 def embed_set(
