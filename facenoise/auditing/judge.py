@@ -114,10 +114,11 @@ class Judge:
         clean, closed, outside = kinds.probabilities.unbind(1)
         totals, flip_odds = self._total(weights), float(closed.sum() / clean.sum().clamp(min=1))
         elsewhere = (totals + greater.bincount(totals[lesser], self.classes))[greater] - totals[lesser]
-        unclaimed = outside * self.readable * torch.isin(self.labels, lesser)
+        unclaimed = outside * self.readable * torch.isin(self.labels, torch.cat([lesser, greater]))
         runner_up = self.groups.largest(self.labels, unclaimed, STRICT)
-        against = self._total(unclaimed / 2 + runner_up)[lesser]  # Faces that agree are likelier the owner's.
-        merged = is_second_name(totals[lesser], elsewhere, against, flip_odds)
+        purity = totals / (totals + self._total(unclaimed / 2 + runner_up))  # Faces that agree count for more.
+        # Either of the two may be the flooded one.
+        merged = is_second_name(totals[lesser], elsewhere, purity[lesser].minimum(purity[greater]), flip_odds)
         weights = runner_up.where(torch.isin(self.labels, lesser[~merged]), weights)
         self.person[lesser[merged]] = greater[merged]
         while not torch.equal(self.person, self.person[self.person]):

@@ -39,9 +39,9 @@ def find_twins(space: Space, labels: Tensor, weights: Tensor, classes: int) -> t
     return lesser, greatest[lesser]
 
 
-def is_second_name(here: Tensor, elsewhere: Tensor, unclaimed: Tensor, flip_odds: float) -> Tensor:
+def is_second_name(here: Tensor, elsewhere: Tensor, purity: Tensor, flip_odds: float) -> Tensor:
     """Whether a class with `here` images of a person, who has `elsewhere` in others, is that person's too.
 
-    It is if flips cannot explain so many. Faces in it that no class claims count against: they may be its own person.
+    It is if flips cannot explain so many. `purity` falls with the faces that no class claims: they may be the owner's.
     """
-    return here / elsewhere * here / (here + unclaimed) > min(2 * flip_odds, 0.32)
+    return here / elsewhere * purity > min(2 * flip_odds, 0.31)
