@@ -49,10 +49,12 @@ class Judge:
         weights = self.groups.largest(self.labels, self.readable.float(), STRICT)
         self._search(weights)
         log.info("Looking for people with two names.")
-        first = weights
+        changed = False
         for _ in range(3):  # A class that gives up another's face may show a further twin.
-            weights = self._settle_twins(weights)
-        if weights is not first:
+            if (settled := self._settle_twins(weights)) is None:
+                break
+            weights, changed = settled, True
+        if changed:
             self._search(weights)
         log.info("Judging the labels.")
         for _ in range(2):  # With the faces that other classes claim out of the way, links can be looser.
@@ -104,13 +106,14 @@ class Judge:
             scores.append((rows * centroids[drawn]).sum(1)[(drawn != self.labels[ids]) & self.readable[ids]])
         return torch.cat(scores)
 
-    def _settle_twins(self, weights: Tensor) -> Tensor:
-        """A class with another's face is a second name; or is flooded by flips, with its own person among the rest."""
+    def _settle_twins(self, weights: Tensor) -> Tensor | None:
+        """A class with another's face is a second name; or is flooded by flips, with its own person among the rest.
+
+        Returns the new weights, or None if there is nothing to settle.
+        """
         lesser, greater = find_twins(self.space, self.labels, weights, self.classes)
-        if not len(lesser):
-            return weights
-        if not (kinds := self._judge(weights).kinds).reliable:
-            return weights
+        if not len(lesser) or not (kinds := self._judge(weights).kinds).reliable:
+            return None
         clean, closed, outside = kinds.probabilities.unbind(1)
         totals, flip_odds = self._total(weights), float(closed.sum() / clean.sum().clamp(min=1))
         elsewhere = (totals + greater.bincount(totals[lesser], self.classes))[greater] - totals[lesser]
