@@ -39,8 +39,6 @@ def write_audit_report(folder: Path, name: str, audit: Audit, data: Dataset) -> 
         (folder / "faces").mkdir(exist_ok=True)
         (folder / "faces" / f"{number}.js").write_text(f"receive({number},{json.dumps(content)})", encoding="ascii")
 
-    copies = np.flatnonzero(audit.duplicate_of >= 0)[:_COPIES_SHOWN]
-    pairs = np.stack([copies, audit.duplicate_of[copies]], 1)
     index = {
         "names": audit.classes.tolist(),
         "order": order.tolist(),
@@ -50,13 +48,7 @@ def write_audit_report(folder: Path, name: str, audit: Audit, data: Dataset) -> 
         "second": audit.second_person.astype(int).tolist(),
         "judged": audit.judged.astype(int).tolist(),
         "first": first,
-        "copies": [
-            [
-                [data.images.name(i), int(audit.given[i]), face]
-                for i, face in zip(pair, _thumbnails(data, pair), strict=True)
-            ]
-            for pair in pairs
-        ],
+        "copies": _copies(audit, data),
     }
     write_page(folder / "report.html", "audit", name=f"Audit of {name}", summary=audit.summary(), index=index)
 
@@ -100,6 +92,16 @@ def _shards(
         new = [label for label in people if label not in made]
         made.update(zip(new, _thumbnails(data, portraits[new]), strict=True))
         yield number, {"cards": cards, "portraits": {label: made[label] for label in people}}
+
+
+def _copies(audit: Audit, data: Dataset) -> list[Any]:
+    """Pairs of a near-duplicate and its original, each as its name, label and face."""
+    copies = np.flatnonzero(audit.duplicate_of >= 0)[:_COPIES_SHOWN]
+
+    def cards(ids: np.ndarray) -> Iterator[tuple[str, int, str]]:
+        return zip(data.images.names(ids).tolist(), audit.given[ids].tolist(), _thumbnails(data, ids), strict=True)
+
+    return list(zip(cards(copies), cards(audit.duplicate_of[copies]), strict=True))
 
 
 def _thumbnails(data: Dataset, ids: np.ndarray) -> list[str]:
