@@ -8,7 +8,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from facenoise.data.folders import walk_files
+from facenoise.data.formats.folders import walk_files
 
 
 def main() -> None:

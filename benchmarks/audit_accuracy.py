@@ -11,10 +11,11 @@ from sklearn.metrics import f1_score, roc_auc_score
 from sklearn.model_selection import KFold
 
 from facenoise import audit_embeddings
+from facenoise.data.corruption.uniform import Truth, inject_noise
+from facenoise.data.corruption.web import inject_web_noise
 from facenoise.data.dataset import Dataset, remap
 from facenoise.data.images import MemoryImages
-from facenoise.data.noise import CLEAN, CLOSED, Truth, inject_noise
-from facenoise.data.web_noise import inject_web_noise
+from facenoise.data.noise_types import CLEAN, CLOSED
 
 
 def load(path: Path) -> tuple[Dataset, np.ndarray, np.ndarray]:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.data.records import open_records, write_records
+from facenoise.data.formats.records import open_records, write_records
 from facenoise.data.synthetic import synthetic_faces
 
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
-from facenoise.engine.run_folder import RunFolder
+from facenoise.experiments.run_folder import RunFolder
 from facenoise.methods import ExtendedT
 from facenoise.models.head import ShardedHead
 from facenoise.plugin import Net, Round, Run, Setup, Stream

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.data.recordio import HEADER, MAGIC
+from facenoise.data.formats.recordio import HEADER, MAGIC
 
 # VmHWM is this process's own peak; getrusage's would include its parent's.
 OPEN = """
 import sys
 from pathlib import Path
-from facenoise.data.sources import open_dataset
+from facenoise.data.formats.sources import open_dataset
 data = open_dataset(Path(sys.argv[1]))
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print(f"{len(data):,} records, {len(data.classes):,} classes, {int(peak.split()[1]) * 1024 / 1e6:.0f} MB", end="")

@@ -1,21 +1,78 @@
-"""Choosing the device and the number format."""
+"""Choosing the device and the number format, and moving data there."""
 
 import ctypes
 import os
 import platform
+import subprocess
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from facenoise.errors import require
+from facenoise.errors import UserError
+from facenoise.progress import log
+
+CPU = torch.device("cpu")
+_DRIVER_TIMEOUT_SECONDS = 20  # nvidia-smi can take several to wake a machine's idle GPUs.
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    require(name == "cpu" or torch.cuda.is_available(), "PyTorch finds no GPU. Set runtime.device=cpu.")
-    return torch.device(name)
+    """The device that `name` asks for: "cpu", "cuda", or "auto" for a GPU if PyTorch can use one.
+
+    "auto" warns if the machine has a GPU that PyTorch cannot use.
+
+    Raises:
+        UserError: If "cuda" cannot be had.
+    """
+    if name == "cpu":
+        return CPU
+    if has_gpu():
+        return torch.device("cuda")
+    problem = gpu_problem()
+    if name == "cuda":
+        raise UserError(f"{problem or 'PyTorch finds no GPU.'} To train without one, set runtime.device=cpu.")
+    if problem:
+        log.warning("Running on the CPU. %s", problem)
+    return CPU
+
+
+def has_gpu() -> bool:
+    with warnings.catch_warnings(action="ignore"):  # `gpu_problem` says it, with the cure.
+        return torch.cuda.is_available()
+
+
+def driver_version() -> str | None:
+    """The NVIDIA driver's version, or None if the machine has no NVIDIA GPU that answers."""
+    command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_DRIVER_TIMEOUT_SECONDS)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return next(iter(answer.stdout.split()), None)
+
+
+def gpu_problem() -> str | None:
+    """Why PyTorch cannot use this machine's GPU, with the cure. None if it can, or there is none, or it is hidden."""
+    if has_gpu() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    driver = driver_version()
+    if not driver:
+        return None
+    if not torch.version.cuda:
+        return f"This machine has an NVIDIA GPU, but PyTorch {torch.__version__} is a CPU build. Install a CUDA build."
+    reason = "it sees no device"
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        reason = str(error).partition(". ")[0]
+    return (
+        f"PyTorch is built for CUDA {torch.version.cuda}, and cannot use the GPU with driver {driver}: {reason}. "
+        "Update the driver, or install a PyTorch built for an older CUDA (docs/gpus.md)."
+    )
 
 
 def gains_from_bf16(device: torch.device) -> bool:
@@ -26,22 +83,60 @@ def gains_from_bf16(device: torch.device) -> bool:
 
 
 @contextmanager
-def fast_kernels(*, tf32: bool) -> Iterator[None]:
-    """On a GPU: cuDNN times its kernels, as shapes never change; and the head's products may use tensor cores."""
-    before = torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32
-    torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32 = True, tf32
+def tensor_float_32(allowed: bool) -> Iterator[None]:
+    """Whether a GPU may round fp32 products to TF32's 10 bits. PyTorch's convolutions do so unless told not to."""
+    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    before = [backend.allow_tf32 for backend in backends]
+    for backend in backends:
+        backend.allow_tf32 = allowed
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark, torch.backends.cuda.matmul.allow_tf32 = before
+        for backend, setting in zip(backends, before, strict=True):
+            backend.allow_tf32 = setting
+
+
+@contextmanager
+def fast_kernels(*, tf32: bool) -> Iterator[None]:
+    """For training steps on a GPU. Their shapes never change, so cuDNN may time its kernels and keep the best."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = True
+    try:
+        with tensor_float_32(tf32):
+            yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+
+
+def send(values: np.ndarray | float, device: torch.device) -> Tensor:
+    """`values` as a tensor on `device`. The host does not wait for a GPU, which takes a copy from pinned memory."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 def reuse_freed_memory() -> None:
     """glibc hands each large tensor back to the system, so a CPU step spends much of its time in page faults."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, mallopt = -1, -4, ctypes.CDLL(None).mallopt
-        mallopt(mmap_max, 0)
-        mallopt(trim_threshold, 2**31 - 1)
+    if platform.libc_ver()[0] != "glibc":
+        return
+    trim_threshold = -1  # M_TRIM_THRESHOLD and M_MMAP_MAX of malloc.h
+    mmap_max = -4
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(mmap_max, 0)
+    mallopt(trim_threshold, 2**31 - 1)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes held so far: by tensors on a GPU, or on a CPU by the whole process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    if platform.system() == "Windows":
+        return 0
+    import resource
+
+    unit = 1 if platform.system() == "Darwin" else 1024
+    return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def cores() -> int:

@@ -5,9 +5,10 @@ import cv2
 import numpy as np
 import torch
 
-from facenoise.data.recordio import frame_record
-from facenoise.engine.checkpoint import list_checkpoints, load_checkpoint
-from facenoise.ops.rows import Rows
+from facenoise.data.formats.recordio import frame_record
+from facenoise.engine.checkpoint import load_checkpoint
+from facenoise.models.checkpoint_files import list_checkpoints
+from facenoise.noise.store import EmbeddingStore
 
 TINY = [
     "model.backbone=small",
@@ -77,7 +78,7 @@ def read_landmarks(path):
 
 
 def rows_of(tensor):
-    rows = Rows(torch.ones(len(tensor), dtype=torch.bool))
+    rows = EmbeddingStore(torch.ones(len(tensor), dtype=torch.bool))
     rows.append(tensor)
     return rows
 

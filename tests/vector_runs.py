@@ -12,7 +12,7 @@ from facenoise import methods as m
 from facenoise.distributed import is_main, job
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
-from facenoise.engine.run_folder import RunFolder
+from facenoise.experiments.run_folder import RunFolder
 from facenoise.models.head import ShardedHead
 from facenoise.plugin import Net, Setup
 from facenoise.recipe import Head, Recipe, Runtime, Schedule

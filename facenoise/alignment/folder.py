@@ -7,8 +7,8 @@ from facenoise.alignment.aligner import Aligner, Photo
 from facenoise.alignment.journal import Entry, Journal
 from facenoise.alignment.landmarks import HEADER
 from facenoise.alignment.locator import Locator
-from facenoise.data.folders import walk_files
-from facenoise.data.text import csv_line, printable
+from facenoise.data.formats.folders import walk_files
+from facenoise.data.formats.text import csv_line, printable
 from facenoise.errors import require
 from facenoise.files import staged
 from facenoise.progress import track

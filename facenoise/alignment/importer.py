@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from facenoise.alignment.aligner import Aligner, Photo
-from facenoise.data.recordio import frame_record
-from facenoise.data.records import describe_records
-from facenoise.data.text import csv_line, printable
+from facenoise.data.formats.recordio import frame_record
+from facenoise.data.formats.records import describe_records
+from facenoise.data.formats.text import csv_line, printable
 from facenoise.errors import UserError, require
 from facenoise.files import read_json, remove, remove_partials, require_new, write_json
 from facenoise.progress import log

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from facenoise.data.text import printable
+from facenoise.data.formats.text import printable
 from facenoise.errors import UserError, require
 from facenoise.files import FORMAT, check_format, is_unused, staged
 

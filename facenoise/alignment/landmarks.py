@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.data import text
+from facenoise.data.formats import text
 from facenoise.errors import require
 
 HEADER = ["NAME_ID", *(f"P{point}{axis}" for point in range(1, 6) for axis in "XY")]

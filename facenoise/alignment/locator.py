@@ -10,8 +10,8 @@ from facenoise.alignment.landmarks import LandmarkTable
 from facenoise.alignment.retinaface import RetinaFace
 from facenoise.alignment.search import Face
 from facenoise.alignment.weights import load_weights
-from facenoise.data.folders import walk_files
-from facenoise.data.text import printable
+from facenoise.data.formats.folders import walk_files
+from facenoise.data.formats.text import printable
 from facenoise.devices import pick_device
 from facenoise.errors import UserError, require
 from facenoise.files import StrPath

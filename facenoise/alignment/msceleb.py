@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from facenoise.alignment.aligner import Photo
-from facenoise.data.text import printable
+from facenoise.data.formats.text import printable
 from facenoise.errors import UserError
 
 MAX_LINE = 16 << 20

@@ -8,8 +8,8 @@ import numpy as np
 
 from facenoise.auditing.edits import read_duplicates, read_edits
 from facenoise.data.dataset import Dataset
-from facenoise.data.noise import OPEN
-from facenoise.data.text import csv_line
+from facenoise.data.formats.text import csv_line
+from facenoise.data.noise_types import OPEN
 from facenoise.errors import require
 
 CHANGES = "changes.csv"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from facenoise.auditing.space import Space
+from facenoise.noise.space import Space
 
 _BLOCK = 256
 _DISTANCE = 0.15  # A copy's distance is under this share of a typical photo's from the rest of its person.

@@ -8,13 +8,24 @@ import numpy as np
 
 from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES, STAMP
 from facenoise.data.dataset import Dataset
+from facenoise.data.formats.text import (
+    TRUTHS,
+    as_path,
+    folded,
+    from_cell,
+    line_error,
+    printable,
+    read_columns,
+    whole_number,
+)
 from facenoise.data.images import TEXT
-from facenoise.data.noise import CLOSED, KINDS, OPEN
-from facenoise.data.text import TRUTHS, as_path, folded, from_cell, line_error, printable, read_columns, whole_number
+from facenoise.data.noise_types import CLOSED, NOISE_TYPES, OPEN
 from facenoise.errors import require
 from facenoise.files import read_json
 
-_VERDICTS = {f"{name}{end}": kind for kind, name in enumerate(KINDS) for end in ("", "-set", " set")} | {"drop": OPEN}
+_VERDICTS = {f"{name}{end}": kind for kind, name in enumerate(NOISE_TYPES) for end in ("", "-set", " set")} | {
+    "drop": OPEN
+}
 _ANSWERS = TRUTHS | {"": False, "0": False, "n": False, "1": True, "y": True, "x": True, "drop": True}
 _SHEET_ROWS = 1_048_576
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
-from facenoise.data.noise import CLOSED, KINDS
-from facenoise.data.text import csv_cell, csv_line
+from facenoise.data.formats.text import csv_cell, csv_line
+from facenoise.data.noise_types import CLOSED, NOISE_TYPES
 from facenoise.files import write_json
 
 STAMP, SAMPLES, IDENTITIES, DUPLICATES = "audit.json", "samples.csv", "identities.csv", "duplicates.csv"
@@ -36,7 +36,7 @@ def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
         for (i, path, label, kind, rival), (clean, closed, outside) in zip(
             zip(*(column.tolist() for column in columns), strict=True), audit.probabilities[ids].tolist(), strict=True
         ):
-            verdict = f"{KINDS[kind]},{names[rival] if kind == CLOSED else ''}"
+            verdict = f"{NOISE_TYPES[kind]},{names[rival] if kind == CLOSED else ''}"
             yield f"{i},{csv_cell(prefix + path)},{names[label]},{verdict},{clean:.4f},{closed:.4f},{outside:.4f}\n"
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from facenoise.auditing.duplicates import find_duplicates
-from facenoise.auditing.judge import Judge
-from facenoise.auditing.space import Space
 from facenoise.data.dataset import distinct
 from facenoise.data.images import TEXT
-from facenoise.data.noise import CLOSED, KINDS, noise_rates
+from facenoise.data.noise_types import CLOSED, NOISE_TYPES, noise_rates
 from facenoise.errors import require
+from facenoise.noise.audit_estimate import Judge
+from facenoise.noise.space import Space
 from facenoise.progress import log
 
 
@@ -39,7 +39,7 @@ class Audit:
     @property
     def verdict(self) -> np.ndarray:
         """(N,) "clean", "closed" or "open"."""
-        return np.array(KINDS, TEXT)[self.kinds]
+        return np.array(NOISE_TYPES, TEXT)[self.kinds]
 
     @property
     def suggested_label(self) -> np.ndarray:
@@ -69,7 +69,7 @@ class Audit:
         return {
             "images": len(self.given),
             "classes": len(self.classes),
-            **dict(zip(KINDS, (clean, closed, outside), strict=True)),
+            **dict(zip(NOISE_TYPES, (clean, closed, outside), strict=True)),
             **noise_rates(closed / len(self.given), outside / len(self.given)),
             "with_second_person": int(self.second_person.sum()),
             "same_as_another": int((self.same_as >= 0).sum()),

@@ -4,12 +4,12 @@ from typing import Any
 from facenoise.auditing.tables import write_tables
 from facenoise.auditing.verdicts import Audit, judge_labels
 from facenoise.data.dataset import Dataset
+from facenoise.data.formats.sources import open_crops
 from facenoise.data.images import FileImages
-from facenoise.data.loader import explain_dead_workers
-from facenoise.data.sources import open_crops
+from facenoise.data.loading.loader import explain_dead_workers
 from facenoise.devices import pick_device
-from facenoise.engine.embedding import embed_set, open_embedder
 from facenoise.files import StrPath, require_new, staged
+from facenoise.models.embedding import embed_set, open_embedder
 from facenoise.progress import log
 from facenoise.report.audit_report import write_audit_report
 

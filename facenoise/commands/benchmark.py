@@ -8,12 +8,12 @@ import torch
 
 from facenoise.devices import pick_device, reuse_freed_memory
 from facenoise.errors import require
+from facenoise.experiments.speed.epochs import epoch_rows, pass_rows, synthetic_records
+from facenoise.experiments.speed.families import cifar_rows, family_rows
+from facenoise.experiments.speed.meters import with_peaks
+from facenoise.experiments.speed.steps import step_row
 from facenoise.progress import log
 from facenoise.recipe import Recipe, load_recipe
-from facenoise.speed.epochs import epoch_rows, pass_rows, synthetic_records
-from facenoise.speed.families import cifar_rows, family_rows
-from facenoise.speed.meters import with_peaks
-from facenoise.speed.steps import step_row
 
 
 def benchmark(

@@ -11,13 +11,13 @@ from urllib.parse import quote
 
 import torch
 
-from facenoise.data.loader import explain_dead_workers
+from facenoise.data.loading.loader import explain_dead_workers
 from facenoise.devices import cores, pick_device
 from facenoise.distributed import barrier, is_main, job, world_size
-from facenoise.engine.diagnostics import write_diagnostics
-from facenoise.engine.experiment import Experiment
-from facenoise.engine.run_folder import RunFolder
 from facenoise.errors import UserError, require, suggest
+from facenoise.experiments.diagnostics import write_diagnostics
+from facenoise.experiments.experiment import Experiment
+from facenoise.experiments.run_folder import RunFolder
 from facenoise.files import StrPath, is_unused, locked, read_json, write_json
 from facenoise.progress import log
 from facenoise.recipe import Recipe
@@ -150,7 +150,7 @@ def _open(cell: _Cell) -> Experiment:
     recipe = cell.recipe()
     experiment = Experiment(recipe, RunFolder(cell.folder), pick_device(recipe.runtime.device))
     require(
-        experiment.materials.benchmarks or experiment.materials.test,
+        experiment.run_data.benchmarks or experiment.run_data.test,
         f"{cell.name} has nothing to be tested on. Add --eval.",
     )
     return experiment
@@ -159,7 +159,7 @@ def _open(cell: _Cell) -> Experiment:
 def _run(cell: _Cell) -> str | None:
     try:
         experiment = _open(cell)
-        with experiment.folder.claim(experiment.recipe, experiment.materials.train), explain_dead_workers():
+        with experiment.folder.claim(experiment.recipe, experiment.run_data.train), explain_dead_workers():
             metrics = experiment.run()
             if is_main():
                 write_json(experiment.folder.metrics, metrics)

@@ -1,9 +1,9 @@
 from pathlib import Path
 
-from facenoise.engine.backbone_files import load_backbone
-from facenoise.engine.onnx_export import export_backbone
 from facenoise.errors import require
 from facenoise.files import StrPath, require_new
+from facenoise.models.backbone_files import load_backbone
+from facenoise.models.onnx_export import export_backbone
 
 
 def export(model: StrPath, output: StrPath) -> float:

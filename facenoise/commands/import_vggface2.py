@@ -7,8 +7,8 @@ from facenoise.alignment.aligner import Aligner, Photo
 from facenoise.alignment.folder import check_folders
 from facenoise.alignment.importer import import_records
 from facenoise.alignment.locator import listed_names, open_locator
-from facenoise.data.folders import subfolders, unwrap, walk_files
-from facenoise.data.text import printable
+from facenoise.data.formats.folders import subfolders, unwrap, walk_files
+from facenoise.data.formats.text import printable
 from facenoise.errors import require
 from facenoise.files import StrPath
 from facenoise.progress import track

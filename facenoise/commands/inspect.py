@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from facenoise.data.formats.sources import missing_files, open_dataset
 from facenoise.data.images import BadImage, Images, decode
-from facenoise.data.sources import missing_files, open_dataset
 from facenoise.files import StrPath
 from facenoise.progress import track
 

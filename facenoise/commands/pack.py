@@ -3,9 +3,9 @@ from pathlib import Path
 from typing import Any
 
 from facenoise.data.dataset import Dataset
+from facenoise.data.formats.records import samples_of, write_records
+from facenoise.data.formats.sources import open_crops
 from facenoise.data.images import BadImage, decode
-from facenoise.data.records import samples_of, write_records
-from facenoise.data.sources import open_crops
 from facenoise.errors import require
 from facenoise.evaluation.bins import write_bin
 from facenoise.evaluation.sources import open_for_bin

@@ -4,11 +4,12 @@ import numpy as np
 
 from facenoise.devices import pick_device
 from facenoise.distributed import is_main, job
-from facenoise.engine.embedding import open_embedder
 from facenoise.errors import require
+from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.metrics import Verification, score
 from facenoise.evaluation.sources import open_benchmarks
 from facenoise.files import StrPath, require_new, staged
+from facenoise.models.embedding import open_embedder
 from facenoise.report.plots import roc_figure
 
 
@@ -22,7 +23,7 @@ def verify(model: StrPath, *benchmarks: StrPath, roc: StrPath | None = None) -> 
     with job(device):
         embedder = open_embedder(Path(model), device)
         for benchmark in open_benchmarks(benchmarks):
-            embeddings = embedder.embed(benchmark)
+            embeddings = embed_pair_set(embedder, benchmark)
             require(np.isfinite(embeddings).all(), f"{model} gives embeddings that are not finite. Check the model.")
             results.append(score(benchmark, embeddings))
         if roc and is_main():

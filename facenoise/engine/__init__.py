@@ -1,1 +1,1 @@
-"""The training loop and what it stores. It knows no method."""
+"""The training loop, its step and its checkpoints."""

@@ -5,7 +5,6 @@ every tensor that is sharded by class. Any number of ranks can read their own ro
 """
 
 import os
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from facenoise.distributed import any_rank, barrier, from_main, is_main, own_span, rank, world_size
-from facenoise.errors import UserError
-from facenoise.files import FORMAT, check_format, remove
-from facenoise.progress import log
+from facenoise.distributed import barrier, from_main, is_main, own_span, rank, world_size
+from facenoise.files import FORMAT, remove
+from facenoise.models.checkpoint_files import STATE, list_checkpoints, read_state, read_tensors, shard_name
 
-STATE = "state.pt"
 _SHARDED = "sharded rows"
 
 
@@ -29,15 +26,6 @@ class Shard:
 
     rows: Tensor
     classes: int
-
-
-def _shard_name(index: int) -> str:
-    return f"shard-{index}.pt"
-
-
-def list_checkpoints(folder: Path) -> list[Path]:
-    """Oldest first."""
-    return sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))
 
 
 def _map(tree: Any, convert: Callable[[Any], Any]) -> Any:
@@ -62,12 +50,12 @@ def save_checkpoint(folder: Path, content: dict[str, Any], keep: int) -> None:
     scratch = folder / f".partial-{job}-{number}"
     scratch.mkdir(parents=True, exist_ok=True)
     try:
-        _write(scratch / _shard_name(rank()), shards)
+        _write(scratch / shard_name(rank()), shards)
         if is_main():
             _write(scratch / STATE, state)
     except OSError:
         # The disk may be full. The folder stays while other ranks write in it, or their error would hide this one.
-        remove(scratch if world_size() == 1 else scratch / _shard_name(rank()))
+        remove(scratch if world_size() == 1 else scratch / shard_name(rank()))
         raise
     barrier()
     if is_main():
@@ -89,28 +77,10 @@ def _write(path: Path, content: Any) -> None:
         raise OSError(cause.errno, cause.strerror or str(cause), str(path)) from None
 
 
-def read_tensors(path: Path, *, lazily: bool = False) -> Any:
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
-    except Exception:  # A damaged archive or pickle can raise nearly anything.
-        raise UserError(
-            f"{path} is not a checkpoint, or is cut or damaged, or holds more than tensors and plain values. "
-            "Restore it from a copy."
-        ) from None
-
-
-def read_state(checkpoint: Path) -> dict[str, Any]:
-    """What all ranks share. `checkpoint` is the folder, or its state.pt."""
-    path = checkpoint / STATE if checkpoint.is_dir() else checkpoint
-    state = read_tensors(path)
-    check_format(state, path)
-    return state
-
-
 def load_checkpoint(checkpoint: Path) -> dict[str, Any]:
     """With this rank's rows of each sharded tensor."""
     state = read_state(checkpoint)
-    files = [read_tensors(checkpoint / _shard_name(index), lazily=True) for index in range(state["shards"])]
+    files = [read_tensors(checkpoint / shard_name(index), lazily=True) for index in range(state["shards"])]
 
     def own_rows(value: Any) -> Any:
         if not (isinstance(value, dict) and _SHARDED in value):
@@ -119,29 +89,3 @@ def load_checkpoint(checkpoint: Path) -> dict[str, Any]:
         return torch.cat([p["rows"][max(span.start - p["start"], 0) : max(span.stop - p["start"], 0)] for p in parts])
 
     return _map(state, own_rows)
-
-
-def _is_whole(path: Path) -> bool:
-    """torch.load does not look at an archive's checksums."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (OSError, zipfile.BadZipFile, ValueError, NotImplementedError, EOFError):
-        return False
-
-
-def latest_whole(folder: Path, *, with_head: bool = True) -> Path | None:
-    """The latest checkpoint that is not damaged, or None if there was never one. The ranks share the checking."""
-    checkpoints = list_checkpoints(folder)
-    for checkpoint in reversed(checkpoints):
-        whole = _is_whole(checkpoint / STATE)
-        if whole and with_head:
-            indices = range(rank(), read_state(checkpoint)["shards"], world_size())
-            whole = all(_is_whole(checkpoint / _shard_name(index)) for index in indices)
-        if not any_rank(not whole)[0]:
-            if checkpoint != checkpoints[-1]:
-                log.warning("%s is damaged. Falling back to %s.", checkpoints[-1], checkpoint)
-            return checkpoint
-    if checkpoints:
-        raise UserError(f"Every checkpoint in {folder} is damaged. Restore one from a copy, or start a new run.")
-    return None

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from facenoise.data.augment import Augment
-from facenoise.data.loader import Loader
+from facenoise.data.loading.augment import Augment
+from facenoise.data.loading.loader import Loader
 from facenoise.distributed import gather_rows, own_span, world_size
 from facenoise.models.small import Shrink
-from facenoise.ops.rows import Rows
+from facenoise.noise.store import EmbeddingStore
 from facenoise.plugin import Batch, Stream
 from facenoise.progress import track
 from facenoise.seeding import derive, generator
@@ -92,10 +92,12 @@ class Feed:
                 yield rows * (loaded[: len(batch)] == torch.from_numpy(batch).to(rows.device))[:, None]
 
     @torch.no_grad()
-    def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None, classes: int, scratch: Path) -> Rows:
+    def scan(
+        self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None, classes: int, scratch: Path
+    ) -> EmbeddingStore:
         ids, owned = np.arange(len(self.loader)) if ids is None else ids, own_span(classes)
         labels = self.labels[ids]
-        rows = Rows((labels >= owned.start) & (labels < owned.stop), scratch)
+        rows = EmbeddingStore((labels >= owned.start) & (labels < owned.stop), scratch)
         for part in self._in_order(lambda batch: function(batch.images), ids, "Scanning"):
             rows.append(part)
         return rows

@@ -13,16 +13,17 @@ import torch
 from torch import Tensor
 
 from facenoise.distributed import any_rank, barrier, is_main
-from facenoise.engine.checkpoint import latest_whole, list_checkpoints, load_checkpoint, save_checkpoint
+from facenoise.engine.checkpoint import load_checkpoint, save_checkpoint
 from facenoise.engine.feed import Feed
 from facenoise.engine.monitor import Monitor
+from facenoise.engine.outputs import Outputs
 from facenoise.engine.preemption import catch_sigterm
-from facenoise.engine.run_folder import RunFolder
 from facenoise.engine.state import State
 from facenoise.engine.stepper import Stepper
 from facenoise.errors import Stopped, UserError
+from facenoise.models.checkpoint_files import latest_whole, list_checkpoints
 from facenoise.models.folding import folding
-from facenoise.ops.rows import Rows
+from facenoise.noise.store import EmbeddingStore
 from facenoise.plugin import Batch, Method, Round
 from facenoise.progress import log, track
 from facenoise.recipe import Recipe
@@ -47,7 +48,7 @@ class Trainer:
         self,
         method: Method,
         recipe: Recipe,
-        folder: RunFolder,
+        folder: Outputs,
         train: Feed,
         validation: Feed | None = None,
         evaluate: Callable[[], dict[str, float]] = dict,
@@ -179,7 +180,7 @@ class Trainer:
 
     # The `Run` interface.
 
-    def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> Rows:
+    def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> EmbeddingStore:
         with folding(self.method):
             return self.train.scan(function, ids, self.method.setup.classes, self.folder.path)
 

@@ -5,13 +5,13 @@ from typing import Any
 from torch.utils.tensorboard import SummaryWriter
 
 from facenoise.distributed import is_main
-from facenoise.engine.run_folder import RunFolder
+from facenoise.engine.outputs import Outputs
 from facenoise.files import write_json
 from facenoise.progress import duration, log
 
 
 class Monitor:
-    def __init__(self, folder: RunFolder, history: list[dict[str, Any]], rounds: int, step: int) -> None:
+    def __init__(self, folder: Outputs, history: list[dict[str, Any]], rounds: int, step: int) -> None:
         """`history` is the live list of finished rounds; `step` is how far the current one has come."""
         self.folder, self.history, self.rounds = folder, history, rounds
         # Purging hides what a stopped run logged after its last checkpoint.

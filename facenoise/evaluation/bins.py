@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from facenoise.data.formats.pickles import plain, unpickle
 from facenoise.data.images import MemoryImages
-from facenoise.data.pickles import plain, unpickle
 from facenoise.errors import UserError, require
-from facenoise.evaluation.benchmark import Benchmark, assign_folds
+from facenoise.evaluation.pair_set import PairSet, assign_folds
 from facenoise.files import staged
 
 
-def read_bin(path: Path) -> Benchmark:
+def read_bin(path: Path) -> PairSet:
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         file.seek(0)
@@ -32,10 +32,10 @@ def read_bin(path: Path) -> Benchmark:
     # The official files repeat an image for each pair that it is in.
     positions: dict[bytes, int] = {}
     pairs = np.array([positions.setdefault(data, len(positions)) for data in encoded]).reshape(-1, 2)
-    return Benchmark(path.stem, MemoryImages(list(positions)), pairs, same, assign_folds(same, path), sha256)
+    return PairSet(path.stem, MemoryImages(list(positions)), pairs, same, assign_folds(same, path), sha256)
 
 
-def write_bin(benchmark: Benchmark, path: Path) -> None:
+def write_bin(benchmark: PairSet, path: Path) -> None:
     """Pairs go fold by fold, as every reader of a .bin takes contiguous folds."""
     order = np.argsort(benchmark.folds, kind="stable")
     encoded = benchmark.images.read(benchmark.pairs[order].ravel())

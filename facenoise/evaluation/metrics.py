@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import auc, roc_curve
 
-from facenoise.evaluation.benchmark import Benchmark
+from facenoise.evaluation.pair_set import PairSet
 
 FARS = (0.1, 0.01, 0.001)
 _THRESHOLDS = np.arange(400) * 0.01  # On the squared distance between unit vectors, which is 2 − 2·cosine.
@@ -29,7 +29,7 @@ class Verification:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "roc"}
 
 
-def score(benchmark: Benchmark, embeddings: np.ndarray) -> Verification:
+def score(benchmark: PairSet, embeddings: np.ndarray) -> Verification:
     """`embeddings` has one row for each of the benchmark's images, of any length."""
     unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(min=1e-12)
     chunks = np.array_split(benchmark.pairs, len(benchmark.pairs) // 10_000 + 1)

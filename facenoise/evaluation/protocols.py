@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.data import text
+from facenoise.data.formats import text
 from facenoise.errors import UserError, require
-from facenoise.evaluation.benchmark import Benchmark, from_paths
+from facenoise.evaluation.pair_set import PairSet, from_paths
 
 _LABEL_HEADINGS = ("label", "same", "issame", "is_same", "same_person", "match")
 
 
-def read_lfw(path: Path) -> Benchmark:
+def read_lfw(path: Path) -> PairSet:
     """A line of `folds count`, then lines of `name i j` (one person) or `name i other j` (two)."""
     pairs: list[tuple[str, str]] = []
     same, declared = [], None
@@ -36,7 +36,7 @@ def read_lfw(path: Path) -> Benchmark:
     return from_paths("lfw" if path.stem == "pairs" else path.stem, path, pairs, same)
 
 
-def read_image_list(path: Path) -> Benchmark:
+def read_image_list(path: Path) -> PairSet:
     """Two images and a label on each line; or, as CALFW and CPLFW have it, one image and the label twice."""
     header, rows = text.read_table(path)
     images: list[str] = []
@@ -73,7 +73,7 @@ def _is_same(path: Path, number: int, label: str, highest: int) -> bool:
     return value > 0
 
 
-def read_cfp(protocol: Path, kind: str) -> Benchmark:
+def read_cfp(protocol: Path, kind: str) -> PairSet:
     """`protocol` is CFP's Protocol folder, and `kind` FP or FF."""
     first, second = (_cfp_images(protocol / f"Pair_list_{letter}.txt") for letter in kind)
     pairs: list[tuple[str, str]] = []
@@ -109,7 +109,7 @@ def _cfp_images(path: Path) -> dict[int | None, str]:
     return images
 
 
-def read_agedb(path: Path) -> Benchmark:
+def read_agedb(path: Path) -> PairSet:
     """A MATLAB file whose `splits` are ten structs: `pairs` (2 × n, each with a `name`) and `annot` (±1)."""
     from scipy.io import loadmat  # Slow to import.
 

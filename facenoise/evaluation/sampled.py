@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from facenoise.data.dataset import Dataset
-from facenoise.evaluation.benchmark import Benchmark, assign_folds
+from facenoise.evaluation.pair_set import PairSet, assign_folds
 from facenoise.seeding import generator
 
 
-def sample_pairs(name: str, data: Dataset, others: int | None = None) -> Benchmark:
+def sample_pairs(name: str, data: Dataset, others: int | None = None) -> PairSet:
     """Every same-person pair, and `others` pairs of two people (default: as many). They are the same in every run."""
     members = np.split(np.argsort(data.labels, kind="stable"), np.cumsum(data.class_sizes())[:-1])
     matches = np.array([pair for group in members for pair in combinations(group, 2)], np.int64).reshape(-1, 2)
@@ -19,4 +19,4 @@ def sample_pairs(name: str, data: Dataset, others: int | None = None) -> Benchma
     mismatches = drawn[data.labels[drawn[:, 0]] != data.labels[drawn[:, 1]]][:others]
     pairs = np.concatenate([matches, mismatches])
     same = np.arange(len(pairs)) < len(matches)
-    return Benchmark(name, data.images, pairs, same, assign_folds(same, Path(name)))
+    return PairSet(name, data.images, pairs, same, assign_folds(same, Path(name)))

@@ -5,21 +5,21 @@ from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
-from facenoise.data import text
+from facenoise.data.formats import text
 from facenoise.errors import require
 from facenoise.evaluation import protocols
-from facenoise.evaluation.benchmark import Benchmark
 from facenoise.evaluation.bins import read_bin
+from facenoise.evaluation.pair_set import PairSet
 from facenoise.files import StrPath
 
 _PROTOCOL_FILES = ("*.bin", "pairs.txt", "pairs_c[ap]lfw.txt", "pairs_label.txt", "*_ann.txt", "*protocol_30_years.mat")
 
 
-def open_benchmarks(paths: Iterable[StrPath]) -> list[Benchmark]:
+def open_benchmarks(paths: Iterable[StrPath]) -> list[PairSet]:
     return distinctly_named(found for path in paths for found in _open(Path(path)))
 
 
-def open_for_bin(source: Path, destination: Path) -> Benchmark:
+def open_for_bin(source: Path, destination: Path) -> PairSet:
     """The benchmark in `source` or, if it holds several, the one that `destination` is named after."""
     found = open_benchmarks([source])
     chosen = found if len(found) == 1 else [one for one in found if one.name == destination.stem]
@@ -28,8 +28,8 @@ def open_for_bin(source: Path, destination: Path) -> Benchmark:
     return chosen[0]
 
 
-def distinctly_named(benchmarks: Iterable[Benchmark]) -> list[Benchmark]:
-    named: dict[str, Benchmark] = {}
+def distinctly_named(benchmarks: Iterable[PairSet]) -> list[PairSet]:
+    named: dict[str, PairSet] = {}
     for benchmark in benchmarks:
         name, copy = benchmark.name, 1
         while name in named:
@@ -38,7 +38,7 @@ def distinctly_named(benchmarks: Iterable[Benchmark]) -> list[Benchmark]:
     return list(named.values())
 
 
-def _open(path: Path) -> list[Benchmark]:
+def _open(path: Path) -> list[PairSet]:
     require(path.exists(), f"The benchmark {path} does not exist. Give a .bin file, a pair list or its folder.")
     if path.is_file():
         return [_open_file(path)]
@@ -60,7 +60,7 @@ def _open(path: Path) -> list[Benchmark]:
     return [_open_file(file) for file in files]
 
 
-def _open_file(path: Path) -> Benchmark:
+def _open_file(path: Path) -> PairSet:
     if path.suffix.lower() == ".bin":
         return read_bin(path)
     if path.suffix.lower() == ".mat":

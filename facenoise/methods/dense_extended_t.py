@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from facenoise.errors import require
 from facenoise.methods.extended_t import meta_logit_for
-from facenoise.ops.clustering import cluster
-from facenoise.ops.dense_transition import DenseMatrices, Estimator, estimate_rows
+from facenoise.noise.clustering import cluster
+from facenoise.noise.dense_transition import DenseMatrices, Estimator, estimate_rows
 from facenoise.plugin import Batch, Method, MethodOptions, Optim, Round, Run, Setup, plain_loss
 
 _NO_META = -1e4

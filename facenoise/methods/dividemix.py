@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from facenoise.methods.mixmatch import MixMatch, MixMatchStep
-from facenoise.ops.mixtures import low_posterior
+from facenoise.noise.mixtures import low_posterior
 from facenoise.plugin import Batch, Method, Net, Round, Run, Setup, Stream
 
 

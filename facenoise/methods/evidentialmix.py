@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from facenoise.data.noise import CLEAN, CLOSED, OPEN
+from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.methods.mixmatch import MixMatch, MixMatchStep
-from facenoise.ops.evidence import doubt_labels, split_doubt
-from facenoise.ops.mixtures import scale_by_class, split_losses
+from facenoise.noise.evidence import doubt_labels, split_doubt
+from facenoise.noise.mixtures import scale_by_class, split_losses
 from facenoise.plugin import Batch, Logits, Method, NoiseEstimate, Round, Run, Setup, Stream, plain_loss, weighted_mean
 
 _COMPONENTS = 20

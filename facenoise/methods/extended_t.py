@@ -11,9 +11,9 @@ from scipy.optimize import brentq
 from torch import Tensor, nn
 
 from facenoise.errors import require
-from facenoise.ops.clustering import cluster
-from facenoise.ops.evidence import MIN_CLASS_SIZE, doubt_labels, split_doubt
-from facenoise.ops.transition import ExtendedMatrices
+from facenoise.noise.clustering import cluster
+from facenoise.noise.evidence import MIN_CLASS_SIZE, doubt_labels, split_doubt
+from facenoise.noise.transition import ExtendedMatrices
 from facenoise.plugin import (
     Batch,
     Logits,

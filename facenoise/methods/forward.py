@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from facenoise.ops.dense_transition import DenseMatrices, Estimator, estimate_rows
-from facenoise.ops.transition import ExtendedMatrices
+from facenoise.noise.dense_transition import DenseMatrices, Estimator, estimate_rows
+from facenoise.noise.transition import ExtendedMatrices
 from facenoise.plugin import Batch, Logits, Method, MethodOptions, Optim, Round, Run, Setup, plain_loss, weighted_mean
 
 _PER_COLUMN = 4

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from facenoise.ops.outliers import outlier_factors, outlier_scores
+from facenoise.noise.outliers import outlier_factors, outlier_scores
 from facenoise.plugin import Batch, Method, MethodOptions, Round, Run, Setup, Stream, plain_loss, weighted_mean
 
 

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.errors import require
-from facenoise.ops.mixing import blend
 from facenoise.plugin import Batch, Logits, MethodOptions, Net, Setup, Stream
+from facenoise.plugin.mixup import blend
 from facenoise.progress import log
 
 

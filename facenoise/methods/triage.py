@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from facenoise.data.noise import CLEAN, CLOSED
+from facenoise.data.noise_types import CLEAN, CLOSED
 from facenoise.errors import require
-from facenoise.ops.evidence import doubt_labels, split_doubt, whiten
+from facenoise.noise.evidence import doubt_labels, split_doubt, whiten
 from facenoise.plugin import Batch, Method, MethodOptions, NoiseEstimate, Round, Run, Setup, Stream, weighted_mean
 
 _MAX_OVERLAP = 0.2  # Past this share of right labels that score like wrong ones, the estimate is a guess.

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from facenoise.ops.rows import Rows
+from facenoise.noise.store import EmbeddingStore
 from facenoise.plugin.schedule import Optim
 
 
@@ -40,7 +40,7 @@ class Run(Protocol):
 
     rng: np.random.Generator  # Fixed by the seed and the round.
 
-    def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> Rows:
+    def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> EmbeddingStore:
         """A row of `function(images)` for each of `ids` (default: all), kept on disk: for embeddings."""
         ...
 

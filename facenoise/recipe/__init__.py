@@ -1,6 +1,6 @@
 """A recipe: everything that defines a run, as one frozen, typed value."""
 
-from facenoise.data.augment import Augment
+from facenoise.data.loading.augment import Augment
 from facenoise.models.backbones import Model
 from facenoise.models.logits import Head
 from facenoise.plugin import Schedule

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from facenoise.data.augment import Augment
+from facenoise.data.loading.augment import Augment
 from facenoise.errors import require
 from facenoise.models.backbones import Model
 from facenoise.models.logits import Head

@@ -12,7 +12,7 @@ import numpy as np
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset, rank_in_class
 from facenoise.data.images import BadImage, decode, encode_jpeg
-from facenoise.data.noise import CLEAN, CLOSED
+from facenoise.data.noise_types import CLEAN, CLOSED
 from facenoise.report.html import write_page
 
 _SHOWN = 200_000  # Suspects in all. Past that, each identity shows its surest ones.

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import ttest_ind
 
-from facenoise.data.text import csv_line
+from facenoise.data.formats.text import csv_line
 from facenoise.files import staged
 from facenoise.report import comparison_plots
 from facenoise.report.html import figure_url, write_page

@@ -9,7 +9,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from facenoise.data.noise import KINDS
+from facenoise.data.noise_types import NOISE_TYPES
 
 Arrays = dict[str, np.ndarray]
 _ACROSS = 4
@@ -62,7 +62,7 @@ def _losses(runs: dict[str, Arrays]) -> Figure:
     figure = Figure(layout="constrained")
     for axes, arrays in _panels(figure, runs):
         edges = np.histogram_bin_edges(arrays["losses"], 50)
-        for kind, (label, colour) in enumerate(zip(KINDS, _KIND_COLOURS, strict=True)):
+        for kind, (label, colour) in enumerate(zip(NOISE_TYPES, _KIND_COLOURS, strict=True)):
             counts = np.histogram(arrays["losses"][arrays["kinds"] == kind], edges)[0]
             axes.stairs(counts, edges, fill=True, alpha=0.5, color=colour, label=label)
     figure.axes[0].legend(frameon=False, fontsize="small")

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from facenoise.data.corruption.uniform import Truth
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import BadImage, decode, encode_jpeg, size_of
-from facenoise.data.noise import KINDS, Truth
+from facenoise.data.noise_types import NOISE_TYPES
 from facenoise.evaluation.metrics import Verification
 from facenoise.plugin import NoiseEstimate
 from facenoise.progress import duration
@@ -45,7 +46,7 @@ def write_report(
     gallery = []
     if estimate:
         trust = estimate.trust.float().cpu().numpy()
-        groups = {kind: trust[truth.kinds == i] for i, kind in enumerate(KINDS)} if truth else {"all": trust}
+        groups = {kind: trust[truth.kinds == i] for i, kind in enumerate(NOISE_TYPES)} if truth else {"all": trust}
         figures["Trust in each label"] = plots.trust_figure({k: part for k, part in groups.items() if len(part)})
         gallery = _gallery(data, trust, truth)
 
@@ -80,7 +81,7 @@ def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict
                     "name": data.images.name(position),
                     "label": data.classes[label],
                     "trust": float(trust[position]),
-                    "truth": truth and KINDS[truth.kinds[position]],
+                    "truth": truth and NOISE_TYPES[truth.kinds[position]],
                 }
             )
     return cards

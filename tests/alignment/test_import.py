@@ -9,8 +9,8 @@ from helpers import picture, read_all, read_csv, snapshot, write
 import facenoise
 from facenoise import UserError
 from facenoise.alignment import msceleb
+from facenoise.data.formats.sources import open_crops
 from facenoise.data.images import decode
-from facenoise.data.sources import open_crops
 
 
 def line(person, image, columns=7):

@@ -7,7 +7,7 @@ from helpers import picture, read_all, read_csv, snapshot, write
 
 import facenoise
 from facenoise import UserError
-from facenoise.data.sources import open_crops
+from facenoise.data.formats.sources import open_crops
 
 
 def table(path):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import facenoise
 from facenoise import UserError, audit_embeddings
-from facenoise.auditing import search
+from facenoise.noise import search
 
 
 def samples(folder):

@@ -8,9 +8,9 @@ from scipy.stats import t
 
 import facenoise
 from facenoise import UserError, load_recipe
-from facenoise.data.noise import Truth
-from facenoise.engine.diagnostics import true_transition
-from facenoise.engine.experiment import Experiment
+from facenoise.data.corruption.uniform import Truth
+from facenoise.experiments.diagnostics import true_transition
+from facenoise.experiments.experiment import Experiment
 from facenoise.recipe.papers import TABLES
 
 SMALL = ["model.backbone=small32", "model.embedding_size=16", "schedule.epochs=3", "schedule.batch_size=32"]

@@ -8,14 +8,15 @@ from onnx import TensorProto, helper
 
 import facenoise
 from facenoise import UserError
-from facenoise.data.augment import to_inputs
+from facenoise.data.formats.sources import open_dataset
 from facenoise.data.images import decode
-from facenoise.data.loader import ImageLoader
-from facenoise.data.sources import open_dataset
-from facenoise.engine import onnx_export
-from facenoise.engine.backbone_files import load_backbone
-from facenoise.evaluation.embedders import OnnxEmbedder, TorchEmbedder
+from facenoise.data.loading.augment import to_inputs
+from facenoise.data.loading.loader import ImageLoader
+from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.sources import open_benchmarks
+from facenoise.models import onnx_export
+from facenoise.models.backbone_files import load_backbone
+from facenoise.models.embedders import OnnxEmbedder, TorchEmbedder
 from facenoise.recipe import Model
 
 
@@ -37,7 +38,11 @@ def test_insightface_gets_our_embeddings_at_any_batch_size(tmp_path, faces, capf
 
     theirs = pytest.importorskip("insightface.model_zoo.arcface_onnx").ArcFaceONNX(str(path))
     files = sorted(faces.glob("*/00.jpg"))
-    ours = TorchEmbedder(backbone).forward(to_inputs(torch.tensor(np.stack([decode(f.read_bytes()) for f in files]))))
+    ours = (
+        TorchEmbedder(backbone)
+        .forward(to_inputs(torch.tensor(np.stack([decode(f.read_bytes()) for f in files]))))
+        .numpy()
+    )
     capfd.readouterr()
     for count in (1, 2, 7):
         found = theirs.get_feat([cv2.imread(str(file)) for file in files[:count]])
@@ -86,7 +91,7 @@ def test_red_is_channel_0_on_every_route(tmp_path, quirk):
     pairs = write(tmp_path / "folders/pairs.txt", "1 a/red.jpg a/red.jpg\n0 a/red.jpg a/red.jpg\n" * 10)
     facenoise.pack(pairs, tmp_path / "red.bin")
     for benchmark in open_benchmarks([pairs, tmp_path / "red.bin"]):
-        with_mirror = channel_means(tmp_path / "m.onnx", **quirk).embed(benchmark)
+        with_mirror = embed_pair_set(channel_means(tmp_path / "m.onnx", **quirk), benchmark)
         assert with_mirror[0].tolist() == pytest.approx([2, -2, -2], abs=0.04)
 
 

@@ -5,7 +5,7 @@ from helpers import picture, read_all, snapshot, write
 
 import facenoise
 from facenoise import UserError
-from facenoise.data.sources import open_dataset
+from facenoise.data.formats.sources import open_dataset
 from facenoise.evaluation.sources import open_benchmarks
 
 
@@ -35,7 +35,7 @@ def test_packing_overwrites_nothing_and_leaves_nothing_when_it_fails(faces, tmp_
     before = snapshot(tmp_path)
     with pytest.raises(UserError, match="already exists"):
         facenoise.pack(faces, tmp_path / "taken")
-    monkeypatch.setattr("facenoise.data.records.write_label_map", lambda *_: 1 / 0)
+    monkeypatch.setattr("facenoise.data.formats.records.write_label_map", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         facenoise.pack(faces, tmp_path / "new")
     assert snapshot(tmp_path) == before

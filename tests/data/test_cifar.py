@@ -10,9 +10,9 @@ from helpers import picture, write, write_cifar
 from scipy.io import savemat
 
 from facenoise import UserError, load_recipe
-from facenoise.data.augment import Augment
-from facenoise.data.cifar import human_labels, open_cifar, open_outside
-from facenoise.engine.materials import gather
+from facenoise.data.formats.cifar import human_labels, open_cifar, open_outside
+from facenoise.data.loading.augment import Augment
+from facenoise.experiments.run_data import gather
 
 
 def test_the_official_layout_reads_as_torchvision_reads_it(cifar, monkeypatch):
@@ -67,8 +67,8 @@ def test_human_labels_replace_injected_noise(cifar, tmp_path):
     worse = np.where(np.arange(200) < 50, (data.labels + 1) % 10, data.labels)
     torch.save({"worse_label": worse, "clean_label": data.labels}, tmp_path / "human.pt")
     settings = [f"data.path={cifar}", f"data.human_labels={tmp_path / 'human.pt'}", "data.validation=0"]
-    materials = gather(load_recipe("cifar10_ce", settings))
-    assert (materials.train.labels.tolist(), materials.truth.rates()["noise_rate"]) == (worse.tolist(), 0.25)
+    run_data = gather(load_recipe("cifar10_ce", settings))
+    assert (run_data.train.labels.tolist(), run_data.truth.rates()["noise_rate"]) == (worse.tolist(), 0.25)
     with pytest.raises(UserError, match="one of: worse_label, clean_label"):
         human_labels(tmp_path / "human.pt", "worst", data)
 

@@ -8,16 +8,16 @@ from helpers import picture, read_all, write_rec
 from PIL import Image
 
 from facenoise import UserError
-from facenoise.data.dali import DaliLoader, has_dali
+from facenoise.data.formats.records import write_records
+from facenoise.data.formats.sources import open_dataset
 from facenoise.data.images import MemoryImages, decode
-from facenoise.data.loader import ImageLoader
-from facenoise.data.records import write_records
-from facenoise.data.sources import open_dataset
+from facenoise.data.loading.dali import DaliLoader, has_dali
+from facenoise.data.loading.loader import ImageLoader
 from facenoise.data.synthetic import synthetic_faces
-from facenoise.engine import experiment
-from facenoise.engine.backbone_files import load_backbone
 from facenoise.engine.feed import Feed
+from facenoise.experiments import experiment
 from facenoise.methods import ArcFace
+from facenoise.models.backbone_files import load_backbone
 from facenoise.recipe import Augment, Recipe, Runtime
 
 pytestmark = pytest.mark.skipif(not has_dali(), reason="needs nvidia-dali-cuda130")

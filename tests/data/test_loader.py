@@ -7,9 +7,9 @@ from helpers import picture
 from PIL import Image
 
 from facenoise import UserError
-from facenoise.data.augment import Augment
 from facenoise.data.images import MemoryImages, decode
-from facenoise.data.loader import ImageLoader
+from facenoise.data.loading.augment import Augment
+from facenoise.data.loading.loader import ImageLoader
 from facenoise.seeding import uniform_by_id
 
 CPU = torch.device("cpu")

@@ -8,11 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from facenoise import UserError
+from facenoise.data.corruption.uniform import inject_noise
+from facenoise.data.corruption.web import inject_web_noise
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import MemoryImages
-from facenoise.data.noise import CLEAN, CLOSED, OPEN, inject_noise
+from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.data.split import KEPT_PER_CLASS, split_validation
-from facenoise.data.web_noise import inject_web_noise
 
 
 def toy(count, classes):

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from facenoise import UserError
-from facenoise.data import record_index, records
+from facenoise.data.formats import record_index, records
+from facenoise.data.formats.recordio import MAGIC_BYTES, frame_record, read_record
+from facenoise.data.formats.sources import open_dataset
 from facenoise.data.images import decode
-from facenoise.data.loader import ImageLoader
-from facenoise.data.recordio import MAGIC_BYTES, frame_record, read_record
-from facenoise.data.sources import open_dataset
+from facenoise.data.loading.loader import ImageLoader
 
 LAYOUTS = ["indexed", "indexed_header_last", "flat", "flat_vector_labels", "flat_sparse_keys", "split_records"]
 

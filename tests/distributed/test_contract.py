@@ -8,7 +8,8 @@ import torch
 import vector_runs
 from launch import assert_succeeded, ranks
 
-from facenoise.engine.checkpoint import list_checkpoints, load_checkpoint, read_state
+from facenoise.engine.checkpoint import load_checkpoint
+from facenoise.models.checkpoint_files import list_checkpoints, read_state
 
 CASES = list(vector_runs.CASES)
 # Three processes are slow on two cores, so only the cases with the most sharded state also resume on them.

@@ -12,9 +12,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import facenoise
 from facenoise import UserError
 from facenoise.data.synthetic import synthetic_faces
-from facenoise.engine.backbone_files import initialise_backbone, load_backbone
-from facenoise.engine.materials import gather
 from facenoise.engine.state import State
+from facenoise.experiments.run_data import gather
+from facenoise.models.backbone_files import initialise_backbone, load_backbone
 from facenoise.recipe import Model, Schedule
 
 

@@ -15,11 +15,11 @@ from vector_runs import CASES, trainer
 import facenoise
 from facenoise import load_recipe
 from facenoise.engine import compiling, graphs
-from facenoise.engine.build import build_method
 from facenoise.engine.loop import Trainer
 from facenoise.engine.stepper import Stepper
+from facenoise.experiments.build import build_method
+from facenoise.experiments.speed.baseline import PlainTrainer
 from facenoise.models.folding import folded_copy
-from facenoise.speed.baseline import PlainTrainer
 
 CPU = torch.device("cpu")
 
@@ -138,7 +138,7 @@ def test_without_a_compiler_it_says_so_once_and_trains(tmp_path, monkeypatch, ca
 
 
 def test_the_benchmark_checks_every_recipe_and_reports_every_row(monkeypatch):
-    monkeypatch.setattr("facenoise.speed.families.load_recipe", small_recipe)
+    monkeypatch.setattr("facenoise.experiments.speed.families.load_recipe", small_recipe)
     rows = facenoise.benchmark(backbones=["tiny"], batch_sizes=[8], classes=50, check=True)
     checks, measured = [r for r in rows if "steps" in r], {r["name"]: r for r in rows if "steps" not in r}
     assert len(checks) > 35

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from sklearn.model_selection import KFold
 
 import facenoise
-from facenoise.evaluation.benchmark import Benchmark, assign_folds
 from facenoise.evaluation.metrics import cross_validate, score
+from facenoise.evaluation.pair_set import PairSet, assign_folds
 
 
 def test_known_answers(shared, unpacked):
@@ -33,7 +33,7 @@ def test_ten_folds_match_a_slow_version(seed, count):
 def scored(cosines, same):
     embeddings = np.vstack([[1, 0], np.column_stack([cosines, np.sqrt(1 - cosines**2)])])
     pairs = np.column_stack([np.zeros(len(same), int), 1 + np.arange(len(same))])
-    return score(Benchmark("x", None, pairs, same, assign_folds(same, "x")), embeddings)
+    return score(PairSet("x", None, pairs, same, assign_folds(same, "x")), embeddings)
 
 
 def test_tied_and_separated_scores():

@@ -9,8 +9,8 @@ from helpers import final, noisy_vectors
 from vector_runs import CASES, CLASSES, trainer
 
 from facenoise import methods
-from facenoise.engine.checkpoint import list_checkpoints, read_state
 from facenoise.engine.loop import Trainer
+from facenoise.models.checkpoint_files import list_checkpoints, read_state
 
 
 def test_every_method_has_a_case():

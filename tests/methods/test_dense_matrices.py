@@ -14,7 +14,7 @@ from vector_runs import CASES, trainer
 
 from facenoise.methods import DenseExtendedT, Forward, TRevision
 from facenoise.methods.dense_extended_t import meta_cluster
-from facenoise.ops.dense_transition import DenseMatrices, estimate_rows
+from facenoise.noise.dense_transition import DenseMatrices, estimate_rows
 from facenoise.recipe import Head
 
 seeds = given(st.integers(0, 1000))

@@ -11,7 +11,7 @@ from facenoise.methods import ArcFace, ExtendedT
 from facenoise.methods.extended_t import meta_logit_for
 from facenoise.models.head import ShardedHead
 from facenoise.models.logits import Head
-from facenoise.ops.transition import ExtendedMatrices
+from facenoise.noise.transition import ExtendedMatrices
 from facenoise.plugin import Batch, Net, Schedule, Setup
 
 

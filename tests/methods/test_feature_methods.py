@@ -17,7 +17,7 @@ from facenoise.engine.feed import Feed
 from facenoise.methods.ilon import contrastive_loss
 from facenoise.methods.rog import robust_gaussians
 from facenoise.methods.sub_center import near_dominant
-from facenoise.ops.outliers import outlier_factors, outlier_scores
+from facenoise.noise.outliers import outlier_factors, outlier_scores
 from facenoise.plugin import Stream
 
 LABELS = torch.arange(600) % 3

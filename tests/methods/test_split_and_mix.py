@@ -14,15 +14,15 @@ from toy import batch_of, build, logits_of, random_case
 from vector_runs import Vectors
 
 from facenoise import load_recipe
-from facenoise.data.noise import CLEAN, CLOSED, OPEN
+from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
-from facenoise.engine.run_folder import RunFolder
+from facenoise.experiments.run_folder import RunFolder
 from facenoise.methods import DivideMix, EvidentialMix
 from facenoise.methods.evidentialmix import evidential_loss
 from facenoise.methods.mixmatch import MixMatchStep
 from facenoise.models.head import ShardedHead
-from facenoise.ops.mixtures import low_posterior
+from facenoise.noise.mixtures import low_posterior
 from facenoise.plugin import Net, Setup, Stream
 from facenoise.recipe import Head, Recipe
 

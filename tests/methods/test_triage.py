@@ -5,7 +5,7 @@ from torch.testing import assert_close
 from toy import batch_of, build, random_case
 from vector_runs import trainer
 
-from facenoise.data.noise import CLEAN, CLOSED, OPEN
+from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.methods import Triage
 from facenoise.recipe import Head, Recipe
 

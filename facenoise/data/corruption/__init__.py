@@ -1,0 +1,1 @@
+"""Label noise that experiments inject, with a record of the truth."""

@@ -1,0 +1,145 @@
+"""CIFAR, the 32×32 sets that supply its outside images, and CIFAR-10N's human labels."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from facenoise.data.dataset import Dataset, remap
+from facenoise.data.formats.folders import walk_files
+from facenoise.data.formats.pickles import plain, unpickle
+from facenoise.data.formats.text import is_image_path
+from facenoise.data.images import TEXT, ArrayImages
+from facenoise.errors import UserError, require
+from facenoise.progress import log
+
+SIDE = 32
+_FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
+_SVHN = "train_32x32.mat"
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    require(path.is_file(), f"{path} is missing. Unpack the official archive again.")
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:  # A damaged pickle or archive can raise nearly anything.
+        raise UserError(f"{path} is damaged, or is not in the official format ({error!r}). Get another copy.") from None
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _fields(path: Path) -> dict[str, Any]:
+    if not zipfile.is_zipfile(path):
+        with path.open("rb") as file:
+            return {_text(key): plain(value) for key, value in unpickle(file).items()}
+    with zipfile.ZipFile(path) as archive:
+        if inner := [name for name in archive.namelist() if name.endswith("data.pkl")]:  # From torch.save.
+            return {_text(key): plain(value) for key, value in unpickle(archive.open(inner[0])).items()}
+    with np.load(path) as arrays:
+        return dict(arrays)
+
+
+def _read_batches(paths: list[Path]) -> tuple[ArrayImages, np.ndarray]:
+    pixels, labels = [], []
+    for path in paths:
+        with _reading(path):
+            fields = _fields(path)
+            labels.append(np.array(fields["fine_labels" if "fine_labels" in fields else "labels"], np.int32))
+            pixels.append(fields["data"].reshape(len(labels[-1]), 3, SIDE, SIDE).transpose(0, 2, 3, 1))
+    return ArrayImages(np.concatenate(pixels), paths[0].parent.name), np.concatenate(labels)
+
+
+def _download(name: str, root: Path) -> None:
+    try:
+        from torchvision import datasets
+
+        log.info("Downloading %s to %s.", name, root)
+        {"cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100, "svhn": datasets.SVHN}[name](root, download=True)
+    except (ImportError, OSError, RuntimeError) as error:
+        raise UserError(
+            f"{name} is not in {root}, and downloading it failed ({error}). "
+            f"Put {_FOLDERS.get(name, _SVHN)} there, give --data the folder that holds it, "
+            "or install the [cifar] extra, which downloads it."
+        ) from None
+
+
+def open_cifar(name: str, root: Path, *, test: bool = False) -> Dataset:
+    """`root` holds the official folder, or is it. If not, torchvision downloads it there."""
+    folder = (root.parent if root.name in _FOLDERS.values() else root) / _FOLDERS[name]
+    if not folder.is_dir():
+        _download(name, folder.parent)
+    if name == "cifar10":
+        files, meta = ["test_batch"] if test else [f"data_batch_{i}" for i in range(1, 6)], "batches.meta"
+    else:
+        files, meta = ["test" if test else "train"], "meta"
+    images, labels = _read_batches([folder / file for file in files])
+    with _reading(folder / meta):
+        fields = _fields(folder / meta)
+        classes = np.array([_text(text) for text in fields.get("fine_label_names") or fields["label_names"]], TEXT)
+    require(0 <= labels.min() <= labels.max() < len(classes), f"{folder} has labels that {meta} does not name.")
+    return Dataset(images, labels, classes)
+
+
+def open_outside(source: str, root: Path) -> Dataset:
+    """`source` is cifar10, cifar100, svhn or imagenet32, which lie in `root`; or any folder of images."""
+    if source in _FOLDERS:
+        return open_cifar(source, root)
+    root = root.parent if root.name in _FOLDERS.values() else root
+    if source == "svhn":
+        return _svhn(root)
+    if source == "imagenet32":
+        batches = sorted([*root.glob("train_data_batch_*"), *root.glob("*/train_data_batch_*")])
+        require(batches, f"ImageNet32 needs an account at image-net.org. Unpack its train_data_batch files in {root}.")
+        images, labels = _read_batches(batches)
+        return Dataset(images, *remap(labels))
+    return _folder(Path(source))
+
+
+def _svhn(root: Path) -> Dataset:
+    from scipy.io import loadmat
+
+    if not (root / _SVHN).exists():
+        _download("svhn", root)
+    with _reading(root / _SVHN):
+        arrays = loadmat(root / _SVHN)
+        return Dataset(ArrayImages(arrays["X"].transpose(3, 0, 1, 2), "svhn"), *remap(arrays["y"].ravel() % 10))
+
+
+def _folder(folder: Path) -> Dataset:
+    """The middle square of each image. Its class is the first folder of its path."""
+    require(folder.is_dir(), f"data.outside must be cifar10, cifar100, svhn, imagenet32 or a folder, not {folder}.")
+    paths = [path for path in walk_files(folder) if is_image_path(path)]
+    require(paths, f"{folder} holds no images.")
+    pixels = np.empty((len(paths), SIDE, SIDE, 3), np.uint8)
+    for row, path in enumerate(paths):
+        try:
+            with Image.open(folder / path) as image:
+                pixels[row] = np.asarray(ImageOps.fit(image.convert("RGB"), (SIDE, SIDE)))
+        except (OSError, ValueError, Image.DecompressionBombError):
+            raise UserError(f"{folder / path} is not a readable image. Remove it.") from None
+    return Dataset(ArrayImages(pixels, folder.name), *remap(np.array([path.split("/")[0] for path in paths], TEXT)))
+
+
+def human_labels(path: Path, key: str, data: Dataset) -> np.ndarray:
+    """One set of labels from CIFAR-10N's or CIFAR-100N's .pt file, or from an .npz with the same names."""
+    require(
+        path.is_file(), f"data.human_labels: {path} does not exist. Get CIFAR-10_human.pt from the CIFAR-N project."
+    )
+    with _reading(path):
+        fields = _fields(path)
+        require(key in fields, f"{path} has no '{key}'. Set data.human_set to one of: {', '.join(fields)}.")
+        labels = np.array(fields[key], np.int32)
+    require(
+        labels.shape == data.labels.shape and 0 <= labels.min() <= labels.max() < len(data.classes),
+        f"'{key}' in {path} does not fit {len(data):,} images of {len(data.classes)} classes.",
+    )
+    return labels

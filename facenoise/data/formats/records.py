@@ -1,0 +1,123 @@
+"""RecordIO data sets: opening and writing them."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from facenoise.data.dataset import Dataset
+from facenoise.data.formats import recordio
+from facenoise.data.formats.record_index import load_index
+from facenoise.data.formats.text import printable
+from facenoise.data.images import CROP, TEXT, Images
+from facenoise.errors import UserError, require
+from facenoise.files import read_json, write_json
+
+LABEL_MAP = "label_map.json"
+_EXACT_IN_FLOAT32 = 1 << 24
+
+
+class RecordImages(Images):
+    def __init__(self, path: Path, keys: np.ndarray, offsets: np.ndarray) -> None:
+        self.path, self.keys, self.offsets = path, keys, offsets
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def read(self, positions: np.ndarray) -> list[bytes]:
+        # Opened per batch, so that loader processes share no file position.
+        with self.path.open("rb") as file:
+            try:
+                return [recordio.read_record(file, offset)[1] for offset in self.offsets[positions].tolist()]
+            except recordio.BrokenRecord as error:
+                raise UserError(f"{self.path} changed while in use: a record {error}. Restore it.") from None
+
+    def name(self, position: int) -> str:
+        return f"{self.path.name}#{self.keys[position]}"
+
+    def names(self, positions: np.ndarray) -> np.ndarray:
+        return f"{self.path.name}#" + self.keys[positions].astype(TEXT)
+
+
+def open_records(path: Path) -> Dataset:
+    """`path` is the .rec file or its .idx."""
+    rec, idx = path.with_suffix(".rec"), path.with_suffix(".idx")
+    for needed in (rec, idx):
+        require(needed.is_file(), f"{needed} is missing. A .rec file and its .idx must lie side by side.")
+    index = load_index(rec, idx)
+    classes = index.classes.astype(TEXT)
+    if rec.name == "train.rec" and (label_map := rec.with_name(LABEL_MAP)).is_file():
+        names = np.array(read_json(label_map).get("classes", []), TEXT)
+        require(
+            index.classes[-1] < len(names),
+            f"{label_map} names {len(names)} classes, but {rec.name} has the label {index.classes[-1]}. "
+            "It belongs to other data: remove it.",
+        )
+        classes = names[index.classes]
+    faults = _check_property(rec.with_name("property"), len(classes))
+    return Dataset(RecordImages(rec, index.keys, index.offsets), index.labels, classes, faults)
+
+
+def _check_property(path: Path, classes: int) -> tuple[str, ...]:
+    declared = re.search(rb"\d+", path.read_bytes()) if path.is_file() else None
+    if declared and int(declared[0]) != classes:
+        return (f"{path.name} declares {int(declared[0])} classes, but the records hold {classes}.",)
+    return ()
+
+
+def write_label_map(folder: Path, classes: Iterable[str]) -> None:
+    write_json(folder / LABEL_MAP, {"classes": list(classes)})
+
+
+def samples_of(data: Dataset) -> Iterator[tuple[bytes, str, str]]:
+    """What `write_records` takes, class by class."""
+    for position, encoded in data.images.stream(np.argsort(data.labels, kind="stable")):
+        yield encoded, data.classes[data.labels[position]], data.images.name(position)
+
+
+def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tuple[int, int]:
+    """Write (encoded image, class name, source name) in InsightFace's indexed layout.
+
+    The samples of a class must follow one another. Returns the numbers of images and classes.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    classes: list[str] = []
+    first_keys: list[int] = []
+    with (
+        (folder / "train.rec").open("wb") as rec,
+        (folder / "train.idx").open("w", newline="\n") as idx,
+        (folder / "train.lst").open("w", encoding="utf-8", newline="\n") as lst,
+    ):
+
+        def append(key: int, label: float | list[int], payload: bytes = b"") -> None:
+            idx.write(f"{key}\t{rec.tell()}\n")
+            rec.write(recordio.frame_record(key, label, payload))
+
+        append(0, [0, 0])  # Filled in below, once the counts are known.
+        key = 0
+        for key, (data, class_name, source) in enumerate(samples, 1):
+            if not classes or classes[-1] != class_name:
+                classes.append(class_name)
+                first_keys.append(key)
+            append(key, len(classes) - 1, data)
+            lst.write(f"{key}\t{len(classes) - 1}\t{printable(source)}\n")
+        end = key + 1
+        require(classes, "There is no usable image to pack. Run `facenoise inspect` on the source.")
+        for label, span in enumerate(zip(first_keys, [*first_keys[1:], end], strict=True)):
+            append(end + label, list(span))
+        rec.seek(0)
+        rec.write(recordio.frame_record(0, [_round_down(end), end + len(classes)]))
+    describe_records(folder, classes)
+    return key, len(classes)
+
+
+def describe_records(folder: Path, classes: list[str]) -> None:
+    (folder / "property").write_text(f"{len(classes)},{CROP},{CROP}\n")
+    write_label_map(folder, classes)
+
+
+def _round_down(key: int) -> int:
+    """The nearest float32 that is not above `key`, lest other readers take an index record for an image."""
+    spacing = 1 << ((key - 1) // _EXACT_IN_FLOAT32).bit_length()
+    return key - key % spacing

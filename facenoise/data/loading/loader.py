@@ -1,0 +1,199 @@
+"""Decodes batches of given sample ids. It has no state or randomness, so resuming needs nothing from it."""
+
+import logging
+import os
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from facenoise.data.images import BadImage, Images, decode
+from facenoise.data.loading.augment import to_inputs
+from facenoise.devices import cores
+from facenoise.distributed import all_max, world_size
+from facenoise.errors import UserError
+
+MAX_BAD_SHARE = 0.01
+_ALWAYS_TOLERATED = 3
+_NAMED_IN_LOG = 10
+
+# Only rank 0 keeps the log, but any rank may be the one that meets a bad image.
+log = logging.getLogger("facenoise.images")
+log.setLevel(logging.WARNING)
+
+
+class Loader(Protocol):
+    def __len__(self) -> int: ...
+
+    def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
+        """For each batch of ids: the ids really loaded, and their network inputs on the device.
+
+        A bad image gives way to the next good one, id and all, so that shapes never change.
+        """
+        ...
+
+
+class BadImages:
+    """Counts the distinct images that were skipped, and stops the run when they are too many."""
+
+    def __init__(self, images: Images) -> None:
+        self.images = images
+        self.seen = np.zeros(len(images), bool)
+        self.count = 0
+
+    def add(self, position: int, reason: str) -> None:
+        if self.seen[position]:
+            return
+        self.seen[position] = True
+        self.count += 1
+        problem = f"{self.images.name(position)} {reason}"
+        if self.count <= _NAMED_IN_LOG:
+            log.warning("Skipping a bad image: %s.", problem)
+        self._check(f"The latest: {problem}.")
+
+    def merge(self) -> None:
+        """Adds what the other ranks have skipped."""
+        if world_size() > 1:
+            self.seen = all_max(torch.from_numpy(self.seen).byte()).bool().numpy()
+            self.count = int(self.seen.sum())
+            self._check(f"One is {self.images.name(int(self.seen.argmax()))}.")
+
+    def _check(self, example: str) -> None:
+        if is_too_many(self.count, len(self.images)):
+            raise UserError(
+                f"{self.count:,} of {len(self.images):,} images cannot be used, over the limit of "
+                f"{MAX_BAD_SHARE:.0%}. {example} `facenoise pack` writes a copy without them."
+            )
+
+
+@dataclass
+class Read:
+    """One batch, as a worker hands it over."""
+
+    ids: np.ndarray
+    content: Any
+    reasons: dict[int, str]  # Why each image that was replaced is bad.
+
+    def pin_memory(self) -> "Read":
+        """DataLoader calls this."""
+        return Read(self.ids, self.content.pin_memory(), self.reasons) if isinstance(self.content, Tensor) else self
+
+
+def read_batch(images: Images, ids: np.ndarray, convert: Callable[[bytes], Any]) -> Read:
+    """`content` is a list of `convert(encoded image)`. Where that finds a bad image, the next id stands in."""
+    read = Read(np.array(ids), [], {})
+    for row, data in enumerate(images.read(read.ids)):
+        while len(read.content) == row:
+            try:
+                read.content.append(convert(data))
+            except BadImage as error:
+                read.reasons[int(read.ids[row])] = str(error)
+                if is_too_many(len(read.reasons), len(images)):
+                    return read  # The loader stops when it counts these.
+                read.ids[row] = (read.ids[row] + 1) % len(images)
+                (data,) = images.read(read.ids[row : row + 1])
+    return read
+
+
+def is_too_many(bad: int, total: int) -> bool:
+    return bad == total or bad > max(_ALWAYS_TOLERATED, MAX_BAD_SHARE * total)
+
+
+def read_pixels(images: Images, ids: np.ndarray) -> Read:
+    read = read_batch(images, ids, decode)
+    read.content = torch.from_numpy(np.array(read.content))
+    return read
+
+
+def default_workers(device: torch.device) -> int:
+    """On a CPU, decoding would only take cores from the network."""
+    return min(8, max(cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)) if device.type == "cuda" else 0
+
+
+def _outlive_sigterm(_: int) -> None:
+    """A scheduler signals every process, and the trainer needs its workers until it has saved."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+@contextmanager
+def explain_dead_workers() -> Iterator[None]:
+    """torch reports a dead worker from a signal handler, in whatever code is running at the time."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "DataLoader worker" not in str(error):
+            raise
+        raise UserError(
+            f"A loader process died: {str(error).strip()} If memory ran out, lower runtime.workers. "
+            "Run the same command to resume."
+        ) from None
+
+
+class _Batches(Dataset[Read | UserError]):
+    def __init__(self, read: Callable[[Images, np.ndarray], Read], images: Images, ids: Sequence[np.ndarray]) -> None:
+        self.read, self.images, self.ids = read, images, ids
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: int) -> Read | UserError:
+        try:
+            return self.read(self.images, self.ids[index])
+        except UserError as error:
+            return error  # Raised in a worker, it would reach the user wrapped in a traceback.
+
+
+class ImageLoader:
+    """OpenCV on the CPU, in `workers` processes (0: in this one)."""
+
+    name = "OpenCV"
+    shared = True  # Whether the other ranks load at the same time.
+
+    def __init__(self, images: Images, device: torch.device, workers: int = 0) -> None:
+        self.images, self.device, self.workers = images, device, workers
+        self.bad = BadImages(images)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
+        side = torch.cuda.Stream() if self.device.type == "cuda" else None  # The copy overlaps the step before.
+        for read in self._in_workers(read_pixels, batches):
+            with torch.cuda.stream(side) if side else nullcontext():
+                pixels = read.content.to(self.device, non_blocking=True)
+            if side:
+                torch.cuda.current_stream().wait_stream(side)
+                pixels.record_stream(torch.cuda.current_stream())
+            yield read.ids, to_inputs(pixels)
+
+    def _in_workers(self, read: Callable[[Images, np.ndarray], Read], batches: Sequence[np.ndarray]) -> Iterator[Read]:
+        results = DataLoader(
+            _Batches(read, self.images, batches),
+            batch_size=None,
+            num_workers=self.workers,
+            pin_memory=self.device.type == "cuda",
+            generator=torch.Generator(),  # Leaves the global generator alone.
+            worker_init_fn=_outlive_sigterm,
+        )
+        stream = iter(results)
+        try:
+            for result in stream:
+                if isinstance(result, UserError):
+                    raise result
+                yield self._counted(result)
+        finally:
+            if self.workers:  # They would not heed the SIGTERM that Python ends them with.
+                stream._shutdown_workers()  # type: ignore[attr-defined]
+        if self.shared:
+            self.bad.merge()
+
+    def _counted(self, read: Read) -> Read:
+        for position, reason in read.reasons.items():
+            self.bad.add(position, reason)
+        return read

@@ -1,0 +1,1 @@
+"""A run from its recipe to its folder, grids of runs, and the speed test."""

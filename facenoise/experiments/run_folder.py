@@ -1,0 +1,86 @@
+"""The folder that a run writes to, and the checks that keep two runs out of one folder."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from facenoise.data.dataset import Dataset
+from facenoise.data.formats.records import LABEL_MAP, write_label_map
+from facenoise.distributed import barrier, is_main
+from facenoise.engine.outputs import Outputs
+from facenoise.errors import UserError, require
+from facenoise.files import is_unused, locked, read_json, remove_partials, write_json
+from facenoise.recipe import Recipe
+from facenoise.recipe.settings import flatten
+
+# Data is known by its fingerprint, so that it may move.
+_FREE_TO_CHANGE = (
+    "runtime.",
+    "eval",
+    *(f"data.{name}" for name in ("path", "outside", "exclude", "human_labels", "look_alikes")),
+)
+
+
+class RunFolder(Outputs):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.recipe = path / "recipe.json"
+        self.report = path / "report.html"
+        self.audit = path / "audit"
+        self.onnx = path / "model.onnx"
+
+    def check_recipe(self, recipe: Recipe) -> None:
+        """The folder must be new, empty, or this recipe's own."""
+        if not self.recipe.is_file():
+            require(is_unused(self.path), f"{self.path} exists and is not a run folder. Choose another with --out.")
+            return
+        old, new = flatten(read_json(self.recipe).get("recipe", {})), flatten(recipe.as_dict())
+        changed = [
+            f"{name} is {value!r} there and {new[name]!r} here"
+            for name, value in old.items()
+            if new.get(name, value) != value and not name.startswith(_FREE_TO_CHANGE)
+        ]
+        if changed:
+            raise UserError(
+                f"{self.path} holds a run of another recipe: {'; '.join(changed[:4])}. Choose another folder "
+                f"with --out. To fine-tune from that run, also add --set model.init={self.path}"
+            )
+
+    def check_data(self, data: Dataset) -> None:
+        if not self.recipe.is_file():
+            return
+        old, new = read_json(self.recipe).get("data", {}), _describe(data)
+        require(
+            old == new,
+            f"{self.path} holds a run on other data ({old.get('images')} images of {old.get('classes')} classes; "
+            f"this has {new['images']} of {new['classes']}, and another fingerprint). Choose another folder "
+            f"with --out. To fine-tune from that run, also add --set model.init={self.path}",
+        )
+
+    @contextmanager
+    def claim(self, recipe: Recipe, data: Dataset) -> Iterator[None]:
+        """Makes the folder this job's alone. The system lifts the lock however the job ends."""
+        barrier()  # The other ranks are done looking at the folder.
+        with ExitStack() as stack:
+            if is_main():
+                stack.enter_context(locked(self.path))
+                self._record(recipe, data)
+            barrier()
+            require(self.recipe.is_file(), f"{self.path} must be on a file system that all machines share.")
+            self.check_recipe(recipe)  # Each machine was given its own command, and reads its own data.
+            self.check_data(data)
+            yield
+
+    def _record(self, recipe: Recipe, data: Dataset) -> None:
+        self.check_recipe(recipe)  # Another job may have come and gone since the first look.
+        self.check_data(data)
+        remove_partials(self.path)
+        remove_partials(self.checkpoints)
+        write_json(self.recipe, {"recipe": recipe.as_dict(), "data": _describe(data)})
+        if not (self.path / LABEL_MAP).exists():
+            write_label_map(self.path, data.classes)
+
+
+def _describe(data: Dataset) -> dict[str, Any]:
+    return {"images": len(data), "classes": len(data.classes), "fingerprint": data.fingerprint()}

@@ -1,0 +1,1 @@
+"""From embeddings and labels to the probability that each label is wrong."""

@@ -1,1 +1,0 @@
-"""Tensor maths that knows nothing of images, files of faces or training."""
