@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from facenoise.errors import UserError
-from facenoise.progress import log
+from facenoise.progress import warn_once
 
 CPU = torch.device("cpu")
 _DRIVER_TIMEOUT_SECONDS = 20  # nvidia-smi can take several to wake a machine's idle GPUs.
@@ -36,7 +36,7 @@ def pick_device(name: str = "auto") -> torch.device:
     if name == "cuda":
         raise UserError(f"{problem or 'PyTorch finds no GPU.'} To train without one, set runtime.device=cpu.")
     if problem:
-        log.warning("Running on the CPU. %s", problem)
+        warn_once(f"Running on the CPU. {problem}")
     return CPU
 
 
@@ -137,6 +137,18 @@ def peak_memory(device: torch.device) -> int:
 
     unit = 1 if platform.system() == "Darwin" else 1024
     return unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+@contextmanager
+def all_cores() -> Iterator[None]:
+    """For work that rank 0 does while the others wait. torchrun gives each process one thread."""
+    threads = torch.get_num_threads()
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        torch.set_num_threads(cores())
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def cores() -> int:

@@ -1,8 +1,14 @@
 """Errors that a user can put right."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from errno import EDQUOT, ENOSPC
+
+# In the words of PyTorch's allocators, CUDA, NCCL, cuBLAS and cuDNN.
+_NO_GPU_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED")
+_NO_CPU_MEMORY = ("DefaultCPUAllocator", "std::bad_alloc")
 
 
 class UserError(Exception):
@@ -10,6 +16,7 @@ class UserError(Exception):
 
 
 def require(condition: object, message: str) -> None:
+    """Raises `UserError(message)` unless `condition` is true."""
     if not condition:
         raise UserError(message)
 
@@ -26,7 +33,33 @@ class Stopped(BaseException):
     """The run obeyed SIGTERM, and its checkpoint is up to date. Like KeyboardInterrupt, it is not an error."""
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, RuntimeError):
+        return any(words in str(error) for words in (*_NO_GPU_MEMORY, *_NO_CPU_MEMORY))
+    return isinstance(error, MemoryError)
+
+
+@contextmanager
+def explain_memory(cure: str) -> Iterator[None]:
+    """Turns running out of memory, on a GPU or a CPU, into a `UserError` that ends with `cure`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        on_gpu = any(words in str(error) for words in _NO_GPU_MEMORY)
+        size = re.search(r"allocate ([\d.]+ \w+)", str(error))
+        asked = f" when asked for {size[1]}" if size else ""
+        raise UserError(f"The {'GPU' if on_gpu else 'machine'} ran out of memory{asked}. {cure}") from None
+
+
+def first_line(error: Exception) -> str:
+    """Of a library's error, whose further lines are for its own developers."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
 def describe(error: Exception) -> str:
+    """The error as one message for a user."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:

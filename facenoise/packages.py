@@ -2,7 +2,7 @@
 
 from importlib import metadata
 
-from facenoise.progress import log
+from facenoise.progress import warn_once
 
 BUILDS = {
     "onnxruntime": ("onnxruntime", "onnxruntime-gpu"),
@@ -27,4 +27,4 @@ def clash(package: str) -> str | None:
 
 def warn_of_clash(package: str) -> None:
     if message := clash(package):
-        log.warning("%s", message)
+        warn_once(message)

@@ -3,41 +3,60 @@
 import logging
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from datetime import timedelta
+from functools import cache
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import Progress, TaskID
+from rich.progress import Progress
 
 T = TypeVar("T")
 log = logging.getLogger("facenoise")
+# Only rank 0 keeps the log. This one is for warnings that any rank may be alone in having.
+rank_log = logging.getLogger("facenoise.rank")
+rank_log.setLevel(logging.WARNING)
 console = Console(stderr=True)
 
-_SECONDS_BETWEEN_LINES = 30
+SECONDS_BETWEEN_LINES = 30
+_SECONDS_BETWEEN_REDRAWS = 0.1
+
+
+@cache
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 def duration(seconds: float) -> str:
+    """As "1:02:03", or "2 days, 1:02:03"."""
     return str(timedelta(seconds=round(seconds)))
 
 
+def shows_bars() -> bool:
+    return console.is_terminal and log.isEnabledFor(logging.INFO)
+
+
 def track(items: Iterable[T], total: int, title: str, reached: Callable[[T], int] | None = None) -> Iterator[T]:
-    """Show progress with the time left: a bar on a terminal, a line now and then in a log file.
+    """Yields `items`, and shows progress with the time left: a bar on a terminal, a line now and then in a log file.
 
     `reached` says how much of `total` is done after an item, if that is not the number of items.
     """
-    live = console.is_terminal and log.isEnabledFor(logging.INFO)
-    start = last = time.monotonic()
-    with Progress(console=console, transient=True) if live else nullcontext() as bar:
-        task = bar.add_task(title, total=total) if bar else TaskID(0)
+    start = time.monotonic()
+
+    def after_each(show: Callable[[int], None], interval: float) -> Iterator[T]:
+        shown_at = start
         for count, item in enumerate(items, 1):
             yield item
-            done, now = reached(item) if reached else count, time.monotonic()
-            if now - last > (0.1 if bar else _SECONDS_BETWEEN_LINES):
-                last = now
-                if bar:
-                    bar.update(task, completed=done)
-                else:
-                    log.info(
-                        "%s: %.0f%%, %s left", title, 100 * done / total, duration((now - start) * (total / done - 1))
-                    )
+            if time.monotonic() - shown_at > interval:
+                shown_at = time.monotonic()
+                show(reached(item) if reached else count)
+
+    def log_line(done: int) -> None:
+        left = (time.monotonic() - start) * (total / done - 1)
+        log.info("%s: %.0f%%, %s left", title, 100 * done / total, duration(left))
+
+    if not shows_bars():
+        yield from after_each(log_line, SECONDS_BETWEEN_LINES)
+        return
+    with Progress(console=console, transient=True) as bar:
+        task = bar.add_task(title, total=total)
+        yield from after_each(lambda done: bar.update(task, completed=done), _SECONDS_BETWEEN_REDRAWS)

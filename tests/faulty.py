@@ -5,13 +5,14 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
 from facenoise.cli import main
 from facenoise.commands import train
-from facenoise.distributed import watchdog
-from facenoise.engine.stepper import Stepper
+from facenoise.distributed import barrier, watchdog
+from facenoise.engine.loop import Trainer
 
 
 def fill_disk(_):
@@ -45,16 +46,23 @@ FAULTS = {
 
 
 def inject_after_step(count, fault):
-    step, calls = Stepper.step, []
+    step, calls = Trainer._step, []
 
     def wrapped(self, *arguments):
         terms = step(self, *arguments)
         calls.append(1)
         if len(calls) == count:
-            fault(self.method)
+            self.checkpoints.wait()  # So that the tests know which checkpoint is the last.
+            barrier()
+            if is_victim():
+                fault(self.method)
         return terms
 
-    Stepper.step = wrapped
+    Trainer._step = wrapped
+
+
+def is_victim():
+    return os.environ["RANK"] == os.environ.get("VICTIM", "1")
 
 
 def die_at_line(count, function):
@@ -70,17 +78,17 @@ def die_at_line(count, function):
         return trace
 
     sys.settrace(trace)
+    threading.settrace(trace)  # Checkpoints are written in a thread.
 
 
 if __name__ == "__main__":
-    train.export_backbone = train.write_report = train._leave_audit = lambda *_: None
+    train.export_backbone = train.write_report = train._final_audit = lambda *_: None
     fault = os.environ.get("FAULT", "")
     if fault == "frozen":
         watchdog.SILENT_SECONDS = 8
-    if fault and os.environ["RANK"] == os.environ.get("VICTIM", "1"):
-        if fault in FAULTS:
-            inject_after_step(5, FAULTS[fault])
-        else:
-            function, count = fault.split(":")
-            die_at_line(int(count), function)
+    if fault in FAULTS:
+        inject_after_step(5, FAULTS[fault])
+    elif fault and is_victim():
+        function, count = fault.split(":")
+        die_at_line(int(count), function)
     main()

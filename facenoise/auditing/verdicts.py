@@ -11,8 +11,10 @@ from facenoise.auditing.duplicates import find_duplicates
 from facenoise.data.dataset import distinct
 from facenoise.data.images import TEXT
 from facenoise.data.noise_types import CLOSED, NOISE_TYPES, noise_rates
+from facenoise.devices import pick_device
 from facenoise.errors import require
 from facenoise.noise.audit_estimate import Judge
+from facenoise.noise.search import Searcher, local_searcher
 from facenoise.noise.space import Space
 from facenoise.progress import log
 
@@ -87,14 +89,14 @@ def audit_embeddings(embeddings: Any, labels: Any) -> Audit:
         f"An audit takes (N, d) numbers and (N,) labels, not {embeddings.shape} and {labels.shape}.",
     )
     classes, given = distinct(labels)
-    return judge_labels(embeddings, given, classes)
+    return judge_labels(embeddings, given, classes, local_searcher(pick_device()))
 
 
-def judge_labels(embeddings: np.ndarray, given: np.ndarray, classes: np.ndarray) -> Audit:
+def judge_labels(embeddings: np.ndarray, given: np.ndarray, classes: np.ndarray, searcher: Searcher) -> Audit:
     """`given` are positions in `classes`."""
     require(len(classes) >= 2, "An audit needs images of at least 2 identities.")
     space, labels = Space(embeddings), torch.from_numpy(given.astype(np.int64))
-    found = Judge(space, labels, len(classes)).run()
+    found = Judge(space, labels, len(classes), searcher).run()
     log.info("Looking for near-duplicates.")
     believed = found.judged & (found.kinds.probabilities[:, 0] > 0.5)
     copies = find_duplicates(space, found.nearest, float(found.own[believed].median().nan_to_num(0.9)))

@@ -29,7 +29,7 @@ def main(*subcommand: str) -> None:
     arguments = _repeat_options([*subcommand, *sys.argv[1:]])
     # Under torchrun, rank 0 prints the results, and does alone what is not shared out.
     helper = "MASTER_ADDR" in os.environ and os.environ.get("RANK", "0") != "0"
-    if helper and arguments[:1] not in (["train"], ["verify"], ["compare"]):
+    if helper and arguments[:1] not in (["train"], ["verify"], ["compare"], ["audit"], ["doctor"]):
         return
     try:
         with redirect_stdout(io.StringIO()) if helper else nullcontext():

@@ -77,7 +77,7 @@ def audit(
     as_json: AsJson = False,
 ) -> None:
     """A verdict on every label, and a report."""
-    summary = facenoise.audit(data, model=model, out=out)
+    summary = facenoise.audit(data, model=model, out=out, distributed=True)
     output.as_json(summary) if as_json else output.audit(summary, out)
 
 

@@ -1,35 +1,53 @@
+"""`facenoise audit`"""
+
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from facenoise.auditing.tables import write_tables
-from facenoise.auditing.verdicts import Audit, judge_labels
-from facenoise.data.dataset import Dataset
+from facenoise.auditing.whole_set import audit_set
 from facenoise.data.formats.sources import open_crops
-from facenoise.data.images import FileImages
 from facenoise.data.loading.loader import explain_dead_workers
 from facenoise.devices import pick_device
+from facenoise.distributed import alone, gather_json, is_main, job
+from facenoise.errors import explain_memory
+from facenoise.experiments.audit_folder import write_audit
 from facenoise.files import StrPath, require_new, staged
-from facenoise.models.embedding import embed_set, open_embedder
-from facenoise.progress import log
-from facenoise.report.audit_report import write_audit_report
+from facenoise.models.embedding import is_precomputed, open_embedder
+
+_MEMORY_CURE = "Close other programs, or use a larger machine. CUDA_VISIBLE_DEVICES= keeps the audit off the GPU."
 
 
-def audit(data: StrPath, *, model: StrPath, out: StrPath) -> dict[str, Any]:
-    """Judge every label of a data set with `model`, and write the new folder `out`. Returns the summary."""
-    source, device = Path(data), pick_device()
-    require_new(Path(out))
-    dataset, embedder = open_crops(source), open_embedder(Path(model), device)
-    with staged(Path(out)) as scratch, explain_dead_workers():
-        scratch.mkdir()
-        result = judge_labels(embed_set(embedder, dataset.images, device, scratch), dataset.labels, dataset.classes)
-        write_audit(scratch, result, dataset, source)
-    return result.summary()
+def audit(data: StrPath, *, model: StrPath, out: StrPath, distributed: bool = False) -> dict[str, Any]:
+    """Give a verdict on every label of a data set, and write the tables and a report.
 
+    Args:
+        data: Aligned crops: a RecordIO folder or file, a folder of class folders, or a list file.
+        model: A run folder, a checkpoint, an ONNX embedder, or an .npz of `paths` and `embeddings`.
+        out: A new folder.
+        distributed: Under torchrun, share the embedding and the search. Every process must then make this call.
 
-def write_audit(folder: Path, result: Audit, data: Dataset, source: Path) -> None:
-    log.info("Writing the tables and the report.")
-    base, prefix = source if source.is_dir() else source.parent, ""
-    if isinstance(data.images, FileImages) and base in data.images.root.parents:
-        prefix = f"{data.images.root.relative_to(base).as_posix()}/"
-    write_tables(folder, result, data, prefix)
-    write_audit_report(folder, source.resolve().name, result, data)
+    Returns:
+        The summary that `--json` prints: counts of images by verdict, the noise rates, and `reliable`.
+
+    Raises:
+        UserError: If `out` exists, the data or the model cannot be read, or there are fewer than 2 identities.
+    """
+    source = Path(data)
+    device = pick_device()
+    with ExitStack() as stack:
+        processes = job(device) if distributed else alone()
+        with processes, explain_memory(_MEMORY_CURE), explain_dead_workers():
+            if is_main():
+                require_new(Path(out))
+            dataset = open_crops(source)
+            needs_model = is_main() or not is_precomputed(Path(model))
+            embedder = open_embedder(Path(model), device) if needs_model else None
+            scratch = stack.enter_context(staged(Path(out))) if is_main() else None
+            if scratch:
+                scratch.mkdir()
+            result = audit_set(embedder, dataset, device, scratch)
+            summary = gather_json(result.summary() if result else None)[0]
+        # The other ranks have nothing more to do, and have left.
+        if result and scratch:
+            write_audit(scratch, result, dataset, source)
+    return summary

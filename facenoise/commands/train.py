@@ -1,17 +1,18 @@
+"""`facenoise train`"""
+
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from facenoise.auditing.verdicts import judge_labels
-from facenoise.commands.audit import write_audit
-from facenoise.data.loading.loader import explain_dead_workers
-from facenoise.devices import pick_device
-from facenoise.distributed import is_main, job
-from facenoise.experiments.experiment import Experiment
+from facenoise.auditing.verdicts import Audit
+from facenoise.auditing.whole_set import audit_set
+from facenoise.devices import all_cores, pick_device
+from facenoise.distributed import any_rank, is_main, job
+from facenoise.experiments.audit_folder import write_audit
+from facenoise.experiments.experiment import Experiment, explain_faults
 from facenoise.experiments.run_folder import RunFolder
 from facenoise.files import StrPath, locked, staged, write_json
 from facenoise.models.embedders import TorchEmbedder
-from facenoise.models.embedding import embed_set
 from facenoise.models.onnx_export import export_backbone
 from facenoise.progress import log
 from facenoise.recipe import Recipe
@@ -28,47 +29,72 @@ def train(
     settings: Iterable[str] = (),
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Train, verify, export and report in `out`, or carry on with the run there. Returns metrics.json's content.
+    """Train, verify, export and report, or carry on with the run that is in `out`.
 
-    With `dry_run`, check everything, write nothing, and return the resolved `recipe`, `data` and `stages`.
+    A method that handles noise also leaves an audit of the labels. Under torchrun, every process calls this.
+
+    Args:
+        recipe: A `Recipe`, a Python file that defines `recipe`, or a shipped recipe's name, such as "demo".
+        data: Aligned 112×112 crops: a RecordIO folder or file, a folder of class folders, or a list file.
+        eval: Benchmarks to verify on after each epoch. Default: the .bin files beside the records.
+        out: The run folder. Default: runs/RECIPE.
+        settings: Changes to the recipe's fields, such as "schedule.epochs=4".
+        dry_run: Check everything, and neither train nor write.
+
+    Returns:
+        What metrics.json holds: `accuracy`, `verification`, `estimated_noise`, each epoch's `history`, and more.
+        With `dry_run`, only the resolved `recipe`, the `data` and the `stages`.
+
+    Raises:
+        UserError: If the recipe, the data or a benchmark is unsound, `out` holds another run, memory runs out, or
+            the loss stops being finite. Earlier checkpoints stay intact.
     """
-    folder = RunFolder(Path(out or Path("runs", "run" if isinstance(recipe, Recipe) else Path(recipe).stem)))
+    name = "run" if isinstance(recipe, Recipe) else Path(recipe).stem
+    folder = RunFolder(Path(out or Path("runs", name)))
     recipe = resolve_recipe(recipe, data, eval, settings)
     device = pick_device(recipe.runtime.device)
-    with job(device):
+    with job(device), explain_faults():
         experiment = Experiment(recipe, folder, device)
         if dry_run:
             return experiment.summary
-        with folder.claim(recipe, experiment.run_data.train), explain_dead_workers():
+        with folder.claim(recipe, experiment.run_data.train):
             metrics = experiment.run()
-            if main := is_main():
-                _publish(experiment, metrics)
-    # One rank audits, which takes long. The others must not wait for it in the job.
-    if main and recipe.model.is_for_faces and recipe.method.noise_aware:
-        with locked(folder.path), explain_dead_workers():
-            _leave_audit(experiment)
+            if is_main():
+                with all_cores():
+                    _publish(experiment, metrics)
+            audit = _final_audit(experiment)
+    if audit:  # On rank 0. The other ranks have nothing more to do, and have left.
+        with locked(folder.path), staged(folder.audit) as scratch:
+            scratch.mkdir()
+            write_audit(scratch, audit, experiment.run_data.whole, Path(recipe.data.path or folder.path))
     return metrics
 
 
-def _leave_audit(experiment: Experiment) -> None:
-    """The finished model judges every image, except that the method's own verdicts stand, where it has any."""
-    folder, method, data = experiment.folder, experiment.method, experiment.run_data.whole
-    if folder.audit.exists():  # The user may have edited it.
-        return
-    log.info("Auditing the labels.")
-    embeddings = embed_set(TorchEmbedder(method.net.backbone), data.images, experiment.device, folder.path)
-    result = judge_labels(embeddings, data.labels, data.classes)
-    if (estimate := method.noise_estimate()) and estimate.kinds is not None:
-        result.probabilities[experiment.run_data.trained] = estimate.kinds.float().cpu().numpy()
-    with staged(folder.audit) as scratch:
-        scratch.mkdir()
-        write_audit(scratch, result, data, Path(experiment.recipe.data.path or folder.path))
-
-
 def _publish(experiment: Experiment, metrics: dict[str, Any]) -> None:
-    folder, method, run_data = experiment.folder, experiment.method, experiment.run_data
+    """Writes metrics.json, the report and the ONNX file."""
+    folder = experiment.folder
+    method = experiment.method
+    run_data = experiment.run_data
     write_json(folder.metrics, metrics)
     write_report(folder.report, metrics, experiment.results, run_data.train, method.noise_estimate(), run_data.truth)
     if experiment.recipe.model.is_for_faces and not folder.onnx.exists():
         log.info("Exporting %s.", folder.onnx)
         export_backbone(method.net.backbone, folder.onnx)
+
+
+def _final_audit(experiment: Experiment) -> Audit | None:
+    """Audits every image with the finished model. The method's own verdicts stand, where it has any."""
+    recipe = experiment.recipe
+    method = experiment.method
+    (exists,) = any_rank(experiment.folder.audit.exists())  # The user may have edited it.
+    if exists or not (recipe.model.is_for_faces and recipe.method.noise_aware):
+        return None
+    log.info("Auditing the labels.")
+    embedder = TorchEmbedder(method.net.backbone)
+    audit = audit_set(embedder, experiment.run_data.whole, experiment.device, experiment.folder.path)
+    if not audit:
+        return None
+    estimate = method.noise_estimate()
+    if estimate and estimate.kinds is not None:
+        audit.probabilities[experiment.run_data.trained] = estimate.kinds.float().cpu().numpy()
+    return audit

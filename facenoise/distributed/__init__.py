@@ -3,29 +3,39 @@
 from facenoise.distributed.collectives import (
     all_max,
     all_sum,
+    alone,
     any_rank,
     barrier,
     from_main,
+    gather_json,
     gather_rows,
     is_main,
+    merge_top_k,
     own_span,
     rank,
-    top_k,
+    stack_ranks,
+    start_sum,
     world_size,
 )
 from facenoise.distributed.job import job
+from facenoise.distributed.side_channel import side_max
 
 __all__ = [
     "all_max",
     "all_sum",
+    "alone",
     "any_rank",
     "barrier",
     "from_main",
+    "gather_json",
     "gather_rows",
     "is_main",
     "job",
+    "merge_top_k",
     "own_span",
     "rank",
-    "top_k",
+    "side_max",
+    "stack_ranks",
+    "start_sum",
     "world_size",
 ]

@@ -4,24 +4,45 @@ The gradient rule: a collective's backward sums over ranks, and every rank backp
 a shard's gradient is whole, and a replicated parameter's is whole once it is summed over ranks.
 """
 
-from collections.abc import Callable
+import json
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
+from facenoise.distributed.faults import explain_collective
 
-class PeerLost(Exception):
-    """A collective failed, because another process has ended."""
+_alone = threading.Event()
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within this, the process acts as a job of its own, whatever process group it belongs to."""
+    was_alone = _alone.is_set()
+    _alone.set()
+    try:
+        yield
+    finally:
+        if not was_alone:
+            _alone.clear()
+
+
+def _in_group() -> bool:
+    return dist.is_initialized() and not _alone.is_set()
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if _in_group() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if _in_group() else 1
 
 
 def is_main() -> bool:
@@ -30,21 +51,17 @@ def is_main() -> bool:
 
 def own_span(count: int) -> slice:
     """This rank's part of `count` things. The parts differ in size by one at most."""
-    return slice(count * rank() // world_size(), count * (rank() + 1) // world_size())
+    return _span(count, rank())
 
 
-def _call(collective: Callable[..., object], *arguments: Any) -> None:
-    try:
-        collective(*arguments)
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError) or "DataLoader worker" in str(error):
-            raise  # Our own fault, which only happened to surface here.
-        raise PeerLost(str(error)) from error
+def _span(count: int, of_rank: int) -> slice:
+    return slice(count * of_rank // world_size(), count * (of_rank + 1) // world_size())
 
 
 def _reduced(tensor: Tensor, operation: Any) -> Tensor:
     result = tensor.detach().clone(memory_format=torch.contiguous_format)
-    _call(dist.all_reduce, result, operation)
+    with explain_collective():
+        dist.all_reduce(result, operation)
     return result
 
 
@@ -58,50 +75,113 @@ class _AllSum(torch.autograd.Function):
         return _reduced(gradient, dist.ReduceOp.SUM)
 
 
-class _GatherRows(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        counts = all_sum(len(rows) * (torch.arange(world_size()) == rank())).tolist()
-        ctx.own = slice(sum(counts[: rank()]), sum(counts[: rank() + 1]))
-        padded = rows.new_zeros(max(counts), *rows.shape[1:])
-        padded[: len(rows)] = rows
-        parts = [torch.empty_like(padded) for _ in counts]
-        _call(dist.all_gather, parts, padded)
-        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _reduced(gradient, dist.ReduceOp.SUM)[ctx.own]
-
-
 def all_sum(tensor: Tensor) -> Tensor:
+    """The sum of all ranks' tensors."""
     return _AllSum.apply(tensor) if world_size() > 1 else tensor
 
 
 def all_max(tensor: Tensor) -> Tensor:
-    """Passes no gradient."""
+    """The largest of all ranks' values at each place. It passes no gradient."""
     return _reduced(tensor, dist.ReduceOp.MAX) if world_size() > 1 else tensor.detach()
 
 
-def gather_rows(rows: Tensor) -> Tensor:
-    """Every rank's rows, in order of rank. Their numbers may differ."""
-    return _GatherRows.apply(rows) if world_size() > 1 else rows
+def start_sum(tensor: Tensor) -> Callable[[], None]:
+    """Starts to sum `tensor` over ranks, in place. Call the result before reading it: a GPU's host does not wait."""
+    with explain_collective():
+        work = dist.all_reduce(tensor, async_op=True)
+
+    def finish() -> None:
+        with explain_collective():
+            work.wait()
+
+    return finish
 
 
-def top_k(block: Tensor, classes: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each row's k largest values over all ranks' columns, and their classes. `classes` names this rank's columns."""
-    values, columns = block.topk(min(k, block.shape[1]))
+def exchange_counts(count: int) -> list[int]:
+    """Every rank's `count`. The hosts wait for each other."""
+    counts = torch.zeros(world_size(), dtype=torch.long)
+    counts[rank()] = count
+    return all_sum(counts).tolist()
+
+
+_find_counts: ContextVar[Callable[[int], list[int]]] = ContextVar("find_counts", default=exchange_counts)
+
+
+@contextmanager
+def counts_from(function: Callable[[int], list[int]]) -> Iterator[None]:
+    """Within this, `gather_rows` asks `function` for the ranks' numbers of rows, in place of `exchange_counts`."""
+    token = _find_counts.set(function)
+    try:
+        yield
+    finally:
+        _find_counts.reset(token)
+
+
+class _GatherRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, counts: list[int]) -> Tensor:
+        first = sum(counts[: rank()])
+        ctx.own = slice(first, first + len(rows))
+        # NCCL gathers equal sizes in one call, and unequal ones in a call for each rank.
+        if len(rows) < max(counts):
+            rows = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
+        rows = rows.contiguous()
+        parts = [torch.empty_like(rows) for _ in counts]
+        with explain_collective():
+            dist.all_gather(parts, rows)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _reduced(gradient, dist.ReduceOp.SUM)[ctx.own], None
+
+
+def gather_rows(rows: Tensor, total: int | None = None) -> Tensor:
+    """Every rank's rows, in order of rank. Their numbers may differ.
+
+    Give `total` if each rank has its `own_span` of so many rows. That saves asking the others.
+    """
     if world_size() == 1:
-        return values, classes[columns]
-    values, order = gather_rows(values.T).T.topk(k)
-    return values, gather_rows(classes[columns].T).T.gather(1, order)
+        return rows
+    if total is None:
+        return _GatherRows.apply(rows, _find_counts.get()(len(rows)))
+    spans = [_span(total, other) for other in range(world_size())]
+    return _GatherRows.apply(rows, [span.stop - span.start for span in spans])
+
+
+def stack_ranks(tensor: Tensor) -> Tensor:
+    """(ranks, ...) every rank's `tensor`. All must have one shape."""
+    return gather_rows(tensor[None], world_size())
+
+
+def gather_json(value: Any) -> list[Any]:
+    """Every rank's `value`, which JSON can hold."""
+    text = json.dumps(value) + "\n"
+    encoded = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    return [json.loads(line) for line in gather_rows(encoded).numpy().tobytes().splitlines()]
+
+
+def merge_top_k(values: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Each row's k largest values over all ranks, and their indices, both (B, k).
+
+    `values` and `indices` are this rank's own best: (B, k), or narrower if it has fewer than k candidates.
+    """
+    if world_size() == 1:
+        return values, indices
+    missing = (0, k - values.shape[1])
+    # Both fit in float64 without rounding, so one message carries them.
+    own = torch.stack([F.pad(values.double(), missing, value=-torch.inf), F.pad(indices.double(), missing)])
+    all_values, all_indices = torch.cat(list(stack_ranks(own)), dim=2)
+    best, order = all_values.topk(k)
+    return best.to(values.dtype), all_indices.gather(1, order).long()
 
 
 def from_main(tensor: Tensor) -> Tensor:
     """Overwrites `tensor` with rank 0's, and returns it."""
     if world_size() > 1:
         sent = tensor.detach().contiguous()
-        _call(dist.broadcast, sent, 0)
+        with explain_collective():
+            dist.broadcast(sent, 0)
         tensor.detach().copy_(sent)
     return tensor
 

@@ -5,54 +5,85 @@ import os
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from facenoise.distributed.collectives import PeerLost, barrier
+from facenoise.distributed.collectives import barrier
+from facenoise.distributed.faults import PeerLost, cannot_connect
+from facenoise.distributed.side_channel import side_channel
 from facenoise.distributed.watchdog import RESUME, Watchdog
-from facenoise.errors import Stopped, UserError, describe, require
+from facenoise.errors import UserError, describe, require
 from facenoise.progress import log
 
 # Long enough for one rank's first scan of a large set. The watchdog is what notices a death.
 _TIMEOUT = timedelta(hours=2)
 _JOIN_TIMEOUT = timedelta(minutes=10)
+_POLL_SECONDS = 0.05
+
+
+def under_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def claim_gpu() -> None:
+    """Makes this process's own GPU the one that "cuda" means."""
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    count = torch.cuda.device_count()
+    require(local_rank < count, f"This machine has {count} GPUs. Give torchrun --nproc-per-node {count} or fewer.")
+    torch.cuda.set_device(local_rank)
 
 
 @contextmanager
 def job(device: torch.device) -> Iterator[None]:
-    """Does nothing outside torchrun, or inside another job."""
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys() or dist.is_initialized():
+    """Within this, the processes that torchrun started are one job. It does nothing outside torchrun.
+
+    Only rank 0 logs. If any rank fails, the others end with its message.
+    """
+    if dist.is_initialized():  # By an outer job, or by the caller's own code.
+        with side_channel():
+            yield
+        return
+    if not under_torchrun():
         yield
         return
     if device.type == "cuda":
-        local, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-        require(local < count, f"This machine has {count} GPUs. Give torchrun --nproc-per-node {count} or fewer.")
-        torch.cuda.set_device(local)
+        claim_gpu()
     store, rank, world_size = next(dist.rendezvous("env://", timeout=_JOIN_TIMEOUT))
     store = dist.PrefixStore(_agree_on_name(store, rank, world_size), store)
-    watchdog, level = Watchdog(store.clone(), rank, world_size), log.level  # type: ignore[attr-defined, unused-ignore]
-    try:
+    with _ending_together(store, rank, world_size), ExitStack() as stack:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT)
+        try:  # gloo connects now, and NCCL at its first collective.
+            dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, timeout=_TIMEOUT)
+            stack.enter_context(side_channel())
+        except RuntimeError as error:
+            if "nccl" in str(error).lower():
+                raise UserError(f"NCCL cannot start: {error} `facenoise doctor` checks the installation.") from None
+            raise UserError(cannot_connect(error)) from None
         if rank:
+            stack.callback(log.setLevel, log.level)
             log.setLevel(logging.ERROR)
         yield
         barrier()
+    dist.destroy_process_group()
+
+
+@contextmanager
+def _ending_together(store: dist.Store, rank: int, world_size: int) -> Iterator[None]:
+    """Tells the other ranks why this one failed, or says why another did."""
+    watchdog = Watchdog(store.clone(), rank, world_size)  # type: ignore[attr-defined, unused-ignore]
+    try:
+        yield
     except PeerLost as error:
         lost = f"Rank {rank} lost another process, which was killed or whose machine died ({str(error)[-120:]})."
         raise UserError(f"{watchdog.cause() or lost} {RESUME}") from None
-    except Stopped:
-        raise
     except Exception as error:
         watchdog.announce(f"Rank {rank} failed: {describe(error)}")
         raise
     finally:
         watchdog.stop()
-        log.setLevel(level)
-    dist.destroy_process_group()
 
 
 def _agree_on_name(store: dist.Store, rank: int, world_size: int) -> str:
@@ -61,7 +92,8 @@ def _agree_on_name(store: dist.Store, rank: int, world_size: int) -> str:
     Its restart count will not do, as it can differ between machines. So each rank asks under a new name, and rank 0
     answers whatever it finds until all have replied.
     """
-    name, deadline = uuid.uuid4().hex, time.monotonic() + _JOIN_TIMEOUT.total_seconds()
+    name = uuid.uuid4().hex
+    deadline = time.monotonic() + _JOIN_TIMEOUT.total_seconds()
     if rank:
         store.set(f"facenoise/ask/{rank}", name)
         name = store.get(f"facenoise/answer/{name}").decode()
@@ -72,5 +104,5 @@ def _agree_on_name(store: dist.Store, rank: int, world_size: int) -> str:
         for key in (f"facenoise/ask/{other}" for other in range(1, world_size)):
             if store.check([key]):
                 store.set(f"facenoise/answer/{store.get(key).decode()}", name)
-        time.sleep(0.05)
+        time.sleep(_POLL_SECONDS)
     return name

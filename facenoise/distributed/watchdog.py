@@ -21,13 +21,14 @@ RESUME = "Start the job again to resume from the last checkpoint."
 
 class Watchdog:
     def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
-        self.store, self.rank, self.world_size = store, rank, world_size
+        self.store = store
+        self.rank = rank
         self.fault: str | None = None
         self._stopped = threading.Event()
         self._heard = self._reached = time.monotonic()
-        # Each rank listens to the next. A call to the store can hang, so another thread judges the silence.
+        # Each rank listens to the next. A call to the store can hang, so another thread watches the clock.
         self._next = (rank + 1) % world_size
-        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._listen, self._judge)]
+        self._threads = [threading.Thread(target=work, daemon=True) for work in (self._listen, self._end_on_fault)]
         for thread in self._threads:
             thread.start()
 
@@ -58,11 +59,12 @@ class Watchdog:
                 return  # The store is gone, which the other thread will report.
             self._reached = time.monotonic()
             if latest > beats:
-                beats, self._heard = latest, self._reached
+                beats = latest
+                self._heard = self._reached
             elif self._reached - self._heard > SILENT_SECONDS:
                 self.announce(f"Rank {self._next} has been silent for {SILENT_SECONDS:g} s: it or its machine is dead.")
 
-    def _judge(self) -> None:
+    def _end_on_fault(self) -> None:
         while not self._stopped.wait(_BEAT_SECONDS):
             if time.monotonic() - self._reached > SILENT_SECONDS:
                 self.fault = self.fault or f"The job's first machine has been silent for {SILENT_SECONDS:g} s."

@@ -1,11 +1,11 @@
-"""Checkpoints: tensors and plain values, which load without running any code.
+"""Writes checkpoints beside training, and loads them on any number of ranks.
 
-A checkpoint is a numbered folder. state.pt has what all ranks share, and each rank adds a file with its rows of
-every tensor that is sharded by class. Any number of ranks can read their own rows back.
+`models/checkpoint_files.py` describes their files.
 """
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from facenoise.distributed import barrier, from_main, is_main, own_span, rank, world_size
+from facenoise.distributed import is_main, own_span, rank, side_max, world_size
 from facenoise.files import FORMAT, remove
 from facenoise.models.checkpoint_files import STATE, list_checkpoints, read_state, read_tensors, shard_name
 
-_SHARDED = "sharded rows"
+_SHARDED = "sharded rows"  # In state.pt, marks a tensor that is in the ranks' files, and gives its position there.
 
 
 @dataclass(frozen=True)
@@ -28,37 +28,107 @@ class Shard:
     classes: int
 
 
+@dataclass(frozen=True)
+class Snapshot:
+    """What this rank writes, in the host's memory, where training cannot change it."""
+
+    shards: list[dict[str, Any]]
+    state: dict[str, Any] | None  # On rank 0.
+
+
+class CheckpointWriter:
+    """Training waits only while its state is copied. A thread then writes the copy, one checkpoint at a time."""
+
+    def __init__(self, folder: Path, keep: int) -> None:
+        self.folder = folder
+        self.keep = keep
+        self._pending: Future[None] | None = None
+
+    def __enter__(self) -> "CheckpointWriter":
+        return self
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        """However the run ends, the last checkpoint is finished. Its error must not hide an earlier one."""
+        if error_type and self._pending:
+            self._pending.exception()
+        else:
+            self.wait()
+
+    def save(self, content: dict[str, Any], unchanging: Iterable[Tensor] = ()) -> None:
+        """Starts to write `content`, which is tensors, `Shard`s and plain values. All ranks call this.
+
+        The tensors in `unchanging` are on the CPU and stay as they are, so they need no copy.
+        """
+        self.wait()
+        thread = ThreadPoolExecutor(1, "checkpoint")
+        self._pending = thread.submit(write_checkpoint, self.folder, _snapshot(content, unchanging), self.keep)
+        thread.shutdown(wait=False)
+
+    def is_busy(self) -> bool:
+        """Whether a checkpoint is being written. If the last one failed, this raises its error."""
+        if self._pending and self._pending.done():
+            self.wait()
+        return self._pending is not None
+
+    def wait(self) -> None:
+        """Returns when this rank has done its part of the last checkpoint, or raises that one's error."""
+        if self._pending:
+            self._pending.result()
+            self._pending = None
+
+
 def _map(tree: Any, convert: Callable[[Any], Any]) -> Any:
-    """A copy of nested dictionaries, with `convert` applied to the values at every depth."""
+    """A copy of nested dictionaries and lists, with `convert` applied to the values at every depth."""
     tree = convert(tree)
-    return {key: _map(value, convert) for key, value in tree.items()} if isinstance(tree, dict) else tree
+    if isinstance(tree, dict):
+        return {key: _map(value, convert) for key, value in tree.items()}
+    if isinstance(tree, list):
+        return [_map(value, convert) for value in tree]
+    return tree
 
 
-def save_checkpoint(folder: Path, content: dict[str, Any], keep: int) -> None:
-    """All ranks write, then one renames. Only after that are all but the latest `keep` removed."""
+def _snapshot(content: dict[str, Any], unchanging: Iterable[Tensor]) -> Snapshot:
+    def identity(tensor: Tensor) -> tuple[object, ...]:
+        return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+    copies = {identity(tensor): tensor for tensor in unchanging}
     shards: list[dict[str, Any]] = []
 
-    def set_aside(value: Any) -> Any:
-        if not isinstance(value, Shard):
-            return value
-        shards.append({"start": own_span(value.classes).start, "rows": value.rows})
-        return {_SHARDED: len(shards) - 1, "classes": value.classes}
+    def copy(tensor: Tensor) -> Tensor:
+        """Once for each tensor, however many names it has, so that the file holds it once too."""
+        if identity(tensor) not in copies:
+            copies[identity(tensor)] = tensor.detach().to("cpu", copy=True)
+        return copies[identity(tensor)]
 
-    state = {"format": FORMAT, "shards": world_size(), **_map(content, set_aside)}
+    def convert(value: Any) -> Any:
+        if isinstance(value, Shard):
+            shards.append({"start": own_span(value.classes).start, "rows": copy(value.rows)})
+            return {_SHARDED: len(shards) - 1, "classes": value.classes}
+        return copy(value) if isinstance(value, Tensor) and is_main() else value
+
+    state = {"format": FORMAT, "shards": world_size(), **_map(content, convert)}
+    return Snapshot(shards, state if is_main() else None)
+
+
+def write_checkpoint(folder: Path, snapshot: Snapshot, keep: int) -> None:
+    """All ranks write, then one renames. Only after that are all but the latest `keep` removed."""
     earlier = list_checkpoints(folder)
-    number, job = from_main(torch.tensor([int(earlier[-1].name) + 1 if earlier else 1, os.getpid()])).tolist()
+    number = int(earlier[-1].name) + 1 if earlier else 1
+    number, job = side_max([number, os.getpid()] if is_main() else [0, 0])
     scratch = folder / f".partial-{job}-{number}"
-    scratch.mkdir(parents=True, exist_ok=True)
+    failed = True
     try:
-        _write(scratch / shard_name(rank()), shards)
-        if is_main():
-            _write(scratch / STATE, state)
-    except OSError:
-        # The disk may be full. The folder stays while other ranks write in it, or their error would hide this one.
-        remove(scratch if world_size() == 1 else scratch / shard_name(rank()))
-        raise
-    barrier()
-    if is_main():
+        scratch.mkdir(parents=True, exist_ok=True)
+        _write(scratch / shard_name(rank()), snapshot.shards)
+        if snapshot.state:
+            _write(scratch / STATE, snapshot.state)
+        failed = False
+    finally:
+        # The rank that failed raises the cause, and so ends the job. The disk may be full, so nothing stays.
+        (any_failed,) = side_max([failed])
+        if any_failed and is_main():
+            remove(scratch)
+    if is_main() and not any_failed:
         scratch.replace(folder / f"{number:06d}")
         for old in earlier[: max(len(earlier) + 1 - keep, 0)]:
             remove(old.replace(folder / f".partial-old-{old.name}"))  # Renamed, so that none is seen half removed.
@@ -78,14 +148,18 @@ def _write(path: Path, content: Any) -> None:
 
 
 def load_checkpoint(checkpoint: Path) -> dict[str, Any]:
-    """With this rank's rows of each sharded tensor."""
+    """The content that was saved, on the CPU, with this rank's rows of each sharded tensor."""
     state = read_state(checkpoint)
     files = [read_tensors(checkpoint / shard_name(index), lazily=True) for index in range(state["shards"])]
 
     def own_rows(value: Any) -> Any:
         if not (isinstance(value, dict) and _SHARDED in value):
             return value
-        span, parts = own_span(value["classes"]), [file[value[_SHARDED]] for file in files]
-        return torch.cat([p["rows"][max(span.start - p["start"], 0) : max(span.stop - p["start"], 0)] for p in parts])
+        own = own_span(value["classes"])
+        pieces = []
+        for file in files:
+            shard = file[value[_SHARDED]]
+            pieces.append(shard["rows"][max(own.start - shard["start"], 0) : max(own.stop - shard["start"], 0)])
+        return torch.cat(pieces)
 
     return _map(state, own_rows)

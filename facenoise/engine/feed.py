@@ -1,9 +1,11 @@
 """Turns a loader into training batches, scans and scores. Each rank loads its part of every batch."""
 
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from facenoise.data.loading.augment import Augment
 from facenoise.data.loading.loader import Loader
+from facenoise.devices import send
 from facenoise.distributed import gather_rows, own_span, world_size
 from facenoise.models.small import Shrink
 from facenoise.noise.store import EmbeddingStore
@@ -18,93 +21,124 @@ from facenoise.plugin import Batch, Stream
 from facenoise.progress import track
 from facenoise.seeding import derive, generator
 
-_Loaded = tuple[Tensor, np.ndarray, Tensor]  # The ids that all ranks loaded; this rank's ids; its images.
+
+class _Loaded(NamedTuple):
+    """The ids may differ from those asked for, as the next image stands in for a bad one."""
+
+    ids: Tensor  # (B,) of all ranks, on the device
+    own_ids: np.ndarray  # (b,)
+    images: Tensor  # (b, 3, H, W)
 
 
 @dataclass(frozen=True)
 class Feed:
     loader: Loader
-    labels: Tensor  # On the device.
+    labels: Tensor  # (N,) on the device
     batch_size: int  # Over all ranks.
     augment: Augment | None = None
     shrink: Shrink | None = None
 
-    def _size(self, stream: Stream) -> int:
-        """A set smaller than a batch is one batch. Batch norm needs 2 images on each rank."""
-        return max(round(min(self.batch_size, len(self.loader)) * stream.share), 2 * world_size())
-
-    def _members(self, stream: Stream) -> np.ndarray:
-        chosen = stream.members is not None and stream.members.any()
-        return np.flatnonzero(stream.members.cpu()) if chosen else np.arange(len(self.loader))  # type: ignore[union-attr]
-
     def steps(self, streams: Sequence[Stream]) -> int:
-        """The last, short batch is dropped."""
+        """How many steps a round of these streams has. The last, short batch is dropped."""
         return max(len(self._members(streams[0])) // self._size(streams[0]), 1)
-
-    def _order(self, stream: Stream, steps: int, rng: np.random.Generator) -> np.ndarray:
-        """(steps, B) ids, from as many shuffled passes over the members as it takes."""
-        members, wanted, passes = self._members(stream), steps * self._size(stream), []
-        for _ in range(-(-wanted // len(members))):
-            order = members[rng.permutation(len(members))]
-            if stream.per_class > 1:
-                order = order[np.argsort(self.labels.cpu().numpy()[order], kind="stable")]
-                runs = (np.arange(len(order)) + rng.integers(stream.per_class)) // stream.per_class
-                order = order[np.argsort(rng.permutation(runs[-1] + 1)[runs], kind="stable")]
-            passes.append(order)
-        return np.concatenate(passes)[:wanted].reshape(steps, -1)
-
-    def _load(self, steps: Sequence[Sequence[np.ndarray]]) -> Generator[list[_Loaded], None, None]:
-        """Each step wants one or more batches of ids, which go through the loader as one."""
-        own = [[batch[own_span(len(batch))] for batch in step] for step in steps]
-        for parts, (ids, images) in zip(own, self.loader.load([np.concatenate(step) for step in own]), strict=True):
-            sizes = [len(part) for part in parts]
-            images = self.shrink(images) if self.shrink else images
-            yield [
-                (gather_rows(part).to(self.labels.device, non_blocking=True), part.numpy(), pixels)
-                for part, pixels in zip(torch.from_numpy(ids).split(sizes), images.split(sizes), strict=True)
-            ]
 
     def batches(
         self, seed: int, round_index: int, first_step: int, streams: Sequence[Stream] = (Stream(),)
     ) -> Generator[Batch, None, None]:
-        rng, steps = generator(seed, "order", round_index), self.steps(streams)
+        """A round's augmented batches, from `first_step` on. They depend on the seed and the round alone."""
+        rng = generator(seed, "order", round_index)
+        steps = self.steps(streams)
         orders = [self._order(stream, steps, rng)[first_step:] for stream in streams]
-
-        def batch(stream: Stream, ids: Tensor, own_ids: np.ndarray, images: Tensor) -> Batch:
-            seeds = (derive(seed, "augment", round_index) + view for view in range(stream.views))
-            views = tuple(self.augment.apply(images, own_ids, each) if self.augment else images for each in seeds)
-            return Batch(views=views, ids=ids, labels=(self.labels if stream.labels is None else stream.labels)[ids])
-
+        view_seed = derive(seed, "augment", round_index)
         with closing(self._load(list(zip(*orders, strict=True)))) as loaded:
             for parts in loaded:
-                first, *others = (batch(stream, *part) for stream, part in zip(streams, parts, strict=True))
+                first, *others = (self._batch(*pair, view_seed) for pair in zip(streams, parts, strict=True))
                 yield replace(first, others=tuple(others))
 
-    def _in_order(self, function: Callable[[Batch], Tensor], ids: np.ndarray, title: str) -> Iterator[Tensor]:
-        """`function`'s rows for each batch of `ids`, the same on every rank. An unreadable image's row is zero."""
-        wanted = np.split(ids, range(self.batch_size, len(ids), self.batch_size))
-        padded = [[np.resize(batch, max(len(batch), world_size()))] for batch in wanted]  # No rank goes without.
-        with closing(self._load(padded)) as batches:
-            for batch, [(loaded, _, images)] in zip(wanted, track(batches, len(wanted), title), strict=True):
-                rows = function(Batch(views=(images,), ids=loaded, labels=self.labels[loaded]))
-                # A backbone gives this rank's rows; a whole net has gathered them already.
-                rows = (rows if len(rows) == len(loaded) else gather_rows(rows))[: len(batch)]
-                yield rows * (loaded[: len(batch)] == torch.from_numpy(batch).to(rows.device))[:, None]
+    def _size(self, stream: Stream) -> int:
+        """A set smaller than a batch is one batch. Batch norm needs 2 images on each rank."""
+        whole = min(self.batch_size, len(self.loader))
+        return max(round(whole * stream.share), 2 * world_size())
+
+    def _members(self, stream: Stream) -> np.ndarray:
+        if stream.members is None or not stream.members.any():
+            return np.arange(len(self.loader))
+        return np.flatnonzero(stream.members.cpu())
+
+    def _order(self, stream: Stream, steps: int, rng: np.random.Generator) -> np.ndarray:
+        """(steps, B) ids, from as many shuffled passes over the members as it takes."""
+        members = self._members(stream)
+        wanted = steps * self._size(stream)
+        passes = []
+        for _ in range(math.ceil(wanted / len(members))):
+            order = members[rng.permutation(len(members))]
+            passes.append(self._in_runs(order, stream.per_class, rng) if stream.per_class > 1 else order)
+        return np.concatenate(passes)[:wanted].reshape(steps, -1)
+
+    def _in_runs(self, ids: np.ndarray, length: int, rng: np.random.Generator) -> np.ndarray:
+        """`ids` sorted by label, cut into runs of `length`, and the runs shuffled."""
+        by_label = ids[np.argsort(self.labels.cpu().numpy()[ids], kind="stable")]
+        run_of = (np.arange(len(ids)) + rng.integers(length)) // length
+        place_of_run = rng.permutation(run_of[-1] + 1)
+        return by_label[np.argsort(place_of_run[run_of], kind="stable")]
+
+    def _batch(self, stream: Stream, loaded: _Loaded, seed: int) -> Batch:
+        views = tuple(
+            self.augment.apply(loaded.images, loaded.own_ids, seed + view) if self.augment else loaded.images
+            for view in range(stream.views)
+        )
+        labels = self.labels if stream.labels is None else stream.labels
+        return Batch(views=views, ids=loaded.ids, labels=labels[loaded.ids])
+
+    def _load(self, steps: Sequence[Sequence[np.ndarray]]) -> Generator[list[_Loaded], None, None]:
+        """Each step wants one or more batches of ids, which go through the loader as one."""
+        own_ids = [np.concatenate([batch[own_span(len(batch))] for batch in step]) for step in steps]
+        for step, (ids, images) in zip(steps, self.loader.load(own_ids), strict=True):
+            if self.shrink:
+                images = self.shrink(images)
+            loaded = []
+            start = 0
+            for batch in step:
+                part = slice(start, start + len(batch[own_span(len(batch))]))
+                all_ids = gather_rows(send(ids[part], self.labels.device), total=len(batch))
+                loaded.append(_Loaded(all_ids, ids[part], images[part]))
+                start = part.stop
+            yield loaded
 
     @torch.no_grad()
     def scan(
         self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None, classes: int, scratch: Path
     ) -> EmbeddingStore:
-        ids, owned = np.arange(len(self.loader)) if ids is None else ids, own_span(classes)
+        """`function(images)` for each of `ids`, in a file in `scratch`. A rank keeps the rows of its own classes."""
+        if ids is None:
+            ids = np.arange(len(self.loader))
+        owned = own_span(classes)
         labels = self.labels[ids]
-        rows = EmbeddingStore((labels >= owned.start) & (labels < owned.stop), scratch)
-        for part in self._in_order(lambda batch: function(batch.images), ids, "Scanning"):
-            rows.append(part)
-        return rows
+        store = EmbeddingStore((labels >= owned.start) & (labels < owned.stop), scratch)
+        for rows in self._in_order(lambda batch: function(batch.images), ids, "Scanning"):
+            store.append(rows)
+        return store
 
     @torch.no_grad()
     def score(self, function: Callable[[Batch], Tensor], ids: np.ndarray | None = None) -> Tensor:
-        return torch.cat(list(self._in_order(function, np.arange(len(self.loader)) if ids is None else ids, "Scoring")))
+        """(len(ids), K) `function`'s rows, on the device."""
+        if ids is None:
+            ids = np.arange(len(self.loader))
+        return torch.cat(list(self._in_order(function, ids, "Scoring")))
 
     def accuracy(self, predict: Callable[[Tensor], Tensor]) -> float:
-        return int(self.score(lambda batch: (predict(batch.images) == batch.labels)[:, None]).sum()) / len(self.loader)
+        """The share of the images whose label `predict` gives."""
+        is_right = self.score(lambda batch: (predict(batch.images) == batch.labels)[:, None])
+        return int(is_right.sum()) / len(self.loader)
+
+    def _in_order(self, function: Callable[[Batch], Tensor], ids: np.ndarray, title: str) -> Iterator[Tensor]:
+        """`function`'s rows for each batch of `ids`, the same on every rank. An unreadable image's row is zero."""
+        batches = np.split(ids, range(self.batch_size, len(ids), self.batch_size))
+        padded = [[np.resize(batch, max(len(batch), world_size()))] for batch in batches]  # No rank goes without.
+        with closing(self._load(padded)) as steps:
+            for wanted, [loaded] in zip(batches, track(steps, len(batches), title), strict=True):
+                rows = function(Batch(views=(loaded.images,), ids=loaded.ids, labels=self.labels[loaded.ids]))
+                if len(rows) != len(loaded.ids):  # A backbone gives this rank's rows; a whole net has gathered them.
+                    rows = gather_rows(rows, total=len(loaded.ids))
+                readable = loaded.ids[: len(wanted)] == send(wanted, rows.device)
+                yield rows[: len(wanted)] * readable[:, None]

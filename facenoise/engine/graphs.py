@@ -3,30 +3,39 @@
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from facenoise.errors import first_line
 from facenoise.progress import log
 
+T = TypeVar("T")
 Terms = dict[str, Tensor]
 EAGER_STEPS = 3  # They compile, let cuDNN choose its kernels, and allocate the optimiser's state.
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in nested dataclasses, mappings, tuples and lists."""
     if isinstance(value, Tensor):
         yield value
-    elif is_dataclass(value) or isinstance(value, Mapping | tuple | list):
-        parts = vars(value) if is_dataclass(value) else value
-        for part in parts.values() if isinstance(parts, Mapping) else parts:
+    elif is_dataclass(value):
+        yield from tensors_in(vars(value))
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, tuple | list):
+        for part in value:
             yield from tensors_in(part)
 
 
 def rehearse(step: Callable[[], Terms]) -> tuple[Terms, bool]:
     """A real step on a side stream, as capture requires; and whether it made the host wait, which capture forbids."""
-    side, main, mode = torch.cuda.Stream(), torch.cuda.current_stream(), torch.cuda.get_sync_debug_mode()
+    side = torch.cuda.Stream()
+    main = torch.cuda.current_stream()
+    mode = torch.cuda.get_sync_debug_mode()
     side.wait_stream(main)
     with warnings.catch_warnings(record=True) as caught, torch.cuda.stream(side):
         warnings.simplefilter("always")
@@ -39,56 +48,83 @@ def rehearse(step: Callable[[], Terms]) -> tuple[Terms, bool]:
     return terms, any("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-def capture(step: Callable[[], Terms]) -> tuple[Terms, Callable[[], None]]:
-    """Records `step` without running it. Returns its results, which each replay overwrites, and the replay."""
+def capture(work: Callable[[], T], pool: Any = None) -> tuple[T, Callable[[], None]]:
+    """Records `work` without running it. Returns its results, which each replay overwrites, and the replay.
+
+    Graphs that share a memory `pool` must be replayed in the order of their capture.
+    """
+    try:
+        return _record(work, pool)
+    except RuntimeError:
+        # A capture that breaks off can leave the random generator in capture mode, where dropout fails.
+        # One that ends well takes it out.
+        with suppress(RuntimeError):
+            _record(lambda: torch.zeros(1, device="cuda"), None)
+        raise
+
+
+def _record(work: Callable[[], T], pool: Any) -> tuple[T, Callable[[], None]]:
     graph = torch.cuda.CUDAGraph()
-    # The loader's pinning thread goes on using CUDA meanwhile.
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        terms = step()
-    return terms, graph.replay
+    stream = torch.cuda.current_stream()
+    try:
+        # Other threads go on using CUDA meanwhile: the loader's, which pins memory, and NCCL's watchdog.
+        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+            results = work()
+    finally:
+        torch.cuda.set_stream(stream)  # PyTorch does not, if the capture fails.
+    return results, graph.replay
 
 
 class StepGraph:
     """Holds one graph, for the latest kind of step. Whatever goes wrong, the step still runs, eagerly."""
 
     def __init__(self) -> None:
+        self.refused: set[object] = set()  # The kinds of step that could not be captured.
+        self.replays = 0
         self._key: object = None
-        self.refused: set[object] = set()
-        self._forget()
-
-    def _forget(self) -> None:
-        self._calls, self._waits, self._inputs = 0, False, None
+        self._steps = 0  # Of the latest kind.
+        self._reads_on_host = False
+        self._inputs: Any = None  # The tensors that the graph reads.
         self._captured: tuple[Terms, Callable[[], None]] | None = None
 
+    def release(self) -> None:
+        """Gives up the graph and its memory. The next step captures it again."""
+        self._inputs = None
+        self._captured = None
+
     def run(self, kind: object, step: Callable[[Any], Terms], inputs: Any) -> Terms:
-        """`step` may depend on nothing that changes but the tensors in `inputs`, and others updated in place."""
+        """`step(inputs)`. It may depend on nothing that changes but `inputs`' tensors, and others updated in place."""
         if kind in self.refused:
             return step(inputs)
-        if (key := (kind, [tensor.shape for tensor in tensors_in(inputs)])) != self._key:
+        key = (kind, [tensor.shape for tensor in tensors_in(inputs)])
+        if key != self._key:
             self._key = key
-            self._forget()
-        self._calls += 1
-        if self._calls <= EAGER_STEPS:
-            terms, self._waits = rehearse(lambda: step(inputs))
+            self._steps = 0
+            self.release()
+        self._steps += 1
+        if self._steps <= EAGER_STEPS:
+            terms, self._reads_on_host = rehearse(lambda: step(inputs))
             return terms
         if not self._captured:
-            try:
-                if self._waits:
-                    raise RuntimeError("it reads a value on the host")
-                self._inputs = copy.deepcopy(inputs)
-                self._captured = capture(lambda: step(self._inputs))
-            except RuntimeError as error:
-                if not self.refused:
-                    log.warning("A step cannot be a CUDA graph, so it runs eagerly: %s", str(error).split("\n")[0])
-                self.refused.add(kind)
-                self._forget()
-                return step(inputs)
+            self._capture(kind, step, inputs)
+        if not self._captured:
+            return step(inputs)
+
         for held, new in zip(tensors_in(self._inputs), tensors_in(inputs), strict=True):
             held.copy_(new)
         terms, replay = self._captured
         replay()
+        self.replays += 1
         return terms
 
-    @property
-    def is_captured(self) -> bool:
-        return self._captured is not None
+    def _capture(self, kind: object, step: Callable[[Any], Terms], inputs: Any) -> None:
+        try:
+            if self._reads_on_host:
+                raise RuntimeError("it reads a value on the host")
+            self._inputs = copy.deepcopy(inputs)
+            self._captured = capture(lambda: step(self._inputs))
+        except RuntimeError as error:
+            if not self.refused:
+                log.warning("A step cannot be a CUDA graph, so it runs eagerly: %s", first_line(error))
+            self.refused.add(kind)
+            self.release()

@@ -1,23 +1,24 @@
 """The one training loop. Every rank runs all of it."""
 
-import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from facenoise.distributed import any_rank, barrier, is_main
-from facenoise.engine.checkpoint import load_checkpoint, save_checkpoint
+from facenoise.devices import send, tensor_float_32
+from facenoise.distributed import any_rank, barrier, is_main, world_size
+from facenoise.engine.checkpoint import CheckpointWriter, load_checkpoint
 from facenoise.engine.feed import Feed
-from facenoise.engine.monitor import Monitor
+from facenoise.engine.monitor import CostMeter, Monitor
 from facenoise.engine.outputs import Outputs
-from facenoise.engine.preemption import catch_sigterm
+from facenoise.engine.pacing import LOGGED_EVERY, Pauses, SaveTimer
+from facenoise.engine.preemption import Sigterm
 from facenoise.engine.state import State
 from facenoise.engine.stepper import Stepper
 from facenoise.errors import Stopped, UserError
@@ -25,20 +26,9 @@ from facenoise.models.checkpoint_files import latest_whole, list_checkpoints
 from facenoise.models.folding import folding
 from facenoise.noise.store import EmbeddingStore
 from facenoise.plugin import Batch, Method, Round
-from facenoise.progress import log, track
+from facenoise.progress import log, shows_bars, track
 from facenoise.recipe import Recipe
 from facenoise.seeding import derive, generator
-
-# Reading a value makes the host wait for the GPU, so the loss is looked at only this often.
-_STEPS_BETWEEN_LOOKS = 50
-
-
-def with_draws(batch: Batch, round_: Round, epoch: float, seed: int) -> Batch:
-    if not round_.draw:
-        return batch
-    values = round_.draw(generator(seed, "draw"), epoch, len(batch.ids))
-    drawn = {name: torch.as_tensor(value).to(batch.ids.device, non_blocking=True) for name, value in values.items()}
-    return replace(batch, drawn=drawn)
 
 
 class Trainer:
@@ -53,30 +43,41 @@ class Trainer:
         validation: Feed | None = None,
         evaluate: Callable[[], dict[str, float]] = dict,
     ) -> None:
-        self.method, self.recipe, self.folder = method, recipe, folder
-        self.train, self.validation, self.evaluate = train, validation, evaluate
-        self.rounds, self.state, self.rng = method.plan(), State(), generator(recipe.seed)
+        """`evaluate` gives the figures on test data, which go into the history and never to the method."""
+        self.method = method
+        self.recipe = recipe
+        self.folder = folder
+        self.train = train
+        self.validation = validation
+        self.evaluate = evaluate
+        self.rounds = method.plan()
+        self.state = State()
+        self.rng = generator(recipe.seed)
         self.stepper = Stepper(method, recipe)
-        self.replicas = self.stepper.replicas
+        self.checkpoints = CheckpointWriter(folder.checkpoints, recipe.runtime.keep_checkpoints)
         if checkpoint := latest_whole(folder.checkpoints):
             self._resume(checkpoint)
-        self._saved_at = self._timed_at = time.monotonic()
+        self._save_timer = SaveTimer(recipe.runtime.checkpoint_minutes)
+        self._cost_meter = CostMeter(train.labels.device)
+        self._timed_at = time.monotonic()
 
     def run(self) -> list[dict[str, Any]]:
-        """Returns a record of each round."""
+        """Runs the remaining rounds. Returns a record of every round, when the last checkpoint is on disk."""
         state = self.state
-        with Monitor(self.folder, state.history, len(self.rounds), state.step) as monitor:
+        monitor = Monitor(self.folder, state.history, len(self.rounds), state.step)
+        with Sigterm() as sigterm, self.checkpoints, monitor, tensor_float_32(False):
             for round_ in self.rounds[state.round :]:
                 # SIGTERM simply ends a preparation or an evaluation, as a checkpoint comes just before each.
                 if round_.prepare and not state.prepared:
                     self._prepare(round_.prepare)
                 if round_.loss:
-                    with catch_sigterm() as sigterm:
-                        self._steps(round_, monitor, sigterm)
+                    with sigterm.deferred():
+                        self._take_steps(round_, monitor, sigterm)
                 state.finish_round(self._record(round_))
                 self.stepper.keep_only(self.rounds[state.round :])
                 self.save()
                 monitor.round_done()
+        barrier()
         return state.history
 
     def _prepare(self, prepare: Callable[["Trainer"], None]) -> None:
@@ -84,38 +85,70 @@ class Trainer:
         torch.manual_seed(derive(self.recipe.seed, "prepare", self.state.round))
         self.method.eval()
         prepare(self)
-        self.replicas.after_prepare()
+        self.stepper.replicas.after_prepare()
         self.state.prepared = True
         self.save()
 
-    def _steps(self, round_: Round, monitor: Monitor, sigterm: threading.Event) -> None:
+    def _take_steps(self, round_: Round, monitor: Monitor, sigterm: Sigterm) -> None:
         assert round_.optim, "A round with a loss needs an optimiser."
-        state, seed, streams = self.state, self.recipe.seed, round_.streams()
+        state = self.state
+        streams = round_.streams()
         steps = self.train.steps(streams)
+        later_steps = steps * sum(later.loss is not None for later in self.rounds[state.round + 1 :])
+        title = f"{round_.stage} {state.round + 1}/{len(self.rounds)}"
+        pauses = Pauses(state.step, steps)
         self.stepper.begin(round_.optim)
-        with closing(self.train.batches(seed, state.round, state.step, streams)) as batches:
-            for batch in track(batches, steps - state.step, f"{round_.stage} {state.round + 1}/{len(self.rounds)}"):
-                epoch, step_seed = round_.epoch + state.step / steps, derive(seed, "step", state.round, state.step)
-                lr = round_.optim.lr(epoch)
-                terms = self.stepper.step(round_, with_draws(batch, round_, epoch, step_seed), lr, step_seed)
-                state.totals = {name: state.totals.get(name, 0) + term for name, term in terms.items()}
-                state.step += 1
-                if state.step % _STEPS_BETWEEN_LOOKS == 0:
-                    self._require_finite([state.totals["loss"]])
-                    monitor.step_done(state.step, {"lr": lr, **{name: term.item() for name, term in terms.items()}})
-                overdue = time.monotonic() - self._saved_at >= 60 * self.recipe.runtime.checkpoint_minutes
-                if any_rank(overdue or sigterm.is_set() or state.step == steps)[0]:
-                    self.save()
-                    self._stop_if(sigterm)
-        self._stop_if(sigterm)
+        self._cost_meter.restart()
 
-    def _stop_if(self, sigterm: threading.Event) -> None:
-        if any_rank(sigterm.is_set())[0]:
-            raise Stopped(
-                f"Stopped by SIGTERM, and saved after step {self.state.step} of round {self.state.round + 1}."
-            )
+        with closing(self.train.batches(self.recipe.seed, state.round, state.step, streams)) as batches:
+            for batch in track(batches, steps - state.step, title) if shows_bars() else batches:
+                epoch = round_.epoch + state.step / steps
+                lr = round_.optim.lr(epoch)
+                terms = self._step(round_, batch, epoch, lr)
+                if state.step % LOGGED_EVERY == 0:
+                    monitor.step_done(state.step, {"lr": lr, **{name: term.item() for name, term in terms.items()}})
+                # A process on its own need not wait for the others to hear of a signal.
+                must_pause = self._save_timer.every_step or (sigterm.received and world_size() == 1)
+                if must_pause or state.step == pauses.next_step:
+                    self._pause(pauses, sigterm, is_last_step=state.step == steps)
+                    steps_left = steps - state.step + later_steps
+                    self._cost_meter.report(f"{title}, step {state.step:,} of {steps:,}", len(batch.ids), steps_left)
+        self.stepper.end()
+
+    def _step(self, round_: Round, batch: Batch, epoch: float, lr: float) -> dict[str, Tensor]:
+        """An ordinary step. It reads nothing from the device, and sends nothing between the hosts."""
+        state = self.state
+        seed = derive(self.recipe.seed, "step", state.round, state.step)
+        if round_.draw:
+            values = round_.draw(generator(seed, "draw"), epoch, len(batch.ids))
+            batch = replace(batch, drawn={name: send(value, batch.ids.device) for name, value in values.items()})
+        terms = self.stepper.step(round_, batch, lr, seed)
+        state.totals = {name: state.totals.get(name, 0) + term for name, term in terms.items()}
+        state.step += 1
+        self._cost_meter.count_step()
+        return terms
+
+    def _pause(self, pauses: Pauses, sigterm: Sigterm, *, is_last_step: bool) -> None:
+        """Looks at the loss, and saves or stops if any rank has reason to."""
+        state = self.state
+        diverged, stop, is_due, is_writing = pauses.agree(
+            state.step,
+            not _are_finite([state.totals["loss"]]),
+            sigterm.received,
+            self._save_timer.is_due(),
+            self.checkpoints.is_busy(),
+        )
+        if diverged:
+            self._stop_diverged()
+        if stop or is_last_step or self._save_timer.every_step or (is_due and not is_writing):
+            self.save()
+        if stop:
+            self.checkpoints.wait()
+            barrier()  # torchrun kills the rest when one rank leaves.
+            raise Stopped(f"Stopped by SIGTERM, and saved after step {state.step} of round {state.round + 1}.")
 
     def _record(self, round_: Round) -> dict[str, Any]:
+        """Evaluates, if the round ends an epoch. Returns the round's entry in the history."""
         state = self.state
         figures = {name: total.item() / state.step for name, total in state.totals.items()} | state.figures
         if round_.loss and not self.method.net.backbone.training:  # A helper's loss would spoil the curve.
@@ -135,29 +168,41 @@ class Trainer:
 
     def _count_time(self) -> None:
         now = time.monotonic()
-        self.state.seconds, self._timed_at = self.state.seconds + now - self._timed_at, now
+        self.state.seconds += now - self._timed_at
+        self._timed_at = now
 
-    def _require_finite(self, tensors: list[Tensor]) -> None:
-        if any_rank(not all(tensor.isfinite().all() for tensor in tensors))[0]:
-            raise UserError(
-                f"The loss or a weight is no longer finite in round {self.state.round + 1}, by step {self.state.step}. "
-                "Earlier checkpoints are intact. Lower schedule.lr, or set schedule.ramp or runtime.precision=fp32, "
-                "in a new run."
-            )
+    def _stop_diverged(self) -> NoReturn:
+        raise UserError(
+            f"The loss or a weight is no longer finite in round {self.state.round + 1}, by step {self.state.step}. "
+            "Earlier checkpoints are intact. Lower schedule.lr, or set schedule.ramp or runtime.precision=fp32, "
+            "in a new run."
+        )
+
+    # Checkpoints.
 
     def save(self) -> None:
-        state, mark = self.state, self.replicas.mark_weights
-        self._require_finite([*state.totals.values(), *self.method.parameters(), *self.method.net.buffers()])
+        """Starts a checkpoint, which is written while training goes on."""
+        self.checkpoints.wait()
+        started = time.monotonic()
+        state = self.state
+        tensors = [*state.totals.values(), *self.method.parameters(), *self.method.net.buffers()]
+        (diverged,) = any_rank(not _are_finite(tensors))
+        if diverged:
+            self._stop_diverged()
         self._count_time()
+
+        mark = self.stepper.replicas.mark_weights
+        best_weights = state.best["weights"] if state.best else {}
+        best = state.best | {"weights": mark(best_weights)} if state.best else None
         content = {
             "recipe": self.recipe.as_dict(),
             "backbone": self.method.net.backbone.state_dict(),  # Shares its storage with "method".
             "method": mark(self.method.state_dict()),
             "optimisers": self.stepper.state(),
-            "state": vars(state) | {"best": state.best and state.best | {"weights": mark(state.best["weights"])}},
+            "state": vars(state) | {"best": best},
         }
-        save_checkpoint(self.folder.checkpoints, content, self.recipe.runtime.keep_checkpoints)
-        self._saved_at = time.monotonic()
+        self.checkpoints.save(content, unchanging=best_weights.values())
+        self._save_timer.saved(cost=time.monotonic() - started)
 
     def _resume(self, checkpoint: Path) -> None:
         content = load_checkpoint(checkpoint)
@@ -168,17 +213,18 @@ class Trainer:
         self.state = state = State(**content["state"])
         state.totals = {name: total.to(self.train.labels.device) for name, total in state.totals.items()}
         barrier()
-        # Later ones are damaged. Under their own names they would push the good one out.
-        while is_main() and (latest := list_checkpoints(checkpoint.parent)[-1]) != checkpoint:
-            latest.replace(latest.with_name(f"damaged-{latest.name}-{time.time():.0f}"))
+        if is_main():
+            # Later ones are damaged. Under their own names they would push the good one out.
+            checkpoints = list_checkpoints(checkpoint.parent)
+            for damaged in checkpoints[checkpoints.index(checkpoint) + 1 :]:
+                damaged.replace(damaged.with_name(f"damaged-{damaged.name}-{time.time():.0f}"))
         if state.round == len(self.rounds):
             log.info("Training in %s is already finished.", self.folder.path)
             return
-        round_ = self.rounds[state.round]
         self.stepper.restore(content["optimisers"], self.rounds[state.round :])
-        log.info("Resuming %s in round %d, after step %d.", round_.stage, state.round + 1, state.step)
+        log.info("Resuming %s in round %d, after step %d.", self.rounds[state.round].stage, state.round + 1, state.step)
 
-    # The `Run` interface.
+    # The `Run` interface, which `plugin/rounds.py` describes.
 
     def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> EmbeddingStore:
         with folding(self.method):
@@ -187,8 +233,9 @@ class Trainer:
     def score(
         self, function: Callable[[Batch], Tensor], ids: np.ndarray | None = None, *, validation: bool = False
     ) -> Tensor:
+        feed = self._held_out() if validation else self.train
         with folding(self.method):
-            return (self._held_out() if validation else self.train).score(function, ids)
+            return feed.score(function, ids)
 
     def validate(self) -> float:
         with folding(self.method):
@@ -206,3 +253,9 @@ class Trainer:
 
     def log(self, figures: dict[str, float]) -> None:
         self.state.figures |= figures
+
+
+def _are_finite(tensors: Iterable[Tensor]) -> bool:
+    """By their extremes, which any NaN or infinity reaches. `isfinite` would allocate as much as the centres again."""
+    extremes = [extreme for tensor in tensors if tensor.numel() for extreme in tensor.detach().aminmax()]
+    return bool(torch.stack(extremes).isfinite().all())

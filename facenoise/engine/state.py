@@ -22,12 +22,18 @@ class State:
 
     def finish_round(self, record: dict[str, Any]) -> None:
         self.history.append(record)
-        self.round, self.step, self.prepared = self.round + 1, 0, False
-        self.figures, self.totals, self.seconds = {}, {}, 0.0
+        self.round += 1
+        self.step = 0
+        self.prepared = False
+        self.figures = {}
+        self.totals = {}
+        self.seconds = 0.0
 
     def offer_best(self, stage: str, accuracy: float, samples: int, method: torch.nn.Module) -> None:
-        """Keep the latest epoch that is within a standard error of the best: a smaller lead is luck."""
-        top = max(accuracy, self.best["accuracy"] if self.best and self.best["stage"] == stage else 0)
-        if accuracy >= top - (top * (1 - top) / samples) ** 0.5:
+        """Keep the latest epoch that is within a standard error of the best: a smaller gap is luck."""
+        earlier = self.best["accuracy"] if self.best and self.best["stage"] == stage else 0
+        top = max(accuracy, earlier)
+        standard_error = (top * (1 - top) / samples) ** 0.5
+        if accuracy >= top - standard_error:
             weights = {name: tensor.to("cpu", copy=True) for name, tensor in method.state_dict().items()}
             self.best = {"stage": stage, "accuracy": top, "weights": weights}

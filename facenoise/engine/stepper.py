@@ -10,70 +10,106 @@ from torch import Tensor, nn
 
 from facenoise.devices import fast_kernels
 from facenoise.distributed import rank, world_size
+from facenoise.distributed.row_counts import RowCounts
+from facenoise.engine.backbone_graphs import BackboneGraphs
 from facenoise.engine.compiling import Compiler, Loss
+from facenoise.engine.gradients import GradientSums
 from facenoise.engine.graphs import StepGraph
 from facenoise.engine.replicas import Replicas
+from facenoise.engine.tuned_backbone import TunedBackbone
 from facenoise.models.head import Sample
-from facenoise.models.net import Net
+from facenoise.models.net import Net, nets_of
 from facenoise.plugin import Batch, Method, Optim, Round
 from facenoise.recipe import Recipe
 
 
 class Stepper:
+    """On one GPU the whole step is a CUDA graph. On several the backbones are, and the rest runs eagerly."""
+
     def __init__(self, method: Method, recipe: Recipe) -> None:
-        self.method, self.replicas, self.clip = method, Replicas(method), recipe.schedule.clip
-        self.compiler, self._lr = (
-            Compiler(method, recipe.runtime.compile),
-            method.setup.labels.new_zeros((), dtype=torch.float),
-        )
-        self.graph = StepGraph() if recipe.runtime.graph and self._lr.is_cuda and world_size() == 1 else None
+        self.method = method
+        self.clip = recipe.schedule.clip
+        self.replicas = Replicas(method)
+        self._gradients = GradientSums(method, self.replicas.sharded)
+        self._row_counts = RowCounts()
         self._optimisers: dict[str, torch.optim.Optimizer] = {}
+        self._lr = method.setup.labels.new_zeros((), dtype=torch.float)
+
+        backbones = {net: TunedBackbone(net) for net in nets_of(method)}
+        self.compiler = Compiler(method, recipe.runtime.compile, backbones)
+        use_graphs = recipe.runtime.graph and self._lr.is_cuda
+        self.graph = StepGraph() if use_graphs and world_size() == 1 else None
+        self._backbone_graphs: list[BackboneGraphs] = []
+        if use_graphs and world_size() > 1:
+            for net, backbone in backbones.items():
+                net.tuned = BackboneGraphs(backbone)
+                self._backbone_graphs.append(net.tuned)
+
+    @property
+    def _graphs(self) -> Sequence[StepGraph | BackboneGraphs]:
+        return [self.graph] if self.graph else self._backbone_graphs
+
+    @property
+    def used_graphs(self) -> bool:
+        """Whether steps were replayed, and none had to fall back."""
+        return any(graph.replays for graph in self._graphs) and not any(graph.refused for graph in self._graphs)
 
     def begin(self, optim: Optim) -> torch.optim.Optimizer:
         """Puts a round's modules in train mode, and builds its optimiser unless an earlier round had the same."""
         self.method.eval()
         for module in optim.modules:
             module.train()
+        self._row_counts = RowCounts()
         if optim.name not in self._optimisers:
-            self._optimisers[optim.name] = live = optim.build(nn.ModuleList(optim.modules).parameters())
-            # Fused SGD wants momentum for all of its parameters or none, and some get their first gradient late.
-            for group in live.param_groups if isinstance(live, torch.optim.SGD) else ():
-                for parameter in group["params"] if group["momentum"] else ():
-                    live.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+            optimiser = optim.build(nn.ModuleList(optim.modules).parameters())
+            _allocate_momentum(optimiser)
+            self._optimisers[optim.name] = optimiser
         return self._optimisers[optim.name]
+
+    def end(self) -> None:
+        """Frees the graphs' memory, which is that of a whole step, for the scans that come between rounds."""
+        for graph in self._graphs:
+            graph.release()
+        if self._graphs:
+            torch.cuda.empty_cache()
 
     def keep_only(self, rounds: Sequence[Round]) -> None:
         """Frees the optimisers that none of `rounds` uses."""
         names = {round_.optim.name for round_ in rounds if round_.optim}
-        self._optimisers = {name: live for name, live in self._optimisers.items() if name in names}
+        self._optimisers = {name: optimiser for name, optimiser in self._optimisers.items() if name in names}
 
     def step(self, round_: Round, batch: Batch, lr: float, seed: int) -> dict[str, Tensor]:
-        """Returns the loss's terms, which the next step may overwrite."""
-        assert round_.optim
-        optimiser, loss = self._optimisers[round_.optim.name], self.compiler.loss(round_, batch)
+        """Trains on `batch`. Returns the loss's terms, which the next step may overwrite."""
+        assert round_.optim and round_.loss
+        optimiser = self._optimisers[round_.optim.name]
+        loss = self.compiler.loss(round_.loss, batch)
+        # A graph reads the rate from the device, which only the fused optimisers can do.
         graph = self.graph if all(group.get("fused") for group in optimiser.param_groups) else None
         for group in optimiser.param_groups:
-            # A graph reads the rate from the device, which only the fused optimisers can do.
             group["lr"] = self._lr.fill_(lr) if graph else lr
             if "capturable" in group:
                 group["capturable"] = bool(graph)
         torch.manual_seed(seed + rank())  # For dropout.
-        inputs = batch, [head.draw(batch.labels, seed) for head in self.replicas.heads.values()]
+        samples = [head.draw(batch.labels, seed) for head in self.replicas.heads.values()]
+
         step = partial(self._step, loss, optimiser)
         with fast_kernels(tf32=self.method.net.bf16):
-            return graph.run((loss, round_.optim.name), step, inputs) if graph else step(inputs)
+            if graph:
+                return graph.run((loss, round_.optim.name), step, (batch, samples))
+            for graphs in self._backbone_graphs:
+                graphs.begin_step()
+            return step((batch, samples))
 
     def _step(
         self, loss: Loss, optimiser: torch.optim.Optimizer, inputs: tuple[Batch, list[Sample | None]]
     ) -> dict[str, Tensor]:
         batch, samples = inputs
         try:
-            with ExitStack() as stack:
+            with self._row_counts.step(), ExitStack() as stack:
                 for head, sample in zip(self.replicas.heads.values(), samples, strict=True):
                     stack.enter_context(head.using(sample))
                 terms = loss(batch)
-            (terms["loss"] / world_size()).backward()
-            self.replicas.after_backward()
+            self._gradients.backward(terms["loss"])
             for net in self.method.children():
                 if self.clip and isinstance(net, Net) and net.training:
                     nn.utils.clip_grad_norm_(net.backbone.parameters(), self.clip, foreach=True)
@@ -83,10 +119,22 @@ class Stepper:
         return {name: term.detach() for name, term in terms.items()}
 
     def state(self) -> dict[str, Any]:
-        return {name: self.replicas.mark_optimiser(live) for name, live in self._optimisers.items()}
+        """Each optimiser's `state_dict` by name, for a checkpoint."""
+        return {name: self.replicas.mark_optimiser(optimiser) for name, optimiser in self._optimisers.items()}
 
     def restore(self, saved: dict[str, Any], rounds: Sequence[Round]) -> None:
-        """`rounds` are those still to come. Any other optimiser's state is of no more use."""
-        for name, optim in {round_.optim.name: round_.optim for round_ in rounds if round_.optim}.items():
+        """Loads `state()`. `rounds` are those still to come: any other optimiser's state is of no more use."""
+        needed = {round_.optim.name: round_.optim for round_ in rounds if round_.optim}
+        for name, optim in needed.items():
             if name in saved:
                 self.begin(optim).load_state_dict(saved[name])
+
+
+def _allocate_momentum(optimiser: torch.optim.Optimizer) -> None:
+    """Fused SGD wants momentum for all of its parameters or none, and some get their first gradient late."""
+    if not isinstance(optimiser, torch.optim.SGD):
+        return
+    for group in optimiser.param_groups:
+        if group["momentum"]:
+            for parameter in group["params"]:
+                optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)

@@ -1,5 +1,7 @@
 """A recipe, made ready to run: its data, its method, and how both are measured."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -8,14 +10,14 @@ import torch
 
 from facenoise.data.dataset import Dataset
 from facenoise.data.loading.dali import DaliLoader, has_dali
-from facenoise.data.loading.loader import ImageLoader, default_workers
+from facenoise.data.loading.loader import ImageLoader, default_workers, explain_dead_workers
 from facenoise.data.loading.memory import MemoryLoader
 from facenoise.data.noise_types import noise_rates
 from facenoise.devices import reuse_freed_memory
 from facenoise.distributed import world_size
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
-from facenoise.errors import require
+from facenoise.errors import explain_memory, require
 from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.metrics import Verification, score
 from facenoise.experiments.build import build_method
@@ -26,6 +28,18 @@ from facenoise.models.embedders import TorchEmbedder
 from facenoise.models.small import Shrink
 from facenoise.progress import log
 from facenoise.recipe import Recipe
+
+_MEMORY_CURE = (
+    "With many classes, set head.sample_rate=0.1. Otherwise lower schedule.batch_size, or choose a smaller "
+    "model.backbone; each starts a new run. To resume this one, use more GPUs, or set runtime.graph=false."
+)
+
+
+@contextmanager
+def explain_faults() -> Iterator[None]:
+    """Gives a run that fails for want of memory, or of a loader process, one message with the cure."""
+    with explain_memory(_MEMORY_CURE), explain_dead_workers():
+        yield
 
 
 def pick_loader(recipe: Recipe, device: torch.device) -> type[ImageLoader]:

@@ -18,7 +18,8 @@ from facenoise.evaluation.pair_set import PairSet
 from facenoise.evaluation.sources import distinctly_named, open_benchmarks
 from facenoise.experiments.sources import SourceData, open_source
 from facenoise.files import staged
-from facenoise.models.embedding import embed_set, open_embedder
+from facenoise.models.embedding import open_embedder
+from facenoise.noise.embedded_set import embed_set
 from facenoise.recipe import Recipe
 
 

@@ -104,10 +104,9 @@ class ExtendedTMethod(Method):
 
     def weights(self, logits: Logits, labels: Tensor, clusters: Tensor) -> Tensor:
         """(B,) β = g_y / (T*ᵀg)_y. The margin stays out: it depends on the label, so g would be no posterior."""
-        logits = logits.times(self.sharpness)
-        total = logits.logsumexp()
-        given = _extended(total, self.meta_logit, *self.matrices.likelihoods(logits, labels, clusters))
-        return (logits.take(labels) - torch.logaddexp(total, self.meta_logit) - given.log()).exp()
+        listed, unlisted, total, label_logit = self.matrices.likelihoods(logits.times(self.sharpness), labels, clusters)
+        given = _extended(total, self.meta_logit, listed, unlisted)
+        return (label_logit - torch.logaddexp(total, self.meta_logit) - given.log()).exp()
 
     def refresh(self, run: Run) -> None:
         if self.settled:
@@ -163,11 +162,11 @@ class ExtendedTMethod(Method):
             for at, rows in features.chunks(_CALIBRATION_BATCH):
                 logits = self.net.head(rows)
                 parts.append(torch.stack([
-                    torch.stack([scaled.logsumexp(), *self.matrices.likelihoods(scaled, labels[at], clusters[at])])
+                    torch.stack(self.matrices.likelihoods(scaled, labels[at], clusters[at]))
                     for scaled in map(logits.times, sharpnesses)
                 ]))  # fmt: skip
         candidates = []
-        for sharpness, (totals, listed, unlisted) in zip(sharpnesses, torch.cat(parts, 2), strict=True):
+        for sharpness, (listed, unlisted, totals, _) in zip(sharpnesses, torch.cat(parts, 2), strict=True):
             meta_logit = meta_logit_for(totals, float(self.rates[1]))
             fit = float(_extended(totals, meta_logit, listed, unlisted).log().mean())
             candidates.append((fit, sharpness, meta_logit, float(torch.sigmoid(meta_logit - totals).mean())))

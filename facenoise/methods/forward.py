@@ -59,7 +59,7 @@ class ForwardMethod(Method):
         """(B,) f_y = (Tᵀp)_y"""
         if isinstance(self.matrices, DenseMatrices):
             return self.matrices.given(logits.dense().softmax(1)).gather(1, labels[:, None])[:, 0]
-        return self.matrices.likelihoods(logits, labels, torch.zeros_like(labels))[0].clamp(min=_TINY)
+        return self.matrices.likelihoods(logits, labels, torch.zeros_like(labels)).listed.clamp(min=_TINY)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         """−log f_y. Its logit gradient is p − r with r_i = T_iy·p_i / f_y, so r is a margin head's soft target."""

@@ -1,7 +1,6 @@
-"""Embeddings of a whole data set, from any kind of model."""
+"""Opens any kind of model, and embeds a whole data set with it."""
 
-import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor
 
 from facenoise.data.images import CROP, Images
 from facenoise.data.loading.loader import ImageLoader, default_workers
+from facenoise.distributed import gather_rows, own_span, world_size
 from facenoise.errors import require
 from facenoise.models.backbone_files import load_backbone
 from facenoise.models.embedders import ImageEmbedder, OnnxEmbedder, TorchEmbedder
@@ -19,39 +19,37 @@ from facenoise.models.precomputed import PrecomputedEmbeddings
 from facenoise.models.small import Shrink
 from facenoise.progress import track
 
+_BATCH_SIZES = {"cpu": 64, "cuda": 512}  # For each process.
+
+
+def is_precomputed(model: Path) -> bool:
+    return model.suffix.lower() == ".npz"
+
 
 def open_embedder(model: Path, device: torch.device) -> ImageEmbedder | PrecomputedEmbeddings:
+    """`model` is a run folder, a checkpoint, an .onnx file, or an .npz of embeddings."""
     require(model.exists(), f"The model {model} does not exist. Give a run folder, checkpoint, .onnx or .npz.")
-    if model.suffix.lower() == ".npz":
+    if is_precomputed(model):
         return PrecomputedEmbeddings(model)
     if model.suffix.lower() == ".onnx":
         return OnnxEmbedder(model, gpu=device.type == "cuda")
     return TorchEmbedder(folded_copy(load_backbone(model)).to(device))
 
 
-def embed_set(
-    embedder: ImageEmbedder | PrecomputedEmbeddings, images: Images, device: torch.device, scratch: Path | None = None
-) -> np.ndarray:
-    """A row for each image, which is zero if it cannot be read. Computed rows are kept on disk, in `scratch`."""
-    if isinstance(embedder, PrecomputedEmbeddings):
-        return embedder.rows_of(images.names(np.arange(len(images))))
+def embed_batches(embedder: ImageEmbedder, images: Images, device: torch.device) -> Iterator[Tensor]:
+    """The unit embeddings of all `images` in order, a batch at a time. An unreadable image's row is zero.
+
+    All ranks call this. Each embeds its part of every batch, and gets the whole.
+    """
     require(embedder.size[0] == embedder.size[1], f"The model takes {embedder.size}, not square crops like {CROP}.")
     resize = Shrink(embedder.size[0])
-    loader = ImageLoader(images, torch.device("cpu"), default_workers(device))
-    loader.shared = False
-    return _collect(lambda inputs: embedder.mirrored(resize(inputs).to(embedder.device)).cpu(), loader, device, scratch)
+    size = _BATCH_SIZES[device.type] * world_size()
+    batches = np.split(np.arange(len(images)), range(size, len(images), size))
+    padded = [np.resize(batch, max(len(batch), world_size())) for batch in batches]  # No rank goes without.
+    own_parts = [batch[own_span(len(batch))] for batch in padded]
 
-
-def _collect(
-    embed: Callable[[Tensor], Tensor], loader: ImageLoader, device: torch.device, scratch: Path | None
-) -> np.ndarray:
-    size = 512 if device.type == "cuda" else 64
-    batches = np.split(np.arange(len(loader)), range(size, len(loader), size))
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        for wanted, (loaded, inputs) in zip(
-            track(batches, len(batches), "Embedding"), loader.load(batches), strict=True
-        ):
-            rows = F.normalize(embed(inputs)).numpy() * (loaded == wanted)[:, None]
-            file.write(rows.astype(np.float16).tobytes())
-        file.flush()
-        return np.memmap(file, np.float16, "r", shape=(len(loader), rows.shape[1]))
+    loaded = ImageLoader(images, embedder.device, default_workers(device)).load(own_parts)
+    for number, (ids, inputs) in enumerate(track(loaded, len(batches), "Embedding")):
+        rows = F.normalize(embedder.mirrored(resize(inputs)))
+        readable = torch.from_numpy(ids == own_parts[number]).to(rows.device)
+        yield gather_rows(rows * readable[:, None], len(padded[number]))[: len(batches[number])]

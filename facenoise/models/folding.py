@@ -8,7 +8,7 @@ from itertools import pairwise
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
-from facenoise.models.net import Net
+from facenoise.models.net import nets_of
 
 
 def folded_copy(backbone: nn.Module) -> nn.Module:
@@ -23,7 +23,7 @@ def folded_copy(backbone: nn.Module) -> nn.Module:
 @contextmanager
 def folding(method: nn.Module) -> Iterator[None]:
     """Within this, every network of the method embeds with a folded copy. No weight may change meanwhile."""
-    nets = [module for module in method.modules() if isinstance(module, Net)]
+    nets = nets_of(method)
     for net in nets:
         net.folded = folded_copy(net.backbone).forward
     try:

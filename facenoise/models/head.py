@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from facenoise.devices import send
 from facenoise.distributed import all_sum, own_span, world_size
 from facenoise.errors import require
 from facenoise.models.logits import ABSENT, Columns, Head, Logits
@@ -83,7 +84,7 @@ class ShardedHead(nn.Module):
         count = math.ceil(self.options.sample_rate * self.classes)
         runs = np.arange(start * count // self.classes, min(self.owned.stop * count // self.classes + 1, count))
         drawn = ((runs + uniform_by_id(seed, runs, 1)[:, 0]) * self.classes / count).astype(np.int64)
-        local = torch.cat([torch.from_numpy(drawn).to(labels.device, non_blocking=True), labels]) - start
+        local = torch.cat([send(drawn, labels.device), labels]) - start
         slots = local.where((local >= 0) & (local < size), size)  # One spare slot takes the other ranks' classes.
         numbers = torch.arange(len(slots), device=labels.device)
         places = labels.new_full((size + 1,), -1).scatter_reduce(0, slots, numbers, "amax")

@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from facenoise.distributed import all_max, all_sum, top_k, world_size
+from facenoise.distributed import all_sum, merge_top_k, stack_ranks, world_size
 from facenoise.errors import require
 
 ABSENT = -1e9  # The logit of a class that Partial FC did not sample. Finite, so that no gradient is NaN.
@@ -17,12 +17,24 @@ ABSENT = -1e9  # The logit of a class that Partial FC did not sample. Finite, so
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    kind: Literal["arcface", "cosface", "linear"] = "arcface"  # "linear" has a bias, and no scale or margin.
+    """The classifier that trains the backbone, and is then thrown away.
+
+    Attributes:
+        kind: "arcface" adds `margin` to the angle of the given class, and "cosface" takes it off the cosine.
+            "linear" is a plain classifier with a bias, and no scale or margin.
+        scale: s, by which cosines are multiplied.
+        margin: m. For ArcFace it is in radians.
+        sub_centres: Centres for each class. A class's cosine is that of its nearest.
+        sample_rate: Partial FC: the share of the classes that a step uses, besides the batch's own.
+        filter: Partial FC: another class above this cosine may be the same person, and is ignored.
+    """
+
+    kind: Literal["arcface", "cosface", "linear"] = "arcface"
     scale: float = 32.0
     margin: float = 0.5
-    sub_centres: int = 1  # A class's cosine is that of its nearest.
-    sample_rate: float = 1.0  # Partial FC: the share of the classes that a step uses, besides the batch's own.
-    filter: float | None = None  # Partial FC: another class above this cosine may be the same person, and is ignored.
+    sub_centres: int = 1
+    sample_rate: float = 1.0
+    filter: float | None = None
 
     def __post_init__(self) -> None:
         require(self.scale > 0, "head.scale must be above 0.")
@@ -61,11 +73,20 @@ class Columns:
         return columns.clamp(min=0), owned & (columns >= 0), owned
 
 
+class SoftmaxParts(NamedTuple):
+    """What `Logits.softmax_parts` returns."""
+
+    logsumexp: Tensor  # (B,)
+    taken: Tensor  # As `Logits.take`.
+    class_sum: Tensor  # As `Logits.class_sum`; (B, 0) without weights.
+
+
 @dataclass(frozen=True)
 class Logits:
     """s·cos θ for the B samples of the global batch and c classes, in fp32.
 
     A rank holds only its own classes' columns. Every result below is over all classes, and the same on all ranks.
+    On several ranks, each result costs a message, and so does its gradient.
     """
 
     _block: Tensor
@@ -73,15 +94,21 @@ class Logits:
     _columns: Columns
 
     def with_margin(self, labels: Tensor) -> "Logits":
-        """The margin stays outside autograd. Its derivative favours samples that fit already (docs/methods.md)."""
-        block, head = self._block, self._head
+        """The logits with the head's margin on each row's class, of the (B,) `labels`.
+
+        The margin stays outside autograd. Its derivative favours samples that fit already (docs/methods.md).
+        """
+        head = self._head
         if head.kind == "linear":
             return self
+        block = self._block
         target, here, _ = self._columns.find(labels[:, None])
         if head.filter is not None:
-            suspects = block > head.scale * head.filter
-            block = block.masked_fill(suspects.scatter(1, target, suspects.gather(1, target) & ~here), 0)
-        penalty = head.scale * head.penalty(block.detach().gather(1, target) / head.scale)
+            too_close = block > head.scale * head.filter
+            others_too_close = too_close.scatter(1, target, too_close.gather(1, target) & ~here)
+            block = block.masked_fill(others_too_close, 0)
+        cosine = block.detach().gather(1, target) / head.scale
+        penalty = head.scale * head.penalty(cosine)
         return replace(self, _block=block.scatter_add(1, target, -penalty.where(here, 0)))
 
     def margin_loss(self, classes: Tensor) -> Tensor:
@@ -92,72 +119,107 @@ class Logits:
         taken = self.take(classes)
         if head.kind == "linear":
             return self.logsumexp()[:, None] - taken
-        # Taking a class's share out of the total would lose every digit, so the other classes are summed apart.
+
+        # Taking a class's share out of the total would lose every digit, so the other classes are summed apart:
+        # first those that the row does not list, and then its other listed ones, each once.
         columns, here, _ = self._columns.find(classes)
-        listed = torch.zeros_like(self._block).scatter_add_(1, columns, here.float()) > 0
-        rest = replace(self, _block=self._filtered(self._block).masked_fill(listed, ABSENT)).logsumexp()
+        is_listed = torch.zeros_like(self._block).scatter_add_(1, columns, here.float()) > 0
+        unlisted = replace(self, _block=self._filtered(self._block).masked_fill(is_listed, ABSENT)).logsumexp()
         same = classes[:, :, None] == classes[:, None, :]
-        rivals = self._filtered(taken)[:, None, :].where(~same & ~same.tril(-1).any(2)[:, None, :], ABSENT)
+        is_repeat = same.tril(-1).any(2)
+        other_listed = self._filtered(taken)[:, None, :].where(~same & ~is_repeat[:, None, :], ABSENT)
         target = taken - head.scale * head.penalty((taken.detach() / head.scale).clamp(min=-1))
-        return torch.logaddexp(torch.logaddexp(rivals.logsumexp(2), rest[:, None]), target) - target
+        others = torch.logaddexp(other_listed.logsumexp(2), unlisted[:, None])
+        return torch.logaddexp(others, target) - target
 
     def _filtered(self, values: Tensor) -> Tensor:
         head = self._head
         return values if head.filter is None else values.masked_fill(values > head.scale * head.filter, 0)
 
     def rows(self, span: slice) -> "Logits":
+        """The logits of the samples in `span`."""
         return replace(self, _block=self._block[span])
 
     def plus(self, other: "Logits") -> "Logits":
+        """The sum with another network's logits for the same samples and classes."""
         return replace(self, _block=self._block + other._block)
-
-    def sum(self, function: Callable[..., Tensor], *others: "Logits") -> Tensor:
-        """(B,) Σ_j function(z_j, others' z_j). It gets (B, n) blocks of any n classes, and treats columns alike."""
-        values = function(self._block, *(other._block for other in others))
-        return all_sum((values if self._columns.places is None else values.where(self._block > ABSENT / 1e3, 0)).sum(1))
-
-    def dense(self) -> Tensor:
-        """(B, c) on every rank: for few classes only."""
-        if world_size() == 1 and self._columns.places is None:
-            return self._block
-        return self.take(torch.arange(self._columns.count, device=self._block.device).repeat(len(self._block), 1))
-
-    def probability(self, classes: Tensor) -> Tensor:
-        """The softmax at each row's own classes: (B,) or (B, K), like `classes`."""
-        total = self.logsumexp()
-        return (self.take(classes) - (total if classes.dim() == 1 else total[:, None])).exp()
 
     def times(self, factor: Tensor | float) -> "Logits":
         """The logits at another temperature. Apply it after any margin."""
         return replace(self, _block=self._block * factor)
 
+    def sum(self, function: Callable[..., Tensor], *others: "Logits") -> Tensor:
+        """(B,) Σ_j function(z_j, others' z_j). It gets (B, n) blocks of any n classes, and treats columns alike."""
+        values = function(self._block, *(other._block for other in others))
+        if self._columns.places is not None:
+            sampled = self._block > ABSENT / 1e3  # Even after `times`, an absent logit is far below that.
+            values = values.where(sampled, 0)
+        return all_sum(values.sum(1))
+
+    def dense(self) -> Tensor:
+        """(B, c) on every rank: for few classes only."""
+        if self._is_whole:
+            return self._block
+        every_class = torch.arange(self._columns.count, device=self._block.device)
+        return self.take(every_class.repeat(len(self._block), 1))
+
+    def probability(self, classes: Tensor) -> Tensor:
+        """The softmax at each row's own classes: (B,) or (B, K), like `classes`."""
+        total, taken, _ = self.softmax_parts(classes)
+        return (taken - (total if classes.dim() == 1 else total[:, None])).exp()
+
     def logsumexp(self) -> Tensor:
-        """(B,)"""
-        return _across_ranks(_LogSumExp.apply(self._block))
+        """(B,) log Σ_j exp z_j"""
+        own = _LogSumExp.apply(self._block)
+        return stack_ranks(own).logsumexp(0) if world_size() > 1 else own
 
     def take(self, classes: Tensor) -> Tensor:
         """The logits of each row's own classes: (B,) or (B, K), like `classes`."""
+        return all_sum(self._take_own(classes)).view_as(classes)
+
+    def _take_own(self, classes: Tensor) -> Tensor:
+        """(B, K), with 0 for the classes of other ranks."""
         columns, here, owned = self._columns.find(classes.reshape(len(classes), -1))
-        return all_sum(self._block.gather(1, columns).where(here, ABSENT * owned)).view_as(classes)
+        return self._block.gather(1, columns).where(here, ABSENT * owned)
 
     def topk(self, k: int) -> tuple[Tensor, Tensor]:
         """Each row's k largest logits and their classes, both (B, k)."""
-        return top_k(self._block, self._columns.classes, k)
+        values, columns = self._block.topk(min(k, self._block.shape[1]))
+        return merge_top_k(values, self._columns.classes[columns], k)
 
     def class_sum(self, weights: Tensor) -> Tensor:
         """Σ_j softmax_j · weights[j]: (c, K) weights give (B, K)."""
-        columns = self._columns
-        own = self._block.softmax(1) @ weights[columns.owned if columns.places is None else columns.classes]
-        if world_size() == 1:
-            return own
+        any_class = self._columns.classes.new_zeros(len(self._block))
+        return self.softmax_parts(any_class, weights).class_sum
+
+    def softmax_parts(self, classes: Tensor, weights: Tensor | None = None) -> SoftmaxParts:
+        """`logsumexp()`, `take(classes)` and `class_sum(weights)`, for the price of one message between ranks."""
         total = _LogSumExp.apply(self._block)
-        return all_sum(own * (total - _across_ranks(total)).exp()[:, None])
+        taken = self._take_own(classes)
+        class_sum = self._block.new_empty(len(total), 0)
+        if weights is not None:
+            columns = self._columns
+            own_weights = weights[columns.owned if columns.places is None else columns.classes]
+            class_sum = self._block.softmax(1) @ own_weights
+        if world_size() > 1:
+            message = stack_ranks(torch.cat([total[:, None], taken, class_sum], dim=1))
+            totals, takens, class_sums = message.split([1, taken.shape[1], class_sum.shape[1]], dim=2)
+            total = totals.logsumexp(0)[:, 0]
+            taken = takens.sum(0)
+            class_sum = (class_sums * totals.softmax(0)).sum(0)  # By each rank's share of the softmax.
+        return SoftmaxParts(total, taken.view_as(classes), class_sum)
 
     def cross_entropy(self, labels: Tensor) -> Tensor:
-        """(B,) −log softmax at `labels`."""
-        if world_size() == 1 and self._columns.places is None:
+        """(B,) −log softmax at the (B,) `labels`."""
+        if self._is_whole:
             return F.cross_entropy(self._block, labels, reduction="none")  # Fused, so quicker.
-        return self.logsumexp() - self.take(labels)
+        total, taken, _ = self.softmax_parts(labels)
+        return total - taken
+
+    @property
+    def _is_whole(self) -> bool:
+        """Whether the block has every class, in order."""
+        return world_size() == 1 and self._columns.places is None
 
 
 class _LogSumExp(torch.autograd.Function):
@@ -173,11 +235,3 @@ class _LogSumExp(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         block, totals = ctx.saved_tensors
         return (block - totals[:, None]).exp_().mul_(gradient[:, None])
-
-
-def _across_ranks(totals: Tensor) -> Tensor:
-    """The logsumexp of each rank's logsumexp."""
-    if world_size() == 1:
-        return totals
-    highest = all_max(totals)
-    return all_sum((totals - highest).exp()).log() + highest

@@ -12,10 +12,20 @@ from facenoise.models.logits import Logits
 
 
 class Net(nn.Module):
+    """Call it on this rank's b images to get the `Logits` of the global batch of B.
+
+    Attributes:
+        backbone: From images to embeddings. It is what is exported.
+        head: The class centres. `head(features)` gives `Logits`, and `head.options` is the recipe's `Head`.
+        bf16: Whether the backbone runs in bf16. The head is always fp32.
+    """
+
     def __init__(self, backbone: nn.Module, head: ShardedHead, *, bf16: bool = False) -> None:
         super().__init__()
-        self.backbone, self.head, self.bf16 = backbone, head, bf16
-        # Faster equals that the loop supplies: compiled, for training; and with batch norm folded, for scans.
+        self.backbone = backbone
+        self.head = head
+        self.bf16 = bf16
+        # Faster equals that the loop supplies: compiled or replayed, for training; with batch norm folded, for scans.
         self.tuned: Callable[[Tensor], Tensor] | None = None
         self.folded: Callable[[Tensor], Tensor] | None = None
 
@@ -26,16 +36,18 @@ class Net(nn.Module):
 
     def embed(self, images: Tensor) -> Tensor:
         """(b, d) for this rank's images, in fp32 and not normalised. Cosines need more than bf16's 8 bits."""
-        return (self.tuned if self.tuned and self.backbone.training else self.plain_embed)(images)
+        if self.tuned and self.backbone.training:
+            return self.tuned(images)
+        return self.plain_embed(images)
 
     def plain_embed(self, images: Tensor) -> Tensor:
-        if images.dim() == 4:
-            images = images.contiguous(memory_format=torch.channels_last)
+        """`embed`, neither compiled nor replayed."""
+        backbone = self.folded or self.backbone
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):
-            return (self.folded or self.backbone)(images).float()
+            return backbone(channels_last(images)).float()
 
     def features(self, *parts: Tensor) -> Tensor:
-        """From this rank's images of one or more batches, the embeddings of the global batches, end to end."""
+        """From this rank's images of one or more batches, the (B, d) embeddings of the global batches, end to end."""
         if len(parts) == 1:
             return gather_rows(self.embed(parts[0]))
         embeddings = self.embed(torch.cat(parts))  # Together, so that they share batch-norm statistics.
@@ -43,6 +55,7 @@ class Net(nn.Module):
 
     @property
     def stage_widths(self) -> tuple[int, ...]:
+        """The width of each part of `stage_features`."""
         return self.backbone.widths if isinstance(self.backbone, Staged) else (self.head.embedding_size,)
 
     def stage_features(self, images: Tensor) -> Tensor:
@@ -52,4 +65,14 @@ class Net(nn.Module):
         return gather_rows(torch.cat(self.backbone.pooled_stages(images), 1))
 
     def forward(self, *parts: Tensor) -> Logits:
+        """The head's logits for `features(*parts)`."""
         return self.head(self.features(*parts))
+
+
+def nets_of(method: nn.Module) -> list[Net]:
+    return [module for module in method.modules() if isinstance(module, Net)]
+
+
+def channels_last(images: Tensor) -> Tensor:
+    """In the layout that convolutions are quickest in. Anything but images stays as it is."""
+    return images.contiguous(memory_format=torch.channels_last) if images.dim() == 4 else images

@@ -11,7 +11,7 @@ from facenoise.noise.evidence import MIN_CLASS_SIZE
 from facenoise.noise.expected_scores import expected_ease
 from facenoise.noise.groups import LOOSE, STRICT, Groups
 from facenoise.noise.score_mixture import Kinds, Scores, infer_kinds
-from facenoise.noise.search import searcher
+from facenoise.noise.search import Searcher
 from facenoise.noise.space import Space
 from facenoise.noise.split_identities import find_twins, is_second_name
 from facenoise.progress import log
@@ -34,7 +34,8 @@ class Judgement:
 class Judge:
     """`weights` are each sample's say in its class's centroid."""
 
-    def __init__(self, space: Space, labels: Tensor, classes: int) -> None:
+    def __init__(self, space: Space, labels: Tensor, classes: int, searcher: Searcher) -> None:
+        self.searcher = searcher
         self.space, self.given, self.classes = space, labels, classes
         self.readable = torch.cat([space.unit(at).any(1) for at in space.spans()])
         require(
@@ -71,7 +72,7 @@ class Judge:
         return self.labels.bincount(values.float(), self.classes)
 
     def _search(self, weights: Tensor) -> None:
-        search = searcher(F.normalize(self.space.sums(self.labels, weights, self.classes)), _CANDIDATES)
+        search = self.searcher(F.normalize(self.space.sums(self.labels, weights, self.classes)), _CANDIDATES)
         self.candidates = torch.cat([search(rows)[1].int() for _, rows in self.space.chunks()])
 
     def _judge(self, weights: Tensor) -> Judgement:
@@ -111,7 +112,7 @@ class Judge:
 
         Returns the new weights, or None if there is nothing to settle.
         """
-        lesser, greater = find_twins(self.space, self.labels, weights, self.classes)
+        lesser, greater = find_twins(self.space, self.labels, weights, self.classes, self.searcher)
         if not len(lesser) or not (kinds := self._judge(weights).kinds).reliable:
             return None
         clean, closed, outside = kinds.probabilities.unbind(1)

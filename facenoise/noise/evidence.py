@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from sklearn.isotonic import isotonic_regression
 from torch import Tensor
 
-from facenoise.distributed import all_sum, from_main, own_span, top_k
+from facenoise.distributed import all_sum, from_main, merge_top_k, own_span
+from facenoise.noise.search import nearest
 from facenoise.noise.store import EmbeddingStore
 
 MIN_CLASS_SIZE = 3  # Of two images that disagree, nothing says which is wrong.
@@ -25,7 +26,6 @@ _BINS = 20
 _RIDGE = 0.3
 _MAX_RATE = 0.95
 _MIN_LEAD = 0.1  # A network that places nobody clearly must not claim to place the wrong labels.
-_BLOCK = 1 << 25  # Scores held at once when samples meet every class.
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,10 @@ def split_doubt(features: EmbeddingStore, labels: Tensor, doubt: Doubt) -> tuple
 def nearest_others(features: EmbeddingStore, labels: Tensor, doubt: Doubt) -> tuple[Tensor, Tensor]:
     """(N, 2) the two best cosines to classes other than the given one, and (N,) the best class."""
     scores, rivals = torch.empty(len(labels), 2, device=labels.device), torch.empty_like(labels)
-    owned = own_span(doubt.classes)
-    classes = torch.arange(owned.start, owned.stop, device=labels.device)
-    for ids, rows in features.chunks(max(_BLOCK // doubt.classes, 64)):
-        values, best = top_k(rows @ doubt.centroids.T, classes, 3)
+    first_class = own_span(doubt.classes).start
+    for ids, rows in features.chunks():
+        values, best = nearest(rows, doubt.centroids, 3)
+        values, best = merge_top_k(values, best + first_class, 3)
         values, order = values.where(best != labels[ids, None], -1).topk(2)
         scores[ids], rivals[ids] = values, best.gather(1, order)[:, 0]
     return scores, rivals

@@ -1,50 +1,73 @@
-"""Exact nearest neighbours by inner product."""
+"""Exact nearest neighbours by inner product: with PyTorch on a GPU, and with faiss on a CPU if it is installed."""
 
 from collections.abc import Callable
-from functools import cache
-from importlib import metadata
+from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from facenoise.progress import log
+from facenoise.packages import warn_of_clash
 
-_BLOCK = 1 << 24
+# A tile of scores takes 128 MB, and has at least 1,024 queries however long the base. With few queries, reading the
+# base from memory would take longer than the products.
+_TILE_SCORES = 1 << 25
+_TILE_BASE_ROWS = 1 << 15
+
+# From (n, d) queries to their k best scores and those rows of the base, both (n, k) and best first.
 Search = Callable[[Tensor], tuple[Tensor, Tensor]]
+# From the (m, d) base and k to its search. It takes and gives tensors on the CPU.
+Searcher = Callable[[Tensor, int], Search]
 
 
-@cache
-def _faiss() -> Any:
-    if not find_spec("faiss"):
-        return None
-    if all(any(metadata.distributions(name=name)) for name in ("faiss-cpu", "faiss-gpu")):
-        log.warning("faiss-cpu and faiss-gpu overwrite each other. Uninstall both, then install one.")
+def nearest(queries: Tensor, base: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Each query's k best scores in `base` and those rows, on their device. With fewer than k rows, all of them."""
+    tiles = base.split(_TILE_BASE_ROWS)
+    all_scores = []
+    all_rows = []
+    for part in queries.split(_TILE_SCORES // max(len(tiles[0]), 1)):
+        found = [(part @ tile.T).topk(min(k, len(tile))) for tile in tiles]
+        scores = torch.cat([best.values for best in found], dim=1)
+        rows = torch.cat([best.indices + number * _TILE_BASE_ROWS for number, best in enumerate(found)], dim=1)
+        if len(tiles) > 1:
+            scores, order = scores.topk(min(k, len(base)))
+            rows = rows.gather(1, order)
+        all_scores.append(scores)
+        all_rows.append(rows)
+    return torch.cat(all_scores), torch.cat(all_rows)
+
+
+def has_faiss() -> bool:
+    return find_spec("faiss") is not None
+
+
+def index(base: Tensor, k: int) -> Search:
+    """The search of `base` on its own device."""
+    if base.is_cuda or not has_faiss() or not len(base):
+        return partial(nearest, base=base, k=k)
+    warn_of_clash("faiss")
     import faiss
 
-    return faiss
+    flat = faiss.IndexFlatIP(base.shape[1])
+    flat.add(base.numpy())
 
-
-def searcher(base: Tensor, k: int, *, gpu: bool = True) -> Search:
-    """A function from queries to their k best scores in `base`, and those rows. All tensors are on the CPU."""
-    faiss, k = _faiss(), min(k, len(base))
-    if faiss is None:  # A run must be able to end with the core packages alone.
-        held = base.cuda() if gpu and torch.cuda.is_available() else base
-
-        def with_torch(queries: Tensor) -> tuple[Tensor, Tensor]:
-            found = [(part.to(held) @ held.T).topk(k) for part in queries.split(max(_BLOCK // len(base), 64))]
-            return torch.cat([part.values for part in found]).cpu(), torch.cat([part.indices for part in found]).cpu()
-
-        return with_torch
-
-    index = faiss.IndexFlatIP(base.shape[1])
-    if gpu and faiss.get_num_gpus():
-        index = faiss.index_cpu_to_all_gpus(index, ngpu=1)
-    index.add(base.numpy())
-
-    def with_faiss(queries: Tensor) -> tuple[Tensor, Tensor]:
-        scores, rows = index.search(queries.numpy(), k)
+    def search(queries: Tensor) -> tuple[Tensor, Tensor]:
+        scores, rows = flat.search(queries.numpy(), min(k, len(base)))
         return torch.from_numpy(scores), torch.from_numpy(rows)
 
-    return with_faiss
+    return search
+
+
+def local_searcher(device: torch.device) -> Searcher:
+    """Searches on `device`, in this process alone."""
+
+    def searcher(base: Tensor, k: int) -> Search:
+        on_device = index(base.to(device), k)
+
+        def search(queries: Tensor) -> tuple[Tensor, Tensor]:
+            scores, rows = on_device(queries.to(device))
+            return scores.cpu(), rows.cpu()
+
+        return search
+
+    return searcher

@@ -6,14 +6,16 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from facenoise.noise.search import searcher
+from facenoise.noise.search import Searcher
 from facenoise.noise.space import Space
 
 _MIN_WEIGHT = 1.2  # More than one image.
 _LEVEL = 0.6  # Between a class's usual nearest other class (0) and the same person (1).
 
 
-def find_twins(space: Space, labels: Tensor, weights: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+def find_twins(
+    space: Space, labels: Tensor, weights: Tensor, classes: int, searcher: Searcher
+) -> tuple[Tensor, Tensor]:
     """Classes whose main face is that of a class with more of it; and those classes.
 
     Two images of one person are as alike across two classes as within one. So the ratio of the two is near 1

@@ -24,6 +24,15 @@ class Entries(NamedTuple):
     meta: Tensor  # (k, c) the meta class's row
 
 
+class Likelihoods(NamedTuple):
+    """Each is (B,). The last two come along because the ranks have exchanged them already."""
+
+    listed: Tensor  # The given label's probability if the face is a listed person's: (Tᵀ softmax)_y
+    unlisted: Tensor  # And if it is not: T°_y
+    logsumexp: Tensor
+    label_logit: Tensor
+
+
 class ExtendedMatrices(nn.Module):
     sources: Tensor
     estimate: Tensor
@@ -52,15 +61,20 @@ class ExtendedMatrices(nn.Module):
             meta / meta.sum(1, keepdim=True).clamp(min=_TINY),
         )
 
-    def likelihoods(self, logits: Logits, labels: Tensor, clusters: Tensor) -> tuple[Tensor, Tensor]:
-        """The given label's probability if the face is a listed person's, (Tᵀ softmax)_y, and if not, T°_y."""
-        entries, total, column = self.entries(), logits.logsumexp(), (clusters, labels)
-        own = (logits.take(labels) - total).exp()
-        sources = (logits.take(self.sources[column].long()) - total[:, None]).exp()
-        floors = logits.class_sum(entries.floor.T).gather(1, clusters[:, None])[:, 0]
-        from_floor = (floors - entries.floor[column] * own).clamp(min=0) / (self.classes - 1)
-        listed = entries.diagonal[column] * own + (entries.listed[column] * sources).sum(1) + from_floor
-        return listed, entries.meta[column]
+    def likelihoods(self, logits: Logits, labels: Tensor, clusters: Tensor) -> Likelihoods:
+        """How likely the (B,) given `labels` are, each under the matrix of its sample's cluster."""
+        entries = self.entries()
+        column = (clusters, labels)
+        classes = torch.cat([labels[:, None], self.sources[column].long()], dim=1)
+        total, taken, floors = logits.softmax_parts(classes, entries.floor.T)
+        p_label = (taken[:, 0] - total).exp()
+        p_sources = (taken[:, 1:] - total[:, None]).exp()
+
+        all_floors = floors.gather(1, clusters[:, None])[:, 0]
+        from_floors = (all_floors - entries.floor[column] * p_label).clamp(min=0) / (self.classes - 1)
+        from_sources = (entries.listed[column] * p_sources).sum(1)
+        listed = entries.diagonal[column] * p_label + from_sources + from_floors
+        return Likelihoods(listed, entries.meta[column], total, taken[:, 0])
 
     @torch.no_grad()
     def count(self, labels: Tensor, clusters: Tensor, rivals: Tensor, closed: Tensor, outside: Tensor) -> float:

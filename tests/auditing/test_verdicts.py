@@ -4,14 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 from helpers import noisy_vectors, read_csv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import facenoise
 from facenoise import UserError, audit_embeddings
-from facenoise.noise import search
 
 
 def samples(folder):
@@ -91,13 +89,6 @@ def test_embeddings_that_say_nothing_are_called_unreliable(vectors, each):
 def test_bad_arrays_get_a_clear_error(vectors, labels, message):
     with pytest.raises(UserError, match=message):
         audit_embeddings(vectors, labels)
-
-
-def test_search_is_the_same_without_faiss(monkeypatch):
-    vectors = noisy_vectors(classes=20)[0]
-    with_faiss = search.searcher(vectors[:100], 4)(vectors)
-    monkeypatch.setattr(search, "_faiss", lambda: None)
-    torch.testing.assert_close(search.searcher(vectors[:100], 4)(vectors), with_faiss)
 
 
 @pytest.mark.parametrize(

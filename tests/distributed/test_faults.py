@@ -74,7 +74,7 @@ def test_sigkill_at_random_moments(faces, tmp_path, unbroken):
     arguments = command(faces, run, "runtime.checkpoint_minutes=0")
     while kills < KILLS:
         function, lines = (
-            ("save_checkpoint", 80) if kills % 2 == 0 else rng.choice([("step", 60), ("doubt_labels", 50)])
+            ("write_checkpoint", 80) if kills % 2 == 0 else rng.choice([("step", 60), ("doubt_labels", 50)])
         )
         results = ranks(2, *arguments, FAULT=f"{function}:{rng.randrange(1, lines)}", VICTIM=rng.randrange(2))
         if any(code == -signal.SIGKILL for code, _ in results):

@@ -11,7 +11,7 @@ import torch
 from helpers import final, latest, write
 
 from facenoise import UserError, files
-from facenoise.engine import loop
+from facenoise.engine.checkpoint import CheckpointWriter
 from facenoise.engine.stepper import Stepper
 from facenoise.errors import Stopped
 
@@ -23,14 +23,14 @@ class Stop(BaseException):
 @pytest.mark.parametrize("recipe", ["ms1mv0_arcface", "ms1mv0_extended_t3"])
 def test_stopping_after_every_step_and_preparation_changes_nothing(train, tmp_path, monkeypatch, recipe):
     train(recipe=recipe, out="unbroken")
-    save, stops = loop.save_checkpoint, []
+    save, stops = CheckpointWriter.save, []
 
-    def save_and_stop(path, content, keep):
-        save(path, content, keep)
+    def save_and_stop(writer, content, unchanging):
+        save(writer, content, unchanging)
         stops.append(tuple(content["state"][name] for name in ("round", "step", "prepared")))
         raise Stop
 
-    monkeypatch.setattr(loop, "save_checkpoint", save_and_stop)
+    monkeypatch.setattr(CheckpointWriter, "save", save_and_stop)
     for _ in range(40):
         try:
             metrics = train("runtime.checkpoint_minutes=0", recipe=recipe, out="broken")

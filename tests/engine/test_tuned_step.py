@@ -131,7 +131,7 @@ def test_without_a_compiler_it_says_so_once_and_trains(tmp_path, monkeypatch, ca
         raise RuntimeError("No working C++ compiler found")
 
     monkeypatch.setattr(torch, "compile", refuse)
-    monkeypatch.setattr(compiling, "can_compile", compiling.can_compile.__wrapped__)
+    monkeypatch.setattr(compiling, "compiler_problem", compiling.compiler_problem.__wrapped__)
     monkeypatch.setattr(logging.getLogger("facenoise"), "propagate", True)
     assert len(trainer(compiled("ce-arcface"), tmp_path).run()) == 3
     assert caplog.text.count("No working C++ compiler") == 1

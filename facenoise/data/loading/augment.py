@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from facenoise.devices import send
 from facenoise.errors import require
 from facenoise.seeding import uniform_by_id
 
@@ -39,7 +40,7 @@ class Augment:
 
     def apply(self, images: Tensor, ids: np.ndarray, seed: int) -> Tensor:
         """`images` is (B, 3, H, W) in [-1, 1]. A sample's view depends on the seed and its id alone."""
-        draws = torch.from_numpy(2 * uniform_by_id(seed, ids, 10) - 1).to(images.device, non_blocking=True)
+        draws = send(2 * uniform_by_id(seed, ids, 10) - 1, images.device)
         side, angle, zoom, right, down, contrast, brightness = draws.T[:7]
         if self.rotate or self.zoom or self.shift:
             angle, zoom = angle * math.radians(self.rotate), 1 + zoom * self.zoom

@@ -1,6 +1,5 @@
 """Decodes batches of given sample ids. It has no state or randomness, so resuming needs nothing from it."""
 
-import logging
 import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
@@ -18,14 +17,11 @@ from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import cores
 from facenoise.distributed import all_max, world_size
 from facenoise.errors import UserError
+from facenoise.progress import rank_log
 
 MAX_BAD_SHARE = 0.01
 _ALWAYS_TOLERATED = 3
 _NAMED_IN_LOG = 10
-
-# Only rank 0 keeps the log, but any rank may be the one that meets a bad image.
-log = logging.getLogger("facenoise.images")
-log.setLevel(logging.WARNING)
 
 
 class Loader(Protocol):
@@ -54,7 +50,7 @@ class BadImages:
         self.count += 1
         problem = f"{self.images.name(position)} {reason}"
         if self.count <= _NAMED_IN_LOG:
-            log.warning("Skipping a bad image: %s.", problem)
+            rank_log.warning("Skipping a bad image: %s.", problem)
         self._check(f"The latest: {problem}.")
 
     def merge(self) -> None:
@@ -153,7 +149,6 @@ class ImageLoader:
     """OpenCV on the CPU, in `workers` processes (0: in this one)."""
 
     name = "OpenCV"
-    shared = True  # Whether the other ranks load at the same time.
 
     def __init__(self, images: Images, device: torch.device, workers: int = 0) -> None:
         self.images, self.device, self.workers = images, device, workers
@@ -190,8 +185,7 @@ class ImageLoader:
         finally:
             if self.workers:  # They would not heed the SIGTERM that Python ends them with.
                 stream._shutdown_workers()  # type: ignore[attr-defined]
-        if self.shared:
-            self.bad.merge()
+        self.bad.merge()
 
     def _counted(self, read: Read) -> Read:
         for position, reason in read.reasons.items():

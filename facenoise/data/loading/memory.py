@@ -9,6 +9,7 @@ from torch import Tensor
 from facenoise.data.images import Images
 from facenoise.data.loading.augment import to_inputs
 from facenoise.data.loading.loader import ImageLoader
+from facenoise.devices import send
 from facenoise.errors import require
 
 _MAX_BYTES = 8 << 30
@@ -42,5 +43,5 @@ class MemoryLoader(ImageLoader):
 
     def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
         for ids in batches:
-            rows = torch.from_numpy(ids).to(self.device, non_blocking=True)
+            rows = send(ids, self.device)
             yield self.ids[ids], self.inputs.index_select(0, rows).permute(0, 3, 1, 2)

@@ -76,6 +76,6 @@ def step_row(recipe: Recipe, classes: int, device: torch.device, turns: int) -> 
         "speedup": slow / fast,
         "compile_seconds": max(first - fast, 0) if method.net.tuned else 0.0,
         "compiled": method.net.tuned is not None,
-        "graph": bool(stepper.graph and stepper.graph.is_captured),
+        "graph": stepper.used_graphs,
         "loss_difference": error,
     }

@@ -1,0 +1,28 @@
+import pytest
+import torch
+from helpers import noisy_vectors
+
+from facenoise.devices import CPU
+from facenoise.noise import search
+
+VECTORS = noisy_vectors(classes=20)[0]
+
+
+@pytest.mark.parametrize("rows", [1, 3, 100])
+@pytest.mark.parametrize("has_faiss", [True, False])
+def test_search_finds_what_a_full_sort_does(monkeypatch, has_faiss, rows):
+    monkeypatch.setattr(search, "has_faiss", lambda: has_faiss)
+    monkeypatch.setattr(search, "_TILE_BASE_ROWS", 33)  # The last tile is shorter than k.
+    monkeypatch.setattr(search, "_TILE_SCORES", 33 * 70)
+    scores, order = (VECTORS @ VECTORS[:rows].T).sort(descending=True)
+    found = search.local_searcher(CPU)(VECTORS[:rows], 4)(VECTORS)
+    torch.testing.assert_close(found, (scores[:, :4], order[:, :4]))
+
+
+def test_a_million_classes_are_searched_a_thousand_queries_at_a_time(monkeypatch):
+    shapes = set()
+    topk = torch.Tensor.topk
+    monkeypatch.setattr(torch.Tensor, "topk", lambda scores, k: shapes.add(scores.shape) or topk(scores, k))
+    search.nearest(torch.empty(2048, 8, device="meta"), torch.empty(1_000_000, 8, device="meta"), 3)
+    assert {queries for queries, _ in shapes} == {1024}
+    assert max(shape.numel() for shape in shapes) == 1 << 25
