@@ -1,0 +1,250 @@
+"""Today's code carries on from the files that the release wrote, and gives the release's results."""
+
+import os
+import shutil
+from contextlib import chdir
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from compatibility import scenarios
+from compatibility.scenarios import read_checkpoint, read_files, read_json
+
+import facenoise
+
+RESULTS = read_json(scenarios.RESULTS)
+METHODS = list(scenarios.RECIPES)
+WITH_BUFFERS = [name for name in METHODS if name != "arcface"]
+# Another CPU sums in another order, and a few steps of training magnify the difference.
+TOLERANCE = {"rel": 2e-3, "abs": 2e-3}
+# Two of the benchmark's 20 × 20 comparisons, should near-equal scores swap places.
+AUC_TOLERANCE = 2.1 / 400
+
+
+@pytest.fixture(scope="module")
+def unpacked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("format-1")
+    scenarios.unpack(folder)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def own_copy(unpacked, tmp_path):
+    """Each test works in its own copy of the stored files."""
+    with chdir(shutil.copytree(unpacked, tmp_path / "files")):
+        yield
+
+
+def assert_same_rounds(metrics, released):
+    for found, expected in zip(scenarios.rounds_of(metrics), released, strict=True):
+        assert found["stage"] == expected["stage"]
+        numbers = {name: value for name, value in expected.items() if name != "stage"}
+        assert {name: found.get(name) for name in numbers} == pytest.approx(numbers, **TOLERANCE)
+
+
+def assert_same_estimate(metrics, released):
+    found = metrics["estimated_noise"]
+    expected = released["estimated_noise"]
+    if expected is None:
+        assert found is None
+        return
+    assert found["settled"] == expected["settled"]
+    for rate in ("noise_rate", "closed_rate", "open_rate"):
+        assert found[rate] == pytest.approx(expected[rate], **TOLERANCE)
+
+
+def assert_keeps_history(metrics, stored_history):
+    """A run that started again would not take the same number of seconds over each round."""
+    assert stored_history
+    assert metrics["history"][: len(stored_history)] == stored_history
+
+
+def lost_tensors(released, run):
+    """The release's tensors whose values the run's checkpoint lacks. Names do not count: a migration changes them."""
+    unmatched = {name: tensor.flatten().double().tolist() for name, tensor in scenarios.method_tensors(run).items()}
+    lost = []
+    for name, values in released.items():
+        expected = pytest.approx([float(value) for value in values], **TOLERANCE)
+        match = next((other for other, found in unmatched.items() if found == expected), None)
+        if match is None:
+            lost.append(name)
+        else:
+            del unmatched[match]
+    return lost
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_half_done_run_resumes_to_the_released_result(name):
+    run = f"half-done/{name}"
+    released = RESULTS["resumed"][name]
+    stopped = read_checkpoint(run)["state"]
+    assert 0 < stopped["step"] < released["rounds"][stopped["round"]]["steps"]
+
+    metrics = scenarios.carry_on(name, run)
+
+    assert metrics["finished"]
+    assert_keeps_history(metrics, stopped["history"])
+    assert_same_rounds(metrics, released["rounds"])
+    assert lost_tensors(released["tensors"], run) == []
+    assert metrics["verification"][0]["auc"] == pytest.approx(released["auc"], abs=AUC_TOLERANCE)
+    assert_same_estimate(metrics, released)
+
+
+@pytest.mark.parametrize("name", WITH_BUFFERS)
+def test_a_buffer_under_an_unknown_name_is_refused(name):
+    """So a buffer that is renamed with no migration stops the test above, and is never left at its first value."""
+    run = f"half-done/{name}"
+    buffer = next(iter(scenarios.method_tensors(run)))
+    checkpoint = read_checkpoint(run)
+    checkpoint["method"]["unknown"] = checkpoint["method"].pop(buffer)
+    torch.save(checkpoint, scenarios.state_file(run))
+    with pytest.raises(facenoise.UserError):
+        scenarios.carry_on(name, run)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_finished_run_is_not_trained_again(name):
+    run = Path("finished", name)
+    released = read_json(run / "metrics.json")
+    checkpoints = read_files(run / "checkpoints")
+    audit = read_files(run / "audit")
+
+    metrics = scenarios.carry_on(name, run)
+
+    assert released.keys() <= read_json(run / "metrics.json").keys()
+    assert metrics["history"] == released["history"]
+    assert_same_estimate(metrics, released)
+    assert read_files(run / "checkpoints") == checkpoints
+    assert read_files(run / "audit") == audit
+
+
+@pytest.mark.parametrize("run", RESULTS["verified"])
+def test_a_run_verifies_as_it_did(run):
+    released = RESULTS["verified"][run]
+    result = scenarios.verify(run)
+    for key in ("name", "pairs", "sha256"):
+        assert result[key] == released[key]
+    assert result["auc"] == pytest.approx(released["auc"], abs=AUC_TOLERANCE)
+    assert result["accuracy"] == pytest.approx(released["accuracy"], abs=2.6)  # One pair of the 40.
+    assert result["threshold"] == pytest.approx(released["threshold"], abs=0.01)
+
+
+def test_a_checkpoint_verifies_as_its_run_does():
+    state_file = scenarios.state_file("finished/triage")
+    [of_run] = facenoise.verify("finished/triage", "pairs.bin")
+    for model in (state_file, state_file.parent):
+        [result] = facenoise.verify(model, "pairs.bin")
+        assert (result.accuracy, result.auc) == (of_run.accuracy, of_run.auc)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_finished_run_exports_the_released_embedder(name):
+    embeddings = scenarios.exported_embeddings(f"finished/{name}")
+    np.testing.assert_allclose(embeddings, RESULTS["exported"][name], atol=1e-3)
+
+
+@pytest.mark.parametrize("name", scenarios.EXAMPLES)
+def test_a_released_example_trains_unchanged(name):
+    metrics = scenarios.train_example(name)
+    released = RESULTS["examples"][name]
+    assert metrics["finished"]
+    assert Path("examples", name, "model.onnx").is_file()
+    if name == "own_recipe":  # After its warm-up, it rests on an estimate of the noise, which may improve.
+        assert [record["stage"] for record in metrics["history"]] == [record["stage"] for record in released]
+        assert_same_rounds({"history": metrics["history"][:1]}, released[:1])
+    else:
+        assert_same_rounds(metrics, released)
+
+
+def test_the_released_examples_mean_what_they_did():
+    own = facenoise.load_recipe(scenarios.STORE / "recipes/own_recipe.py")
+    assert own.model.backbone == "iresnet50"
+    assert own.method.clusters == 3
+    focal = facenoise.load_recipe(scenarios.STORE / "recipes/focal.py", ["method.gamma=1"])
+    assert focal.method.gamma == 1
+
+
+@pytest.mark.parametrize("setting", ["memory=1.5", "floor=2", "sampled=0"])
+def test_a_released_plug_in_still_checks_its_options(setting):
+    field, _, _ = setting.partition("=")
+    with pytest.raises(facenoise.UserError, match=field):
+        facenoise.load_recipe(scenarios.RECIPES["stateful"], [f"method.{setting}"])
+
+
+def assert_same_records(folder, released):
+    """Byte for byte. Of a JSON file, which may gain fields or a later format, the release's fields."""
+    found = read_files(folder)
+    for name, content in read_files(released).items():
+        if name.endswith(".json"):
+            fields = read_json(Path(released, name))
+            del fields["format"]
+            assert fields.items() <= read_json(Path(folder, name)).items()
+        else:
+            assert found[name] == content, name
+
+
+def test_an_edited_audit_cleans_as_it_did():
+    counts = scenarios.clean("cleaned-again")
+    assert RESULTS["cleaned"].items() <= counts.items()
+    assert_same_records("cleaned-again", "cleaned")
+
+
+def test_the_audit_that_a_run_left_cleans_as_it_did():
+    counts = facenoise.pack("faces", "cleaned-by-run", audit="finished/triage/audit")
+    assert RESULTS["cleaned_by_run"].items() <= counts.items()
+
+
+def test_cleaned_records_open_with_their_names():
+    found = facenoise.inspect("cleaned", every_image=True)
+    assert RESULTS["inspected"].items() <= found.items()
+    facenoise.pack("cleaned", "repacked")
+    assert read_json("repacked/label_map.json")["classes"] == read_json("cleaned/label_map.json")["classes"]
+
+
+def test_a_half_done_comparison_resumes():
+    finished = scenarios.comparison_run("ms1mv0_arcface")
+    half_done = scenarios.comparison_run("ms1mv0_gce")
+    finished_files = read_files(finished)
+    stopped = read_checkpoint(half_done)["state"]
+
+    rows = scenarios.compare()
+
+    assert read_files(finished) == finished_files
+    metrics = read_json(half_done / "metrics.json")
+    assert_keeps_history(metrics, stopped["history"])
+    assert_same_rounds(metrics, RESULTS["compared_rounds"])
+    for row, released in zip(rows, RESULTS["compared"], strict=True):
+        assert released.keys() <= row.keys()
+        for key in ("setting", "benchmark", "recipe", "seeds"):
+            assert row[key] == released[key]
+        assert row["last"] == pytest.approx(released["last"], abs=2.6)  # One pair of the 40.
+
+
+def test_a_half_done_alignment_resumes():
+    done = list(Path("aligned").glob("*/*.jpg"))
+    assert 0 < len(done) < RESULTS["aligned"]["aligned"]
+    for crop in done:
+        os.utime(crop, (0, 0))
+
+    counts = scenarios.align()
+
+    assert RESULTS["aligned"].items() <= counts.items()
+    assert all(crop.stat().st_mtime == 0 for crop in done)
+    scenarios.align("in-one-go")
+    assert read_files("aligned").keys() == read_files("in-one-go").keys()
+    for table in ("landmarks.csv", "rejects.csv"):
+        assert Path("aligned", table).read_bytes() == Path("in-one-go", table).read_bytes()
+
+
+def test_a_half_done_import_resumes():
+    written = Path("imported.unfinished/train.rec").read_bytes()
+    Path("photos/person_00/01.jpg").write_bytes(b"An import that started again would reject this.")
+
+    counts = scenarios.import_photos()
+
+    assert RESULTS["imported"].items() <= counts.items()
+    assert Path("imported/train.rec").read_bytes().startswith(written)
+    found = facenoise.inspect("imported", every_image=True)
+    assert found["images"] == counts["images"]
+    assert found["faults"] == []
