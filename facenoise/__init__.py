@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from facenoise.commands.audit import audit
     from facenoise.commands.benchmark import benchmark
     from facenoise.commands.compare import compare
+    from facenoise.commands.doctor import doctor
     from facenoise.commands.export import export
     from facenoise.commands.import_msceleb import import_msceleb
     from facenoise.commands.import_pairs import import_pairs
@@ -29,6 +30,7 @@ __all__ = [
     "audit_embeddings",
     "benchmark",
     "compare",
+    "doctor",
     "export",
     "import_msceleb",
     "import_pairs",

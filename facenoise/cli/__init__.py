@@ -2,22 +2,25 @@
 
 import io
 import logging
-import os
 import signal
 import sys
 from contextlib import nullcontext, redirect_stdout
 
 from facenoise.cli.app import app
+from facenoise.cli.output import is_silent_rank
 from facenoise.errors import Stopped, UserError, describe
 from facenoise.progress import console, log
+
+_SHARED_COMMANDS = ("train", "verify", "compare", "audit", "doctor")  # Under torchrun, rank 0 runs the others alone.
 
 
 class _ConsoleHandler(logging.Handler):
     """Prints above any progress bar, and never reads a user's brackets as markup."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        alert = record.levelno >= logging.WARNING
-        line = f"{record.levelname.capitalize()}: " * alert + record.getMessage()
+        line = record.getMessage()
+        if record.levelno >= logging.WARNING:
+            line = f"{record.levelname.capitalize()}: {line}"
         style = {logging.WARNING: "yellow", logging.ERROR: "red"}.get(record.levelno)
         console.print(line, style=style, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -27,18 +30,17 @@ def main(*subcommand: str) -> None:
     log.handlers[:] = [_ConsoleHandler()]
     log.setLevel(logging.INFO)
     arguments = _repeat_options([*subcommand, *sys.argv[1:]])
-    # Under torchrun, rank 0 prints the results, and does alone what is not shared out.
-    helper = "MASTER_ADDR" in os.environ and os.environ.get("RANK", "0") != "0"
-    if helper and arguments[:1] not in (["train"], ["verify"], ["compare"], ["audit"], ["doctor"]):
+    silent = is_silent_rank()
+    if silent and not (arguments and arguments[0] in _SHARED_COMMANDS):
         return
     try:
-        with redirect_stdout(io.StringIO()) if helper else nullcontext():
+        with redirect_stdout(io.StringIO()) if silent else nullcontext():
             app(args=arguments, prog_name="facenoise")
     except (UserError, OSError) as error:
         log.error("%s", describe(error))
         sys.exit(1)
     except Stopped as stop:
-        if not helper:
+        if not silent:
             log.warning("%s Run the same command to resume.", stop)
         sys.exit(128 + signal.SIGTERM)
 

@@ -31,6 +31,21 @@ Detector = Annotated[str | None, Option(help="An InsightFace pack's name or fold
 Records = Annotated[Path, Argument(help="A new folder for the records.")]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"facenoise {facenoise.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 @contextmanager
 def _resumable() -> Iterator[None]:
     try:
@@ -54,7 +69,8 @@ def train(
         result = facenoise.train(
             recipe, data=data, eval=benchmarks or (), out=out, settings=settings or (), dry_run=dry_run
         )
-    (output.plan if dry_run else output.run)(result)
+    show = output.plan if dry_run else output.run
+    show(result)
 
 
 @app.command()
@@ -66,7 +82,8 @@ def verify(
 ) -> None:
     """Pair verification: ten-fold accuracy, AUC and TAR at FAR."""
     results = [result.as_dict() for result in facenoise.verify(model, *benchmarks, roc=roc)]
-    (output.as_json if as_json else output.verification)(results)
+    show = output.as_json if as_json else output.verification
+    show(results)
 
 
 @app.command()
@@ -78,7 +95,10 @@ def audit(
 ) -> None:
     """A verdict on every label, and a report."""
     summary = facenoise.audit(data, model=model, out=out, distributed=True)
-    output.as_json(summary) if as_json else output.audit(summary, out)
+    if as_json:
+        output.as_json(summary)
+    else:
+        output.audit(summary, out)
 
 
 @app.command()
@@ -86,7 +106,7 @@ def compare(
     out: Annotated[Path, Option(help="A folder for the runs, tables and plots.")],
     recipes: Annotated[list[str] | None, Argument(help="Recipe files or names. t-tests are against the first.")] = None,
     seeds: Annotated[int | None, Option(help="How many seeds. Default: 3, or the paper's number.")] = None,
-    first_seed: int = 0,
+    first_seed: Annotated[int, Option(help="The seeds count up from this one.")] = 0,
     grid: Annotated[list[str] | None, Option(help="One or more of a.b=x,y,z.")] = None,
     data: Annotated[Path | None, Option(help=_DATA)] = None,
     benchmarks: Benchmarks = None,
@@ -97,9 +117,17 @@ def compare(
     """A grid of runs, with tables, t-tests and plots. Run it again to resume."""
     with _resumable():
         rows = facenoise.compare(
-            *recipes or (), out=out, seeds=seeds, first_seed=first_seed, grid=grid or (), data=data,
-            eval=benchmarks or (), settings=settings or (), paper=paper, jobs=jobs,
-        )  # fmt: skip
+            *recipes or (),
+            out=out,
+            seeds=seeds,
+            first_seed=first_seed,
+            grid=grid or (),
+            data=data,
+            eval=benchmarks or (),
+            settings=settings or (),
+            paper=paper,
+            jobs=jobs,
+        )
     if rows:
         print((out / "results.md").read_text(encoding="utf-8"), f"Plots: {out / 'results.html'}", sep="\n")
 
@@ -108,7 +136,7 @@ def compare(
 def benchmark(
     backbone: Annotated[list[str] | None, Option(help="Default: mobilefacenet; with a GPU, mbf too.")] = None,
     batch_size: Annotated[list[int] | None, Option(help="Default: 128; with a GPU, 512 too.")] = None,
-    classes: int = 100_000,
+    classes: Annotated[int, Option(help="The size of the head.")] = 100_000,
     steps_only: Annotated[bool, Option("--steps-only", help="Measure only the training step.")] = False,
     check: Annotated[bool, Option("--check", help="First train every method for a few steps.")] = False,
     as_json: AsJson = False,
@@ -117,7 +145,22 @@ def benchmark(
     rows = facenoise.benchmark(
         backbones=backbone or (), batch_sizes=batch_size or (), classes=classes, steps_only=steps_only, check=check
     )
-    (output.as_json if as_json else output.speeds)(rows)
+    show = output.as_json if as_json else output.speeds
+    show(rows)
+
+
+@app.command()
+def doctor(
+    full: Annotated[bool, Option("--full", help="Also try every method, a stop and resume, and the speed.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Will a run work here? Start it as you will start train, under torchrun too."""
+    rows = facenoise.doctor(full=full)
+    show = output.as_json if as_json else output.findings
+    show(rows)
+    # torchrun kills the rest when one rank fails, so only the one that prints may.
+    if any(row["status"] == "failed" for row in rows) and not output.is_silent_rank():
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -150,7 +193,8 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Counts, class sizes and faults of a data set."""
-    (output.as_json if as_json else output.inspection)(facenoise.inspect(data, every_image=every_image))
+    show = output.as_json if as_json else output.inspection
+    show(facenoise.inspect(data, every_image=every_image))
 
 
 @app.command()

@@ -1,8 +1,18 @@
 """Results as text on standard output."""
 
 import json
+import os
+import shutil
+import textwrap
 from pathlib import Path
 from typing import Any
+
+_NARROWEST_DETAIL = 40
+
+
+def is_silent_rank() -> bool:
+    """Under torchrun, only rank 0 prints results."""
+    return "MASTER_ADDR" in os.environ and os.environ.get("RANK", "0") != "0"
 
 
 def as_json(result: Any) -> None:
@@ -41,6 +51,18 @@ def speeds(rows: list[dict[str, Any]]) -> None:
     print(f"Synthetic data, on {rows[0]['device']}.")
 
 
+def findings(rows: list[dict[str, str]]) -> None:
+    """The doctor's rows, each wrapped under its own detail, and a verdict."""
+    name_width = max(len(row["name"]) for row in rows)
+    for row in rows:
+        label = f"{row['status']:8} {row['name']:{name_width}}  "
+        width = max(shutil.get_terminal_size((120, 0)).columns, len(label) + _NARROWEST_DETAIL)
+        lines = textwrap.wrap(row["detail"], width - len(label), break_long_words=False, break_on_hyphens=False)
+        print(label + f"\n{' ' * len(label)}".join(lines))
+    failed = [row["name"] for row in rows if row["status"] == "failed"]
+    print(f"\nFailed: {', '.join(failed)}." if failed else "\nNothing failed.")
+
+
 def verification(results: list[dict[str, Any]]) -> None:
     columns = {"benchmark": "{name}", "pairs": "{pairs}", "accuracy": "{accuracy:.3f} ± {std:.3f}"}
     columns |= {"balanced": "{balanced_accuracy:.2f}", "threshold": "{threshold:.3f}", "AUC": "{auc:.5f}"}
@@ -59,9 +81,8 @@ def inspection(result: dict[str, Any]) -> None:
     print(f"{result['images']:,} images of {result['classes']:,} classes")
     print(f"Images a class: {sizes['min']:,} to {sizes['max']:,}, median {sizes['median']:g}")
     print(f"Classes with one image: {result['single_image_classes']:,}")
-    print(
-        f"Images decoded: {result['decoded']:,}" + " (--all decodes the rest)" * (result["decoded"] < result["images"])
-    )
+    hint = " (--all decodes the rest)" if result["decoded"] < result["images"] else ""
+    print(f"Images decoded: {result['decoded']:,}{hint}")
     print("\n".join(f"Fault: {fault}" for fault in result["faults"]) or "No faults found")
 
 

@@ -1,17 +1,24 @@
-"""Builds the method that a recipe describes."""
+"""Builds the method and the feeds that a recipe describes."""
 
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from facenoise.data.dataset import Dataset
+from facenoise.data.loading.dali import DaliLoader, dali_problem, has_dali
+from facenoise.data.loading.loader import ImageLoader, default_workers
+from facenoise.data.loading.memory import MemoryLoader
 from facenoise.devices import gains_from_bf16
 from facenoise.distributed import world_size
+from facenoise.engine.feed import Feed
 from facenoise.errors import require
 from facenoise.models.backbone_files import initialise_backbone
 from facenoise.models.head import ShardedHead
 from facenoise.models.net import Net
+from facenoise.models.small import Shrink
 from facenoise.plugin import Method, Setup
+from facenoise.progress import rank_log
 from facenoise.recipe import Head, Recipe
 from facenoise.seeding import derive
 
@@ -25,7 +32,10 @@ def build_method(
     fresh: bool = True,
     has_validation: bool = False,
 ) -> Method:
-    """A run that is not `fresh` gets its weights from its checkpoint, so `model.init` need no longer exist."""
+    """The recipe's method with its first weights, for the (N,) given `labels`.
+
+    A run that is not `fresh` gets its weights from its checkpoint, so `model.init` need no longer exist.
+    """
     smallest = min(recipe.schedule.batch_size, len(labels))
     require(
         smallest >= 2 * world_size(),
@@ -34,7 +44,6 @@ def build_method(
     )
     precision = recipe.runtime.precision
     bf16 = gains_from_bf16(device) if precision == "auto" else precision == "bf16"
-
     initialise = fresh
 
     def new_net(head: Head | None = None) -> Net:
@@ -42,9 +51,8 @@ def build_method(
         if initialise and recipe.model.init:
             initialise_backbone(backbone, Path(recipe.model.init))
         backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
-        return Net(backbone, ShardedHead(head or recipe.head, classes, recipe.model.embedding_size), bf16=bf16).to(
-            device
-        )
+        sharded_head = ShardedHead(head or recipe.head, classes, recipe.model.embedding_size)
+        return Net(backbone, sharded_head, bf16=bf16).to(device)
 
     torch.manual_seed(derive(recipe.seed, "weights"))
     setup = Setup(
@@ -58,3 +66,32 @@ def build_method(
     method = recipe.method.build(setup).to(device)
     initialise = True  # A network that is reset later starts as the first did.
     return method
+
+
+def pick_loader(recipe: Recipe, device: torch.device) -> type[ImageLoader]:
+    """The loader that `runtime.loader` names. "auto" is DALI on a GPU, if it is installed and works.
+
+    Raises:
+        UserError: If the recipe asks for DALI, and it cannot run.
+    """
+    name = recipe.runtime.loader
+    if name == "memory" or recipe.data.is_cifar:
+        return MemoryLoader
+    if name == "opencv" or (name == "auto" and not (device.type == "cuda" and has_dali())):
+        return ImageLoader
+    require(has_dali(), "runtime.loader=dali needs DALI: pip install nvidia-dali-cuda130")
+    problem = dali_problem(device)
+    if not problem:
+        return DaliLoader
+    require(name == "auto", f"DALI cannot start: {problem} Set runtime.loader=opencv, or run `facenoise doctor`.")
+    rank_log.warning("DALI cannot start, so OpenCV decodes: %s", problem)
+    return ImageLoader
+
+
+def build_feed(data: Dataset, recipe: Recipe, device: torch.device, kind: type[ImageLoader]) -> Feed:
+    """The batches of `data`, through the `kind` of loader that `pick_loader` gave."""
+    shrink = Shrink(recipe.model.resolution)
+    workers = default_workers(device) if recipe.runtime.workers is None else recipe.runtime.workers
+    loader = MemoryLoader(data.images, device, shrink) if kind is MemoryLoader else kind(data.images, device, workers)
+    labels = torch.from_numpy(data.labels).to(device, torch.long)
+    return Feed(loader, labels, recipe.schedule.batch_size, recipe.data.augment, shrink)

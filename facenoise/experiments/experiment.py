@@ -8,30 +8,29 @@ from typing import Any
 
 import torch
 
-from facenoise.data.dataset import Dataset
-from facenoise.data.loading.dali import DaliLoader, has_dali
-from facenoise.data.loading.loader import ImageLoader, default_workers, explain_dead_workers
-from facenoise.data.loading.memory import MemoryLoader
+from facenoise.data.loading.loader import ImageLoader, explain_dead_workers
 from facenoise.data.noise_types import noise_rates
 from facenoise.devices import reuse_freed_memory
 from facenoise.distributed import world_size
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
-from facenoise.errors import explain_memory, require
+from facenoise.errors import explain_memory
 from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.metrics import Verification, score
-from facenoise.experiments.build import build_method
-from facenoise.experiments.run_data import gather, through_records
+from facenoise.experiments.build import build_feed, build_method, pick_loader
+from facenoise.experiments.run_data import open_run_data, through_records
 from facenoise.experiments.run_folder import RunFolder
 from facenoise.models.checkpoint_files import list_checkpoints
 from facenoise.models.embedders import TorchEmbedder
-from facenoise.models.small import Shrink
 from facenoise.progress import log
 from facenoise.recipe import Recipe
 
+_ACCURACY = "accuracy/"  # Starts the name of each test figure in the history.
+_CPU_BACKBONES = ("small", "tiny", "small32")
 _MEMORY_CURE = (
     "With many classes, set head.sample_rate=0.1. Otherwise lower schedule.batch_size, or choose a smaller "
-    "model.backbone; each starts a new run. To resume this one, use more GPUs, or set runtime.graph=false."
+    "model.backbone. Each of those starts a new run. On GPUs, this one can resume on more of them, or with "
+    "runtime.graph=false."
 )
 
 
@@ -42,94 +41,109 @@ def explain_faults() -> Iterator[None]:
         yield
 
 
-def pick_loader(recipe: Recipe, device: torch.device) -> type[ImageLoader]:
-    name = "memory" if recipe.data.is_cifar else recipe.runtime.loader
-    if name == "auto":
-        return DaliLoader if device.type == "cuda" and has_dali() else ImageLoader
-    require(name != "dali" or has_dali(), "runtime.loader=dali needs DALI: pip install nvidia-dali-cuda130")
-    return {"dali": DaliLoader, "opencv": ImageLoader, "memory": MemoryLoader}[name]
-
-
-def build_feed(data: Dataset, recipe: Recipe, device: torch.device) -> Feed:
-    kind, shrink = pick_loader(recipe, device), Shrink(recipe.model.resolution)
-    workers = default_workers(device) if recipe.runtime.workers is None else recipe.runtime.workers
-    loader = MemoryLoader(data.images, device, shrink) if kind is MemoryLoader else kind(data.images, device, workers)
-    labels = torch.from_numpy(data.labels).to(device, torch.long)
-    return Feed(loader, labels, recipe.schedule.batch_size, recipe.data.augment, shrink)
-
-
 class Experiment:
     """Building one checks everything and writes nothing."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, device: torch.device) -> None:
         folder.check_recipe(recipe)
-        self.recipe, self.folder, self.device = recipe, folder, device
-        self.loader_name = pick_loader(recipe, device).name
-        self.run_data = run_data = gather(recipe)
-        folder.check_data(given := run_data.train)
-        fresh, validates = not list_checkpoints(folder.checkpoints), run_data.validation is not None
+        self.recipe = recipe
+        self.folder = folder
+        self.device = device
+        self.loader_kind = pick_loader(recipe, device)
+        self.run_data = open_run_data(recipe)
+        train = self.run_data.train
+        folder.check_data(train)
         self.method = build_method(
-            recipe, given.labels, len(given.classes), device, fresh=fresh, has_validation=validates
+            recipe,
+            train.labels,
+            len(train.classes),
+            device,
+            fresh=not list_checkpoints(folder.checkpoints),
+            has_validation=self.run_data.validation is not None,
         )
         self.summary = {"recipe": recipe.as_dict(), "data": self._describe_data(), "stages": self._describe_stages()}
-        self.results: list[Verification] = []
-        self.feeds: dict[str, Feed] = {}
+        self.results: list[Verification] = []  # Of the latest evaluation.
+        self.feeds: dict[str, Feed] = {}  # "train", and perhaps "validation" and "test"
+        self._warn_if_meant_for_gpus()
 
     def _describe_data(self) -> dict[str, Any]:
         return {
             "images": len(self.run_data.train),
             "classes": len(self.run_data.train.classes),
             "validation_images": len(self.run_data.validation or ()),
-            "benchmarks": [benchmark.name for benchmark in self.run_data.benchmarks],
+            "benchmarks": [pair_set.name for pair_set in self.run_data.pair_sets],
         }
 
     def _describe_stages(self) -> list[dict[str, Any]]:
-        by_stage = groupby(self.method.plan(), lambda round_: round_.stage)
-        return [{"stage": name, "epochs": len({r.epoch for r in rounds if r.loss})} for name, rounds in by_stage]
+        return [
+            {"stage": stage, "epochs": len({round_.epoch for round_ in rounds if round_.loss})}
+            for stage, rounds in groupby(self.method.plan(), lambda round_: round_.stage)
+        ]
+
+    def _warn_if_meant_for_gpus(self) -> None:
+        model = self.recipe.model
+        if self.device.type != "cpu" or model.backbone in _CPU_BACKBONES:
+            return
+        suited = "the recipe cpu_triage" if model.is_for_faces else "--set model.backbone=small32"
+        log.warning(
+            f"This recipe is meant for GPUs. On a CPU, {model.backbone} at a batch of "
+            f"{self.recipe.schedule.batch_size} is slow and takes much memory; {suited} suits one."
+        )
 
     def run(self) -> dict[str, Any]:
-        """Call it with the folder claimed. Returns what metrics.json will hold."""
-        recipe, given = self.recipe, self.run_data.train
-        if recipe.data.source == "synthetic":
-            self.run_data = replace(self.run_data, train=through_records(given, self.folder.path / "data"))
+        """Trains, or carries on. Call it with the folder claimed. Returns what metrics.json will hold."""
+        if self.recipe.data.source == "synthetic":
+            packed = through_records(self.run_data.train, self.folder.path / "data")
+            self.run_data = replace(self.run_data, train=packed)
         if self.device.type == "cpu":
             reuse_freed_memory()
+        self._log_start()
+        parts = {"train": self.run_data.train, "validation": self.run_data.validation, "test": self.run_data.test}
+        self.feeds = feeds = {
+            name: build_feed(data, self.recipe, self.device, self.loader_kind) for name, data in parts.items() if data
+        }
+        trainer = Trainer(self.method, self.recipe, self.folder, feeds["train"], feeds.get("validation"), self.evaluate)
+        history = trainer.run()
+        self.method.eval()
+        # A run that was finished earlier is verified again, as --eval may have changed.
+        figures = history[-1]["figures"] if self.results or "test" in feeds else self.evaluate()
+        return self._metrics(history, figures)
+
+    def _log_start(self) -> None:
+        data = self.run_data.train
         where = f"{world_size()} × {self.device}" if world_size() > 1 else self.device
         precision = "bf16" if self.method.net.bf16 else "fp32"
-        log.info(f"Training on {len(given):,} images of {len(given.classes):,} classes, on {where} in {precision}.")
-        log.info("Loading with %s.", self.loader_name)
-        parts = {name: getattr(self.run_data, name) for name in ("train", "validation", "test")}
-        self.feeds = feeds = {name: build_feed(data, recipe, self.device) for name, data in parts.items() if data}
-        history = Trainer(
-            self.method, recipe, self.folder, feeds["train"], feeds.get("validation"), self.evaluate
-        ).run()
-        self.method.eval()
-        final = history[-1]["figures"] if self.results or "test" in feeds else self.evaluate()  # Finished earlier.
-        estimate, truth = self.method.noise_estimate(), self.run_data.truth
+        log.info(f"Training on {len(data):,} images of {len(data.classes):,} classes, on {where} in {precision}.")
+        log.info("Loading with %s.", self.loader_kind.name)
+
+    def evaluate(self) -> dict[str, float]:
+        """The accuracy in percent on a classifier's test set, or on each pair set."""
+        if test := self.feeds.get("test"):
+            return {_ACCURACY + self.recipe.data.source: 100 * test.accuracy(self.method.predict)}
+        embedder = TorchEmbedder(self.method.net.backbone)
+        pair_sets = self.run_data.pair_sets
+        self.results = [score(pair_set, embed_pair_set(embedder, pair_set)) for pair_set in pair_sets]
+        # Where most pairs are of one kind, always answering with that kind would look accurate.
+        return {
+            _ACCURACY + result.name: result.accuracy if pair_set.same.mean() == 0.5 else result.balanced_accuracy
+            for pair_set, result in zip(pair_sets, self.results, strict=True)
+        }
+
+    def _metrics(self, history: list[dict[str, Any]], figures: dict[str, float]) -> dict[str, Any]:
+        estimated_noise = None
+        if estimate := self.method.noise_estimate():
+            estimated_noise = {**noise_rates(estimate.closed_rate, estimate.open_rate), "settled": estimate.settled}
+        truth = self.run_data.truth
+        accuracies = {name: value for name, value in figures.items() if name.startswith(_ACCURACY)}
+        loaders = [feed.loader for feed in self.feeds.values() if isinstance(feed.loader, ImageLoader)]
         return {
             "finished": True,
             "folder": str(self.folder.path),
             **self.summary,
-            "accuracy": {
-                name.removeprefix("accuracy/"): v for name, v in final.items() if name.startswith("accuracy/")
-            },
+            "accuracy": {name.removeprefix(_ACCURACY): value for name, value in accuracies.items()},
             "verification": [result.as_dict() for result in self.results],
-            "estimated_noise": estimate
-            and {**noise_rates(estimate.closed_rate, estimate.open_rate), "settled": estimate.settled},
-            "injected_noise": truth and truth.rates(),
-            "skipped_images": sum(
-                feed.loader.bad.count for feed in feeds.values() if isinstance(feed.loader, ImageLoader)
-            ),
+            "estimated_noise": estimated_noise,
+            "injected_noise": truth.rates() if truth else None,
+            "skipped_images": sum(loader.bad.count for loader in loaders),
             "history": history,
-        }
-
-    def evaluate(self) -> dict[str, float]:
-        if test := self.feeds.get("test"):
-            return {f"accuracy/{self.recipe.data.source}": 100 * test.accuracy(self.method.predict)}
-        embedder, benchmarks = TorchEmbedder(self.method.net.backbone), self.run_data.benchmarks
-        self.results = [score(benchmark, embed_pair_set(embedder, benchmark)) for benchmark in benchmarks]
-        # Where most pairs are of one kind, always answering with that kind would look accurate.
-        return {
-            f"accuracy/{result.name}": result.accuracy if benchmark.same.mean() == 0.5 else result.balanced_accuracy
-            for benchmark, result in zip(benchmarks, self.results, strict=True)
         }

@@ -25,27 +25,34 @@ from facenoise.recipe import Recipe
 
 @dataclass(frozen=True)
 class RunData:
-    whole: Dataset  # With any injected noise, and before the split.
+    whole: Dataset  # With any injected noise, and before the validation split.
     trained: np.ndarray  # The positions of `train` in `whole`.
     train: Dataset
     validation: Dataset | None
     truth: Truth | None  # Of `train`, if we injected its noise.
-    benchmarks: list[PairSet]
+    pair_sets: list[PairSet]  # To verify on.
     test: Dataset | None  # For a classifier.
 
 
-def gather(recipe: Recipe) -> RunData:
-    """Opens and checks everything, and writes nothing in the run folder."""
-    options, origin = recipe.data, open_source(recipe)
-    benchmarks = distinctly_named([*origin.benchmarks, *open_benchmarks(recipe.eval)])
-    classes = len(origin.data.classes)
+def open_run_data(recipe: Recipe) -> RunData:
+    """Opens the data, injects any noise, and holds out the validation split. It writes nothing in the run folder.
+
+    Raises:
+        UserError: If the data or a pair set cannot be read, or is too small to train on.
+    """
+    options = recipe.data
+    source = open_source(recipe)
+    pair_sets = distinctly_named([*source.pair_sets, *open_benchmarks(recipe.eval)])
+    classes = len(source.data.classes)
     require(classes >= 2, f"Training needs at least 2 classes, and {options.path} gives {classes}.")
-    whole, truth = _with_noise(origin, recipe)
+    whole, truth = _with_noise(source, recipe)
     if truth and options.clean_only:
         clean = np.flatnonzero(truth.kinds == CLEAN)
-        whole, truth = whole.select(clean), truth.select(clean)
+        whole = whole.select(clean)
+        truth = truth.select(clean)
 
-    trained, held_out = np.arange(len(whole)), np.arange(0)
+    trained = np.arange(len(whole))
+    held_out = np.arange(0)
     if options.validation:
         trained, held_out = split_validation(whole.labels, options.validation, recipe.seed)
     if options.source == "synthetic":  # Into the order that its records will have.
@@ -53,24 +60,32 @@ def gather(recipe: Recipe) -> RunData:
     train = whole.select(trained) if len(held_out) or options.source == "synthetic" else whole
     require(len(train) >= 2, "Training needs at least 2 images.")
 
-    for benchmark in benchmarks:
-        benchmark.check_images()  # Now, not after the first epoch.
-    validation = whole.select(held_out) if len(held_out) else None
-    return RunData(whole, trained, train, validation, truth and truth.select(trained), benchmarks, origin.test)
+    for pair_set in pair_sets:
+        pair_set.check_images()  # Now, not after the first epoch.
+    return RunData(
+        whole=whole,
+        trained=trained,
+        train=train,
+        validation=whole.select(held_out) if len(held_out) else None,
+        truth=truth.select(trained) if truth else None,
+        pair_sets=pair_sets,
+        test=source.test,
+    )
 
 
-def _with_noise(origin: SourceData, recipe: Recipe) -> tuple[Dataset, Truth | None]:
+def _with_noise(source: SourceData, recipe: Recipe) -> tuple[Dataset, Truth | None]:
+    """The data with the recipe's injected noise, and the truth if it is known."""
     options = recipe.data
-    if origin.truth or not (options.noise_rate or options.source != "files"):
-        return origin.data, origin.truth
+    if source.truth or (options.source == "files" and not options.noise_rate):
+        return source.data, source.truth
     if options.look_alikes:
         device = pick_device(recipe.runtime.device)
-        embeddings = embed_set(open_embedder(Path(options.look_alikes), device), origin.data.images, device)
+        embeddings = embed_set(open_embedder(Path(options.look_alikes), device), source.data.images, device)
         rates = {"noise_rate": options.noise_rate, "open_fraction": options.open_fraction}
-        return inject_web_noise(origin.data, origin.outside, embeddings, **rates, seed=recipe.seed)
+        return inject_web_noise(source.data, source.outside, embeddings, **rates, seed=recipe.seed)
     return inject_noise(
-        origin.data,
-        origin.outside.images if origin.outside else None,
+        source.data,
+        source.outside.images if source.outside else None,
         noise_rate=options.noise_rate,
         open_fraction=options.open_fraction,
         flip_includes_true=options.flip_includes_true,

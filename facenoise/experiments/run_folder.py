@@ -35,7 +35,8 @@ class RunFolder(Outputs):
         if not self.recipe.is_file():
             require(is_unused(self.path), f"{self.path} exists and is not a run folder. Choose another with --out.")
             return
-        old, new = flatten(read_json(self.recipe).get("recipe", {})), flatten(recipe.as_dict())
+        old = flatten(read_json(self.recipe).get("recipe", {}))
+        new = flatten(recipe.as_dict())
         changed = [
             f"{name} is {value!r} there and {new[name]!r} here"
             for name, value in old.items()
@@ -48,9 +49,11 @@ class RunFolder(Outputs):
             )
 
     def check_data(self, data: Dataset) -> None:
+        """A run that is in the folder must be of this data."""
         if not self.recipe.is_file():
             return
-        old, new = read_json(self.recipe).get("data", {}), _describe(data)
+        old = read_json(self.recipe).get("data", {})
+        new = _describe(data)
         require(
             old == new,
             f"{self.path} holds a run on other data ({old.get('images')} images of {old.get('classes')} classes; "

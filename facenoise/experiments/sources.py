@@ -21,19 +21,26 @@ from facenoise.files import cache_folder
 from facenoise.progress import log
 from facenoise.recipe import Data, Recipe
 
-_SYNTHETIC_EACH = 20
+_SYNTHETIC_EACH = 20  # Pictures of each person who trains.
+_SYNTHETIC_UNSEEN_EACH = 4  # And of each who verifies.
+# Noisy-LFW's protocol, as docs/recipes.md gives it.
+_LFW_FEWEST_PHOTOS = 5
+_LFW_MOST_PHOTOS = 60
+_LFW_OTHER_PAIRS = 20_000
+_LFW_FEWEST_UNSEEN = 20  # Photos. Fewer cannot fill ten folds.
 
 
 @dataclass(frozen=True)
 class SourceData:
     data: Dataset
     outside: Dataset | None = None  # Where open-set noise comes from.
-    benchmarks: list[PairSet] = field(default_factory=list)
+    pair_sets: list[PairSet] = field(default_factory=list)
     test: Dataset | None = None
     truth: Truth | None = None  # If the labels are noisy already, and the right ones are known.
 
 
 def open_source(recipe: Recipe) -> SourceData:
+    """The data that `data.source` names, as it is."""
     options = recipe.data
     require(
         options.is_cifar != recipe.model.is_for_faces,
@@ -42,8 +49,8 @@ def open_source(recipe: Recipe) -> SourceData:
     )
     if options.is_cifar:
         return _cifar(recipe)
-    origin = {"files": _files, "noisy-lfw": _noisy_lfw, "synthetic": _synthetic}[options.source](recipe)
-    return replace(origin, outside=open_crops(Path(options.outside))) if options.outside else origin
+    source = {"files": _files, "noisy-lfw": _noisy_lfw, "synthetic": _synthetic}[options.source](recipe)
+    return replace(source, outside=open_crops(Path(options.outside))) if options.outside else source
 
 
 def _given_data(recipe: Recipe) -> Dataset:
@@ -56,7 +63,7 @@ def _files(recipe: Recipe) -> SourceData:
     data = _given_data(recipe)
     # The official downloads have their benchmarks beside the records.
     if isinstance(data.images, RecordImages) and not recipe.eval:
-        return SourceData(data, benchmarks=open_benchmarks(sorted(data.images.path.parent.glob("[!.]*.bin"))))
+        return SourceData(data, pair_sets=open_benchmarks(sorted(data.images.path.parent.glob("[!.]*.bin"))))
     return SourceData(data)
 
 
@@ -66,28 +73,34 @@ def _noisy_lfw(recipe: Recipe) -> SourceData:
     if not recipe.data.exclude:
         log.warning("data.exclude is not set, so people who are also in CFP stay in (docs/recipes.md).")
     photos = np.where(_excluded(lfw, recipe.data), 0, lfw.class_sizes())[lfw.labels]
+    trains = photos >= _LFW_FEWEST_PHOTOS
+    verifies = (photos >= 2) & ~trains
     # A stranger who recurs needs several photos, and only the people left out have them to spare.
     outsiders = photos <= 1 if recipe.data.look_alikes else photos == 1
     require(
-        (photos >= 5).any() and ((photos >= 2) & (photos <= 4)).sum() >= 20,
+        trains.any() and verifies.sum() >= _LFW_FEWEST_UNSEEN,
         f"{recipe.data.path} is not LFW: it needs people with 5 or more photos, and others with 2 to 4.",
     )
 
     def part(chosen: np.ndarray) -> Dataset:
         return lfw.select(np.flatnonzero(chosen)).without_empty_classes()
 
-    train = part((photos >= 5) & (rank_in_class(lfw.labels) < 60))
-    unseen = sample_pairs("noisy_lfw", part((photos >= 2) & (photos <= 4)), others=20_000)
+    train = part(trains & (rank_in_class(lfw.labels) < _LFW_MOST_PHOTOS))
+    unseen = sample_pairs("noisy_lfw", part(verifies), others=_LFW_OTHER_PAIRS)
     return SourceData(train, part(outsiders), [unseen])
 
 
 def _synthetic(recipe: Recipe) -> SourceData:
-    options, seed = recipe.data, recipe.seed
+    options = recipe.data
+    seed = recipe.seed
     require(not options.path, "This recipe draws its own faces. For your data, use one such as ms1mv0_extended_t3.")
     log.info("Drawing synthetic faces of %d people.", options.identities)
     data = synthetic_faces(options.identities, _SYNTHETIC_EACH, seed)
-    strangers = synthetic_faces(int(len(data) * options.noise_rate * options.open_fraction) + 1, 1, seed, "stranger")
-    unseen = sample_pairs("synthetic_unseen", synthetic_faces(options.identities, 4, seed, "unseen"))
+    replaced = int(len(data) * options.noise_rate * options.open_fraction)
+    strangers = synthetic_faces(replaced + 1, 1, seed, "stranger")
+    unseen = sample_pairs(
+        "synthetic_unseen", synthetic_faces(options.identities, _SYNTHETIC_UNSEEN_EACH, seed, "unseen")
+    )
     return SourceData(data, strangers, [unseen])
 
 
@@ -95,7 +108,8 @@ def _cifar(recipe: Recipe) -> SourceData:
     options = recipe.data
     require(not recipe.eval, "A CIFAR recipe is tested on CIFAR's test set. Leave out --eval.")
     root = Path(options.path) if options.path else cache_folder() / "cifar"
-    data, test = open_cifar(options.source, root), open_cifar(options.source, root, test=True)
+    data = open_cifar(options.source, root)
+    test = open_cifar(options.source, root, test=True)
     if options.human_labels:
         given = human_labels(Path(options.human_labels), options.human_set, data)
         truth = Truth(np.where(given == data.labels, CLEAN, CLOSED).astype(np.uint8), data.labels)
@@ -104,10 +118,12 @@ def _cifar(recipe: Recipe) -> SourceData:
         return SourceData(data, test=test)
     require(options.outside != options.source, f"{options.source} cannot be its own outside set. Change data.outside.")
     outside = open_outside(options.outside, root)
-    return SourceData(data, outside.select(np.flatnonzero(~_excluded(outside, options)[outside.labels])), test=test)
+    is_excluded = _excluded(outside, options)[outside.labels]
+    return SourceData(data, outside.select(np.flatnonzero(~is_excluded)), test=test)
 
 
 def _excluded(data: Dataset, options: Data) -> np.ndarray:
+    """(c,) whether the file `data.exclude` names each class."""
     if not options.exclude:
         return np.zeros(len(data.classes), bool)
     path = Path(options.exclude)

@@ -15,32 +15,45 @@ from facenoise.errors import require
 from facenoise.models.logits import ABSENT, Columns, Head, Logits
 from facenoise.seeding import uniform_by_id
 
-_DRAWN_AT_ONCE = 4096
-Sample = tuple[Columns, Tensor]  # Partial FC's columns for one step, and which of them are live.
+_DRAWN_AT_ONCE = 4096  # Classes. It is part of what a seed means, so it must not change.
+_CENTRE_SPREAD = 0.01  # Of a margin head's first weights, as in arcface_torch.
+Sample = tuple[Columns, Tensor]  # Partial FC's columns for one step, and which of them are used.
 
 
 class ShardedHead(nn.Module):
+    """`centres` has a row for each owned class. Its sub-centres lie side by side, and a linear head's bias ends it."""
+
     def __init__(self, options: Head, classes: int, embedding_size: int) -> None:
         super().__init__()
         require(classes >= world_size(), f"{classes} classes cannot be shared by {world_size()} processes. Use fewer.")
-        self.options, self.classes, self.owned = options, classes, own_span(classes)
-        # Every rank draws every block and keeps its own, so the start does not depend on the number of ranks.
-        self.embedding_size, linear = embedding_size, options.kind == "linear"
-        centres = torch.empty(self.owned.stop - self.owned.start, options.sub_centres * embedding_size + linear)
-        for start in range(0, classes, _DRAWN_AT_ONCE):
-            spread = (3 * embedding_size) ** -0.5 if linear else 0.01  # The first is that of nn.Linear.
-            block = spread * torch.randn(min(_DRAWN_AT_ONCE, classes - start), centres.shape[1])
-            mine = block[max(self.owned.start - start, 0) : max(self.owned.stop - start, 0)]
-            centres[max(start - self.owned.start, 0) :][: len(mine)] = mine
-        self.centres = nn.Parameter(centres)  # A class's sub-centres lie side by side in its row; a bias ends it.
+        self.options = options
+        self.classes = classes
+        self.embedding_size = embedding_size
+        self.owned = own_span(classes)
+        self.centres = nn.Parameter(self._first_centres())
         self._sample: Sample | None = None
 
+    def _first_centres(self) -> Tensor:
+        """Every rank draws every block and keeps its own, so the start does not depend on the number of ranks."""
+        width = self.options.sub_centres * self.embedding_size
+        spread = _CENTRE_SPREAD
+        if self.options.kind == "linear":
+            width += 1
+            spread = (3 * self.embedding_size) ** -0.5  # That of nn.Linear.
+        centres = torch.empty(self.owned.stop - self.owned.start, width)
+        for start in range(0, self.classes, _DRAWN_AT_ONCE):
+            block = spread * torch.randn(min(_DRAWN_AT_ONCE, self.classes - start), width)
+            own = block[max(self.owned.start - start, 0) : max(self.owned.stop - start, 0)]
+            first_row = max(start - self.owned.start, 0)
+            centres[first_row : first_row + len(own)] = own
+        return centres
+
     def forward(self, embeddings: Tensor) -> Logits:
-        """`embeddings` must be the same on every rank."""
+        """From the (B, d) `embeddings`, which must be the same on every rank."""
         if self._sample and self.training:
-            columns, live = self._sample
+            columns, is_used = self._sample
             centres = self.centres[columns.classes - self.owned.start]
-            return Logits(self._block(embeddings, centres).where(live, ABSENT), self.options, columns)
+            return Logits(self._block(embeddings, centres).where(is_used, ABSENT), self.options, columns)
         return Logits(self._block(embeddings, self.centres), self.options, self._all_columns())
 
     def _all_columns(self) -> Columns:
@@ -76,17 +89,21 @@ class ShardedHead(nn.Module):
     def draw(self, labels: Tensor, seed: int) -> Sample | None:
         """The batch's classes, and one from each run of about 1 / rate classes: the same on any number of ranks.
 
-        So that shapes are fixed, repeats and other ranks' classes get columns too, and are masked as not live.
+        So that shapes are fixed, repeats and other ranks' classes get columns too, and are masked out.
         """
         if self.options.sample_rate == 1:
             return None
-        start, size = self.owned.start, len(self.centres)
-        count = math.ceil(self.options.sample_rate * self.classes)
-        runs = np.arange(start * count // self.classes, min(self.owned.stop * count // self.classes + 1, count))
-        drawn = ((runs + uniform_by_id(seed, runs, 1)[:, 0]) * self.classes / count).astype(np.int64)
-        local = torch.cat([send(drawn, labels.device), labels]) - start
-        slots = local.where((local >= 0) & (local < size), size)  # One spare slot takes the other ranks' classes.
-        numbers = torch.arange(len(slots), device=labels.device)
-        places = labels.new_full((size + 1,), -1).scatter_reduce(0, slots, numbers, "amax")
-        live = (places[slots] == numbers) & (slots < size)
-        return Columns(self.classes, self.owned, slots.clamp(max=size - 1) + start, places[:size]), live
+        start = self.owned.start
+        size = len(self.centres)
+        run_count = math.ceil(self.options.sample_rate * self.classes)
+        first_run = start * run_count // self.classes
+        last_run = min(self.owned.stop * run_count // self.classes, run_count - 1)
+        runs = np.arange(first_run, last_run + 1)
+        drawn = ((runs + uniform_by_id(seed, runs, 1)[:, 0]) * self.classes / run_count).astype(np.int64)
+
+        rows = torch.cat([send(drawn, labels.device), labels]) - start  # Of `centres`, one for each column.
+        rows = rows.where((rows >= 0) & (rows < size), size)  # One spare row takes the other ranks' classes.
+        columns = torch.arange(len(rows), device=labels.device)
+        column_of_row = labels.new_full((size + 1,), -1).scatter_reduce(0, rows, columns, "amax")
+        is_used = (column_of_row[rows] == columns) & (rows < size)
+        return Columns(self.classes, self.owned, rows.clamp(max=size - 1) + start, column_of_row[:size]), is_used

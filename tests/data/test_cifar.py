@@ -12,7 +12,7 @@ from scipy.io import savemat
 from facenoise import UserError, load_recipe
 from facenoise.data.formats.cifar import human_labels, open_cifar, open_outside
 from facenoise.data.loading.augment import Augment
-from facenoise.experiments.run_data import gather
+from facenoise.experiments.run_data import open_run_data
 
 
 def test_the_official_layout_reads_as_torchvision_reads_it(cifar, monkeypatch):
@@ -67,7 +67,7 @@ def test_human_labels_replace_injected_noise(cifar, tmp_path):
     worse = np.where(np.arange(200) < 50, (data.labels + 1) % 10, data.labels)
     torch.save({"worse_label": worse, "clean_label": data.labels}, tmp_path / "human.pt")
     settings = [f"data.path={cifar}", f"data.human_labels={tmp_path / 'human.pt'}", "data.validation=0"]
-    run_data = gather(load_recipe("cifar10_ce", settings))
+    run_data = open_run_data(load_recipe("cifar10_ce", settings))
     assert (run_data.train.labels.tolist(), run_data.truth.rates()["noise_rate"]) == (worse.tolist(), 0.25)
     with pytest.raises(UserError, match="one of: worse_label, clean_label"):
         human_labels(tmp_path / "human.pt", "worst", data)

@@ -13,7 +13,7 @@ import facenoise
 from facenoise import UserError
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.engine.state import State
-from facenoise.experiments.run_data import gather
+from facenoise.experiments.run_data import open_run_data
 from facenoise.models.backbone_files import initialise_backbone, load_backbone
 from facenoise.recipe import Model, Schedule
 
@@ -131,11 +131,13 @@ def test_schedules():
 
 def test_noisy_lfw_is_the_stated_protocol(shared, unpacked):
     settings = [f"data.path={unpacked / 'lfw-112'}", f"data.exclude={shared / 'protocols/lfw_also_in_cfp.txt'}"]
-    noisy, oracle = (gather(facenoise.load_recipe(f"noisy_lfw_{name}", settings)) for name in ("arcface", "oracle"))
+    noisy, oracle = (
+        open_run_data(facenoise.load_recipe(f"noisy_lfw_{name}", settings)) for name in ("arcface", "oracle")
+    )
     assert (len(noisy.train), len(noisy.train.classes), len(oracle.train)) == (3618, 351, 3618 - 1447)
-    assert (noisy.benchmarks[0].same.sum(), (~noisy.benchmarks[0].same).sum()) == (2593, 20_000)
+    assert (noisy.pair_sets[0].same.sum(), (~noisy.pair_sets[0].same).sum()) == (2593, 20_000)
 
     def people(images):
         return {images.name(i).split("/")[0] for i in range(len(images))}
 
-    assert not people(noisy.train.images) & people(noisy.benchmarks[0].images)
+    assert not people(noisy.train.images) & people(noisy.pair_sets[0].images)

@@ -12,6 +12,8 @@ from facenoise.devices import send
 from facenoise.errors import require
 from facenoise.seeding import uniform_by_id
 
+_DRAWS = 10  # For each image: mirror, angle, zoom, two shifts, contrast, brightness, and three of tint.
+
 
 def to_inputs(pixels: Tensor) -> Tensor:
     """(B, H, W, 3) uint8 RGB to (B, 3, H, W) float in [-1, 1], channels last in memory."""
@@ -20,14 +22,23 @@ def to_inputs(pixels: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Augment:
-    """Each amount is the bound of a uniform draw."""
+    """Random changes to each training image. Each amount is the bound of a uniform draw.
+
+    Attributes:
+        flip: Whether half of the images are mirrored.
+        rotate: In degrees, either way.
+        zoom: As a share of the side, either way.
+        shift: As a share of the side, either way.
+        colour: Of contrast and brightness, and a quarter as much for each channel.
+        crop: CIFAR's random crop: a shift by whole pixels, with black at the edge.
+    """
 
     flip: bool = True
-    rotate: float = 0.0  # degrees
-    zoom: float = 0.0  # share of the side
-    shift: float = 0.0  # share of the side
-    colour: float = 0.0  # contrast and brightness, and a quarter as much per channel
-    crop: int = 0  # CIFAR's random crop: a shift by whole pixels, with black at the edge
+    rotate: float = 0.0
+    zoom: float = 0.0
+    shift: float = 0.0
+    colour: float = 0.0
+    crop: int = 0
 
     def __post_init__(self) -> None:
         sound = 0 <= self.rotate <= 180 and all(0 <= value < 1 for value in (self.zoom, self.shift, self.colour))
@@ -40,33 +51,50 @@ class Augment:
 
     def apply(self, images: Tensor, ids: np.ndarray, seed: int) -> Tensor:
         """`images` is (B, 3, H, W) in [-1, 1]. A sample's view depends on the seed and its id alone."""
-        draws = send(2 * uniform_by_id(seed, ids, 10) - 1, images.device)
+        draws = send(2 * uniform_by_id(seed, ids, _DRAWS) - 1, images.device)
         side, angle, zoom, right, down, contrast, brightness = draws.T[:7]
+        tint = draws[:, 7:]
+        mirrored = (side < 0) & self.flip
         if self.rotate or self.zoom or self.shift:
-            angle, zoom = angle * math.radians(self.rotate), 1 + zoom * self.zoom
-            mirror = torch.where((side < 0) & self.flip, -1.0, 1.0)
-            cos, sin = zoom * angle.cos(), zoom * angle.sin()
-            rows = [cos * mirror, -sin, 2 * self.shift * right, sin * mirror, cos, 2 * self.shift * down]
-            grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3), list(images.shape), align_corners=False)
-            images = F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+            images = self._warped(images, angle, zoom, down, right, mirrored)
         elif self.crop:
-            images = self._cropped(images, down, right, (side < 0) & self.flip)
+            images = self._cropped(images, down, right, mirrored)
         elif self.flip:
-            images = torch.where(side[:, None, None, None] < 0, images.flip(3), images)
+            images = torch.where(mirrored[:, None, None, None], images.flip(3), images)
         if self.colour:
             gain = 1 + self.colour * contrast[:, None]
-            offset = self.colour * (brightness[:, None] + draws[:, 7:] / 4)
+            offset = self.colour * (brightness[:, None] + tint / 4)
             images = torch.addcmul(offset[..., None, None], images, gain[..., None, None])
         return images
 
-    def _cropped(self, images: Tensor, down: Tensor, right: Tensor, mirror: Tensor) -> Tensor:
+    def _warped(
+        self, images: Tensor, angle: Tensor, zoom: Tensor, down: Tensor, right: Tensor, mirrored: Tensor
+    ) -> Tensor:
+        """The draws are each (B,), from −1 to 1."""
+        radians = angle * math.radians(self.rotate)
+        scale = 1 + zoom * self.zoom
+        sign = torch.where(mirrored, -1.0, 1.0)
+        cos = scale * radians.cos()
+        sin = scale * radians.sin()
+        x_row = [cos * sign, -sin, 2 * self.shift * right]
+        y_row = [sin * sign, cos, 2 * self.shift * down]
+        matrices = torch.stack([*x_row, *y_row], 1).view(-1, 2, 3)
+        grid = F.affine_grid(matrices, list(images.shape), align_corners=False)
+        return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+    def _cropped(self, images: Tensor, down: Tensor, right: Tensor, mirrored: Tensor) -> Tensor:
+        """Picks every output pixel from the padded images in one indexing operation."""
         count, _, side, _ = images.shape
         padded = F.pad(images.permute(0, 2, 3, 1), (0, 0, *[self.crop] * 4), value=-1)
-        top, left = (
-            ((draw + 1) * (self.crop + 0.5)).long().clamp(max=2 * self.crop)[:, None] for draw in (down, right)
-        )
-        along, wide = torch.arange(side, device=images.device), side + 2 * self.crop
-        rows = top + along + wide * torch.arange(count, device=images.device)[:, None]
-        columns = left + torch.where(mirror[:, None], along.flip(0), along)
-        pixels = padded.reshape(-1, 3).index_select(0, (wide * rows[:, :, None] + columns[:, None, :]).flatten())
+        padded_side = side + 2 * self.crop
+
+        def offset(draw: Tensor) -> Tensor:
+            return ((draw + 1) * (self.crop + 0.5)).long().clamp(max=2 * self.crop)[:, None]
+
+        along = torch.arange(side, device=images.device)
+        first_rows = padded_side * torch.arange(count, device=images.device)[:, None]
+        rows = offset(down) + along + first_rows
+        columns = offset(right) + torch.where(mirrored[:, None], along.flip(0), along)
+        positions = padded_side * rows[:, :, None] + columns[:, None, :]
+        pixels = padded.reshape(-1, 3).index_select(0, positions.flatten())
         return pixels.view(count, side, side, 3).permute(0, 3, 1, 2)

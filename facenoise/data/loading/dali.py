@@ -6,8 +6,7 @@ cannot decode ends its pipeline, so OpenCV remains the judge of anything unusual
 
 import io
 from collections.abc import Iterator, Sequence
-from importlib import metadata
-from typing import Any
+from contextlib import closing
 
 import cv2
 import numpy as np
@@ -15,16 +14,20 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from facenoise.data.images import CROP, Images, decode
+from facenoise.data.images import CROP, Images, decode, encode_jpeg
 from facenoise.data.loading.augment import to_inputs
 from facenoise.data.loading.loader import ImageLoader, Read, read_batch, read_pixels
 from facenoise.devices import cores
-from facenoise.progress import log
+from facenoise.errors import first_line
+from facenoise.packages import installed_builds
+from facenoise.progress import rank_log
+
+_MOST_FAILURES = 3  # On batches that OpenCV can decode. Each costs a new pipeline.
+_THREADS = 4  # They only parse headers and feed the GPU's decoder.
 
 
 def has_dali() -> bool:
-    # `nvidia` is a namespace that torch's CUDA libraries share, and plain nvidia-dali is an empty placeholder.
-    return any(dist.name.replace("_", "-").startswith("nvidia-dali-cuda") for dist in metadata.distributions())
+    return bool(installed_builds("DALI"))
 
 
 def _is_plain_jpeg(data: bytes) -> bool:
@@ -44,38 +47,70 @@ def _read_screened(images: Images, ids: np.ndarray) -> Read:
     return read_batch(images, ids, _screen)
 
 
-class DaliLoader(ImageLoader):
-    """The workers only read and screen."""
+class DaliDecoder:
+    """A pipeline that is fed one batch at a time, so that a failure belongs to the batch just fed."""
 
-    name = "DALI"
-
-    def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
-        pipeline = None
-        for ids, read in zip(batches, self._in_workers(_read_screened, batches), strict=True):
-            pipeline = pipeline or self._build(max(map(len, batches)))
-            try:
-                (decoded,) = pipeline.run(encoded=[np.frombuffer(data, np.uint8) for data in read.content])
-            except RuntimeError:
-                # Damage that the header did not show. DALI does not say in which image.
-                pipeline, read = None, self._counted(read_pixels(self.images, ids))
-                if not read.reasons:
-                    log.warning("DALI failed on a batch that OpenCV can decode. Try runtime.loader=opencv.")
-                pixels = read.content.to(self.device)
-            else:
-                pixels = torch.from_dlpack(decoded.as_tensor())
-            yield read.ids, to_inputs(pixels)  # A copy, so DALI may use its buffer again.
-
-    def _build(self, batch_size: int) -> Any:
+    def __init__(self, device: torch.device, batch_size: int) -> None:
         from nvidia.dali import Pipeline, fn, types
 
-        gpu = self.device.type == "cuda"
+        gpu = device.type == "cuda"
         device_id = torch.cuda.current_device() if gpu else None
-        # With one batch in flight, a failure belongs to the batch just fed.
-        with Pipeline(batch_size, min(cores(), 4), device_id, prefetch_queue_depth=1) as pipeline:
+        with Pipeline(batch_size, min(cores(), _THREADS), device_id, prefetch_queue_depth=1) as pipeline:
             encoded = fn.external_source(name="encoded", dtype=types.DALIDataType.UINT8, ndim=1)
             backend = "mixed" if gpu else "cpu"
             pipeline.set_outputs(
                 fn.decoders.image(encoded, device=backend, adjust_orientation=False, jpeg_fancy_upsampling=True)
             )
         pipeline.build()
-        return pipeline
+        self._pipeline = pipeline
+
+    def __call__(self, encoded: Sequence[bytes]) -> Tensor:
+        """(B, H, W, 3) uint8 RGB on the device, in a buffer that the next call may overwrite."""
+        (decoded,) = self._pipeline.run(encoded=[np.frombuffer(data, np.uint8) for data in encoded])
+        return torch.from_dlpack(decoded.as_tensor())
+
+
+def dali_problem(device: torch.device) -> str | None:
+    """Why DALI cannot decode on `device`, or None if it can."""
+    try:
+        DaliDecoder(device, 1)([encode_jpeg(np.zeros((CROP, CROP, 3), np.uint8))])
+    except Exception as error:  # A missing library or a driver of the wrong age shows in many ways.
+        return " ".join(str(error).partition("Stacktrace")[0].split()) or type(error).__name__
+    return None
+
+
+class DaliLoader(ImageLoader):
+    """The workers only read and screen. If DALI keeps failing on sound images, OpenCV takes over."""
+
+    name = "DALI"
+
+    def __init__(self, images: Images, device: torch.device, workers: int = 0) -> None:
+        super().__init__(images, device, workers)
+        self.failures = 0
+
+    def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
+        done = 0
+        decoder = None
+        with closing(self._in_workers(_read_screened, batches)) as reads:
+            while done < len(batches) and self.failures < _MOST_FAILURES:
+                read = next(reads)
+                try:
+                    decoder = decoder or DaliDecoder(self.device, max(map(len, batches)))
+                    pixels = decoder(read.content)
+                except RuntimeError as error:
+                    decoder = None
+                    read = self._read_again(batches[done], error)
+                    pixels = read.content.to(self.device)
+                done += 1
+                yield read.ids, to_inputs(pixels)  # A copy, so DALI may use its buffer again.
+        yield from super().load(batches[done:])
+
+    def _read_again(self, ids: np.ndarray, error: RuntimeError) -> Read:
+        """With OpenCV, which names the image whose damage the header did not show. DALI does not."""
+        read = self._counted(read_pixels(self.images, ids))
+        if read.reasons:
+            return read
+        self.failures += 1
+        if self.failures == _MOST_FAILURES:
+            rank_log.warning("DALI keeps failing on sound images, so OpenCV takes over: %s", first_line(error))
+        return read

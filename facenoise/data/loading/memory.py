@@ -21,14 +21,14 @@ class MemoryLoader(ImageLoader):
 
     def __init__(self, images: Images, device: torch.device, shrink: Callable[[Tensor], Tensor]) -> None:
         super().__init__(images, device)
-        self.ids, self.inputs = np.arange(len(images)), torch.empty(0)
+        self.ids = np.arange(len(images))  # The image that stands in for each, which is itself unless it is bad.
+        self.inputs = torch.empty(0)
         chunks = np.split(self.ids.copy(), range(_CHUNK, len(images), _CHUNK))
         pixels = images.array()
-        decoded = (
-            super().load(chunks)
-            if pixels is None
-            else ((ids, to_inputs(torch.from_numpy(pixels[ids]).to(device))) for ids in chunks)
-        )
+        if pixels is None:
+            decoded = super().load(chunks)
+        else:
+            decoded = ((ids, to_inputs(torch.from_numpy(pixels[ids]).to(device))) for ids in chunks)
         for wanted, (loaded, inputs) in zip(chunks, decoded, strict=True):
             inputs = shrink(inputs).permute(0, 2, 3, 1)
             if not len(self.inputs):
@@ -39,7 +39,8 @@ class MemoryLoader(ImageLoader):
                     "Set runtime.loader=auto.",
                 )
                 self.inputs = inputs.new_empty(len(images), *inputs.shape[1:])
-            self.ids[wanted], self.inputs[wanted[0] : wanted[-1] + 1] = loaded, inputs
+            self.ids[wanted] = loaded
+            self.inputs[wanted[0] : wanted[-1] + 1] = inputs
 
     def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
         for ids in batches:

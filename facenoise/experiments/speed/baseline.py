@@ -14,13 +14,16 @@ class PlainTrainer(nn.Module):
 
     def __init__(self, recipe: Recipe, classes: int, device: torch.device, *, bf16: bool) -> None:
         super().__init__()
-        self.recipe, self.bf16, self.backbone = recipe, bf16, recipe.model.build().to(device)
+        self.recipe = recipe
+        self.bf16 = bf16
+        self.backbone = recipe.model.build().to(device)
         self.centres = nn.Parameter(0.01 * torch.randn(classes, recipe.model.embedding_size, device=device))
         options = recipe.schedule
         self.optimiser = torch.optim.SGD(self.parameters(), options.lr, options.momentum, 0, options.weight_decay)
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
-        scale, margin = self.recipe.head.scale, self.recipe.head.margin
+        scale = self.recipe.head.scale
+        margin = self.recipe.head.margin
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):
             embeddings = self.backbone(images.contiguous())
         cosines = F.linear(F.normalize(embeddings.float()), F.normalize(self.centres))
@@ -33,7 +36,8 @@ class PlainTrainer(nn.Module):
     def step(self, images: Tensor, labels: Tensor) -> Tensor:
         loss = self.loss(images, labels)
         loss.backward()
-        nn.utils.clip_grad_norm_(self.backbone.parameters(), self.recipe.schedule.clip)
+        if self.recipe.schedule.clip:
+            nn.utils.clip_grad_norm_(self.backbone.parameters(), self.recipe.schedule.clip)
         self.optimiser.step()
         self.optimiser.zero_grad()
         return loss.detach()

@@ -1,7 +1,6 @@
 """Time and memory, on either device."""
 
 import os
-import resource
 import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import accumulate
@@ -10,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from facenoise.devices import peak_memory
 
 Work = Callable[[], object]
 
@@ -49,11 +50,8 @@ def peak_bytes(work: Work, device: torch.device, held: Iterable[Tensor]) -> int:
 
 def with_peaks(rows: Iterable[dict[str, Any]], device: torch.device) -> Iterator[dict[str, Any]]:
     """Adds the peak while each row was made: of the GPU's tensors, or on a CPU of the whole process so far."""
-    gpu = device.type == "cuda"
-    if gpu:
-        torch.cuda.reset_peak_memory_stats()
+    reset = torch.cuda.reset_peak_memory_stats if device.type == "cuda" else lambda: None
+    reset()
     for row in rows:
-        peak = torch.cuda.max_memory_allocated() if gpu else 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        yield row | {"peak_memory_mb": peak / 1e6}
-        if gpu:
-            torch.cuda.reset_peak_memory_stats()
+        yield row | {"peak_memory_mb": peak_memory(device) / 1e6}
+        reset()

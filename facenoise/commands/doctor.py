@@ -1,0 +1,81 @@
+"""`facenoise doctor`"""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from facenoise.devices import CPU, has_gpu
+from facenoise.distributed import gather_json, job, world_size
+from facenoise.distributed.faults import PeerLost
+from facenoise.distributed.job import claim_gpu, under_torchrun
+from facenoise.errors import explain_memory
+from facenoise.experiments.doctor.findings import Check, Finding, failure, held_log, merge
+from facenoise.experiments.doctor.machine import machine_checks
+from facenoise.experiments.doctor.training import full_checks, quick_checks, speed_findings
+from facenoise.progress import log
+
+
+def doctor(*, full: bool = False) -> list[dict[str, str]]:
+    """Check whether training will work here: on this machine, or under torchrun on all of the job's.
+
+    Args:
+        full: Also train every method for a few steps, stop and resume a run, and measure the speed.
+
+    Returns:
+        A row for each check, with its `name`, its `status` and a `detail`. The status is "ok"; "warning" if runs
+        will work, but not at their best; "failed"; or "skipped". Unless it is "ok", the detail says why, and what
+        to do. A check that fails raises no error.
+    """
+    device = torch.device("cuda") if has_gpu() else CPU
+    findings: dict[str, Finding] = {}
+    with tempfile.TemporaryDirectory(prefix="facenoise-") as folder:
+        scratch = Path(folder)
+        try:
+            if device.type == "cuda" and under_torchrun():
+                claim_gpu()
+            # Before joining, so that these are reported even if the processes cannot reach each other.
+            _run(machine_checks(device, scratch), findings)
+            with job(device):
+                findings = merge(gather_json(findings))
+                _run(quick_checks(device), findings)
+                if full:
+                    _run(full_checks(device, scratch), findings)
+                    _measure_speed(device, scratch, findings)
+                findings = merge(gather_json(findings))
+        except Exception as error:  # From joining the job, or from a check on one of its processes.
+            findings["job"] = failure(error, "The remaining checks did not run.")
+    return [{"name": name, "status": status, "detail": detail} for name, (status, detail) in findings.items()]
+
+
+def _run(checks: Iterable[Check], findings: dict[str, Finding]) -> None:
+    """Adds each check's finding. On several processes an error ends the job, as the others would wait for this one."""
+    for check in checks:
+        _announce(check.name)
+        try:
+            with held_log():
+                findings[check.name] = check.run()
+        except PeerLost:
+            raise
+        except Exception as error:
+            findings[check.name] = failure(error, check.cure)
+            if world_size() > 1:
+                raise
+
+
+def _measure_speed(device: torch.device, scratch: Path, findings: dict[str, Finding]) -> None:
+    _announce("the speed")
+    try:
+        with held_log(), explain_memory("Close other programs."):
+            for name, finding in speed_findings(device, scratch):
+                findings[name] = finding
+    except Exception as error:
+        findings["speed"] = failure(error, "`facenoise benchmark` can measure smaller sizes.")
+
+
+def _announce(name: str) -> None:
+    """So that a check that hangs can be told."""
+    if os.environ.get("RANK", "0") == "0":
+        log.info("Checking %s.", name)

@@ -1,0 +1,1 @@
+"""What `facenoise doctor` checks."""

@@ -1,0 +1,58 @@
+"""What a check finds, and how the findings of several processes become one list."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from logging.handlers import BufferingHandler
+from typing import Literal, NamedTuple
+
+from facenoise.errors import describe
+from facenoise.progress import log
+
+Status = Literal["ok", "warning", "failed", "skipped"]
+_SEVERITY = ("skipped", "ok", "warning", "failed")
+_MOST_RECORDS = 100_000
+
+
+class Finding(NamedTuple):
+    """A run works in spite of a "warning", and may not after a "failed"."""
+
+    status: Status
+    detail: str  # Unless it is "ok": why, and what to do.
+
+
+class Check(NamedTuple):
+    name: str
+    run: Callable[[], Finding]
+    cure: str  # For an error that the check does not expect.
+
+
+def failure(error: Exception, cure: str) -> Finding:
+    cause = " ".join(describe(error).split()).rstrip(".")
+    return Finding("failed", f"{cause}." if cure in describe(error) else f"{cause}. {cure}")
+
+
+@contextmanager
+def held_log() -> Iterator[list[logging.LogRecord]]:
+    """Keeps what the checks' own little runs log from the user, and yields it."""
+    handler = BufferingHandler(_MOST_RECORDS)
+    handlers = log.handlers
+    propagate = log.propagate
+    log.handlers = [handler]
+    log.propagate = False
+    try:
+        yield handler.buffer
+    finally:
+        log.handlers = handlers
+        log.propagate = propagate
+
+
+def merge(ranks: list[dict[str, Finding]]) -> dict[str, Finding]:
+    """For each check, the worst of the ranks' findings. It names the rank, if another found something else."""
+    merged = {}
+    for name in dict.fromkeys(name for findings in ranks for name in findings):
+        found = {rank: Finding(*findings[name]) for rank, findings in enumerate(ranks) if name in findings}
+        rank, worst = max(found.items(), key=lambda item: _SEVERITY.index(item[1].status))
+        ranks_agree = all(finding.status == worst.status for finding in found.values())
+        merged[name] = worst if ranks_agree else Finding(worst.status, f"Rank {rank}: {worst.detail}")
+    return merged
