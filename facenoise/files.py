@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 
 from facenoise.errors import UserError, require
 
-FORMAT = 1
+FORMAT = 1  # The version of stored files that this code writes, and the highest that it reads.
+_PARTIAL = ".partial-"
 _LOCK = ".lock"
 _LOCK_SECONDS = 10  # The loader processes of a killed job hold its lock for a moment longer.
 StrPath = str | os.PathLike[str]
@@ -23,7 +24,7 @@ def staged(target: Path) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `target` if the block succeeds."""
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = target.with_name(f".partial-{os.getpid()}-{target.name}")
+    scratch = target.with_name(f"{_PARTIAL}{os.getpid()}-{target.name}")
     try:
         yield scratch
         if scratch.is_file():
@@ -35,6 +36,7 @@ def staged(target: Path) -> Iterator[Path]:
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path, ignore_errors=True)
     else:
@@ -43,21 +45,29 @@ def remove(path: Path) -> None:
 
 def _is_partial(path: Path) -> bool:
     """Whether `staged` left this behind when its process was killed."""
-    return path.name.startswith(".partial-")
+    return path.name.startswith(_PARTIAL)
 
 
 def remove_partials(folder: Path) -> None:
+    """Delete what a killed `staged` left in `folder`."""
     for leftover in filter(_is_partial, folder.glob("*")):
         remove(leftover)
 
 
 def is_unused(folder: Path) -> bool:
     """Whether `folder` is absent, or holds nothing but what a killed `staged` or `locked` left."""
-    return not folder.exists() or (folder.is_dir() and all(_is_partial(p) or p.name == _LOCK for p in folder.iterdir()))
+    if not folder.exists():
+        return True
+    return folder.is_dir() and all(_is_partial(path) or path.name == _LOCK for path in folder.iterdir())
 
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
+    """Keep other jobs out of `folder` during the block. The folder is made if it is absent.
+
+    Raises:
+        UserError: If another job still holds it after a short wait.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / _LOCK).acquire(timeout=_LOCK_SECONDS)
@@ -68,12 +78,13 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def require_new(path: Path) -> None:
-    """Refuse to overwrite: `path` must be absent or an empty folder."""
+    """Raise `UserError` unless `path` is absent or an empty folder, so that nothing is overwritten."""
     taken = any(path.iterdir()) if path.is_dir() else path.exists()
     require(not taken, f"{path} already exists. Choose another name, or remove it first.")
 
 
 def check_format(content: Any, path: Path) -> None:
+    """Raise `UserError` unless `content`, read from `path`, is a dictionary in a format that this version reads."""
     stamped = isinstance(content, dict) and isinstance(content.get("format"), int)
     require(stamped, f"{path} was not written by facenoise: it has no format version.")
     require(
@@ -83,12 +94,18 @@ def check_format(content: Any, path: Path) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
+    """Write `content` with the format version. A crash leaves the old file or the new one, never a part."""
     with staged(path) as scratch:
         text = json.dumps({"format": FORMAT, **content}, indent=1)
         scratch.write_text(text + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """What `write_json` wrote, with its `format` key.
+
+    Raises:
+        UserError: If the file is damaged, is not ours, or is from a later version.
+    """
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
@@ -98,6 +115,9 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def cache_folder() -> Path:
-    if chosen := os.environ.get("FACENOISE_CACHE"):
+    """$FACENOISE_CACHE, or else facenoise in the user's cache folder. It may not exist yet."""
+    chosen = os.environ.get("FACENOISE_CACHE")
+    if chosen:
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "facenoise"
+    user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(user_cache) / "facenoise"

@@ -7,18 +7,30 @@ import numpy as np
 
 from facenoise.data.images import TEXT, Images, Selection
 
+_FINGERPRINTED_IMAGES = 64  # Few enough to read at once. Runs and audits store fingerprints, so it cannot change.
+
 
 @dataclass(frozen=True)
 class Dataset:
+    """N images of c classes, whatever files they came from.
+
+    Attributes:
+        images: The encoded images, read on demand.
+        labels: (N,) int32, from 0 to c - 1.
+        classes: (c,) text: what the source calls each label.
+        faults: Sentences about oddities that do not stop training.
+    """
+
     images: Images
-    labels: np.ndarray  # (N,) int32 in 0..c-1
-    classes: np.ndarray  # (c,) text: what the source calls each label
-    faults: tuple[str, ...] = ()  # Oddities that do not stop training.
+    labels: np.ndarray
+    classes: np.ndarray
+    faults: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def class_sizes(self) -> np.ndarray:
+        """(c,) the number of images of each class."""
         return np.bincount(self.labels, minlength=len(self.classes))
 
     def select(self, positions: np.ndarray) -> "Dataset":
@@ -26,14 +38,15 @@ class Dataset:
         return replace(self, images=Selection([self.images], positions), labels=self.labels[positions])
 
     def without_empty_classes(self) -> "Dataset":
+        """The same samples, with only the classes that have any, numbered from 0 again."""
         labels, kept = remap(self.labels)
         return replace(self, labels=labels, classes=self.classes[kept.astype(np.int64)])
 
     def fingerprint(self) -> str:
         """Identifies the content wherever it is kept: every label, and a spread of the images."""
         digest = hashlib.sha256(self.labels.astype("<i4").tobytes())
-        for data in self.images.read(self.images.spread(64)):
-            digest.update(data)
+        for encoded in self.images.read(self.images.spread(_FINGERPRINTED_IMAGES)):
+            digest.update(encoded)
         return digest.hexdigest()
 
 
@@ -54,6 +67,7 @@ def rank_in_class(labels: np.ndarray) -> np.ndarray:
     """For each sample, how many earlier samples have its label."""
     order = np.argsort(labels, kind="stable")
     sizes = np.bincount(labels)
+    class_starts = np.cumsum(sizes) - sizes
     rank = np.empty(len(labels), np.int64)
-    rank[order] = np.arange(len(labels)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    rank[order] = np.arange(len(labels)) - np.repeat(class_starts, sizes)
     return rank

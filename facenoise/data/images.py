@@ -9,10 +9,11 @@ import cv2
 import numpy as np
 from PIL import Image
 
-CROP = 112
+CROP = 112  # The side of an aligned face, in pixels.
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
 # One compact array instead of a Python object per image.
 TEXT = np.dtypes.StringDType()
+_STREAMED_AT_ONCE = 256  # Images. Trades memory against the cost of each call to `read`.
 
 
 class BadImage(Exception):
@@ -20,12 +21,18 @@ class BadImage(Exception):
 
 
 class WrongSize(BadImage):
+    """The image is sound but has another size, most likely because it was never aligned."""
+
     def __init__(self, size: tuple[int, int], wanted: tuple[int, int]) -> None:
         super().__init__(f"is {size[0]}×{size[1]}, not an aligned {wanted[0]}×{wanted[1]} crop")
 
 
 def size_of(data: bytes) -> tuple[int, int]:
-    """(width, height) from the header alone, so that a huge image is refused before it is decoded."""
+    """(width, height) from the header alone, so that a huge image is refused before it is decoded.
+
+    Raises:
+        BadImage: If `data` is no image.
+    """
     try:
         return Image.open(io.BytesIO(data)).size
     except (OSError, ValueError, Image.DecompressionBombError):
@@ -33,8 +40,14 @@ def size_of(data: bytes) -> tuple[int, int]:
 
 
 def decode(data: bytes, size: tuple[int, int] = (CROP, CROP)) -> np.ndarray:
-    """(height, width, 3) uint8 RGB. Nothing is resized: an unaligned photo would silently cost accuracy."""
-    if (found := size_of(data)) != size:
+    """An encoded image as (height, width, 3) uint8 RGB.
+
+    Raises:
+        WrongSize: If its (width, height) is not `size`. Resizing an unaligned photo would silently cost accuracy.
+        BadImage: If it cannot be decoded.
+    """
+    found = size_of(data)
+    if found != size:
         raise WrongSize(found, size)
     pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
     if pixels is None:
@@ -43,12 +56,17 @@ def decode(data: bytes, size: tuple[int, int] = (CROP, CROP)) -> np.ndarray:
 
 
 def encode_jpeg(rgb: np.ndarray, quality: int = 95) -> bytes:
+    """(height, width, 3) uint8 RGB as a JPEG file's bytes."""
     bgr = cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
-    return cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes()
+    _, encoded = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, quality])
+    return encoded.tobytes()
 
 
 def encode_png(rgb: np.ndarray) -> bytes:
-    return cv2.imencode(".png", cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))[1].tobytes()
+    """(height, width, 3) uint8 RGB as a PNG file's bytes."""
+    bgr = cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
+    _, encoded = cv2.imencode(".png", bgr)
+    return encoded.tobytes()
 
 
 class Images(ABC):
@@ -58,13 +76,15 @@ class Images(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def read(self, positions: np.ndarray) -> list[bytes]: ...
+    def read(self, positions: np.ndarray) -> list[bytes]:
+        """The encoded images at `positions`, in that order."""
 
     @abstractmethod
     def name(self, position: int) -> str:
         """What a user needs to find the image: a relative path, or a record's key."""
 
     def names(self, positions: np.ndarray) -> np.ndarray:
+        """`name` for each of `positions`, as an array of text."""
         return np.array([self.name(position) for position in positions], TEXT)
 
     def array(self) -> np.ndarray | None:
@@ -73,8 +93,8 @@ class Images(ABC):
 
     def stream(self, positions: np.ndarray) -> Iterator[tuple[int, bytes]]:
         """(position, bytes) for any number of images, in bounded memory."""
-        for start in range(0, len(positions), 256):
-            chunk = positions[start : start + 256]
+        for start in range(0, len(positions), _STREAMED_AT_ONCE):
+            chunk = positions[start : start + _STREAMED_AT_ONCE]
             yield from zip(chunk.tolist(), self.read(chunk), strict=True)
 
     def spread(self, count: int) -> np.ndarray:
@@ -83,8 +103,11 @@ class Images(ABC):
 
 
 class FileImages(Images):
+    """A file for each image. `paths` is an array of text, each absolute or relative to `root`."""
+
     def __init__(self, root: Path, paths: np.ndarray) -> None:
-        self.root, self.paths = root, paths
+        self.root = root
+        self.paths = paths
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -105,14 +128,17 @@ class FileImages(Images):
         return self.paths[positions]
 
     def missing(self) -> np.ndarray:
-        return np.flatnonzero(np.fromiter((not (self.root / p).is_file() for p in self.paths), bool))
+        """The positions whose file does not exist."""
+        exists = np.fromiter(((self.root / path).is_file() for path in self.paths), bool)
+        return np.flatnonzero(~exists)
 
 
 class MemoryImages(Images):
-    """For small sets only: benchmarks and the demo."""
+    """Encoded images held in a list. For small sets only: pair sets and the demo."""
 
     def __init__(self, encoded: Sequence[bytes], names: Sequence[str] | None = None) -> None:
-        self.encoded, self.titles = encoded, names
+        self.encoded = encoded
+        self.titles = names
 
     def __len__(self) -> int:
         return len(self.encoded)
@@ -125,8 +151,11 @@ class MemoryImages(Images):
 
 
 class ArrayImages(Images):
+    """Decoded (N, H, W, 3) uint8 RGB images, such as CIFAR's. Each is named by `origin` and its position."""
+
     def __init__(self, pixels: np.ndarray, origin: str) -> None:
-        self.pixels, self.origin = pixels, origin
+        self.pixels = pixels
+        self.origin = origin
 
     def __len__(self) -> int:
         return len(self.pixels)
@@ -145,7 +174,8 @@ class Selection(Images):
     """Chosen positions of one or more sources, which are numbered as if laid end to end."""
 
     def __init__(self, sources: Sequence[Images], positions: np.ndarray) -> None:
-        self.sources, self.positions = sources, positions
+        self.sources = sources
+        self.positions = positions
         self.starts = np.cumsum([0, *map(len, sources)])
 
     def __len__(self) -> int:
@@ -154,21 +184,30 @@ class Selection(Images):
     def read(self, positions: np.ndarray) -> list[bytes]:
         chosen = self.positions[positions]
         owners = np.searchsorted(self.starts, chosen, side="right") - 1
-        parts = {i: iter(self.sources[i].read(chosen[owners == i] - self.starts[i])) for i in set(owners)}
-        return [next(parts[owner]) for owner in owners]
+        by_source = {}
+        for owner in set(owners):
+            in_source = chosen[owners == owner] - self.starts[owner]
+            by_source[owner] = iter(self.sources[owner].read(in_source))
+        return [next(by_source[owner]) for owner in owners]
+
+    def name(self, position: int) -> str:
+        chosen = self.positions[position]
+        owner = np.searchsorted(self.starts, chosen, side="right") - 1
+        return self.sources[owner].name(int(chosen - self.starts[owner]))
 
     def names(self, positions: np.ndarray) -> np.ndarray:
-        chosen, names = self.positions[positions], np.empty(len(positions), TEXT)
+        chosen = self.positions[positions]
+        names = np.empty(len(positions), TEXT)
         for source, start in zip(self.sources, self.starts, strict=False):
             own = (chosen >= start) & (chosen < start + len(source))
             names[own] = source.names(chosen[own] - start)
         return names
 
     def array(self) -> np.ndarray | None:
-        arrays = [array for source in self.sources if (array := source.array()) is not None]
-        return np.concatenate(arrays)[self.positions] if len(arrays) == len(self.sources) else None
-
-    def name(self, position: int) -> str:
-        chosen = self.positions[position]
-        owner = np.searchsorted(self.starts, chosen, side="right") - 1
-        return self.sources[owner].name(int(chosen - self.starts[owner]))
+        arrays = []
+        for source in self.sources:
+            pixels = source.array()
+            if pixels is None:
+                return None
+            arrays.append(pixels)
+        return np.concatenate(arrays)[self.positions]

@@ -1,4 +1,4 @@
-"""Seeded label noise for experiments."""
+"""Seeded label noise for experiments, spread evenly over samples and classes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,21 +14,41 @@ from facenoise.seeding import generator
 
 @dataclass(frozen=True)
 class Truth:
-    """What the injector did. It goes to the report, never to a method."""
+    """What an injector did. It goes to the report, never to a method.
 
-    kinds: np.ndarray  # (N,) CLEAN, CLOSED or OPEN
-    labels: np.ndarray  # (N,) the true label, or -1 for an outside image
-    person: np.ndarray | None = None  # (c,) the first class of each class's person, if some have two
+    Attributes:
+        kinds: (N,) each sample's noise type: CLEAN, CLOSED or OPEN.
+        labels: (N,) the true label, or -1 for an outside image.
+        person: (c,) for each class, the first class of the same person. None if no identity was split.
+    """
+
+    kinds: np.ndarray
+    labels: np.ndarray
+    person: np.ndarray | None = None
 
     def select(self, positions: np.ndarray) -> "Truth":
+        """The truth about these samples."""
         return Truth(self.kinds[positions], self.labels[positions], self.person)
 
     def rates(self) -> dict[str, float]:
-        return noise_rates(*(float(np.mean(self.kinds == kind)) for kind in (CLOSED, OPEN)))
+        """The shares of samples that are wrong: `noise_rate`, `closed_rate` and `open_rate`."""
+        closed_rate = float(np.mean(self.kinds == CLOSED))
+        open_rate = float(np.mean(self.kinds == OPEN))
+        return noise_rates(closed_rate, open_rate)
 
 
 def share_of(rate: float, count: int) -> int:
+    """⌊rate · count⌋, as decimal arithmetic would have it."""
     return math.floor(round(rate * count, 6))  # 0.29 * 100 is 28.999999999999996.
+
+
+def require_outside_images(needed: int, available: int) -> None:
+    """Raise `UserError` unless each open-set sample can have an outside image of its own."""
+    require(
+        available >= needed,
+        f"Open-set noise needs {needed:,} outside images, and there are {available:,}. "
+        "Point data.outside at more images, or lower data.open_fraction.",
+    )
 
 
 def inject_noise(
@@ -40,26 +60,42 @@ def inject_noise(
     flip_includes_true: bool = False,
     seed: int,
 ) -> tuple[Dataset, Truth]:
-    """Corrupt ⌊noise_rate·N⌋ samples. A share of them gets a distinct outside image; the rest get a new label."""
+    """Corrupt ⌊noise_rate · N⌋ random samples, each with either an outside image or a random label.
+
+    Args:
+        data: N samples, whose labels are taken to be right.
+        outside: Images of people who are not in `data`. None will do if there is no open-set noise.
+        noise_rate: The share of the samples to corrupt.
+        open_fraction: The share of those that keep their label and get a distinct outside image.
+        flip_includes_true: Draw the new labels from all classes, so that some stay right.
+        seed: Decides every choice.
+
+    Returns:
+        The noisy data, in the same order, and what was done to each sample.
+
+    Raises:
+        UserError: If there are too few outside images.
+    """
     rng = generator(seed, "noise")
     noisy = rng.permutation(len(data))[: share_of(noise_rate, len(data))]
     replaced, flipped = np.split(noisy, [share_of(open_fraction, len(noisy))])
 
-    labels, classes = data.labels.copy(), len(data.classes)
-    labels[flipped] = (labels[flipped] + rng.integers(0 if flip_includes_true else 1, classes, len(flipped))) % classes
-    truth = Truth(np.where(labels == data.labels, CLEAN, CLOSED).astype(np.uint8), data.labels.copy())
-    truth.kinds[replaced], truth.labels[replaced] = OPEN, -1
+    classes = len(data.classes)
+    smallest_shift = 0 if flip_includes_true else 1
+    shifts = rng.integers(smallest_shift, classes, len(flipped))
+    labels = data.labels.copy()
+    labels[flipped] = (labels[flipped] + shifts) % classes
 
     images = data.images
     if len(replaced):
-        sources = [images, outside] if outside else [images]
-        available = len(outside or ())
-        require(
-            available >= len(replaced),
-            f"Open-set noise needs {len(replaced):,} outside images, and there are {available:,}. "
-            "Point data.outside at more images, or lower data.open_fraction.",
-        )
+        require_outside_images(len(replaced), len(outside or ()))
+        assert outside
         positions = np.arange(len(data))
-        positions[replaced] = len(data) + rng.choice(available, len(replaced), replace=False)
-        images = Selection(sources, positions)
-    return replace(data, images=images, labels=labels), truth
+        positions[replaced] = len(data) + rng.choice(len(outside), len(replaced), replace=False)
+        images = Selection([images, outside], positions)
+
+    noise_types = np.where(labels == data.labels, CLEAN, CLOSED).astype(np.uint8)
+    noise_types[replaced] = OPEN
+    true_labels = data.labels.copy()
+    true_labels[replaced] = -1
+    return replace(data, images=images, labels=labels), Truth(noise_types, true_labels)

@@ -4,7 +4,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -24,6 +24,7 @@ _SVHN = "train_32x32.mat"
 
 @contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    """Turn any failure to read `path` into a message for the user."""
     require(path.is_file(), f"{path} is missing. Unpack the official archive again.")
     try:
         yield
@@ -38,23 +39,34 @@ def _text(value: str | bytes) -> str:
 
 
 def _fields(path: Path) -> dict[str, Any]:
+    """The dictionary in a pickle, a `torch.save` archive or an .npz."""
     if not zipfile.is_zipfile(path):
         with path.open("rb") as file:
-            return {_text(key): plain(value) for key, value in unpickle(file).items()}
+            return _pickled_fields(file)
     with zipfile.ZipFile(path) as archive:
-        if inner := [name for name in archive.namelist() if name.endswith("data.pkl")]:  # From torch.save.
-            return {_text(key): plain(value) for key, value in unpickle(archive.open(inner[0])).items()}
+        pickles = [name for name in archive.namelist() if name.endswith("data.pkl")]
+        if pickles:
+            return _pickled_fields(archive.open(pickles[0]))
     with np.load(path) as arrays:
         return dict(arrays)
 
 
+def _pickled_fields(file: IO[bytes]) -> dict[str, Any]:
+    return {_text(key): plain(value) for key, value in unpickle(file).items()}
+
+
 def _read_batches(paths: list[Path]) -> tuple[ArrayImages, np.ndarray]:
-    pixels, labels = [], []
+    """The images and labels of batch files in CIFAR's format, end to end."""
+    pixels = []
+    labels = []
     for path in paths:
         with _reading(path):
             fields = _fields(path)
-            labels.append(np.array(fields["fine_labels" if "fine_labels" in fields else "labels"], np.int32))
-            pixels.append(fields["data"].reshape(len(labels[-1]), 3, SIDE, SIDE).transpose(0, 2, 3, 1))
+            key = "fine_labels" if "fine_labels" in fields else "labels"
+            batch_labels = np.array(fields[key], np.int32)
+            channels_first = fields["data"].reshape(len(batch_labels), 3, SIDE, SIDE)
+        labels.append(batch_labels)
+        pixels.append(channels_first.transpose(0, 2, 3, 1))
     return ArrayImages(np.concatenate(pixels), paths[0].parent.name), np.concatenate(labels)
 
 
@@ -63,7 +75,8 @@ def _download(name: str, root: Path) -> None:
         from torchvision import datasets
 
         log.info("Downloading %s to %s.", name, root)
-        {"cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100, "svhn": datasets.SVHN}[name](root, download=True)
+        downloaders = {"cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100, "svhn": datasets.SVHN}
+        downloaders[name](root, download=True)
     except (ImportError, OSError, RuntimeError) as error:
         raise UserError(
             f"{name} is not in {root}, and downloading it failed ({error}). "
@@ -72,36 +85,64 @@ def _download(name: str, root: Path) -> None:
         ) from None
 
 
+def _holding_folder(root: Path) -> Path:
+    """Where the sets lie side by side. A user may give that folder, or CIFAR's own."""
+    return root.parent if root.name in _FOLDERS.values() else root
+
+
 def open_cifar(name: str, root: Path, *, test: bool = False) -> Dataset:
-    """`root` holds the official folder, or is it. If not, torchvision downloads it there."""
-    folder = (root.parent if root.name in _FOLDERS.values() else root) / _FOLDERS[name]
+    """CIFAR in its official layout and order.
+
+    Args:
+        name: "cifar10" or "cifar100".
+        root: The official folder, or the one that holds it. If it is absent, torchvision downloads it there.
+        test: The test set, not the training set.
+
+    Raises:
+        UserError: If the download fails, or a file is missing or damaged.
+    """
+    folder = _holding_folder(root) / _FOLDERS[name]
     if not folder.is_dir():
         _download(name, folder.parent)
     if name == "cifar10":
-        files, meta = ["test_batch"] if test else [f"data_batch_{i}" for i in range(1, 6)], "batches.meta"
+        files = ["test_batch"] if test else [f"data_batch_{i}" for i in range(1, 6)]
+        meta = "batches.meta"
     else:
-        files, meta = ["test" if test else "train"], "meta"
+        files = ["test"] if test else ["train"]
+        meta = "meta"
     images, labels = _read_batches([folder / file for file in files])
     with _reading(folder / meta):
         fields = _fields(folder / meta)
-        classes = np.array([_text(text) for text in fields.get("fine_label_names") or fields["label_names"]], TEXT)
+        names = fields.get("fine_label_names") or fields["label_names"]
+        classes = np.array([_text(class_name) for class_name in names], TEXT)
     require(0 <= labels.min() <= labels.max() < len(classes), f"{folder} has labels that {meta} does not name.")
     return Dataset(images, labels, classes)
 
 
 def open_outside(source: str, root: Path) -> Dataset:
-    """`source` is cifar10, cifar100, svhn or imagenet32, which lie in `root`; or any folder of images."""
+    """The 32×32 images that open-set noise draws from.
+
+    Args:
+        source: "cifar10", "cifar100", "svhn", "imagenet32", or the path of any folder of images.
+        root: Where the named sets lie, as for `open_cifar`.
+
+    Raises:
+        UserError: If the set cannot be had, or is damaged.
+    """
     if source in _FOLDERS:
         return open_cifar(source, root)
-    root = root.parent if root.name in _FOLDERS.values() else root
     if source == "svhn":
-        return _svhn(root)
+        return _svhn(_holding_folder(root))
     if source == "imagenet32":
-        batches = sorted([*root.glob("train_data_batch_*"), *root.glob("*/train_data_batch_*")])
-        require(batches, f"ImageNet32 needs an account at image-net.org. Unpack its train_data_batch files in {root}.")
-        images, labels = _read_batches(batches)
-        return Dataset(images, *remap(labels))
+        return _imagenet32(_holding_folder(root))
     return _folder(Path(source))
+
+
+def _imagenet32(root: Path) -> Dataset:
+    batches = sorted([*root.glob("train_data_batch_*"), *root.glob("*/train_data_batch_*")])
+    require(batches, f"ImageNet32 needs an account at image-net.org. Unpack its train_data_batch files in {root}.")
+    images, labels = _read_batches(batches)
+    return Dataset(images, *remap(labels))
 
 
 def _svhn(root: Path) -> Dataset:
@@ -111,7 +152,9 @@ def _svhn(root: Path) -> Dataset:
         _download("svhn", root)
     with _reading(root / _SVHN):
         arrays = loadmat(root / _SVHN)
-        return Dataset(ArrayImages(arrays["X"].transpose(3, 0, 1, 2), "svhn"), *remap(arrays["y"].ravel() % 10))
+        images = ArrayImages(arrays["X"].transpose(3, 0, 1, 2), "svhn")
+        digits = arrays["y"].ravel() % 10  # SVHN labels the digit 0 as 10.
+        return Dataset(images, *remap(digits))
 
 
 def _folder(folder: Path) -> Dataset:
@@ -126,11 +169,21 @@ def _folder(folder: Path) -> Dataset:
                 pixels[row] = np.asarray(ImageOps.fit(image.convert("RGB"), (SIDE, SIDE)))
         except (OSError, ValueError, Image.DecompressionBombError):
             raise UserError(f"{folder / path} is not a readable image. Remove it.") from None
-    return Dataset(ArrayImages(pixels, folder.name), *remap(np.array([path.split("/")[0] for path in paths], TEXT)))
+    first_folders = np.array([path.split("/")[0] for path in paths], TEXT)
+    return Dataset(ArrayImages(pixels, folder.name), *remap(first_folders))
 
 
 def human_labels(path: Path, key: str, data: Dataset) -> np.ndarray:
-    """One set of labels from CIFAR-10N's or CIFAR-100N's .pt file, or from an .npz with the same names."""
+    """(N,) labels that people gave to CIFAR's training images.
+
+    Args:
+        path: CIFAR-10N's or CIFAR-100N's .pt file, or an .npz with the same names.
+        key: Which of its sets of labels, such as "worse_label".
+        data: The training set that they must fit.
+
+    Raises:
+        UserError: If the file is missing or damaged, lacks `key`, or does not fit `data`.
+    """
     require(
         path.is_file(), f"data.human_labels: {path} does not exist. Get CIFAR-10_human.pt from the CIFAR-N project."
     )

@@ -11,12 +11,15 @@ from facenoise.data.formats.text import is_image_path
 from facenoise.data.images import CROP, TEXT, BadImage, FileImages, size_of
 from facenoise.errors import UserError, require
 
+PROBED_PATHS = 8  # How many of a list's paths to give `find_root`: several, in case a file is missing.
+
 
 def _is_junk(name: str) -> bool:
     return name.startswith(".") or name == "__MACOSX"
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """The folders directly in `folder`, sorted. Hidden ones are left out."""
     return sorted(Path(entry) for entry in os.scandir(folder) if entry.is_dir() and not _is_junk(entry.name))
 
 
@@ -29,46 +32,68 @@ def walk_files(folder: Path) -> Iterator[str]:
 
 
 def unwrap(root: Path) -> Path:
-    """Steps into an archive's wrapping folder, such as lfw/images."""
-    while len(folders := subfolders(root)) == 1 and len(subfolders(folders[0])) > _count_loose(folders[0]):
+    """The folder of class folders: `root`, or what an archive has wrapped in it, such as lfw/images."""
+    while True:
+        folders = subfolders(root)
+        is_wrapper = len(folders) == 1 and len(subfolders(folders[0])) > _count_loose(folders[0])
+        if not is_wrapper:
+            return root
         root = folders[0]
-    return root
 
 
 def _count_loose(folder: Path) -> int:
+    """The number of images directly in `folder`."""
     return sum(is_image_path(entry.name) and not _is_junk(entry.name) for entry in os.scandir(folder))
 
 
 def open_class_folders(root: Path) -> Dataset:
-    """Each folder in `root` is a class, and every image below it belongs to that class."""
+    """Each folder in `root` is a class, and every image below it belongs to that class.
+
+    Raises:
+        UserError: If no folder has an image, or a name is not UTF-8.
+    """
     root = unwrap(root)
-    paths, classes, empty, other = [], [], [], 0
+    classes = []
+    paths_by_class = []
+    empty_folders = []
+    other_files = 0
     for folder in subfolders(root):
         files = list(walk_files(folder))
-        images = [f"{folder.name}/{name}" for name in files if is_image_path(name)]
-        other += len(files) - len(images)
-        if not images:
-            empty.append(folder.name)
+        paths = [f"{folder.name}/{name}" for name in files if is_image_path(name)]
+        other_files += len(files) - len(paths)
+        if not paths:
+            empty_folders.append(folder.name)
             continue
         try:
-            paths.append(np.array(images, TEXT))
+            paths_by_class.append(np.array(paths, TEXT))
         except (UnicodeError, TypeError):
             raise UserError(f"A name in {str(folder)!a} is not valid UTF-8. Rename it.") from None
         classes.append(folder.name)
-    require(paths, f"{root} holds neither a .rec file nor folders of images. Make one folder for each person.")
-    loose = _count_loose(root)
-    faults = [
-        f"Folders with no image, left out: {len(empty)}, such as {empty[0]}." if empty else "",
-        f"Images outside any class folder, left out: {loose}." if loose else "",
-        f"Files that are not images, left out: {other}." if other else "",
-    ]
-    labels = np.repeat(np.arange(len(paths), dtype=np.int32), [len(part) for part in paths])
-    images_on_disk = FileImages(root, np.concatenate(paths))
-    return Dataset(images_on_disk, labels, np.array(classes, TEXT), tuple(filter(None, faults)))
+    require(classes, f"{root} holds neither a .rec file nor folders of images. Make one folder for each person.")
+
+    images = FileImages(root, np.concatenate(paths_by_class))
+    labels = np.repeat(np.arange(len(classes), dtype=np.int32), [len(part) for part in paths_by_class])
+    faults = _left_out(empty_folders, _count_loose(root), other_files)
+    return Dataset(images, labels, np.array(classes, TEXT), faults)
+
+
+def _left_out(empty_folders: list[str], loose_images: int, other_files: int) -> tuple[str, ...]:
+    faults = []
+    if empty_folders:
+        faults.append(f"Folders with no image, left out: {len(empty_folders)}, such as {empty_folders[0]}.")
+    if loose_images:
+        faults.append(f"Images outside any class folder, left out: {loose_images}.")
+    if other_files:
+        faults.append(f"Files that are not images, left out: {other_files}.")
+    return tuple(faults)
 
 
 def find_root(base: Path, paths: Sequence[str]) -> Path | None:
-    """The folder that `paths` start from: `base`, or else a folder in it. None if no path is found."""
+    """The folder that `paths` start from: `base`, or else a folder in it. None if no path is found.
+
+    Raises:
+        UserError: If several folders hold the paths, unless just one of them has aligned crops.
+    """
     if any((base / path).is_file() for path in paths):
         return base
     roots = [folder for folder in subfolders(base) if any((folder / path).is_file() for path in paths)]
@@ -84,7 +109,8 @@ def find_root(base: Path, paths: Sequence[str]) -> Path | None:
 
 
 def _holds_crops(root: Path, paths: Sequence[str]) -> bool:
+    first = next(root / path for path in paths if (root / path).is_file())
     try:
-        return size_of(next(root / p for p in paths if (root / p).is_file()).read_bytes()) == (CROP, CROP)
+        return size_of(first.read_bytes()) == (CROP, CROP)
     except BadImage:
         return False

@@ -8,30 +8,46 @@ import numpy as np
 
 from facenoise.data.dataset import Dataset, distinct, remap
 from facenoise.data.formats import text
-from facenoise.data.formats.folders import find_root
+from facenoise.data.formats.folders import PROBED_PATHS, find_root
 from facenoise.data.images import TEXT, FileImages
 from facenoise.errors import UserError
 
 _LABEL_HEADINGS = ("label", "class", "class_id", "identity", "person", "person_id", "subject")
-_CHUNK = 1 << 16
+_CHUNK = 1 << 16  # Rows held as Python objects before they go into an array.
+_INSIGHTFACE_TAILS = (1, 5, 11, 15)  # Columns after the path: the label, then 4 of a box, 10 of landmarks, or both.
 
 
 def open_list(path: Path) -> Dataset:
-    rows = _read_rows(path)
-    path_parts, label_parts = [], []
-    while chunk := list(islice(rows, _CHUNK)):
-        path_parts.append(np.array([row[0] for row in chunk], TEXT))
-        label_parts.append(np.array([row[1] for row in chunk], TEXT))
-    paths, given = np.concatenate(path_parts), np.concatenate(label_parts)
+    """The data set that a list file describes. Its images are not yet checked to exist.
+
+    Raises:
+        UserError: If the columns cannot be told apart, or a line is bad.
+    """
+    paths, given = _read_arrays(path)
     numeric = np.strings.isdecimal(given)
-    if numeric.mean() >= 0.5 and not numeric.all():  # Such as n/a or #REF!, which would become one person.
+    if numeric.all():
+        given = given.astype(np.int64)  # So that 2 sorts before 10.
+    elif numeric.mean() >= 0.5:  # The rest are such as n/a or #REF!, which would become one person.
         odd = numeric.argmin()
         raise UserError(f"{path}: the labels are numbers, but {paths[odd]} has '{given[odd]}'. Correct that line.")
-    labels, classes = remap(given.astype(np.int64) if numeric.all() else given)
-    repeats = len(paths) - len(distinct(paths)[0])
+    labels, classes = remap(given)
+
+    distinct_paths, _ = distinct(paths)
+    repeats = len(paths) - len(distinct_paths)
     faults = (f"Lines that repeat an earlier line's image: {repeats}.",) if repeats else ()
-    root = find_root(path.parent, paths[:8].tolist()) or path.parent
+    root = find_root(path.parent, paths[:PROBED_PATHS].tolist()) or path.parent
     return Dataset(FileImages(root, paths), labels, classes, faults)
+
+
+def _read_arrays(path: Path) -> tuple[np.ndarray, np.ndarray]:
+    """Every line's image path and label, as two arrays of text."""
+    rows = _read_rows(path)
+    path_parts = []
+    label_parts = []
+    while chunk := list(islice(rows, _CHUNK)):
+        path_parts.append(np.array([image for image, _ in chunk], TEXT))
+        label_parts.append(np.array([label for _, label in chunk], TEXT))
+    return np.concatenate(path_parts), np.concatenate(label_parts)
 
 
 def _read_rows(path: Path) -> Iterator[tuple[str, str]]:
@@ -45,26 +61,34 @@ def _read_rows(path: Path) -> Iterator[tuple[str, str]]:
             )
         label = fields[label_at]
         if text.is_number(label):
-            if (whole := text.whole_number(label)) is None:
+            whole = text.whole_number(label)
+            if whole is None:
                 raise text.line_error(path, number, f"the label {label} is not a whole number from 0 up")
             label = str(whole)
         yield text.as_path(fields[path_at]), label
 
 
 def _columns(path: Path, header: list[str], number: int, fields: list[str]) -> tuple[int, int]:
-    """Which columns hold the path and the label."""
+    """Which columns hold the path and the label, judging by the header and the first row."""
     images = [i for i, field in enumerate(fields) if text.is_image_path(field)]
     if len(images) != 1:
         raise text.line_error(
             path, number, f"a training list has one image a line, not {len(images)} (pair lists go to `verify`)"
         )
-    before, after = images[0], len(fields) - images[0] - 1
+    (path_at,) = images
     named = [header.index(heading) for heading in _LABEL_HEADINGS if heading in header]
-    if named and len(header) == len(fields) and named[0] != before:
-        return before, named[0]
-    if (before, after) == (0, 1) or (before == 1 and after in (1, 5, 11, 15)):  # plain; InsightFace
-        return before, before + 1
-    if before and not after:  # label and path; im2rec
-        return before, min(before - 1, 1)
-    problem = "cannot tell which column is the label: name it 'label' in a header" if after else "there is no label"
-    raise text.line_error(path, number, problem)
+    if named and len(header) == len(fields) and named[0] != path_at:
+        return path_at, named[0]
+
+    columns_after = len(fields) - path_at - 1
+    if path_at == 0 and columns_after == 1:  # path label
+        return path_at, 1
+    if path_at == 1 and columns_after in _INSIGHTFACE_TAILS:  # aligned path label …
+        return path_at, 2
+    if columns_after:
+        raise text.line_error(path, number, "cannot tell which column is the label: name it 'label' in a header")
+    if path_at == 0:
+        raise text.line_error(path, number, "there is no label")
+    if path_at == 1:  # label path
+        return path_at, 0
+    return path_at, 1  # im2rec's index label … path

@@ -7,6 +7,8 @@ import numpy as np
 
 
 class _Dtype:
+    """Stands in for numpy's dtypes, and allows only those of plain numbers."""
+
     def __init__(self, code: str | bytes, *_: object) -> None:
         self.code = code.decode() if isinstance(code, bytes) else code
         if self.code not in ("b1", "u1", "i1", "i2", "i4", "i8", "f4", "f8"):
@@ -28,7 +30,9 @@ class _Array:
 
 
 def _values(data: bytes, dtype: _Dtype, shape: Any = -1, order: Any = "C") -> np.ndarray:
-    return np.frombuffer(data, _Dtype(dtype.code).code).reshape(shape, order="F" if order in ("F", b"F") else "C")
+    checked = _Dtype(dtype.code)  # Again, because a pickle can pass any object, or alter this one.
+    by_column = order in ("F", b"F")
+    return np.frombuffer(data, checked.code).reshape(shape, order="F" if by_column else "C")
 
 
 _STAND_INS = {
@@ -43,16 +47,23 @@ _STAND_INS = {
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        numpy_1_module = module.replace("._core", ".core")
         try:
-            return _STAND_INS[f"{module.replace('._core', '.core')}.{name}"]
+            return _STAND_INS[f"{numpy_1_module}.{name}"]
         except KeyError:
             raise pickle.UnpicklingError(f"it asks for {module}.{name}, which could run code") from None
 
 
 def unpickle(file: IO[bytes]) -> Any:
-    """Python 2's strings come back as bytes. Pass anything that may be an array through `plain`."""
+    """A pickle's content. Python 2's strings come back as bytes. Pass anything that may be an array through `plain`.
+
+    Raises:
+        pickle.UnpicklingError: If it holds more than plain values and arrays of numbers. A damaged file can raise
+            nearly anything.
+    """
     return _Unpickler(file, encoding="bytes").load()
 
 
 def plain(item: Any) -> Any:
+    """The numpy array that an unpickled `item` stands for. Any other item is returned as it is."""
     return item.values if isinstance(item, _Array) else item

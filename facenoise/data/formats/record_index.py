@@ -14,22 +14,29 @@ from facenoise.errors import UserError, require
 from facenoise.files import FORMAT, cache_folder, staged
 from facenoise.progress import log, track
 
-_CHUNK = 1 << 15
+_CHUNK = 1 << 15  # Records scanned at once, which bounds the pages of the file that are in memory.
 _CACHE_FROM = 10_000  # Records. Scanning fewer is as quick as reading a cache.
+# Which 4-byte words of a record hold: the magic number; the continuation code and length; the number of vector
+# labels; the scalar label; and the first vector label.
+_SCANNED_WORDS = np.array([0, 1, 2, 3, 8])
 
 
 class RecordIndex(NamedTuple):
     """The records that hold an image, in order of key."""
 
-    keys: np.ndarray
-    offsets: np.ndarray
-    labels: np.ndarray  # 0..c-1
+    keys: np.ndarray  # (N,)
+    offsets: np.ndarray  # (N,) in bytes
+    labels: np.ndarray  # (N,) from 0 to c - 1
     classes: np.ndarray  # (c,) the stored label of each
 
 
 def load_index(rec: Path, idx: Path) -> RecordIndex:
-    stamps = [(str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns) for p in (rec, idx)]
-    cached = cache_folder() / "records" / f"{hashlib.sha256(repr((FORMAT, stamps)).encode()).hexdigest()}.npz"
+    """The index of a .rec file and its .idx: from the cache, or else from a scan of every record.
+
+    Raises:
+        UserError: If either file is cut or damaged, they do not belong together, or a label is no class number.
+    """
+    cached = _cache_path(rec, idx)
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(cached) as stored:
         return RecordIndex(*(stored[field] for field in RecordIndex._fields))
     index = _scan(rec, idx)
@@ -42,7 +49,15 @@ def load_index(rec: Path, idx: Path) -> RecordIndex:
     return index
 
 
+def _cache_path(rec: Path, idx: Path) -> Path:
+    """A name that changes whenever either file does."""
+    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in (rec, idx)]
+    digest = hashlib.sha256(repr((FORMAT, stamps)).encode()).hexdigest()
+    return cache_folder() / "records" / f"{digest}.npz"
+
+
 def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
+    """The keys and the offsets, in order of offset."""
     try:
         with warnings.catch_warnings(action="ignore"):  # numpy warns of an empty file; we refuse it.
             table = np.loadtxt(idx, dtype=np.int64, encoding="utf-8-sig", ndmin=2)
@@ -57,50 +72,77 @@ def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
     return table[:, 0].copy(), table[:, 1].copy()
 
 
+class _BrokenAt(Exception):
+    """The record at `position` in the scanned arrays cannot be used. The message follows "the record"."""
+
+    def __init__(self, position: int, reason: str) -> None:
+        super().__init__(reason)
+        self.position = position
+
+
 def _scan(rec: Path, idx: Path) -> RecordIndex:
     keys, offsets = _read_idx(idx)
-    size = rec.stat().st_size
+    try:
+        labels, has_image = _read_labels(rec, offsets)
+        _refuse_repeats(offsets, "is listed twice")
 
-    def broken(at: int, reason: str) -> UserError:
-        return UserError(
-            f"{rec}: the record with key {keys[at]} at offset {offsets[at]} {reason}. Either the file is cut or "
-            f"damaged, or {idx.name} belongs to another file. Copy or download both again."
+        order = np.flatnonzero(has_image)
+        require(len(order), f"{rec} holds no images. Check that it is the training file.")
+        order = order[np.argsort(keys[order], kind="stable")]
+        keys = keys[order]
+        offsets = offsets[order]
+        labels = labels[order]
+        _refuse_repeats(keys, "shares its key with another")
+    except _BrokenAt as broken:
+        raise UserError(
+            f"{rec}: the record with key {keys[broken.position]} at offset {offsets[broken.position]} {broken}. "
+            f"Either the file is cut or damaged, or {idx.name} belongs to another file. Copy or download both again."
+        ) from None
+    _require_class_numbers(rec, keys, labels)
+    classes = np.unique(labels)
+    return RecordIndex(keys, offsets, np.searchsorted(classes, labels).astype(np.int32), classes.astype(np.int64))
+
+
+def _refuse_repeats(sorted_values: np.ndarray, reason: str) -> None:
+    repeats = np.flatnonzero(np.diff(sorted_values) == 0)
+    if len(repeats):
+        raise _BrokenAt(repeats[0], reason)
+
+
+def _require_class_numbers(rec: Path, keys: np.ndarray, labels: np.ndarray) -> None:
+    is_class_number = (labels >= 0) & (labels < 2**63) & (labels == np.floor(labels))
+    if not is_class_number.all():
+        first = is_class_number.argmin()
+        raise UserError(
+            f"{rec}: the record with key {keys[first]} has the label {labels[first]:g}. "
+            "Labels must be whole numbers from 0 up: correct the list and pack it again."
         )
 
-    labels, has_image = np.empty(len(keys), np.float32), np.empty(len(keys), bool)
-    starts = range(0, len(keys), _CHUNK)
+
+def _read_labels(rec: Path, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each record's first label, and whether it holds an image. The last record must end the file."""
+    size = rec.stat().st_size
+    labels = np.empty(len(offsets), np.float32)
+    has_image = np.empty(len(offsets), bool)
+    starts = range(0, len(offsets), _CHUNK)
     with rec.open("rb") as file:
         for start in track(starts, len(starts), f"Scanning {rec.name}"):
             chunk = slice(start, start + _CHUNK)
             plain, labels[chunk], has_image[chunk] = _scan_plain(rec, size, offsets[chunk])
             # The rest are split or broken. The full reader joins them, or says what is wrong.
-            for at in (start + np.flatnonzero(~plain)).tolist():
+            for position in (start + np.flatnonzero(~plain)).tolist():
+                if not 0 <= offsets[position] < size:
+                    raise _BrokenAt(position, recordio.CUT)
                 try:
-                    if not 0 <= offsets[at] < size:
-                        raise recordio.BrokenRecord(recordio.CUT)
-                    labels[at], payload = recordio.read_record(file, int(offsets[at]))
+                    labels[position], payload = recordio.read_record(file, int(offsets[position]))
                 except recordio.BrokenRecord as error:
-                    raise broken(at, str(error)) from None
-                has_image[at] = bool(payload)
+                    raise _BrokenAt(position, str(error)) from None
+                has_image[position] = bool(payload)
         recordio.read_record(file, int(offsets[-1]))
-        if file.tell() < size:
-            raise broken(-1, f"is the last one listed, but {size - file.tell():,} bytes follow it")
-    if len(twice := np.flatnonzero(np.diff(offsets) == 0)):
-        raise broken(twice[0], "is listed twice")
-
-    order = np.flatnonzero(has_image)
-    require(len(order), f"{rec} holds no images. Check that it is the training file.")
-    order = order[np.argsort(keys[order], kind="stable")]
-    keys, offsets, labels = keys[order], offsets[order], labels[order]
-    if len(twice := np.flatnonzero(np.diff(keys) == 0)):
-        raise broken(twice[0], "shares its key with another")
-    if len(odd := np.flatnonzero(~((labels >= 0) & (labels < 2**63) & (labels == np.floor(labels))))):
-        raise UserError(
-            f"{rec}: the record with key {keys[odd[0]]} has the label {labels[odd[0]]:g}. "
-            "Labels must be whole numbers from 0 up: correct the list and pack it again."
-        )
-    classes = np.unique(labels)
-    return RecordIndex(keys, offsets, np.searchsorted(classes, labels).astype(np.int32), classes.astype(np.int64))
+        unlisted_bytes = size - file.tell()
+    if unlisted_bytes > 0:
+        raise _BrokenAt(-1, f"is the last one listed, but {unlisted_bytes:,} bytes follow it")
+    return labels, has_image
 
 
 def _scan_plain(rec: Path, size: int, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -109,11 +151,16 @@ def _scan_plain(rec: Path, size: int, offsets: np.ndarray) -> tuple[np.ndarray, 
         return np.zeros(len(offsets), bool), np.zeros(len(offsets)), np.zeros(len(offsets), bool)
     # Mapped afresh for each chunk, so that pages which were read do not stay in our memory.
     words = np.memmap(rec, "<u4", mode="r", shape=size // 4)
-    columns = np.array([0, 1, 2, 3, 8])
-    magic, word, count, scalar, vector = words[np.clip(offsets[:, None] // 4 + columns, 0, len(words) - 1)].T
-    length = (word & recordio.LENGTH_MASK).astype(np.int64)
-    payload = length - recordio.HEADER.size - 4 * count.astype(np.int64)
-    inside = (offsets >= 0) & (offsets % 4 == 0) & (offsets + recordio.PART.size + length + -length % 4 <= size)
-    plain = inside & (magic == recordio.MAGIC) & (word >> recordio.LENGTH_BITS == recordio.WHOLE) & (payload >= 0)
+    places = np.clip(offsets[:, None] // 4 + _SCANNED_WORDS, 0, len(words) - 1)
+    magic, code_and_length, vector_length, scalar_label, first_vector_label = words[places].T
+
+    length = (code_and_length & recordio.LENGTH_MASK).astype(np.int64)
+    payload_bytes = length - recordio.HEADER.size - 4 * vector_length.astype(np.int64)
+    ends = offsets + recordio.PART.size + length + -length % 4
+    inside = (offsets >= 0) & (offsets % 4 == 0) & (ends <= size)
+    in_one_part = code_and_length >> recordio.LENGTH_BITS == recordio.WHOLE
+    plain = inside & (magic == recordio.MAGIC) & in_one_part & (payload_bytes >= 0)
+
+    labels = np.where(vector_length > 0, first_vector_label, scalar_label).view("<f4")
     # An index record is known by its empty payload: flat files use vector labels too.
-    return plain, np.where(count > 0, vector, scalar).view("<f4"), payload > 0
+    return plain, labels, payload_bytes > 0

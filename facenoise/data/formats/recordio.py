@@ -8,7 +8,7 @@ MAGIC = 0xCED7230A
 MAGIC_BYTES = struct.pack("<I", MAGIC)
 LENGTH_BITS = 29
 LENGTH_MASK = (1 << LENGTH_BITS) - 1
-WHOLE, FIRST, MIDDLE, LAST = range(4)
+WHOLE, FIRST, MIDDLE, LAST = range(4)  # Continuation codes: which part of its record a part is.
 
 PART = struct.Struct("<II")  # magic; continuation code and length
 HEADER = struct.Struct("<IfQQ")  # number of vector labels; scalar label; two ids
@@ -24,23 +24,35 @@ TOO_SHORT = "is too short for its header"
 
 
 def read_record(file: BinaryIO, offset: int) -> tuple[float, bytes]:
-    """The first label and the payload. Leaves the file at the end of the record."""
+    """The first label and the payload of the record at a byte offset. Leaves the file at the record's end.
+
+    Raises:
+        BrokenRecord: If no whole record stands there.
+    """
     file.seek(offset)
+    record = MAGIC_BYTES.join(_read_parts(file))
+    vector_length = int.from_bytes(record[:4], "little")
+    payload_start = HEADER.size + 4 * vector_length
+    if len(record) < payload_start:
+        raise BrokenRecord(TOO_SHORT)
+    label_start = HEADER.size if vector_length else 4
+    (label,) = struct.unpack_from("<f", record, label_start)
+    return label, record[payload_start:]
+
+
+def _read_parts(file: BinaryIO) -> list[bytes]:
     parts: list[bytes] = []
     while True:
-        magic, word = PART.unpack(_read_exactly(file, PART.size))
-        code, length = word >> LENGTH_BITS, word & LENGTH_MASK
-        if magic != MAGIC or code not in ((MIDDLE, LAST) if parts else (WHOLE, FIRST)):
+        magic, code_and_length = PART.unpack(_read_exactly(file, PART.size))
+        code = code_and_length >> LENGTH_BITS
+        length = code_and_length & LENGTH_MASK
+        expected_codes = (MIDDLE, LAST) if parts else (WHOLE, FIRST)
+        if magic != MAGIC or code not in expected_codes:
             raise BrokenRecord(NO_MAGIC)
-        parts.append(_read_exactly(file, length + -length % 4)[:length])
+        padding = -length % 4
+        parts.append(_read_exactly(file, length + padding)[:length])
         if code in (WHOLE, LAST):
-            break
-    record = MAGIC_BYTES.join(parts)
-    count = int.from_bytes(record[:4], "little")
-    start = HEADER.size + 4 * count
-    if len(record) < start:
-        raise BrokenRecord(TOO_SHORT)
-    return struct.unpack_from("<f", record, HEADER.size if count else 4)[0], record[start:]
+            return parts
 
 
 def _read_exactly(file: BinaryIO, size: int) -> bytes:
@@ -51,21 +63,29 @@ def _read_exactly(file: BinaryIO, size: int) -> bytes:
 
 
 def frame_record(key: int, label: float | Sequence[float], payload: bytes = b"") -> bytes:
-    """One record as it stands in a .rec file."""
+    """One record as it stands in a .rec file. `payload` is an encoded image, or empty for an index record."""
     if isinstance(label, Sequence):
         record = HEADER.pack(len(label), 0, key, 0) + struct.pack(f"<{len(label)}f", *label) + payload
     else:
         record = HEADER.pack(0, label, key, 0) + payload
-    # Readers that search for the magic number must not find it inside a record, so it is cut out.
-    parts, start, at = [], 0, record.find(MAGIC_BYTES)
-    while at >= 0:
-        if at % 4 == 0:
-            parts.append(record[start:at])
-            start = at + 4
-        at = record.find(MAGIC_BYTES, at + 1)
-    parts.append(record[start:])
+    parts = _split_at_magic(record)
     codes = [WHOLE] if len(parts) == 1 else [FIRST, *[MIDDLE] * (len(parts) - 2), LAST]
-    return b"".join(
-        PART.pack(MAGIC, code << LENGTH_BITS | len(part)) + part + bytes(-len(part) % 4)
-        for code, part in zip(codes, parts, strict=True)
-    )
+    framed = []
+    for code, part in zip(codes, parts, strict=True):
+        padding = bytes(-len(part) % 4)
+        framed += [PART.pack(MAGIC, code << LENGTH_BITS | len(part)), part, padding]
+    return b"".join(framed)
+
+
+def _split_at_magic(record: bytes) -> list[bytes]:
+    """Readers that search for the magic number must not find it inside a record, so it is cut out."""
+    parts = []
+    start = 0
+    found = record.find(MAGIC_BYTES)
+    while found >= 0:
+        if found % 4 == 0:
+            parts.append(record[start:found])
+            start = found + len(MAGIC_BYTES)
+        found = record.find(MAGIC_BYTES, found + 1)
+    parts.append(record[start:])
+    return parts

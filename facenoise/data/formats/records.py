@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,12 @@ _EXACT_IN_FLOAT32 = 1 << 24
 
 
 class RecordImages(Images):
+    """The images in the .rec file `path`, given each one's key and byte offset."""
+
     def __init__(self, path: Path, keys: np.ndarray, offsets: np.ndarray) -> None:
-        self.path, self.keys, self.offsets = path, keys, offsets
+        self.path = path
+        self.keys = keys
+        self.offsets = offsets
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -41,25 +46,37 @@ class RecordImages(Images):
 
 
 def open_records(path: Path) -> Dataset:
-    """`path` is the .rec file or its .idx."""
-    rec, idx = path.with_suffix(".rec"), path.with_suffix(".idx")
+    """The data set in a .rec file. `path` is that file or its .idx.
+
+    Raises:
+        UserError: If either is missing or damaged, or the label map beside them belongs to other data.
+    """
+    rec = path.with_suffix(".rec")
+    idx = path.with_suffix(".idx")
     for needed in (rec, idx):
         require(needed.is_file(), f"{needed} is missing. A .rec file and its .idx must lie side by side.")
     index = load_index(rec, idx)
-    classes = index.classes.astype(TEXT)
-    if rec.name == "train.rec" and (label_map := rec.with_name(LABEL_MAP)).is_file():
-        names = np.array(read_json(label_map).get("classes", []), TEXT)
-        require(
-            index.classes[-1] < len(names),
-            f"{label_map} names {len(names)} classes, but {rec.name} has the label {index.classes[-1]}. "
-            "It belongs to other data: remove it.",
-        )
-        classes = names[index.classes]
+    classes = _class_names(rec, index.classes)
     faults = _check_property(rec.with_name("property"), len(classes))
     return Dataset(RecordImages(rec, index.keys, index.offsets), index.labels, classes, faults)
 
 
+def _class_names(rec: Path, stored_labels: np.ndarray) -> np.ndarray:
+    """The label map's name for each of the sorted `stored_labels`. With no map, the number as text."""
+    label_map = rec.with_name(LABEL_MAP)
+    if rec.name != "train.rec" or not label_map.is_file():
+        return stored_labels.astype(TEXT)
+    names = np.array(read_json(label_map).get("classes", []), TEXT)
+    require(
+        stored_labels[-1] < len(names),
+        f"{label_map} names {len(names)} classes, but {rec.name} has the label {stored_labels[-1]}. "
+        "It belongs to other data: remove it.",
+    )
+    return names[stored_labels]
+
+
 def _check_property(path: Path, classes: int) -> tuple[str, ...]:
+    """A fault, if InsightFace's `property` file gives another number of classes."""
     declared = re.search(rb"\d+", path.read_bytes()) if path.is_file() else None
     if declared and int(declared[0]) != classes:
         return (f"{path.name} declares {int(declared[0])} classes, but the records hold {classes}.",)
@@ -67,6 +84,7 @@ def _check_property(path: Path, classes: int) -> tuple[str, ...]:
 
 
 def write_label_map(folder: Path, classes: Iterable[str]) -> None:
+    """Write label_map.json: the name of each class, in order of label."""
     write_json(folder / LABEL_MAP, {"classes": list(classes)})
 
 
@@ -77,9 +95,20 @@ def samples_of(data: Dataset) -> Iterator[tuple[bytes, str, str]]:
 
 
 def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tuple[int, int]:
-    """Write (encoded image, class name, source name) in InsightFace's indexed layout.
+    """Write a RecordIO folder in InsightFace's indexed layout.
 
-    The samples of a class must follow one another. Returns the numbers of images and classes.
+    Keys from 1 hold the images. After them, an index record for each class gives its range of keys, and record 0
+    gives the range of those.
+
+    Args:
+        folder: Gets train.rec, train.idx, train.lst, property and label_map.json.
+        samples: (encoded image, class name, source name). The samples of a class must follow one another.
+
+    Returns:
+        The numbers of images and of classes.
+
+    Raises:
+        UserError: If there are no samples.
     """
     folder.mkdir(parents=True, exist_ok=True)
     classes: list[str] = []
@@ -95,24 +124,28 @@ def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tu
             rec.write(recordio.frame_record(key, label, payload))
 
         append(0, [0, 0])  # Filled in below, once the counts are known.
-        key = 0
-        for key, (data, class_name, source) in enumerate(samples, 1):
+        key = 1
+        for encoded, class_name, source in samples:
             if not classes or classes[-1] != class_name:
                 classes.append(class_name)
                 first_keys.append(key)
-            append(key, len(classes) - 1, data)
-            lst.write(f"{key}\t{len(classes) - 1}\t{printable(source)}\n")
-        end = key + 1
+            label = len(classes) - 1
+            append(key, label, encoded)
+            lst.write(f"{key}\t{label}\t{printable(source)}\n")
+            key += 1
         require(classes, "There is no usable image to pack. Run `facenoise inspect` on the source.")
-        for label, span in enumerate(zip(first_keys, [*first_keys[1:], end], strict=True)):
-            append(end + label, list(span))
+
+        images_end = key
+        for label, key_range in enumerate(pairwise([*first_keys, images_end])):
+            append(images_end + label, list(key_range))
         rec.seek(0)
-        rec.write(recordio.frame_record(0, [_round_down(end), end + len(classes)]))
+        rec.write(recordio.frame_record(0, [_round_down(images_end), images_end + len(classes)]))
     describe_records(folder, classes)
-    return key, len(classes)
+    return images_end - 1, len(classes)
 
 
 def describe_records(folder: Path, classes: list[str]) -> None:
+    """Write the files that go beside train.rec: InsightFace's `property`, and our label map."""
     (folder / "property").write_text(f"{len(classes)},{CROP},{CROP}\n")
     write_label_map(folder, classes)
 

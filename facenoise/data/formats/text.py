@@ -1,4 +1,4 @@
-"""The lists that people write by hand, or open and save in a spreadsheet."""
+"""Reads and writes the lists that people write by hand, or open and save in a spreadsheet."""
 
 import csv
 import re
@@ -11,32 +11,49 @@ from pathlib import Path
 from facenoise.data.images import SUFFIXES
 from facenoise.errors import UserError, require
 
-MAX_LINE = 65_536
+MAX_LINE = 65_536  # Characters. A file with no line ends must not be read into memory whole.
+TOP_LINES = 200  # So many lines are read to recognise a list's form. Its header or first row must be among them.
+TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, "different": False, "-1": False}
 
 _SUFFIX = "(?:" + "|".join(map(re.escape, SUFFIXES)) + ")"
-_PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)
-_FORMULA = re.compile(r"'*[-=+@ ]")
+_PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)  # An image's suffix that ends a field.
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)  # With a point or a comma.
+_FORMULA = re.compile(r"'*[-=+@ ]")  # How a cell starts that a spreadsheet may run, behind any apostrophes.
 _SEPARATORS = "\t;,|"
-TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, "different": False, "-1": False}
+_BLANK = _SEPARATORS + '" \x1a'  # All that a spreadsheet's empty row holds, and DOS's end-of-file mark.
 
 Row = tuple[int, list[str]]  # line number, fields
 
 
 def read_lines(path: Path, *, whole: bool = False) -> Iterator[tuple[int, str]]:
-    """(line number, text) of each line that is neither empty nor a `# ` comment. `whole` keeps comments and spaces."""
+    """(line number, stripped text) of each line that is neither blank nor a `# ` comment.
+
+    Args:
+        path: A UTF-8 file, with or without a BOM.
+        whole: Keep the comments, and the spaces at each line's ends.
+
+    Raises:
+        UserError: If the file is not UTF-8 text, or a line is over `MAX_LINE`.
+    """
     try:
         with path.open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            lines = iter(lambda: file.readline(MAX_LINE + 1), "")
+            for number, line in enumerate(lines, 1):
                 if len(line) > MAX_LINE or "\0" in line:
                     raise line_error(path, number, f"this is not UTF-8 text in lines under {MAX_LINE:,} characters")
-                if line.strip().strip(_SEPARATORS + '" \x1a') and (whole or not line.startswith("# ")):
-                    yield number, line.rstrip("\n") if whole else line.strip()
+                stripped = line.strip()
+                if not stripped.strip(_BLANK):
+                    continue
+                if whole:
+                    yield number, line.rstrip("\n")
+                elif not line.startswith("# "):
+                    yield number, stripped
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def line_error(path: Path, number: int, problem: str) -> UserError:
+    """The error to raise for a bad line. `problem` is a clause with no full stop."""
     return UserError(f"{path}, line {number}: {problem}. Correct the file and run again.")
 
 
@@ -45,10 +62,12 @@ def is_image_path(field: str) -> bool:
 
 
 def names_image(line: str) -> bool:
+    """Whether an image's path stands anywhere in `line`."""
     return bool(_PATH_END.search(line))
 
 
 def as_path(field: str) -> str:
+    """A listed path with forward slashes, and no ./ in front."""
     return field.replace("\\", "/").removeprefix("./")
 
 
@@ -63,8 +82,11 @@ def is_number(field: str) -> bool:
 
 def whole_number(field: str) -> int | None:
     """7, 007, 7.0, 7,0 and 7e0 are all 7. A fraction, a negative number or text gives None."""
-    value = Decimal(field.replace(",", ".")) if is_number(field) else -1
-    return int(value) if 0 <= value < 2**63 and value % 1 == 0 else None
+    if not is_number(field):
+        return None
+    value = Decimal(field.replace(",", "."))
+    fits_int64 = 0 <= value < 2**63
+    return int(value) if fits_int64 and value % 1 == 0 else None
 
 
 def split_words(line: str) -> list[str]:
@@ -73,65 +95,89 @@ def split_words(line: str) -> list[str]:
 
 
 def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
-    """The lower-cased header, if any, and the rows of a list in which each row names an image.
+    """Read a list in which each row names an image, whatever its separator.
 
     Whatever stands above the first such row is a title or the header. The image's suffix shows where a path
     ends, so paths may hold spaces and commas without quotes.
+
+    Returns:
+        The lower-cased fields of the line above the first row, or [] if there is none; and the rows.
+
+    Raises:
+        UserError: If no line near the top names an image.
     """
-    top = list(islice(read_lines(path), 200))
-    first = next((i for i, (_, line) in enumerate(top) if names_image(line)), None)
-    require(first is not None, f"{path} lists no images: no line has a path that ends in .jpg, .png or the like.")
-    sample = [line for _, line in top[first:]]
+    top = [line for _, line in islice(read_lines(path), TOP_LINES)]
+    sample = [line for line in top if names_image(line)]
+    require(sample, f"{path} lists no images: no line has a path that ends in .jpg, .png or the like.")
+    first_row = top.index(sample[0])
     separator = _separator(sample[0])
     # In "50 Cent/1.jpg 3" the 50 is no column, as other lines show.
-    leading = min(_leading_numbers(line) for line in sample if names_image(line))
-
-    def split(line: str) -> list[str]:
-        if separator == " " and '"' not in line and names_image(line):
-            return _split_around_paths(line, leading)
-        line = line.replace("\t", " ") if separator == " " else line
-        fields = [field.strip() for field in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
-        while not fields[-1]:
-            fields.pop()
-        return fields[next(i for i, field in enumerate(fields) if field) :]
-
-    above = top[first - 1][1] if first else ""
+    leading = min(map(_leading_numbers, sample))
+    header_line = top[first_row - 1] if first_row else ""
 
     def rows() -> Iterator[Row]:
-        for number, line in islice(read_lines(path), first, None):
-            if line != above:  # Joined files repeat their header.
-                yield number, split(line)
+        for number, line in islice(read_lines(path), first_row, None):
+            if line != header_line:  # Joined files repeat their header.
+                yield number, _split_row(line, separator, leading)
 
-    return split(above.lower()) if above else [], rows()
+    header = _split_row(header_line.lower(), separator, leading) if header_line else []
+    return header, rows()
 
 
 def read_columns(path: Path, *wanted: str) -> Iterator[Row]:
-    """The cells under the headings `wanted`, wherever those stand. Whatever is above the header is a title."""
+    """Each row's cells under the headings `wanted`, wherever those stand. Whatever is above the header is a title.
 
-    def split(line: str, separator: str) -> list[str]:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-
+    Raises:
+        UserError: If no line near the top has all the headings, or it has one of them twice.
+    """
     lines = read_lines(path, whole=True)
-    for _, header in islice(lines, 200):
+    header_line, separator = _find_header(path, lines, wanted)
+    headings = _headings(header_line, separator)
+    require(all(headings.count(name) == 1 for name in wanted), f"{path} repeats a column. Remove one.")
+    columns = [headings.index(name) for name in wanted]
+    padding = [""] * len(headings)  # A row may end early.
+    for number, line in lines:
+        if line != header_line:
+            cells = _split_csv(line, separator) + padding
+            yield number, [cells[column] for column in columns]
+
+
+def _find_header(path: Path, lines: Iterator[tuple[int, str]], wanted: tuple[str, ...]) -> tuple[str, str]:
+    """The header and its separator. `lines` is left at the row below it."""
+    for _, line in islice(lines, TOP_LINES):
         for separator in _SEPARATORS:
-            headings = [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in split(header, separator)]
-            if set(wanted) <= set(headings):
-                require(all(headings.count(name) == 1 for name in wanted), f"{path} repeats a column. Remove one.")
-                places = [headings.index(name) for name in wanted]
-                for number, line in lines:
-                    if line != header:
-                        cells = split(line, separator) + [""] * len(headings)
-                        yield number, [cells[place] for place in places]
-                return
+            if set(wanted) <= set(_headings(line, separator)):
+                return line, separator
     raise UserError(f"{path} has no header with the columns {', '.join(wanted)}. Put it back.")
 
 
+def _headings(line: str, separator: str) -> list[str]:
+    return [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in _split_csv(line, separator)]
+
+
+def _split_csv(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+
+
+def _split_row(line: str, separator: str, leading: int) -> list[str]:
+    """A row's fields, without empty ones at either end. `leading` columns of numbers stand before its first path."""
+    if separator == " ":
+        if '"' not in line and names_image(line):
+            return _split_around_paths(line, leading)
+        line = line.replace("\t", " ")
+    fields = [field.strip() for field in _split_csv(line, separator)]
+    while not fields[-1]:
+        fields.pop()
+    while not fields[0]:
+        fields.pop(0)
+    return fields
+
+
 def _separator(line: str) -> str:
-    after = _PATH_END.split(line)[1].lstrip('" ')
-    if after and after[0] in _SEPARATORS:
-        return after[0]
-    if after:
-        return " "
+    """The separator of a line that names an image: the character that follows the path."""
+    after_path = _PATH_END.split(line)[1].lstrip('" ')
+    if after_path:
+        return after_path[0] if after_path[0] in _SEPARATORS else " "
     # The only path ends the line, so the separator is whatever follows the first field.
     found = [mark for mark in _SEPARATORS if mark in line]
     number_then_space = re.match(rf"[\d.]+ +[^{_SEPARATORS} ]", line)
@@ -139,17 +185,20 @@ def _separator(line: str) -> str:
 
 
 def _leading_numbers(line: str) -> int:
+    """How many numbers, or words such as "true", start a line that names an image."""
     return next(i for i, word in enumerate(line.split()) if not (is_number(word) or word.lower() in TRUTHS))
 
 
 def _split_around_paths(line: str, leading: int) -> list[str]:
+    """Split at spaces, except inside a path or in a person's name at the end."""
     *fields, rest = line.split(maxsplit=leading)
-    while end := _PATH_END.search(rest):
-        fields.append(rest[: end.end()].strip())
-        rest = rest[end.end() :]
+    while suffix := _PATH_END.search(rest):
+        fields.append(rest[: suffix.end()].strip())
+        rest = rest[suffix.end() :]
     words = rest.split()
-    is_name = words and not any(map(is_number, words))
-    return [*fields, *([" ".join(words)] if is_name else words)]
+    if words and not any(map(is_number, words)):
+        return [*fields, " ".join(words)]
+    return [*fields, *words]
 
 
 def printable(name: str) -> str:
@@ -159,16 +208,20 @@ def printable(name: str) -> str:
 
 def csv_cell(cell: str | float | None) -> str:
     """Text is quoted, and gets an apostrophe in front wherever a spreadsheet would run it as a formula."""
+    if cell is None:
+        return ""
     if not isinstance(cell, str):
-        return "" if cell is None else repr(cell)
-    guarded = "'" * bool(_FORMULA.match(cell)) + printable(cell)
-    return '"' + guarded.replace('"', '""') + '"'
+        return repr(cell)
+    guard = "'" if _FORMULA.match(cell) else ""
+    escaped = printable(cell).replace('"', '""')
+    return f'"{guard}{escaped}"'
 
 
 def csv_line(cells: Iterable[str | float | None]) -> str:
+    """One row of a CSV file, with its line end. None is an empty cell."""
     return ",".join(map(csv_cell, cells)) + "\n"
 
 
 def from_cell(cell: str) -> str:
-    """Takes off the apostrophe that `csv_line` put on."""
+    """A cell's text without the apostrophe that `csv_cell` put in front."""
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell
