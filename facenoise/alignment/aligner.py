@@ -4,6 +4,7 @@ import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,19 +19,30 @@ from facenoise.alignment.warp import crop_face
 from facenoise.data.images import BadImage, encode_jpeg, encode_png
 from facenoise.devices import cores
 
-# A detector's last bits depend on its batch. So batches never cross chunks, and work resumes on a chunk's edge.
+# Photos that one thread aligns at a time. A detector's last bits depend on its batch, so batches never cross
+# chunks, and stopped work resumes on a chunk's edge.
 CHUNK = 32
-_HELD_PIXELS = 16_000_000  # By each thread, and one more photo.
+_HELD_BYTES = 3 * 16_000_000  # A thread holds 16 million decoded pixels, and one more photo, before it crops them.
 
 
 @dataclass
 class Photo:
-    """A job for the aligner, which fills in `crop` or `problem`."""
+    """One job for the aligner, which fills in either `crop` or `problem`.
 
-    name: str  # How a list of rejects names it.
+    Attributes:
+        name: What the list of rejects calls it.
+        source: The file, or its bytes.
+        target: Where the crop belongs: its path in a folder, or its class in records.
+        position: Where to resume the stream of photos once this one is stored.
+        face: The face to crop, from a landmark file or from the detector.
+        crop: The encoded 112×112 crop.
+        problem: Why there is no crop, worded to follow `name`.
+    """
+
+    name: str
     source: Path | bytes
-    target: str = ""  # The crop's path, or its class.
-    position: int = 0  # Where its stream stands after it.
+    target: str = ""
+    position: int = 0
     face: Face | None = None
     crop: bytes | None = None
     problem: str | None = None
@@ -38,50 +50,79 @@ class Photo:
 
 @dataclass(frozen=True)
 class Aligner:
-    detector: Detector | None  # None if every photo comes with its face or its problem.
+    """Turns photos into aligned crops.
+
+    Attributes:
+        detector: None if every photo comes with its face or its problem.
+        lossless: Encode crops as PNG, not JPEG.
+        min_score: The detector's score that a face must exceed.
+    """
+
+    detector: Detector | None
     lossless: bool = False
     min_score: float = MIN_SCORE
 
     def chunks(self, photos: Iterable[Photo]) -> Iterator[list[Photo]]:
-        stream, threads, workers = iter(photos), torch.get_num_threads(), cores()
+        """Yield `photos` in their order, up to `CHUNK` at a time, each with its crop or its problem filled in."""
+        stream = iter(photos)
+        workers = cores()
         pending: deque[Future[list[Photo]]] = deque()
-        torch.set_num_threads(1)  # Our threads already fill the cores.
-        try:
+        with (
+            _one_torch_thread(),
+            ThreadPoolExecutor(workers) as pool,
+            warnings.catch_warnings(),
+        ):
             # Pillow warns of large photos and odd metadata. We have our own limit, and a list of rejects.
-            with ThreadPoolExecutor(workers) as pool, warnings.catch_warnings():
-                warnings.filterwarnings("ignore", module="PIL")
-                while chunk := list(islice(stream, CHUNK)):
-                    pending.append(pool.submit(self._align, chunk))
-                    if len(pending) > workers + 1:
-                        yield pending.popleft().result()
-                while pending:
+            warnings.filterwarnings("ignore", module="PIL")
+            while chunk := list(islice(stream, CHUNK)):
+                pending.append(pool.submit(self._align, chunk))
+                if len(pending) > workers + 1:
                     yield pending.popleft().result()
-        finally:
-            torch.set_num_threads(threads)
+            while pending:
+                yield pending.popleft().result()
 
     def _align(self, chunk: list[Photo]) -> list[Photo]:
         held: list[tuple[Photo, np.ndarray]] = []
         for photo in chunk:
-            try:
-                if not photo.problem:
+            if not photo.problem:
+                try:
                     held.append((photo, read_photo(photo.source)))
-            except BadImage as error:
-                photo.problem = str(error)
-            if photo is chunk[-1] or sum(pixels.size for _, pixels in held) > 3 * _HELD_PIXELS:
+                except BadImage as error:
+                    photo.problem = str(error)
+            held_bytes = sum(pixels.nbytes for _, pixels in held)
+            if held_bytes > _HELD_BYTES or photo is chunk[-1]:
+                self._detect(held)
                 self._crop(held)
                 held.clear()
         return chunk
 
+    def _detect(self, held: list[tuple[Photo, np.ndarray]]) -> None:
+        if not self.detector:
+            return
+        faces = find_faces(self.detector, [pixels for _, pixels in held], self.min_score)
+        for (photo, _), face in zip(held, faces, strict=True):
+            # Rounded as landmarks.csv will have them, so that the file gives the same crops again.
+            photo.face = face._replace(landmarks=face.landmarks.round(2)) if face else None
+
     def _crop(self, held: list[tuple[Photo, np.ndarray]]) -> None:
-        if self.detector:
-            faces = find_faces(self.detector, [pixels for _, pixels in held], self.min_score)
-            for (photo, _), face in zip(held, faces, strict=True):
-                # Rounded as landmarks.csv will have them, so that the file gives the same crops again.
-                photo.face = face and face._replace(landmarks=face.landmarks.round(2))
         for photo, pixels in held:
+            if not photo.face:
+                photo.problem = "has no face that the detector could find"
+                continue
             try:
-                if not photo.face:
-                    raise BadImage("has no face that the detector could find")
-                photo.crop = (encode_png if self.lossless else encode_jpeg)(crop_face(pixels, photo.face.landmarks))
+                crop = crop_face(pixels, photo.face.landmarks)
             except BadImage as error:
                 photo.problem = str(error)
+            else:
+                photo.crop = encode_png(crop) if self.lossless else encode_jpeg(crop)
+
+
+@contextmanager
+def _one_torch_thread() -> Iterator[None]:
+    """The aligner's own threads already fill the cores."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -15,8 +15,15 @@ class Faces(NamedTuple):
 
 
 class Detector(Protocol):
+    """Finds faces and their five landmarks. Several threads may call it at once."""
+
     def detect(self, images: Sequence[np.ndarray], threshold: float) -> list[Faces]:
-        """`images` are uint8 RGB of any size, and are not scaled. Several threads may call this at once."""
+        """For each image, the faces that score over `threshold`.
+
+        Args:
+            images: (height, width, 3) uint8 RGB, each of any size. They are searched as they are, never scaled.
+            threshold: From 0 to 1.
+        """
         ...
 
 

@@ -15,17 +15,32 @@ from facenoise.progress import track
 
 
 def check_folders(source: Path, destination: Path) -> None:
+    """Raise `UserError` unless `source` is a folder with files, and neither folder is inside the other."""
     require(source.is_dir(), f"{source} is not a folder. Give a folder of photos.")
     require(next(walk_files(source), None), f"{source} holds no files. Give a folder of photos.")
-    inner, outer = destination.resolve(), source.resolve()
+    photos = source.resolve()
+    output = destination.resolve()
     require(
-        not inner.is_relative_to(outer) and not outer.is_relative_to(inner),
+        not output.is_relative_to(photos) and not photos.is_relative_to(output),
         f"Of {source} and {destination}, one is inside the other. Choose a destination beside the photos.",
     )
 
 
 def align_folder(source: Path, destination: Path, locator: Locator, suffix: str) -> Journal:
-    """Does the photos that the destination's journal does not list."""
+    """Align the photos below `source` that an earlier run into `destination` has not done.
+
+    Args:
+        source: The folder of photos.
+        destination: A new folder, or an earlier output with the same `locator` and `suffix`.
+        locator: Where landmarks come from.
+        suffix: ".jpg" or ".png", the crops' format.
+
+    Returns:
+        The journal of every photo done so far, in this run or before.
+
+    Raises:
+        UserError: If `destination` holds anything else.
+    """
     journal = Journal(destination, {"faces": locator.name, "suffix": suffix})
 
     def is_new(name: str) -> bool:
@@ -39,10 +54,12 @@ def align_folder(source: Path, destination: Path, locator: Locator, suffix: str)
     def photos() -> Iterator[Photo]:
         for name in track(filter(is_new, walk_files(source)), total, "Aligning"):
             crop = journal.name_crop(source, name, suffix)
-            yield locator.look_up(Photo(name, source / name, crop), crop.removesuffix(suffix), printable(name))
+            photo = Photo(name, source / name, target=crop)
+            yield locator.look_up(photo, crop.removesuffix(suffix), printable(name))
 
     total = sum(map(is_new, walk_files(source)))
-    for chunk in Aligner(locator.detector, lossless=suffix == ".png").chunks(photos()):
+    aligner = Aligner(locator.detector, lossless=suffix == ".png")
+    for chunk in aligner.chunks(photos()):
         # Crops first: a chunk that the journal lacks is done again, over any crop that was cut short.
         journal.add([_save(photo, source, destination) for photo in chunk])
     return journal
@@ -53,17 +70,19 @@ def _size(path: Path) -> int:
 
 
 def _save(photo: Photo, source: Path, destination: Path) -> Entry:
-    entry = Entry(photo.name, _size(source / photo.name), photo.target, photo.problem, None, None, None)
+    """Write the photo's crop, if it has one, and return its entry for the journal."""
+    entry = Entry(photo.name, _size(source / photo.name), photo.target, photo.problem)
     if not (photo.crop and photo.face):
         return entry
-    (destination / photo.target).parent.mkdir(parents=True, exist_ok=True)
-    (destination / photo.target).write_bytes(photo.crop)
-    points, score, others = photo.face
-    return entry._replace(landmarks=points.ravel().tolist(), score=round(score, 4), others=others)
+    path = destination / photo.target
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(photo.crop)
+    face = photo.face
+    return entry._replace(landmarks=face.landmarks.ravel().tolist(), score=round(face.score, 4), others=face.others)
 
 
 def write_lists(journal: Journal, destination: Path) -> dict[str, int]:
-    """landmarks.csv and rejects.csv. Returns the number of rows in each."""
+    """Write landmarks.csv and rejects.csv, and return their numbers of rows as `aligned` and `rejected`."""
     counts = {"aligned": 0, "rejected": 0}
     with (
         staged(destination / "landmarks.csv") as landmarks_path,
@@ -75,8 +94,10 @@ def write_lists(journal: Journal, destination: Path) -> dict[str, int]:
         rejects.write(csv_line(["source", "reason"]))
         for entry in journal.entries():
             if entry.landmarks:
-                landmarks.write(csv_line([entry.crop.rpartition(".")[0], *entry.landmarks]))
+                without_suffix = entry.crop.rpartition(".")[0]
+                landmarks.write(csv_line([without_suffix, *entry.landmarks]))
+                counts["aligned"] += 1
             else:
                 rejects.write(csv_line([entry.source, entry.problem]))
-            counts["aligned" if entry.landmarks else "rejected"] += 1
+                counts["rejected"] += 1
     return counts

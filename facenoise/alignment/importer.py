@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,22 +17,55 @@ from facenoise.files import read_json, remove, remove_partials, require_new, wri
 from facenoise.progress import log
 
 _STATE = "import.json"
-_CLASSES = ".classes.jsonl"
-_GROWING = ("train.rec", "train.idx", "train.lst", "rejects.csv", _CLASSES)
-_SECONDS_BETWEEN_COMMITS = 2.0
+_CLASSES = ".classes.jsonl"  # A line for each class's name, in order of label.
+_GROWING = ("train.rec", "train.idx", "train.lst", "rejects.csv", _CLASSES)  # Files that are only appended to.
+_SECONDS_BETWEEN_COMMITS = 2.0  # Trades the work that a kill loses against time spent waiting for the disk.
 
-Stream = Callable[[int], Iterator[Photo]]  # The photos that follow a position in the source.
+PhotosAfter = Callable[[int], Iterator[Photo]]
 
 
-def import_records(stream: Stream, aligner: Aligner, job: dict[str, Any], destination: Path) -> dict[str, int]:
-    """Each photo's `target` is its class. `job` identifies the source and the options.
+def import_records(
+    photos_after: PhotosAfter, aligner: Aligner, job: dict[str, Any], destination: Path
+) -> dict[str, int]:
+    """Align photos into a RecordIO folder, or carry on doing so.
 
-    The files only grow, so a commit is their lengths, and resuming cuts them back to it.
+    The work goes on in DESTINATION.unfinished. Its files only grow, so a commit records their lengths, and
+    resuming cuts them back to those.
+
+    Args:
+        photos_after: Gives the photos that follow a `Photo.position`, or all for 0. Each one's `target` is its class.
+        aligner: Makes the crops.
+        job: Plain values that identify the source and the options. Only the same job may resume.
+        destination: A new folder, or the finished output of the same job.
+
+    Returns:
+        The numbers of `images`, `classes` and `rejected` photos.
+
+    Raises:
+        UserError: If either folder holds something else, or if no photo gives a crop.
     """
-    work = destination.resolve().with_name(destination.resolve().name + ".unfinished")
     if (destination / _STATE).is_file():
         return _counts(_load_state(destination, job))
     require_new(destination)
+    resolved = destination.resolve()
+    work = resolved.with_name(resolved.name + ".unfinished")
+    state = _start_or_resume(work, job)
+
+    with ExitStack() as stack:
+        files = {name: stack.enter_context((work / name).open("ab+")) for name in _GROWING}
+        writer = _Writer(work, files, state)
+        writer.add_all(aligner.chunks(photos_after(state["position"])))
+    if not state["images"]:
+        reject = _first_reject(work)
+        remove(work)
+        raise UserError(f"No photo could be imported. The first reject: {reject}.")
+    describe_records(work, list(writer.labels))
+    work.replace(destination)
+    return _counts(state)
+
+
+def _start_or_resume(work: Path, job: dict[str, Any]) -> dict[str, Any]:
+    """The last commit in `work`, which is an empty one if the folder is new."""
     remove_partials(work)
     if not (work / _STATE).is_file():
         require_new(work)
@@ -41,25 +74,13 @@ def import_records(stream: Stream, aligner: Aligner, job: dict[str, Any], destin
     state = _load_state(work, job)
     if state["position"]:
         log.info("Resuming after %d photos.", state["images"] + state["rejected"])
+    return state
 
-    with ExitStack() as stack:
-        writer = _Writer(work, {name: stack.enter_context((work / name).open("ab+")) for name in _GROWING}, state)
-        committed = time.monotonic()
-        for chunk in aligner.chunks(stream(state["position"])):
-            for photo in chunk:
-                writer.add(photo)
-            if time.monotonic() - committed >= _SECONDS_BETWEEN_COMMITS:
-                writer.commit()
-                committed = time.monotonic()
-        writer.commit()
-    if not state["images"]:
-        with (work / "rejects.csv").open(encoding="utf-8") as file:
-            rejects = file.readlines(1000)[1:2]
-        remove(work)
-        raise UserError(f"No photo could be imported. The first reject: {''.join(rejects).strip() or 'none'}.")
-    describe_records(work, list(writer.labels))
-    work.replace(destination)
-    return _counts(state)
+
+def _first_reject(work: Path) -> str:
+    with (work / "rejects.csv").open(encoding="utf-8") as file:
+        file.readline()  # The header.
+        return file.readline().strip() or "none"
 
 
 def _load_state(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
@@ -76,38 +97,58 @@ def _counts(state: dict[str, Any]) -> dict[str, int]:
 
 
 class _Writer:
-    """The flat layout, which unlike the indexed one needs no second pass to group the classes."""
+    """Appends records in the flat layout, which unlike the indexed one needs no second pass to group the classes."""
 
-    def __init__(self, folder: Path, files: dict[str, BinaryIO], state: dict[str, Any]) -> None:
-        self.folder, self.files, self.state = folder, files, state
-        for name, file in files.items():
-            require(file.tell() >= state["lengths"][name], f"{folder / name} is cut. Remove {folder} to start again.")
-            file.seek(file.truncate(state["lengths"][name]))
+    def __init__(self, folder: Path, files: Mapping[str, BinaryIO], state: dict[str, Any]) -> None:
+        self.folder = folder
+        self.files = files
+        self.state = state
+        self._cut_to_last_commit()
         files[_CLASSES].seek(0)
         self.labels = {json.loads(line): label for label, line in enumerate(files[_CLASSES])}
         if not state["lengths"]["rejects.csv"]:
             self._write("rejects.csv", csv_line(["source", "reason"]))
 
+    def add_all(self, chunks: Iterator[list[Photo]]) -> None:
+        """Append every photo, with a commit every few seconds and one at the end."""
+        last_commit = time.monotonic()
+        for chunk in chunks:
+            for photo in chunk:
+                self._add(photo)
+            if time.monotonic() - last_commit >= _SECONDS_BETWEEN_COMMITS:
+                self._commit()
+                last_commit = time.monotonic()
+        self._commit()
+
+    def _cut_to_last_commit(self) -> None:
+        for name, file in self.files.items():
+            length = self.state["lengths"][name]
+            require(file.tell() >= length, f"{self.folder / name} is cut. Remove {self.folder} to start again.")
+            file.truncate(length)
+            file.seek(length)
+
     def _write(self, name: str, line: str) -> None:
         self.files[name].write(line.encode())
 
-    def add(self, photo: Photo) -> None:
-        state = self.state
-        state["position"] = photo.position
+    def _add(self, photo: Photo) -> None:
+        self.state["position"] = photo.position
         if not photo.crop:
-            state["rejected"] += 1
+            self.state["rejected"] += 1
             self._write("rejects.csv", csv_line([photo.name, photo.problem]))
             return
         if photo.target not in self.labels:
             self.labels[photo.target] = len(self.labels)
             self._write(_CLASSES, json.dumps(photo.target) + "\n")
-        key, label = state["images"], self.labels[photo.target]
-        self._write("train.idx", f"{key}\t{self.files['train.rec'].tell()}\n")
+        key = self.state["images"]
+        label = self.labels[photo.target]
+        records = self.files["train.rec"]
+        self._write("train.idx", f"{key}\t{records.tell()}\n")
         self._write("train.lst", f"{key}\t{label}\t{printable(photo.name)}\n")
-        self.files["train.rec"].write(frame_record(key, label, photo.crop))
-        state["images"], state["classes"] = key + 1, len(self.labels)
+        records.write(frame_record(key, label, photo.crop))
+        self.state["images"] += 1
+        self.state["classes"] = len(self.labels)
 
-    def commit(self) -> None:
+    def _commit(self) -> None:
         for name, file in self.files.items():
             file.flush()
             os.fsync(file.fileno())

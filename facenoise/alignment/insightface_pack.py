@@ -11,8 +11,16 @@ from facenoise.errors import UserError
 
 
 class InsightFacePack:
+    """A `Detector` that InsightFace runs.
+
+    Args:
+        pack: A folder of ONNX files, or a name such as buffalo_l, which InsightFace downloads.
+
+    Raises:
+        UserError: If InsightFace is not installed, or the pack has no detector that gives landmarks.
+    """
+
     def __init__(self, pack: str) -> None:
-        """`pack` is a folder of ONNX files, or a name such as buffalo_l, which InsightFace downloads."""
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         try:
             from insightface.app import FaceAnalysis
@@ -39,4 +47,4 @@ class InsightFacePack:
         bgr[: image.shape[0], : image.shape[1]] = image[..., ::-1]
         with self.lock:
             boxes, landmarks = self.model.detect(bgr, input_size=(width, height), det_thresh=threshold)
-        return Faces(boxes[:, 4], boxes[:, :4], landmarks)
+        return Faces(scores=boxes[:, 4], boxes=boxes[:, :4], landmarks=landmarks)

@@ -14,36 +14,92 @@ NAME = ".align.jsonl"
 
 
 class Entry(NamedTuple):
-    source: str  # relative to the source folder
-    size: int  # bytes
-    crop: str  # relative to the destination; reserved even if there is a problem
+    """What became of one photo. The journal stores the fields in this order."""
+
+    source: str  # Relative to the source folder.
+    size: int  # The photo's bytes, to notice another photo under its name.
+    crop: str  # Relative to the destination. The name is reserved even if there is a problem.
     problem: str | None
-    landmarks: list[float] | None
-    score: float | None
-    others: int | None
+    landmarks: list[float] | None = None  # x and y of five points.
+    score: float | None = None
+    others: int | None = None  # How many more faces were found.
 
 
 class Journal:
+    """The photos that are done, and the names that their crops have taken.
+
+    Args:
+        folder: The destination of `align`. If it is new, an empty journal is started there.
+        options: Plain values that a later run must repeat.
+
+    Raises:
+        UserError: If the folder holds something else, was aligned with other options, or has a damaged journal.
+    """
+
     def __init__(self, folder: Path, options: dict[str, Any]) -> None:
-        self.path, self.index = folder / NAME, sqlite3.connect("")
+        self.path = folder / NAME
+        if not self.path.exists():
+            self._start(options)
+        self._reopen(options)
+        self.index = sqlite3.connect("")  # A temporary file: there may be millions of photos.
         self.index.execute("CREATE TABLE done (source TEXT PRIMARY KEY, size INTEGER) WITHOUT ROWID")
         self.index.execute("CREATE TABLE taken (crop TEXT PRIMARY KEY) WITHOUT ROWID")
-        if not self.path.exists():
-            require(is_unused(folder), f"{folder} exists, and is not the output of `align`. Choose a new folder.")
-            with staged(self.path) as scratch:
-                scratch.write_text(json.dumps({"format": FORMAT, "options": options}) + "\n")
+        for entry in self.entries():
+            self.index.execute("INSERT INTO done VALUES (?, ?)", (ascii(entry.source), entry.size))
+            self._reserve(entry.crop)
+
+    def entries(self) -> Iterator[Entry]:
+        """Every photo done so far, in order."""
+        with self.path.open("rb") as file:
+            file.readline()  # The header.
+            for line in file:
+                yield from map(Entry._make, self._parse(line))
+
+    def add(self, entries: list[Entry]) -> None:
+        """Record one chunk of photos as done."""
+        with self.path.open("a", newline="\n") as file:
+            file.write(json.dumps(entries) + "\n")
+
+    def size_when_done(self, source: str) -> int | None:
+        """The photo's size in bytes when an earlier run did it, or None if none has."""
+        row = self.index.execute("SELECT size FROM done WHERE source = ?", (ascii(source),)).fetchone()
+        return row[0] if row else None
+
+    def name_crop(self, root: Path, source: str, suffix: str) -> str:
+        """Reserve and return the path of the crop of `source`, a photo in the folder `root`.
+
+        a.png becomes a.jpg; or, if that is another photo's or a folder's name, a.png.jpg, a.png.2.jpg and so on.
+        """
+        name = printable(source)
+        plain = str(PurePosixPath(name).with_suffix(suffix))
+        is_anothers = plain != name and (root / plain).exists() and not _same_file(root, plain, source)
+        if not is_anothers and self._reserve(plain):
+            return plain
+        crop = name + suffix
+        copy = 1
+        while (root / crop).exists() or not self._reserve(crop):
+            copy += 1
+            crop = f"{name}.{copy}{suffix}"
+        return crop
+
+    def _start(self, options: dict[str, Any]) -> None:
+        folder = self.path.parent
+        require(is_unused(folder), f"{folder} exists, and is not the output of `align`. Choose a new folder.")
+        with staged(self.path) as scratch:
+            scratch.write_text(json.dumps({"format": FORMAT, "options": options}) + "\n")
+
+    def _reopen(self, options: dict[str, Any]) -> None:
+        """Check the header, and drop a last line that a kill cut short."""
         with self.path.open("rb+") as file:
             header = self._parse(file.readline())
             check_format(header, self.path)
             require(
                 header["options"] == options,
-                f"{folder} was aligned with {header['options']}, not {options}. Choose a new folder.",
+                f"{self.path.parent} was aligned with {header['options']}, not {options}. Choose a new folder.",
             )
-            # A kill may have cut the last line short.
-            file.truncate(file.tell() + sum(len(line) for line in file if line.endswith(b"\n")))
-        for entry in self.entries():
-            self.index.execute("INSERT INTO done VALUES (?, ?)", (ascii(entry.source), entry.size))
-            self._take(entry.crop)
+            header_bytes = file.tell()
+            whole_line_bytes = sum(len(line) for line in file if line.endswith(b"\n"))
+            file.truncate(header_bytes + whole_line_bytes)
 
     def _parse(self, line: bytes) -> Any:
         try:
@@ -51,34 +107,10 @@ class Journal:
         except ValueError:
             raise UserError(f"{self.path} is damaged. Align into a new folder.") from None
 
-    def entries(self) -> Iterator[Entry]:
-        with self.path.open("rb") as file:
-            file.readline()
-            for line in file:
-                yield from map(Entry._make, self._parse(line))
-
-    def add(self, entries: list[Entry]) -> None:
-        with self.path.open("a", newline="\n") as file:
-            file.write(json.dumps(entries) + "\n")
-
-    def size_when_done(self, source: str) -> int | None:
-        row = self.index.execute("SELECT size FROM done WHERE source = ?", (ascii(source),)).fetchone()
-        return row and row[0]
-
-    def _take(self, crop: str) -> bool:
-        # Without case, as on macOS and Windows, where the crops may be copied to.
-        return bool(self.index.execute("INSERT OR IGNORE INTO taken VALUES (?)", (crop.casefold(),)).rowcount)
-
-    def name_crop(self, root: Path, source: str, suffix: str) -> str:
-        """a.png becomes a.jpg; or, if that is another photo's or a folder's name, a.png.jpg, a.png.2.jpg and so on."""
-        name = printable(source)
-        plain = str(PurePosixPath(name).with_suffix(suffix))
-        if (plain == name or not (root / plain).exists() or _same_file(root, plain, source)) and self._take(plain):
-            return plain
-        crop, copy = name + suffix, 1
-        while (root / crop).exists() or not self._take(crop):
-            crop = f"{name}.{(copy := copy + 1)}{suffix}"
-        return crop
+    def _reserve(self, crop: str) -> bool:
+        """False if the name is taken. Case is ignored, as on macOS and Windows, where the crops may be copied to."""
+        inserted = self.index.execute("INSERT OR IGNORE INTO taken VALUES (?)", (crop.casefold(),))
+        return inserted.rowcount > 0
 
 
 def _same_file(root: Path, first: str, second: str) -> bool:

@@ -20,22 +20,24 @@ from facenoise.progress import log
 
 @dataclass(frozen=True)
 class Locator:
+    """A source of landmarks: either `detector` or `table`."""
+
     name: str  # Stored with unfinished work, which must carry on with the same one.
     detector: Detector | None = None
     table: LandmarkTable | None = None
 
     def look_up(self, photo: Photo, *names: str) -> Photo:
-        """With a landmark file, gives the photo its face or its problem."""
+        """Return `photo`. With a landmark file it gets the face of the first of `names` there, or a problem."""
         if self.table:
             points = self.table.find(*names)
             if points is None:
                 photo.problem = "is not in the landmark file"
             else:
-                photo.face = Face(points, 1.0, 0)
+                photo.face = Face(points, score=1.0, others=0)
         return photo
 
     def require_match(self, root: Path) -> None:
-        """A landmark file whose names start from another folder would reject every photo."""
+        """Raise `UserError` if the landmark file lists no photo in `root`, as when its names start elsewhere."""
         if self.table and all(self.table.find(*listed_names(name)) is None for name in walk_files(root)):
             raise UserError(
                 f"No photo in {root} is in {self.table.path}, which has names such as {self.table.example()}. "
@@ -45,13 +47,23 @@ class Locator:
 
 def listed_names(path: str) -> tuple[str, str]:
     """What a landmark file may call a photo: its path without the suffix, or with it."""
-    return str(PurePosixPath(printable(path)).with_suffix("")), printable(path)
+    name = printable(path)
+    return str(PurePosixPath(name).with_suffix("")), name
 
 
 def open_locator(weights: StrPath | None, detector: StrPath | None, landmarks: StrPath | None = None) -> Locator:
-    require(
-        sum(map(bool, (weights, detector, landmarks))) <= 1, "Give only one of --weights, --detector and --landmarks."
-    )
+    """The source of landmarks that a command's options ask for. With none, RetinaFace with downloaded weights.
+
+    Args:
+        weights: A copy of RetinaFace's weights.
+        detector: An InsightFace pack's name or folder.
+        landmarks: A landmark file.
+
+    Raises:
+        UserError: If more than one is given, or it cannot be loaded.
+    """
+    given = [option for option in (weights, detector, landmarks) if option]
+    require(len(given) <= 1, "Give only one of --weights, --detector and --landmarks.")
     if landmarks:
         table = LandmarkTable(Path(landmarks))
         return Locator(f"landmarks {table.sha256[:12]}", table=table)

@@ -13,12 +13,17 @@ from facenoise.alignment.aligner import Photo
 from facenoise.data.formats.text import printable
 from facenoise.errors import UserError
 
-MAX_LINE = 16 << 20
-_PADDING = b' \t\r\n,;|"\x1a'
+MAX_LINE = 16 << 20  # Bytes. A file with no line ends must not be read into memory whole.
+_PADDING = b' \t\r\n,;|"\x1a'  # What editors and spreadsheets leave around a line or a field.
+_CHECKED_LINES = 20  # If all of these are bad, it is another kind of file.
 
 
 def read_tsv(path: Path, position: int) -> Iterator[Photo]:
-    """From a byte offset on. A photo is named by its line's offset, which `tail -c` can reach at once."""
+    """A photo for each line that is not blank, from the byte offset `position` on.
+
+    Its `target` is its identity, and a bad line gives it a `problem`. It is named by its line's offset, which
+    `tail -c` can reach at once.
+    """
     with path.open("rb") as file:
         file.seek(position)
         while line := file.readline(MAX_LINE + 1):
@@ -26,9 +31,12 @@ def read_tsv(path: Path, position: int) -> Iterator[Photo]:
             if len(line) > MAX_LINE:
                 photo.problem = f"is a line over the limit of {MAX_LINE >> 20} MB"
                 _skip_rest(file, line)
-            elif line := line.removeprefix(codecs.BOM_UTF8).strip(_PADDING):
-                _parse(line, photo)
-            photo.position = position = file.tell()
+            else:
+                line = line.removeprefix(codecs.BOM_UTF8).strip(_PADDING)
+                if line:
+                    _parse(line, photo)
+            position = file.tell()
+            photo.position = position
             if line:
                 yield photo
 
@@ -39,6 +47,7 @@ def _skip_rest(file: BinaryIO, start: bytes) -> None:
 
 
 def _parse(line: bytes, photo: Photo) -> None:
+    """Fill in the photo's identity and image, or its problem."""
     # A URL may hold any separator but a tab. The identity and the image hold none, so extra columns do no harm.
     fields = line.split(b"\t") if b"\t" in line else re.split(rb"[,;|]", line)
     if b"\r" in line:
@@ -57,10 +66,8 @@ def _parse(line: bytes, photo: Photo) -> None:
 
 
 def check_tsv(path: Path) -> None:
-    """Refuses another kind of file at once, not after reading all of it."""
-    problems = [photo.problem for photo in islice(read_tsv(path, 0), 20)]
+    """Raise `UserError` for another kind of file at once, not after reading all of it."""
+    problems = [photo.problem for photo in islice(read_tsv(path, 0), _CHECKED_LINES)]
     if all(problems):
-        raise UserError(
-            f"{path} is not an MS-Celeb-1M TSV in UTF-8: "
-            + (f"its first line {problems[0]}." if problems else "it is empty.")
-        )
+        reason = f"its first line {problems[0]}" if problems else "it is empty"
+        raise UserError(f"{path} is not an MS-Celeb-1M TSV in UTF-8: {reason}.")

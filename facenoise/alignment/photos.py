@@ -1,4 +1,4 @@
-"""Photos as people have them, to upright RGB."""
+"""Decodes photos of any common format to upright RGB."""
 
 import io
 from functools import cache
@@ -10,9 +10,9 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from facenoise.data.images import BadImage
 
-MAX_PIXELS = 120_000_000
+MAX_PIXELS = 120_000_000  # 360 MB once decoded, and every thread may hold one.
 MAX_SIDE = 32_000  # OpenCV's warp takes no more.
-MIN_SIDE = 16
+MIN_SIDE = 16  # The detector's smallest anchor.
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} million pixels, or {MAX_SIDE:,} a side"
 
 
@@ -26,19 +26,18 @@ def _formats() -> list[str]:
 
 
 def read_photo(source: Path | bytes) -> np.ndarray:
-    """(height, width, 3) uint8. The format comes from the content, and the size is checked before decoding."""
+    """A photo as (height, width, 3) uint8 RGB, turned upright. The format comes from the content, not the name.
+
+    Raises:
+        BadImage: If it cannot be read, or is too small or too large. The size is checked before decoding.
+    """
     if isinstance(source, Path) and not source.is_file():  # Opening a named pipe would wait for ever.
         raise BadImage("is not a regular file")
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
     try:
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_formats()) as photo:
-            if photo.width * photo.height > MAX_PIXELS or max(photo.size) > MAX_SIDE:
-                raise BadImage(_TOO_LARGE)
-            if min(photo.size) < MIN_SIDE:
-                raise BadImage(f"is under {MIN_SIDE} pixels a side")
-            ImageOps.exif_transpose(photo, in_place=True)
-            if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
-                return np.repeat((np.asarray(photo) >> 8).astype(np.uint8)[..., None], 3, 2)
-            return np.asarray(photo.convert("RGB"))
+        with Image.open(file, formats=_formats()) as photo:
+            _check_size(photo)
+            return _upright_rgb(photo)
     except BadImage:
         raise
     except Image.DecompressionBombError:
@@ -49,3 +48,18 @@ def read_photo(source: Path | bytes) -> np.ndarray:
         raise BadImage(f"cannot be opened: {error.strerror}") from None
     except Exception:  # Each decoder has its own errors.
         raise BadImage("is damaged or cut short") from None
+
+
+def _check_size(photo: Image.Image) -> None:
+    if photo.width * photo.height > MAX_PIXELS or max(photo.size) > MAX_SIDE:
+        raise BadImage(_TOO_LARGE)
+    if min(photo.size) < MIN_SIDE:
+        raise BadImage(f"is under {MIN_SIDE} pixels a side")
+
+
+def _upright_rgb(photo: Image.Image) -> np.ndarray:
+    ImageOps.exif_transpose(photo, in_place=True)
+    if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
+        grey = (np.asarray(photo) >> 8).astype(np.uint8)
+        return np.repeat(grey[..., None], 3, axis=2)
+    return np.asarray(photo.convert("RGB"))

@@ -8,75 +8,106 @@ import numpy as np
 
 from facenoise.alignment.detector import Detector, Faces
 
-MIN_SCORE = 0.3
-_CANDIDATE = 0.5  # Weaker faces count only where there is no such face.
-_SURE = 0.9
-_SHARP_SPAN = 30  # Pixels from the eyes to the mouth, as the detector sees them.
+MIN_SCORE = 0.3  # With `_PADDED`, this misses 6 of CFP's 7,000 tight crops.
+_CANDIDATE_SCORE = 0.5  # Weaker faces count only where there is no such face.
+_SURE_SCORE = 0.9  # A face that scores this ends the search. A higher one costs more passes of the detector.
+_OFF_CENTRE_PENALTY = 2  # The area that a face must gain for each squared pixel of distance from the centre.
+# A face's span is the longer side of the box around its landmarks.
+_SHARP_SPAN = 30  # In the detector's pixels. Smaller faces have rough landmarks, and are worth a second pass.
+_WINDOW_SPANS = 3  # That pass sees so many spans on each side of the face's centre.
 
 
 class Face(NamedTuple):
+    """The face that a photo is of."""
+
     landmarks: np.ndarray  # (5, 2) in the photo's pixels
     score: float
     others: int  # How many more faces were found.
 
 
 class _View(NamedTuple):
-    shortest: int  # The photo's long side is scaled into this range.
+    """One way to show a photo to the detector: its long side is scaled into a range, then it gets a black border."""
+
+    shortest: int
     longest: int
     border: int
 
 
-_WHOLE = _View(128, 640, 0)
-_PADDED = _View(130, 130, 40)  # A face that fills the frame is missed, or its landmarks are pulled inwards.
-_CLOSE = _View(128, 1600, 0)  # For a small face in a large photo.
+_WHOLE = _View(shortest=128, longest=640, border=0)
+# A face that fills the frame is missed, or its landmarks are pulled inwards.
+_PADDED = _View(shortest=130, longest=130, border=40)
+_CLOSE = _View(shortest=128, longest=1600, border=0)  # For a small face in a large photo.
 
 
 def find_faces(detector: Detector, photos: Sequence[np.ndarray], min_score: float = MIN_SCORE) -> list[Face | None]:
+    """The main face of each (height, width, 3) uint8 RGB photo, or None where no face scores over `min_score`."""
     faces = _search(detector, photos, min_score)
-    return [face and _look_closer(detector, photo, face) for photo, face in zip(photos, faces, strict=True)]
+    return [_look_closer(detector, photo, face) if face else None for photo, face in zip(photos, faces, strict=True)]
+
+
+def _search(detector: Detector, photos: Sequence[np.ndarray], min_score: float) -> list[Face | None]:
+    """Try one view after another on the photos that have no sure face yet, and keep each one's best."""
+    best: list[Face | None] = [None] * len(photos)
+    for view in (_WHOLE, _PADDED, _CLOSE):
+        unsure = [i for i, face in enumerate(best) if not face or face.score < _SURE_SCORE]
+        if view is _CLOSE:
+            unsure = [i for i in unsure if max(photos[i].shape) > _WHOLE.longest]
+        shown = [_show(photos[i], view) for i in unsure]
+        for i, image, faces in zip(unsure, shown, detector.detect(shown, min_score), strict=True):
+            if not len(faces.scores):
+                continue
+            face = _main_face(faces, image)
+            earlier = best[i]
+            if not earlier or face.score > earlier.score:
+                scale = (_width_height(image) - 2 * view.border) / _width_height(photos[i])
+                best[i] = face._replace(landmarks=(face.landmarks - view.border) / scale)
+    return best
 
 
 def _look_closer(detector: Detector, photo: np.ndarray, face: Face) -> Face:
     """A face that was small in the shrunken photo has rough landmarks. Find them again in a window around it."""
-    side, span = max(photo.shape[:2]), np.ptp(face.landmarks, axis=0).max()
-    if side <= _WHOLE.longest or span * _WHOLE.longest / side >= _SHARP_SPAN:
+    long_side = max(photo.shape[:2])
+    span = np.ptp(face.landmarks, axis=0).max()
+    if long_side <= _WHOLE.longest or span * _WHOLE.longest / long_side >= _SHARP_SPAN:
         return face
-    low, high = ((face.landmarks.mean(0) + reach * span).astype(int).clip(min=0) for reach in (-3, 3))
-    window = photo[low[1] : high[1], low[0] : high[0]]
-    closer = _search(detector, [window], _SURE)[0] if window.size else None
-    if not closer or np.abs(closer.landmarks + low - face.landmarks).mean() > span / 2:  # Somebody else.
+    centre = face.landmarks.mean(0)
+    top_left = (centre - _WINDOW_SPANS * span).astype(int).clip(min=0)
+    bottom_right = (centre + _WINDOW_SPANS * span).astype(int).clip(min=0)
+    window = photo[top_left[1] : bottom_right[1], top_left[0] : bottom_right[0]]
+    if not window.size:
         return face
-    return face._replace(landmarks=closer.landmarks + low)
-
-
-def _search(detector: Detector, photos: Sequence[np.ndarray], min_score: float) -> list[Face | None]:
-    best: list[Face | None] = [None] * len(photos)
-    for view in (_WHOLE, _PADDED, _CLOSE):
-        wanted = [i for i, face in enumerate(best) if not face or face.score < _SURE]
-        if view is _CLOSE:
-            wanted = [i for i in wanted if max(photos[i].shape) > _WHOLE.longest]
-        shown = [_show(photos[i], view) for i in wanted]
-        for i, image, faces in zip(wanted, shown, detector.detect(shown, min_score), strict=True):
-            if len(faces.scores):
-                chosen, others = _choose(faces, image)
-                scale = (np.array(image.shape[1::-1]) - 2 * view.border) / photos[i].shape[1::-1]
-                face = Face((faces.landmarks[chosen] - view.border) / scale, float(faces.scores[chosen]), others)
-                best[i] = max(filter(None, (best[i], face)), key=lambda one: one.score)
-    return best
+    (closer,) = _search(detector, [window], _SURE_SCORE)
+    if not closer:
+        return face
+    landmarks = closer.landmarks + top_left
+    is_somebody_else = np.abs(landmarks - face.landmarks).mean() > span / 2
+    return face if is_somebody_else else face._replace(landmarks=landmarks)
 
 
 def _show(photo: np.ndarray, view: _View) -> np.ndarray:
-    side = max(photo.shape[:2])
-    if (scale := min(max(side, view.shortest), view.longest) / side) != 1:
-        size = [max(round(length * scale), 1) for length in photo.shape[1::-1]]
+    height, width = photo.shape[:2]
+    long_side = max(height, width)
+    scale = min(max(long_side, view.shortest), view.longest) / long_side
+    if scale != 1:
+        size = [max(round(length * scale), 1) for length in (width, height)]
         photo = cv2.resize(photo, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
-    pad = view.border
-    return cv2.copyMakeBorder(photo, pad, pad, pad, pad, cv2.BORDER_CONSTANT) if pad else photo
+    border = view.border
+    if border:
+        photo = cv2.copyMakeBorder(photo, border, border, border, border, cv2.BORDER_CONSTANT)
+    return photo
 
 
-def _choose(faces: Faces, image: np.ndarray) -> tuple[int, int]:
-    """The face with the largest area − 2 × its squared distance from the centre, and the number of others."""
-    candidates = np.flatnonzero(faces.scores >= min(_CANDIDATE, faces.scores.max()))
-    low, high = faces.boxes[candidates, :2], faces.boxes[candidates, 2:]
-    off_centre = (low + high - image.shape[1::-1]) / 2
-    return int(candidates[((high - low).prod(1) - 2 * (off_centre**2).sum(1)).argmax()]), len(candidates) - 1
+def _main_face(faces: Faces, image: np.ndarray) -> Face:
+    """The largest and most central of `faces`, in the pixels of `image`."""
+    candidates = np.flatnonzero(faces.scores >= min(_CANDIDATE_SCORE, faces.scores.max()))
+    top_left = faces.boxes[candidates, :2]
+    bottom_right = faces.boxes[candidates, 2:]
+    areas = (bottom_right - top_left).prod(1)
+    off_centre = (top_left + bottom_right - _width_height(image)) / 2
+    merit = areas - _OFF_CENTRE_PENALTY * (off_centre**2).sum(1)
+    chosen = candidates[merit.argmax()]
+    return Face(faces.landmarks[chosen], float(faces.scores[chosen]), others=len(candidates) - 1)
+
+
+def _width_height(image: np.ndarray) -> np.ndarray:
+    return np.array([image.shape[1], image.shape[0]])

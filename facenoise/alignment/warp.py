@@ -1,34 +1,49 @@
-"""Five landmarks to the standard crop."""
+"""Warps a photo to the standard 112×112 crop, given five landmarks."""
 
 import cv2
 import numpy as np
 
 from facenoise.data.images import CROP, BadImage
 
-# The eyes, the nose and the mouth's corners, as (x, y), each pair from the image's left.
+# InsightFace's template: the eyes, the nose and the mouth's corners, as (x, y), each pair from the image's left.
 TEMPLATE = np.array(
     [(38.2946, 51.6963), (73.5318, 51.5014), (56.0252, 71.7366), (41.5493, 92.3655), (70.7299, 92.2041)], np.float32
 )
 
 
 def similarity(landmarks: np.ndarray) -> np.ndarray:
-    """The 2×3 rotation, scale and shift that brings (5, 2) landmarks nearest the template, in least squares."""
-    # With points as complex numbers it is the straight line target = gain · source + shift.
+    """The 2×3 rotation, scale and shift that brings (5, 2) landmarks nearest the template, in least squares.
+
+    With points as complex numbers, that is the regression line: target = gain · source + shift.
+
+    Raises:
+        BadImage: If the landmarks all lie within about a pixel.
+    """
     # The template is centred in float32, as InsightFace's is, which makes the crops equal to the last bit.
-    middle = TEMPLATE.mean(0)
-    source, target, target_mean = (points @ np.array([1, 1j]) for points in (landmarks, TEMPLATE - middle, middle))
-    centred = source - source.mean()
-    spread = np.vdot(centred, centred).real
-    if not spread > 1:
+    template_mean = TEMPLATE.mean(0)
+    centred_target = _as_complex(TEMPLATE - template_mean)
+    source = _as_complex(landmarks)
+    centred_source = source - source.mean()
+    spread = np.vdot(centred_source, centred_source).real
+    if not spread > 1:  # Also true of NaN.
         raise BadImage("has landmarks that all lie on one point")
-    gain = np.vdot(centred, target) / spread
-    shift = target_mean - gain * source.mean()
+    gain = np.vdot(centred_source, centred_target) / spread
+    shift = _as_complex(template_mean) - gain * source.mean()
     return np.array([[gain.real, -gain.imag, shift.real], [gain.imag, gain.real, shift.imag]])
 
 
+def _as_complex(points: np.ndarray) -> np.ndarray:
+    return points @ np.array([1, 1j])
+
+
 def crop_face(photo: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
-    """Bilinear, with a black border, as InsightFace's `norm_crop`."""
+    """The (112, 112, 3) crop for (5, 2) landmarks: bilinear, with a black border, as InsightFace's `norm_crop`.
+
+    Raises:
+        BadImage: If the landmarks are centred outside the photo, or all lie on one point.
+    """
+    height, width = photo.shape[:2]
     x, y = landmarks.mean(0)
-    if not (0 <= x <= photo.shape[1] and 0 <= y <= photo.shape[0]):
+    if not (0 <= x <= width and 0 <= y <= height):
         raise BadImage("has landmarks outside the photo")
     return cv2.warpAffine(photo, similarity(landmarks), (CROP, CROP))

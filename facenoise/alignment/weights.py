@@ -18,14 +18,20 @@ SHA256 = "78b0533ceea681a290e98efca85e3a2815b22310f1fe7e287788e7f55f0743a9"
 
 
 def load_weights(path: Path | None) -> dict[str, Tensor]:
+    """RetinaFace's state dict, from `path`, or for None from the cache, which one download fills.
+
+    Raises:
+        UserError: If the download fails, or the file is missing or is not the one at `URL`.
+    """
     path = path or _download()
     require(path.is_file(), f"The weights {path} do not exist. Leave out --weights to download them.")
     with path.open("rb") as file:
-        # Other RetinaFace files have the same keys but other activations or anchors: they would load, and be wrong.
-        require(
-            hashlib.file_digest(file, "sha256").hexdigest() == SHA256,
-            f"{path} is damaged or is another RetinaFace: its SHA-256 is not {SHA256[:12]}…. Replace it with {URL}",
-        )
+        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+    # Other RetinaFace files have the same keys but other activations or anchors: they would load, and be wrong.
+    require(
+        sha256 == SHA256,
+        f"{path} is damaged or is another RetinaFace: its SHA-256 is not {SHA256[:12]}…. Replace it with {URL}",
+    )
     return torch.load(path, map_location="cpu", weights_only=True)
 
 

@@ -1,3 +1,5 @@
+"""`facenoise align`: a folder of photos to a folder of aligned crops."""
+
 from pathlib import Path
 
 from facenoise.alignment.folder import align_folder, check_folders, write_lists
@@ -16,11 +18,28 @@ def align(
     detector: StrPath | None = None,
     png: bool = False,
 ) -> dict[str, int]:
-    """Crop the face of every photo below `source` into `destination`, or carry on doing so.
+    """Crop the main face of every photo below `source` to 112×112. Call it again to resume, or to add new photos.
 
-    Returns the numbers `aligned` and `rejected`.
+    Landmarks come from RetinaFace, whose weights are downloaded once, unless one of `weights`, `landmarks` and
+    `detector` is given.
+
+    Args:
+        source: A folder of photos, in any layout. It is never changed.
+        destination: A new folder, or an earlier output with the same options. It gets the crops in the source's
+            layout, landmarks.csv, rejects.csv and contact_sheet.html.
+        weights: A copy of RetinaFace's weights, in place of the download.
+        landmarks: A file of five points for each photo, in VGGFace2's format, in place of a detector.
+        detector: An InsightFace pack, in place of RetinaFace: a folder, or a name such as "buffalo_l".
+        png: Write lossless PNG crops, not JPEG at quality 95.
+
+    Returns:
+        The numbers of photos `aligned` and `rejected`, those of earlier calls included.
+
+    Raises:
+        UserError: If either folder is unsuitable, the source of landmarks cannot be used, or no photo gives a crop.
     """
-    source, destination = Path(source), Path(destination)
+    source = Path(source)
+    destination = Path(destination)
     check_folders(source, destination)
     locator = open_locator(weights, detector, landmarks)
     locator.require_match(source)

@@ -1,3 +1,5 @@
+"""`facenoise import-msceleb`: an MS-Celeb-1M TSV file to aligned RecordIO."""
+
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,19 +12,39 @@ from facenoise.errors import require
 from facenoise.files import StrPath
 from facenoise.progress import track
 
+_IDENTIFYING_BYTES = 1 << 20  # A file is known by its size and its start: hashing all of it would delay each resume.
+
 
 def import_msceleb(
     source: StrPath, destination: StrPath, *, weights: StrPath | None = None, detector: StrPath | None = None
 ) -> dict[str, int]:
-    """Align the photos of an MS-Celeb-1M TSV file straight into RecordIO. Run it again to resume."""
+    """Align the photos of an MS-Celeb-1M TSV file straight into RecordIO. Call it again to resume.
+
+    Args:
+        source: A .tsv file of 6 or 7 columns, with the identity first and a base64 image last.
+        destination: A new folder, which appears when the import is complete. Its rejects.csv lists each line that
+            gave no crop.
+        weights: A copy of RetinaFace's weights, in place of the download.
+        detector: An InsightFace pack, in place of RetinaFace: a folder, or a name such as "buffalo_l".
+
+    Returns:
+        The numbers of `images`, `classes` and `rejected` lines.
+
+    Raises:
+        UserError: If `source` is no such file, `destination` holds something else, the detector cannot be loaded,
+            or no line gives a crop.
+    """
     source = Path(source)
     require(source.is_file(), f"{source} is not a file. Give one of MS-Celeb-1M's .tsv files.")
     check_tsv(source)
-    locator, size = open_locator(weights, detector), source.stat().st_size
+    locator = open_locator(weights, detector)
+    size = source.stat().st_size
     with source.open("rb") as file:
-        job = {"source": hashlib.sha256(file.read(1 << 20)).hexdigest(), "bytes": size, "faces": locator.name}
+        digest = hashlib.sha256(file.read(_IDENTIFYING_BYTES)).hexdigest()
 
-    def stream(position: int) -> Iterator[Photo]:
-        return track(read_tsv(source, position), size - position, "Importing", lambda photo: photo.position - position)
+    def photos_after(position: int) -> Iterator[Photo]:
+        photos = read_tsv(source, position)
+        return track(photos, size - position, "Importing", lambda photo: photo.position - position)
 
-    return import_records(stream, Aligner(locator.detector), job, Path(destination))
+    job = {"source": digest, "bytes": size, "faces": locator.name}
+    return import_records(photos_after, Aligner(locator.detector), job, Path(destination))

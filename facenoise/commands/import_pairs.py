@@ -1,41 +1,72 @@
+"""`facenoise import-pairs`: a benchmark of raw photos to an aligned .bin file."""
+
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from facenoise.alignment.aligner import Aligner, Photo
+from facenoise.alignment.detector import Detector
 from facenoise.alignment.locator import open_locator
 from facenoise.alignment.search import MIN_SCORE
-from facenoise.data.images import MemoryImages
+from facenoise.data.images import Images, MemoryImages
 from facenoise.errors import UserError, require
 from facenoise.evaluation.bins import write_bin
 from facenoise.evaluation.sources import open_for_bin
 from facenoise.files import StrPath, require_new
 from facenoise.progress import log, track
 
-_LAST_RESORT = 0.02
+_GUESS_SCORE = 0.02  # So low that the detector offers its best guess for nearly any photo.
 
 
 def import_pairs(
     source: StrPath, destination: StrPath, *, weights: StrPath | None = None, detector: StrPath | None = None
 ) -> dict[str, int]:
-    """Align a raw benchmark, such as CFP, AgeDB, CALFW or CPLFW, into a new .bin file."""
+    """Align a benchmark of raw photos, such as CFP, AgeDB, CALFW or CPLFW, into a new .bin file.
+
+    No pair is dropped. Where no face is found, the detector's best guess is used, and a warning names the photo.
+
+    Args:
+        source: The benchmark's pair list, or its folder.
+        destination: A new file whose name ends in .bin. If `source` holds several benchmarks, the name chooses
+            one, as cfp_fp.bin does.
+        weights: A copy of RetinaFace's weights, in place of the download.
+        detector: An InsightFace pack, in place of RetinaFace: a folder, or a name such as "buffalo_l".
+
+    Returns:
+        The numbers of `pairs`, of distinct `images`, and of crops that were `guessed`.
+
+    Raises:
+        UserError: If `destination` exists or has another suffix, the benchmark or the detector cannot be loaded,
+            or a photo gives no crop at all.
+    """
     destination = Path(destination)
     require(destination.suffix == ".bin", f"{destination} must end in .bin.")
     require_new(destination)
-    benchmark = open_for_bin(Path(source), destination)
-    images, finder = benchmark.images, open_locator(weights, detector).detector
-    stream = track(images.stream(np.arange(len(images))), len(images), "Aligning")
-    photos = [p for chunk in Aligner(finder).chunks(Photo(images.name(i), data) for i, data in stream) for p in chunk]
+    pair_set = open_for_bin(Path(source), destination)
+    images = pair_set.images
+    locator = open_locator(weights, detector)
 
-    # Dropping a pair would make another benchmark, so a missed face gets the detector's best guess.
+    photos = _align_all(images, locator.detector)
     missed = [photo for photo in photos if not photo.crop]
+    _guess_crops(missed, locator.detector)
+    crops = MemoryImages([photo.crop or b"" for photo in photos])
+    write_bin(replace(pair_set, source=crops), destination)
+    return {"pairs": len(pair_set.same), "images": len(photos), "guessed": len(missed)}
+
+
+def _align_all(images: Images, detector: Detector | None) -> list[Photo]:
+    stream = track(images.stream(np.arange(len(images))), len(images), "Aligning")
+    photos = (Photo(images.name(position), encoded) for position, encoded in stream)
+    return [photo for chunk in Aligner(detector).chunks(photos) for photo in chunk]
+
+
+def _guess_crops(missed: list[Photo], detector: Detector | None) -> None:
+    """Give each missed photo the detector's best guess, since dropping a pair would make another benchmark."""
     for photo in missed:
         photo.problem = None
-    for chunk in Aligner(finder, min_score=_LAST_RESORT).chunks(missed):
+    for chunk in Aligner(detector, min_score=_GUESS_SCORE).chunks(missed):
         for photo in chunk:
             if not photo.crop:
                 raise UserError(f"{photo.name} {photo.problem}, and a benchmark needs every image. Replace it.")
             log.warning("%s: no face scored %g, so its crop is a guess.", photo.name, MIN_SCORE)
-    write_bin(replace(benchmark, source=MemoryImages([photo.crop or b"" for photo in photos])), destination)
-    return {"pairs": len(benchmark.same), "images": len(photos), "guessed": len(missed)}

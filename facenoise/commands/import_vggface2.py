@@ -1,3 +1,5 @@
+"""`facenoise import-vggface2`: a folder of raw photos for each person to aligned RecordIO."""
+
 import hashlib
 from collections.abc import Iterator
 from itertools import islice
@@ -22,29 +24,58 @@ def import_vggface2(
     landmarks: StrPath | None = None,
     detector: StrPath | None = None,
 ) -> dict[str, int]:
-    """Align raw photos, in one folder for each person, straight into RecordIO. Run it again to resume."""
+    """Align raw photos, in one folder for each person, straight into RecordIO. Call it again to resume.
+
+    Landmarks come from RetinaFace, whose weights are downloaded once, unless one of `weights`, `landmarks` and
+    `detector` is given.
+
+    Args:
+        source: VGGFace2's train folder, or any folder with one folder for each person.
+        destination: A new folder, which appears when the import is complete. Its rejects.csv lists each file that
+            gave no crop.
+        weights: A copy of RetinaFace's weights, in place of the download.
+        landmarks: A file such as VGGFace2's loose_landmark_train.csv, in place of a detector.
+        detector: An InsightFace pack, in place of RetinaFace: a folder, or a name such as "buffalo_l".
+
+    Returns:
+        The numbers of `images`, `classes` and `rejected` files.
+
+    Raises:
+        UserError: If either folder is unsuitable, the source of landmarks cannot be used, or no photo gives a crop.
+    """
     check_folders(Path(source), Path(destination))
-    root = unwrap(Path(source))
-    require(subfolders(root), f"{root} has no folders. Give VGGFace2's train folder, with one folder for each person.")
-    require(
-        not {"train", "test"} <= {folder.name for folder in subfolders(root)},
-        f"{root} holds both of VGGFace2's splits. Give {root / 'train'}.",
-    )
+    root = _folder_of_people(Path(source))
     locator = open_locator(weights, detector, landmarks)
     locator.require_match(root)
-    listing, total = hashlib.sha256(), 0
-    for name in walk_files(root):
-        listing.update(ascii(name).encode())
-        total += 1
+    digest, total = _digest_and_count(root)
 
-    def stream(position: int) -> Iterator[Photo]:
-        names = track(islice(walk_files(root), position, None), total - position, "Importing")
-        for done, name in enumerate(names, position + 1):
+    def photos_after(position: int) -> Iterator[Photo]:
+        remaining = islice(walk_files(root), position, None)
+        for done, name in enumerate(track(remaining, total - position, "Importing"), position + 1):
             person, slash, _ = name.partition("/")
-            photo = locator.look_up(Photo(name, root / name, printable(person), position=done), *listed_names(name))
+            photo = Photo(name, root / name, target=printable(person), position=done)
+            photo = locator.look_up(photo, *listed_names(name))
             if not slash:
                 photo.problem = "is in no person's folder"
             yield photo
 
-    job = {"source": listing.hexdigest(), "faces": locator.name}
-    return import_records(stream, Aligner(locator.detector), job, Path(destination))
+    job = {"source": digest, "faces": locator.name}
+    return import_records(photos_after, Aligner(locator.detector), job, Path(destination))
+
+
+def _folder_of_people(source: Path) -> Path:
+    root = unwrap(source)
+    names = {folder.name for folder in subfolders(root)}
+    require(names, f"{root} has no folders. Give VGGFace2's train folder, with one folder for each person.")
+    require(not {"train", "test"} <= names, f"{root} holds both of VGGFace2's splits. Give {root / 'train'}.")
+    return root
+
+
+def _digest_and_count(root: Path) -> tuple[str, int]:
+    """A digest of the names of the files below `root`, and their number."""
+    digest = hashlib.sha256()
+    count = 0
+    for name in walk_files(root):
+        digest.update(ascii(name).encode())
+        count += 1
+    return digest.hexdigest(), count
