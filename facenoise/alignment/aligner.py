@@ -17,7 +17,7 @@ from facenoise.alignment.photos import read_photo
 from facenoise.alignment.search import MIN_SCORE, Face, find_faces
 from facenoise.alignment.warp import crop_face
 from facenoise.data.images import BadImage, encode_jpeg, encode_png
-from facenoise.devices import cores
+from facenoise.devices import cores, tensor_float_32
 
 # Photos that one thread aligns at a time. A detector's last bits depend on its batch, so batches never cross
 # chunks, and stopped work resumes on a chunk's edge.
@@ -69,6 +69,7 @@ class Aligner:
         pending: deque[Future[list[Photo]]] = deque()
         with (
             _one_torch_thread(),
+            tensor_float_32(False),  # So that a GPU finds the landmarks that a CPU does, to fp32's precision.
             ThreadPoolExecutor(workers) as pool,
             warnings.catch_warnings(),
         ):

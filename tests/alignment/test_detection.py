@@ -11,12 +11,14 @@ from helpers import picture, read_csv, read_landmarks, snapshot, write
 import facenoise
 from facenoise import UserError
 from facenoise.alignment import weights as weights_module
+from facenoise.alignment.aligner import Aligner, Photo
 from facenoise.alignment.detector import Faces
 from facenoise.alignment.photos import read_photo
 from facenoise.alignment.retinaface import RetinaFace
 from facenoise.alignment.search import find_faces
 from facenoise.alignment.warp import TEMPLATE
 from facenoise.alignment.weights import load_weights
+from facenoise.devices import tensor_float_32
 from facenoise.files import cache_folder
 
 
@@ -38,8 +40,10 @@ def test_sizes_crowds_and_blanks(unpacked, weights):
     name = "Abdullah_Gul/Abdullah_Gul_0001"
     photo = read_photo(unpacked / f"photos/lfw/{name}.jpg")
     points = read_landmarks(unpacked / "photos/lfw_landmarks_retinaface.csv")[name]
-    crowd, far = np.zeros((250, 600, 3), np.uint8), np.zeros((3000, 4000, 3), np.uint8)
-    crowd[:, 175:425], crowd[:150, :150] = photo, cv2.resize(photo, (150, 150))
+    crowd = np.zeros((250, 600, 3), np.uint8)
+    far = np.zeros((3000, 4000, 3), np.uint8)
+    crowd[:, 175:425] = photo
+    crowd[:150, :150] = cv2.resize(photo, (150, 150))
     far[2000:2150, 3000:3150] = cv2.resize(photo, (150, 150))
     cases = [
         (cv2.resize(photo, None, fx=12, fy=12), 12, 0),
@@ -58,7 +62,8 @@ def test_sizes_crowds_and_blanks(unpacked, weights):
 
 class Scripted:
     def __init__(self, faces_by_side):
-        self.faces_by_side, self.seen = faces_by_side, []
+        self.faces_by_side = faces_by_side
+        self.seen = []
 
     def detect(self, images, threshold):
         self.seen += [len(image) for image in images]
@@ -77,6 +82,21 @@ def test_a_central_face_beats_a_larger_one_at_the_edge_and_a_doubtful_one():
     detector = Scripted({400: [(0.99, 0, 0, 120, 120), (0.95, 160, 160, 240, 240), (0.4, 50, 50, 350, 350)]})
     (face,) = find_faces(detector, [np.zeros((400, 400, 3), np.uint8)])
     assert (face.landmarks[0].tolist(), face.others, detector.seen) == ([160, 160], 1, [400])
+
+
+def test_the_detector_runs_without_tf32_and_the_setting_comes_back():
+    backends = (torch.backends.cudnn, torch.backends.cuda.matmul)
+    allowed = set()
+
+    class Watching(Scripted):
+        def detect(self, images, threshold):
+            allowed.update(backend.allow_tf32 for backend in backends)
+            return super().detect(images, threshold)
+
+    with tensor_float_32(True):
+        list(Aligner(Watching({})).chunks([Photo("red", picture())]))
+        assert all(backend.allow_tf32 for backend in backends)
+    assert allowed == {False}
 
 
 @pytest.fixture
