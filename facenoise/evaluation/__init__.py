@@ -1,1 +1,1 @@
-"""Pair verification: benchmarks, the models that they test, and the figures."""
+"""Pair verification: reading benchmarks as pair sets, embedding their images, and scoring the pairs."""

@@ -14,6 +14,11 @@ from facenoise.files import staged
 
 
 def read_bin(path: Path) -> PairSet:
+    """The pair set in a .bin file, with its images in memory. Reading runs no code from the file.
+
+    Raises:
+        UserError: If the file is damaged, holds anything else, or has too few pairs for ten folds.
+    """
     with path.open("rb") as file:
         sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         file.seek(0)
@@ -31,13 +36,16 @@ def read_bin(path: Path) -> PairSet:
     )
     # The official files repeat an image for each pair that it is in.
     positions: dict[bytes, int] = {}
-    pairs = np.array([positions.setdefault(data, len(positions)) for data in encoded]).reshape(-1, 2)
-    return PairSet(path.stem, MemoryImages(list(positions)), pairs, same, assign_folds(same, path), sha256)
+    for image in encoded:
+        positions.setdefault(image, len(positions))
+    pairs = np.array([positions[image] for image in encoded]).reshape(-1, 2)
+    distinct_images = MemoryImages(list(positions))
+    return PairSet(path.stem, distinct_images, pairs, same, assign_folds(same, path), sha256)
 
 
-def write_bin(benchmark: PairSet, path: Path) -> None:
-    """Pairs go fold by fold, as every reader of a .bin takes contiguous folds."""
-    order = np.argsort(benchmark.folds, kind="stable")
-    encoded = benchmark.images.read(benchmark.pairs[order].ravel())
+def write_bin(pair_set: PairSet, path: Path) -> None:
+    """Write a .bin file. Pairs go fold by fold, as every reader of a .bin takes contiguous folds."""
+    order = np.argsort(pair_set.folds, kind="stable")
+    encoded = pair_set.images.read(pair_set.pairs[order].ravel())
     with staged(path) as scratch, scratch.open("wb") as file:
-        pickle.dump((encoded, benchmark.same[order].tolist()), file, protocol=4)
+        pickle.dump((encoded, pair_set.same[order].tolist()), file, protocol=4)

@@ -8,36 +8,52 @@ from sklearn.metrics import auc, roc_curve
 
 from facenoise.evaluation.pair_set import PairSet
 
-FARS = (0.1, 0.01, 0.001)
-_THRESHOLDS = np.arange(400) * 0.01  # On the squared distance between unit vectors, which is 2 − 2·cosine.
+FARS = (0.1, 0.01, 0.001)  # The false accept rates at which the true accept rate is reported.
+# InsightFace's thresholds, on the squared distance between unit vectors, which is 2 − 2·cosine.
+_THRESHOLDS = np.arange(400) * 0.01
+_PAIRS_AT_ONCE = 10_000  # Bounds the copies of embeddings that scoring makes.
 
 
 @dataclass(frozen=True)
 class Verification:
+    """How well a model tells the same-person pairs of one benchmark from the others.
+
+    Attributes:
+        name: The benchmark's.
+        pairs: Their number.
+        accuracy: Percent, the mean over folds. Each fold uses the threshold that is best on the other folds.
+        std: Percent, the population deviation over folds.
+        threshold: The mean of the folds' thresholds, as a cosine.
+        auc: The area under the ROC curve, from 0 to 1.
+        tar_at_far: The true accept rate in percent, at the false accept rates "0.1", "0.01" and "0.001".
+        balanced_accuracy: Percent, at the best threshold for all pairs, with no folds.
+        sha256: Of the file, if the benchmark is a .bin.
+        roc: The false and the true accept rate at every threshold, from 0 to 1.
+    """
+
     name: str
     pairs: int
-    accuracy: float  # percent, the mean over folds
+    accuracy: float
     std: float
-    threshold: float  # cosine, the mean over folds
+    threshold: float
     auc: float
-    tar_at_far: dict[str, float]  # percent, by false accept rate
-    balanced_accuracy: float  # percent, at the best threshold for all pairs: no folds
+    tar_at_far: dict[str, float]
+    balanced_accuracy: float
     sha256: str | None
-    roc: tuple[np.ndarray, np.ndarray]  # false and true accept rates
+    roc: tuple[np.ndarray, np.ndarray]
 
     def as_dict(self) -> dict[str, Any]:
+        """Every field but `roc`, for JSON."""
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "roc"}
 
 
-def score(benchmark: PairSet, embeddings: np.ndarray) -> Verification:
-    """`embeddings` has one row for each of the benchmark's images, of any length."""
-    unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(min=1e-12)
-    chunks = np.array_split(benchmark.pairs, len(benchmark.pairs) // 10_000 + 1)
-    cosines = np.concatenate([np.einsum("pd,pd->p", unit[chunk[:, 0]], unit[chunk[:, 1]]) for chunk in chunks])
-    accuracies, thresholds = cross_validate(2 - 2 * cosines, benchmark.same, benchmark.folds)
-    far, tar, _ = roc_curve(benchmark.same, cosines, drop_intermediate=False)
+def score(pair_set: PairSet, embeddings: np.ndarray) -> Verification:
+    """The figures for `embeddings`, which has a row for each of the pair set's images. They need not be unit."""
+    cosines = _pair_cosines(pair_set.pairs, embeddings)
+    accuracies, thresholds = cross_validate(2 - 2 * cosines, pair_set.same, pair_set.folds)
+    far, tar, _ = roc_curve(pair_set.same, cosines, drop_intermediate=False)
     return Verification(
-        name=benchmark.name,
+        name=pair_set.name,
         pairs=len(cosines),
         accuracy=100 * float(accuracies.mean()),
         std=100 * float(accuracies.std()),
@@ -45,19 +61,40 @@ def score(benchmark: PairSet, embeddings: np.ndarray) -> Verification:
         auc=float(auc(far, tar)),
         # A threshold that exists, not a point between two: interpolation fails on ties.
         tar_at_far={str(limit): 100 * float(tar[far <= limit].max()) for limit in FARS},
-        balanced_accuracy=50 * float((tar + 1 - far).max()),
-        sha256=benchmark.sha256,
+        balanced_accuracy=100 * float((tar + 1 - far).max()) / 2,
+        sha256=pair_set.sha256,
         roc=(far, tar),
     )
 
 
+def _pair_cosines(pairs: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
+    unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(min=1e-12)
+    chunks = np.array_split(pairs, len(pairs) // _PAIRS_AT_ONCE + 1)
+    return np.concatenate([np.einsum("pd,pd->p", unit[chunk[:, 0]], unit[chunk[:, 1]]) for chunk in chunks])
+
+
 def cross_validate(distances: np.ndarray, same: np.ndarray, folds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each fold: its accuracy at the first threshold that is best on the other folds, and that threshold."""
+    """Test each fold at the first threshold that is best on the other folds.
 
-    def below(chosen: np.ndarray) -> np.ndarray:
-        return np.searchsorted(np.sort(distances[chosen]), _THRESHOLDS, side="left")
+    Args:
+        distances: (P,) squared distances. A pair is accepted if its distance is strictly under the threshold.
+        same: (P,) bool, whether the pair shows one person.
+        folds: (P,) each pair's fold.
 
+    Returns:
+        Each fold's accuracy, from 0 to 1, and each fold's threshold.
+    """
     members = [folds == fold for fold in np.unique(folds)]
-    right = np.stack([below(fold & same) + (fold & ~same).sum() - below(fold & ~same) for fold in members])
-    best = (right.sum(0) - right).argmax(1)
-    return right[np.arange(len(best)), best] / np.sum(members, axis=1), _THRESHOLDS[best]
+    correct = np.stack([_count_correct(distances[member], same[member]) for member in members])  # (folds, thresholds)
+    correct_elsewhere = correct.sum(0) - correct
+    best = correct_elsewhere.argmax(1)
+    fold_sizes = np.sum(members, axis=1)
+    return correct[np.arange(len(best)), best] / fold_sizes, _THRESHOLDS[best]
+
+
+def _count_correct(distances: np.ndarray, same: np.ndarray) -> np.ndarray:
+    """How many pairs each threshold gets right."""
+    true_accepts = np.searchsorted(np.sort(distances[same]), _THRESHOLDS, side="left")
+    false_accepts = np.searchsorted(np.sort(distances[~same]), _THRESHOLDS, side="left")
+    true_rejects = (~same).sum() - false_accepts
+    return true_accepts + true_rejects

@@ -1,4 +1,4 @@
-"""A verification benchmark, whatever file it came from."""
+"""The pairs of a verification benchmark, whatever file they came from."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,13 +8,16 @@ from pathlib import Path
 import numpy as np
 
 from facenoise.data.dataset import distinct
-from facenoise.data.formats.folders import find_root
+from facenoise.data.formats.folders import PROBED_PATHS, find_root
 from facenoise.data.formats.sources import ALIGN_FIRST, require_files
 from facenoise.data.formats.text import is_image_path
 from facenoise.data.images import CROP, SUFFIXES, TEXT, BadImage, FileImages, Images, WrongSize, decode
 from facenoise.errors import UserError, require
 
 FOLDS = 10
+# A contiguous fold whose share of same-person pairs is further than this from the whole set's shows that the list
+# is grouped by kind. A lower limit would also catch small lists that are merely shuffled.
+_MOST_SKEW = 0.2
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,11 @@ class ListedImages:
     paths: list[str]  # With no suffix, where the protocol gives none.
 
     def find(self) -> Images:
-        for suffix in ("",) if is_image_path(self.paths[0]) else (*SUFFIXES, ".JPG", ".PNG"):
-            if root := find_root(self.folder, [path + suffix for path in self.paths[:8]]):
+        """The files, in `folder` or in a folder just below it. Raises `UserError` if any is missing."""
+        suffixes = [""] if is_image_path(self.paths[0]) else [*SUFFIXES, ".JPG", ".PNG"]
+        for suffix in suffixes:
+            root = find_root(self.folder, [path + suffix for path in self.paths[:PROBED_PATHS]])
+            if root:
                 images = FileImages(root, np.array(self.paths, TEXT) + suffix)
                 require_files(images)
                 return images
@@ -37,19 +43,35 @@ class ListedImages:
 
 @dataclass(frozen=True)
 class PairSet:
+    """P pairs of images, each of one person or of two.
+
+    Attributes:
+        name: What results call it, such as "lfw".
+        source: Each image once, however many pairs it is in; or where to look for them.
+        pairs: (P, 2) positions among the images.
+        same: (P,) bool, whether the pair shows one person.
+        folds: (P,) each pair's fold, from 0 up.
+        sha256: Of the file, if it is a .bin: copies with one name differ.
+    """
+
     name: str
     source: Images | ListedImages
-    pairs: np.ndarray  # (P, 2) positions of images
-    same: np.ndarray  # (P,) bool
-    folds: np.ndarray  # (P,) from 0 up
-    sha256: str | None = None  # Of a .bin: copies with one name differ.
+    pairs: np.ndarray
+    same: np.ndarray
+    folds: np.ndarray
+    sha256: str | None = None
 
     @cached_property
     def images(self) -> Images:
+        """The images. Listed ones are looked for on first use, which raises `UserError` if any is missing."""
         return self.source.find() if isinstance(self.source, ListedImages) else self.source
 
     def decode(self, size: tuple[int, int] = (CROP, CROP), part: slice = slice(None)) -> Iterator[np.ndarray]:
-        """Every image of `part` in order. A bad one is an error: skipping it would change the benchmark."""
+        """The images in the slice `part`, in order, each as (height, width, 3) uint8 RGB.
+
+        Raises:
+            UserError: If one is damaged or is not of `size`. Skipping it would change the benchmark.
+        """
         for position, data in self.images.stream(np.arange(len(self.images))[part]):
             try:
                 yield decode(data, size)
@@ -58,6 +80,7 @@ class PairSet:
                 raise UserError(f"{self.name}: {self.images.name(position)} {error}. {cure}") from None
 
     def check_images(self) -> None:
+        """Raise `UserError` unless every image is a sound 112×112 crop."""
         for _ in self.decode():
             pass
 
@@ -65,18 +88,33 @@ class PairSet:
 def from_paths(
     name: str, file: Path, pairs: Sequence[tuple[str, str]], same: Sequence[bool], folds: Sequence[int] | None = None
 ) -> PairSet:
-    """A benchmark whose images lie beside `file`. Each is embedded once, however many pairs it is in."""
+    """The pair set that a protocol lists.
+
+    Args:
+        name: What results call it.
+        file: The protocol, beside which the images lie.
+        pairs: The two paths of each pair.
+        same: Whether each pair shows one person.
+        folds: Each pair's fold, if the protocol defines them.
+
+    Raises:
+        UserError: If there are too few pairs for ten folds.
+    """
     is_same = np.array(same, bool)
-    chosen = assign_folds(is_same, file)  # Also refuses too few pairs.
+    default_folds = assign_folds(is_same, file)  # Also refuses too few pairs.
     paths, positions = distinct(np.array(pairs, TEXT).ravel())
     source = ListedImages(file.parent, paths.tolist())
-    return PairSet(name, source, positions.reshape(-1, 2), is_same, chosen if folds is None else np.array(folds))
+    return PairSet(name, source, positions.reshape(-1, 2), is_same, default_folds if folds is None else np.array(folds))
 
 
 def assign_folds(same: np.ndarray, origin: Path) -> np.ndarray:
-    """Ten contiguous folds, as published figures use, unless the pairs are grouped by kind.
+    """(P,) folds for pairs whose protocol defines none.
 
-    Then fold k is the k-th tenth of the same-person pairs with the k-th tenth of the others.
+    They are contiguous tenths, as published figures use, unless the pairs are grouped by kind. Then fold k is the
+    k-th tenth of the same-person pairs with the k-th tenth of the others.
+
+    Raises:
+        UserError: If there are under ten pairs of either kind. The message names `origin`.
     """
     require(
         min(same.sum(), (~same).sum()) >= FOLDS,
@@ -84,11 +122,16 @@ def assign_folds(same: np.ndarray, origin: Path) -> np.ndarray:
         f"Ten-fold verification needs at least {FOLDS} of each.",
     )
     folds = _tenths(len(same))
-    shares = np.bincount(folds, same) / np.bincount(folds)
-    if shares.min() == 0 or shares.max() == 1 or np.abs(shares - same.mean()).max() > 0.2:
-        folds[same], folds[~same] = _tenths(same.sum()), _tenths((~same).sum())
+    same_shares = np.bincount(folds, weights=same) / np.bincount(folds)
+    has_one_kind = same_shares.min() == 0 or same_shares.max() == 1
+    is_skewed = np.abs(same_shares - same.mean()).max() > _MOST_SKEW
+    if has_one_kind or is_skewed:
+        folds[same] = _tenths(same.sum())
+        folds[~same] = _tenths((~same).sum())
     return folds
 
 
 def _tenths(count: int) -> np.ndarray:
-    return np.repeat(np.arange(FOLDS), count // FOLDS + (np.arange(FOLDS) < count % FOLDS))
+    """(count,) contiguous folds. The first ones take the remainder."""
+    sizes = count // FOLDS + (np.arange(FOLDS) < count % FOLDS)
+    return np.repeat(np.arange(FOLDS), sizes)

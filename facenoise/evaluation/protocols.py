@@ -1,67 +1,104 @@
-"""Each benchmark's own protocol files."""
+"""Reads each benchmark's own protocol files. Every reader raises `UserError` for a file that is cut or malformed."""
 
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 from facenoise.data.formats import text
 from facenoise.errors import UserError, require
-from facenoise.evaluation.pair_set import PairSet, from_paths
+from facenoise.evaluation.pair_set import FOLDS, PairSet, from_paths
 
 _LABEL_HEADINGS = ("label", "same", "issame", "is_same", "same_person", "match")
 
+_Pair = tuple[str, str]
+_Label = tuple[int, str]  # line number, lower-cased text
+
 
 def read_lfw(path: Path) -> PairSet:
-    """A line of `folds count`, then lines of `name i j` (one person) or `name i other j` (two)."""
-    pairs: list[tuple[str, str]] = []
-    same, declared = [], None
+    """LFW's pairs.txt: a line of `folds count`, then lines of `name i j` (one person) or `name i other j` (two)."""
+    pairs: list[_Pair] = []
+    same = []
+    promised = None
     for number, line in text.read_lines(path):
-        words = text.split_words(line)
-        numbers = [text.whole_number(word) for word in words]
-        shape = "".join("s" if value is None else "n" for value in numbers)
-        if shape in ("snn", "snsn"):
-            other = words[0 if shape == "snn" else 2]
-            pairs.append((f"{words[0]}/{words[0]}_{numbers[1]:04d}", f"{other}/{other}_{numbers[-1]:04d}"))
-            same.append(shape == "snn")
-        elif pairs:
-            raise text.line_error(path, number, "expected `name i j` or `name i other j`, as in LFW's pairs.txt")
-        elif shape in ("n", "nn"):
-            declared = 2 * int(np.prod([value or 0 for value in numbers]))
+        match [_number_or_word(word) for word in text.split_words(line)]:
+            case [str(name), int(first), int(second)]:
+                pairs.append((_lfw_image(name, first), _lfw_image(name, second)))
+                same.append(True)
+            case [str(name), int(first), str(other), int(second)]:
+                pairs.append((_lfw_image(name, first), _lfw_image(other, second)))
+                same.append(False)
+            case _ if pairs:
+                raise text.line_error(path, number, "expected `name i j` or `name i other j`, as in LFW's pairs.txt")
+            case [int(of_each_kind)]:
+                promised = 2 * of_each_kind
+            case [int(folds), int(of_each_kind)]:
+                promised = 2 * folds * of_each_kind
     require(pairs, f"{path} is no pair list: no line names an image, or reads `name i j` as in LFW's pairs.txt.")
     require(
-        declared in (None, len(pairs)),
-        f"{path} has {len(pairs)} pairs, but its first line promises {declared}. Get a whole copy.",
+        promised in (None, len(pairs)),
+        f"{path} has {len(pairs)} pairs, but its first line promises {promised}. Get a whole copy.",
     )
     return from_paths("lfw" if path.stem == "pairs" else path.stem, path, pairs, same)
 
 
+def _number_or_word(word: str) -> int | str:
+    number = text.whole_number(word)
+    return word if number is None else number
+
+
+def _lfw_image(name: str, index: int) -> str:
+    return f"{name}/{name}_{index:04d}"
+
+
 def read_image_list(path: Path) -> PairSet:
     """Two images and a label on each line; or, as CALFW and CPLFW have it, one image and the label twice."""
+    images, labels = _read_images_and_labels(path)
+    one_image_a_line = len(images) == len(labels)
+    if one_image_a_line:
+        labels = _one_label_a_pair(path, labels)
+        highest_label = FOLDS  # CALFW labels a same-person pair with its fold.
+        name = path.stem.lower().removeprefix("pairs_")
+    else:
+        highest_label = 1
+        name = path.stem.removesuffix("_ann")
+    same = [_is_same(path, number, label, highest_label) for number, label in labels]
+    pairs = list(zip(images[::2], images[1::2], strict=True))
+    return from_paths(name, path, pairs, same)
+
+
+def _read_images_and_labels(path: Path) -> tuple[list[str], list[_Label]]:
+    """Every image in order, and each line's label. All lines have one image, or all have two."""
     header, rows = text.read_table(path)
     images: list[str] = []
-    labels: list[tuple[int, str]] = []
+    labels: list[_Label] = []
     per_line = 0
     for number, fields in rows:
         found = [text.as_path(field) for field in fields if text.is_image_path(field)]
-        others = [field.lower() for field in fields if not text.is_image_path(field)]
-        if len(header) == len(fields):
-            others = [f.lower() for h, f in zip(header, fields, strict=True) if h in _LABEL_HEADINGS] or others
+        candidates = _label_fields(header, fields)
         per_line = per_line or len(found)
-        if len(found) != per_line or per_line > 2 or len(others) != 1:
-            raise text.line_error(path, number, f"expected {'an image' if per_line == 1 else 'two images'} and a label")
+        if len(found) != per_line or per_line > 2 or len(candidates) != 1:
+            expected = "an image" if per_line == 1 else "two images"
+            raise text.line_error(path, number, f"expected {expected} and a label")
         images += found
-        labels.append((number, others[0]))
-    if per_line == 1:
-        require(len(labels) % 2 == 0, f"{path} has two lines for each pair, but its last pair lacks one.")
-        for (_, first), (number, second) in zip(labels[::2], labels[1::2], strict=True):
-            if first != second:
-                raise text.line_error(path, number, "the two lines of a pair must have the same label")
-        labels = labels[::2]
-    # CALFW labels a same-person pair with its fold.
-    same = [_is_same(path, number, label, 10 if per_line == 1 else 1) for number, label in labels]
-    name = path.stem.lower().removeprefix("pairs_") if per_line == 1 else path.stem.removesuffix("_ann")
-    return from_paths(name, path, list(zip(images[::2], images[1::2], strict=True)), same)
+        labels.append((number, candidates[0].lower()))
+    return images, labels
+
+
+def _label_fields(header: list[str], fields: list[str]) -> list[str]:
+    """The fields under a label's heading or, failing that, all that are not images."""
+    if len(header) == len(fields):
+        headed = [field for heading, field in zip(header, fields, strict=True) if heading in _LABEL_HEADINGS]
+        if headed:
+            return headed
+    return [field for field in fields if not text.is_image_path(field)]
+
+
+def _one_label_a_pair(path: Path, labels: list[_Label]) -> list[_Label]:
+    require(len(labels) % 2 == 0, f"{path} has two lines for each pair, but its last pair lacks one.")
+    for (_, first), (number, second) in zip(labels[::2], labels[1::2], strict=True):
+        if first != second:
+            raise text.line_error(path, number, "the two lines of a pair must have the same label")
+    return labels[::2]
 
 
 def _is_same(path: Path, number: int, label: str, highest: int) -> bool:
@@ -74,54 +111,68 @@ def _is_same(path: Path, number: int, label: str, highest: int) -> bool:
 
 
 def read_cfp(protocol: Path, kind: str) -> PairSet:
-    """`protocol` is CFP's Protocol folder, and `kind` FP or FF."""
-    first, second = (_cfp_images(protocol / f"Pair_list_{letter}.txt") for letter in kind)
-    pairs: list[tuple[str, str]] = []
-    same, folds = [], []
-    for fold in range(10):
+    """CFP-FP or CFP-FF, with its own folds. `protocol` is CFP's Protocol folder, and `kind` is "FP" or "FF"."""
+    first_images = _cfp_images(protocol / f"Pair_list_{kind[0]}.txt")
+    second_images = _cfp_images(protocol / f"Pair_list_{kind[1]}.txt")
+    splits = protocol / "Split" / kind
+    pairs: list[_Pair] = []
+    same = []
+    folds = []
+    lengths = set()
+    for fold in range(FOLDS):
         for label in ("same", "diff"):
-            path = protocol / "Split" / kind / f"{fold + 1:02d}" / f"{label}.txt"
-            require(path.is_file(), f"{path} is missing. Get a whole copy of CFP's Protocol folder.")
-            before = len(pairs)
-            for number, line in text.read_lines(path):
-                indices = [text.whole_number(word) for word in text.split_words(line)]
-                if len(indices) == 2 and indices[0] in first and indices[1] in second:
-                    pairs.append((first[indices[0]], second[indices[1]]))
-                elif len(pairs) > before or None not in indices:  # Text above the pairs is a header.
-                    raise text.line_error(path, number, "expected two numbers from CFP's Pair_list files")
-            same += [label == "same"] * (len(pairs) - before)
-            folds += [fold] * (len(pairs) - before)
-    sizes = Counter(zip(folds, same, strict=True))
+            listed = _cfp_pairs(splits / f"{fold + 1:02d}" / f"{label}.txt", first_images, second_images)
+            pairs += listed
+            same += [label == "same"] * len(listed)
+            folds += [fold] * len(listed)
+            lengths.add(len(listed))
     require(
-        len(sizes) == 20 and len(set(sizes.values())) == 1,
-        f"The lists in {protocol / 'Split' / kind} differ in length: one is cut or damaged. Get a whole copy.",
+        pairs and len(lengths) == 1,
+        f"The lists in {splits} differ in length: one is cut or damaged. Get a whole copy.",
     )
     return from_paths(f"cfp_{kind.lower()}", protocol / "Split", pairs, same, folds)
 
 
 def _cfp_images(path: Path) -> dict[int | None, str]:
+    """Each image's path, by the number that the splits call it."""
     require(path.is_file(), f"{path} is missing. Get a whole copy of CFP's Protocol folder.")
     images: dict[int | None, str] = {}
-    for number, fields in text.read_table(path)[1]:
-        if len(fields) != 2 or (index := text.whole_number(fields[0])) is None:
+    _, rows = text.read_table(path)
+    for number, fields in rows:
+        index = text.whole_number(fields[0])
+        if len(fields) != 2 or index is None:
             raise text.line_error(path, number, "expected a number and an image")
         images[index] = text.as_path(fields[1])
     return images
 
 
+def _cfp_pairs(path: Path, first_images: dict[int | None, str], second_images: dict[int | None, str]) -> list[_Pair]:
+    require(path.is_file(), f"{path} is missing. Get a whole copy of CFP's Protocol folder.")
+    pairs: list[_Pair] = []
+    for number, line in text.read_lines(path):
+        indices = [text.whole_number(word) for word in text.split_words(line)]
+        is_header = not pairs and None in indices
+        if len(indices) == 2 and indices[0] in first_images and indices[1] in second_images:
+            pairs.append((first_images[indices[0]], second_images[indices[1]]))
+        elif not is_header:
+            raise text.line_error(path, number, "expected two numbers from CFP's Pair_list files")
+    return pairs
+
+
 def read_agedb(path: Path) -> PairSet:
-    """A MATLAB file whose `splits` are ten structs: `pairs` (2 × n, each with a `name`) and `annot` (±1)."""
+    """AgeDB's MATLAB file, whose `splits` are ten structs: `pairs` (2 × n, each with a `name`) and `annot` (±1)."""
     from scipy.io import loadmat  # Slow to import.
 
-    pairs: list[tuple[str, str]] = []
+    pairs: list[_Pair] = []
     same: list[bool] = []
     folds: list[int] = []
     try:
-        for fold, cell in enumerate(loadmat(path, variable_names=["splits"])["splits"].ravel()):
+        splits = loadmat(path, variable_names=["splits"])["splits"].ravel()
+        for fold, cell in enumerate(splits):
             split = cell.ravel()[0]
-            first, second = ([_agedb_name(entry) for entry in row] for row in split["pairs"])
-            for a, b, label in zip(first, second, split["annot"].ravel(), strict=True):
-                pairs.append((a, b))
+            firsts, seconds = split["pairs"]
+            for first, second, label in zip(firsts, seconds, split["annot"].ravel(), strict=True):
+                pairs.append((_agedb_name(first), _agedb_name(second)))
                 same.append(label > 0)
                 folds.append(fold)
     except Exception as error:  # SciPy has no one error for a damaged file.

@@ -1,4 +1,4 @@
-"""Recognises the benchmarks that a file or folder holds."""
+"""Recognises the benchmarks that a file or folder holds, and opens them as pair sets."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from facenoise.data.formats import text
-from facenoise.errors import require
+from facenoise.errors import UserError, require
 from facenoise.evaluation import protocols
 from facenoise.evaluation.bins import read_bin
 from facenoise.evaluation.pair_set import PairSet
@@ -16,25 +16,41 @@ _PROTOCOL_FILES = ("*.bin", "pairs.txt", "pairs_c[ap]lfw.txt", "pairs_label.txt"
 
 
 def open_benchmarks(paths: Iterable[StrPath]) -> list[PairSet]:
-    return distinctly_named(found for path in paths for found in _open(Path(path)))
+    """Every pair set in `paths`, each under a name of its own.
+
+    Args:
+        paths: Each is a .bin file, a pair list, AgeDB's .mat file, a folder of those, or CFP's folder.
+
+    Raises:
+        UserError: If a path holds no benchmark, or a damaged one.
+    """
+    return distinctly_named(pair_set for path in paths for pair_set in _open(Path(path)))
 
 
 def open_for_bin(source: Path, destination: Path) -> PairSet:
-    """The benchmark in `source` or, if it holds several, the one that `destination` is named after."""
-    found = open_benchmarks([source])
-    chosen = found if len(found) == 1 else [one for one in found if one.name == destination.stem]
-    names = " or ".join(f"{one.name}.bin" for one in found)
-    require(chosen, f"{source} holds several benchmarks. Choose one by naming the destination {names}.")
-    return chosen[0]
+    """The pair set in `source` or, if it holds several, the one that `destination` is named after.
+
+    Raises:
+        UserError: If there is no such pair set.
+    """
+    pair_sets = open_benchmarks([source])
+    for pair_set in pair_sets:
+        if len(pair_sets) == 1 or pair_set.name == destination.stem:
+            return pair_set
+    names = " or ".join(f"{pair_set.name}.bin" for pair_set in pair_sets)
+    raise UserError(f"{source} holds several benchmarks. Choose one by naming the destination {names}.")
 
 
-def distinctly_named(benchmarks: Iterable[PairSet]) -> list[PairSet]:
+def distinctly_named(pair_sets: Iterable[PairSet]) -> list[PairSet]:
+    """The same pair sets, where a second "lfw" becomes "lfw_2", and so on."""
     named: dict[str, PairSet] = {}
-    for benchmark in benchmarks:
-        name, copy = benchmark.name, 1
+    for pair_set in pair_sets:
+        name = pair_set.name
+        copy = 1
         while name in named:
-            name = f"{benchmark.name}_{(copy := copy + 1)}"
-        named[name] = replace(benchmark, name=name)
+            copy += 1
+            name = f"{pair_set.name}_{copy}"
+        named[name] = replace(pair_set, name=name)
     return list(named.values())
 
 
@@ -43,15 +59,11 @@ def _open(path: Path) -> list[PairSet]:
     if path.is_file():
         return [_open_file(path)]
     if path.name in ("FP", "FF"):
-        return [protocols.read_cfp(path.resolve().parents[1], path.name)]
+        return [protocols.read_cfp(path.resolve().parents[1], path.name)]  # It is Protocol/Split/FP, or FF.
     for protocol in (path, path / "Protocol"):
         if (protocol / "Split").is_dir():
             return [protocols.read_cfp(protocol, kind) for kind in ("FP", "FF")]
-    files = [
-        file
-        for file in sorted(path.glob("[!.]*"))
-        if any(Path(file.name.lower()).match(pattern) for pattern in _PROTOCOL_FILES)
-    ]
+    files = [file for file in sorted(path.glob("[!.]*")) if _is_protocol(file)]
     require(
         files,
         f"{path} holds no benchmark: neither CFP's Protocol folder nor any of {', '.join(_PROTOCOL_FILES)}. "
@@ -60,11 +72,16 @@ def _open(path: Path) -> list[PairSet]:
     return [_open_file(file) for file in files]
 
 
+def _is_protocol(file: Path) -> bool:
+    name = Path(file.name.lower())
+    return any(name.match(pattern) for pattern in _PROTOCOL_FILES)
+
+
 def _open_file(path: Path) -> PairSet:
     if path.suffix.lower() == ".bin":
         return read_bin(path)
     if path.suffix.lower() == ".mat":
         return protocols.read_agedb(path)
-    if any(text.names_image(line) for _, line in islice(text.read_lines(path), 200)):
+    if any(text.names_image(line) for _, line in islice(text.read_lines(path), text.TOP_LINES)):
         return protocols.read_image_list(path)
     return protocols.read_lfw(path)
