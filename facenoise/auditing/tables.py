@@ -11,53 +11,78 @@ from facenoise.data.formats.text import csv_cell, csv_line
 from facenoise.data.noise_types import CLOSED, NOISE_TYPES
 from facenoise.files import write_json
 
-STAMP, SAMPLES, IDENTITIES, DUPLICATES = "audit.json", "samples.csv", "identities.csv", "duplicates.csv"
+STAMP = "audit.json"
+SAMPLES = "samples.csv"
+IDENTITIES = "identities.csv"
+DUPLICATES = "duplicates.csv"
 TOO_FEW = "too few images to judge"
-_CHUNK = 1 << 14
+_CHUNK = 1 << 14  # Rows that are turned into Python objects at once.
 
 
 def write_tables(folder: Path, audit: Audit, data: Dataset, prefix: str = "") -> None:
-    """`prefix` leads from the path that the user gave to where the images' names start."""
-    for name, lines in (
-        (SAMPLES, _samples(audit, data, prefix)),
-        (IDENTITIES, _identities(audit)),
-        (DUPLICATES, _duplicates(audit, data, prefix)),
-    ):
-        with (folder / name).open("w", encoding="utf-8", newline="") as file:
-            file.writelines(lines)
+    """Write samples.csv, identities.csv, duplicates.csv and audit.json.
+
+    Args:
+        folder: Where they go.
+        audit: The verdicts.
+        data: The audited data set, for its images' names and its fingerprint.
+        prefix: Goes before each image's name. It leads from the path that the user gave to where the names start.
+    """
+    _write_lines(folder / SAMPLES, _samples(audit, data, prefix))
+    _write_lines(folder / IDENTITIES, _identities(audit))
+    _write_lines(folder / DUPLICATES, _duplicates(audit, data, prefix))
     write_json(folder / STAMP, {"fingerprint": data.fingerprint(), **audit.summary()})
+
+
+def _write_lines(path: Path, lines: Iterator[str]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        file.writelines(lines)
 
 
 def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
     yield "id,path,label,verdict,suggested_label,p_clean,p_closed,p_open\n"
-    names = [csv_cell(name) for name in audit.classes]
-    for ids in np.split(np.arange(len(data)), range(_CHUNK, len(data), _CHUNK)):
-        columns = (ids, data.images.names(ids), audit.given[ids], audit.kinds[ids], audit.rival[ids])
-        for (i, path, label, kind, rival), (clean, closed, outside) in zip(
-            zip(*(column.tolist() for column in columns), strict=True), audit.probabilities[ids].tolist(), strict=True
-        ):
-            verdict = f"{NOISE_TYPES[kind]},{names[rival] if kind == CLOSED else ''}"
-            yield f"{i},{csv_cell(prefix + path)},{names[label]},{verdict},{clean:.4f},{closed:.4f},{outside:.4f}\n"
+    class_cells = [csv_cell(name) for name in audit.classes]
+    for start in range(0, len(data), _CHUNK):
+        ids = np.arange(start, min(start + _CHUNK, len(data)))
+        rows = zip(
+            ids.tolist(),
+            data.images.names(ids).tolist(),
+            audit.given[ids].tolist(),
+            audit.kinds[ids].tolist(),
+            audit.rival[ids].tolist(),
+            audit.probabilities[ids].tolist(),
+            strict=True,
+        )
+        for i, path, label, noise_type, nearest_other, (p_clean, p_closed, p_open) in rows:
+            suggested = class_cells[nearest_other] if noise_type == CLOSED else ""
+            yield (
+                f"{i},{csv_cell(prefix + path)},{class_cells[label]},{NOISE_TYPES[noise_type]},{suggested},"
+                f"{p_clean:.4f},{p_closed:.4f},{p_open:.4f}\n"
+            )
 
 
 def _identities(audit: Audit) -> Iterator[str]:
     yield "label,images,clean,closed,open,noise_rate,second_person,same_as,drop,note\n"
     for label, (name, counts) in enumerate(zip(audit.classes, audit.counts.tolist(), strict=True)):
-        judged, twin = audit.judged[label], audit.same_as[label]
-        yield csv_line([
-            name,
-            sum(counts),
-            *counts,
-            round(float(audit.noise_rate[label]), 4) if judged else None,
-            ("yes" if audit.second_person[label] else "no") if judged else None,
-            audit.classes[twin] if twin >= 0 else None,
-            "no",
-            None if judged else TOO_FEW,
-        ])  # fmt: skip
+        if audit.judged[label]:
+            noise_rate = round(float(audit.noise_rate[label]), 4)
+            second_person = "yes" if audit.second_person[label] else "no"
+            note = None
+        else:
+            noise_rate = None
+            second_person = None
+            note = TOO_FEW
+        main_label = audit.same_as[label]
+        same_as = audit.classes[main_label] if main_label >= 0 else None
+        drop = "no"  # For the user to change.
+        yield csv_line([name, sum(counts), *counts, noise_rate, second_person, same_as, drop, note])
 
 
 def _duplicates(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
+    def cells(i: int) -> list[str | float]:
+        return [i, prefix + data.images.name(i), audit.classes[audit.given[i]]]
+
     yield "id,path,label,original_id,original_path,original_label\n"
-    for copy in np.flatnonzero(audit.duplicate_of >= 0):
-        pair = (int(copy), int(audit.duplicate_of[copy]))
-        yield csv_line(c for i in pair for c in (i, prefix + data.images.name(i), audit.classes[audit.given[i]]))
+    for copy in map(int, np.flatnonzero(audit.duplicate_of >= 0)):
+        original = int(audit.duplicate_of[copy])
+        yield csv_line([*cells(copy), *cells(original)])

@@ -1,3 +1,5 @@
+"""`facenoise inspect`: a data set's counts and faults."""
+
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -9,15 +11,32 @@ from facenoise.data.images import BadImage, Images, decode
 from facenoise.files import StrPath
 from facenoise.progress import track
 
-SAMPLED = 5_000
+SAMPLED = 5_000  # Images decoded by default: it takes seconds, and shows a fault that is at all common.
 
 
 def inspect(data: StrPath, *, every_image: bool = False) -> dict[str, Any]:
-    """Counts, class sizes and faults. A spread of the images is decoded, or with `every_image` all of them."""
+    """Count a data set's images and classes, and look for faults.
+
+    Args:
+        data: A RecordIO folder or .rec file, a folder of class folders, or a list of paths and labels.
+        every_image: Decode all the images, not 5,000 evenly spaced ones.
+
+    Returns:
+        The numbers of `images`, `classes`, `single_image_classes` and `decoded` images; `class_sizes`, with its
+        `min`, `median` and `max`; and `faults`, a list of sentences.
+
+    Raises:
+        UserError: If `data` cannot be opened. A missing or bad image is a fault, not an error.
+    """
     dataset = open_dataset(Path(data))
-    images, sizes = dataset.images, dataset.class_sizes()
+    images = dataset.images
+    sizes = dataset.class_sizes()
     decoded = np.arange(len(images)) if every_image else images.spread(SAMPLED)
-    faults = [*dataset.faults, *filter(None, [missing_files(images)]), *_bad_images(images, decoded)]
+    faults = list(dataset.faults)
+    missing = missing_files(images)
+    if missing:
+        faults.append(missing)
+    faults += _bad_images(images, decoded)
     return {
         "images": len(dataset),
         "classes": len(sizes),
@@ -29,6 +48,7 @@ def inspect(data: StrPath, *, every_image: bool = False) -> dict[str, Any]:
 
 
 def _bad_images(images: Images, positions: np.ndarray) -> list[str]:
+    """A sentence for each kind of bad image among `positions`, with their number and one example."""
     counts: defaultdict[type, int] = defaultdict(int)
     examples: dict[type, str] = {}
     for position, encoded in track(images.stream(positions), len(positions), "Decoding"):

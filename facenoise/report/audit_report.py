@@ -1,4 +1,8 @@
-"""An audit's report.html. Faces come in shards that load on demand, and the first is in the page itself."""
+"""An audit's report.html. Faces come in shards that load on demand, and the first is in the page itself.
+
+A suspect is an image whose verdict is not clean. An identity's portrait is its most typical image.
+audit.js reads what is written here.
+"""
 
 import base64
 import json
@@ -15,26 +19,34 @@ from facenoise.data.images import BadImage, decode, encode_jpeg
 from facenoise.data.noise_types import CLEAN, CLOSED
 from facenoise.report.html import write_page
 
-_SHOWN = 200_000  # Suspects in all. Past that, each identity shows its surest ones.
-_FIRST_SHARD, _SHARD = 2000, 300
-_SIDE, _QUALITY = 72, 70
-_COPIES_SHOWN = 200
+# These bound the report's size on disk, and what a browser has to load at once.
+_MOST_SUSPECTS = 200_000  # Past that, each identity shows its surest ones.
+_MOST_FACES = 2 * _MOST_SUSPECTS  # Suspects and portraits. Identities past that are listed without faces.
+_MOST_DUPLICATES = 200
+_FIRST_SHARD = 2000  # Faces.
+_SHARD = 300
+_THUMBNAIL_SIDE = 72
+_THUMBNAIL_QUALITY = 70
 
 
 def write_audit_report(folder: Path, name: str, audit: Audit, data: Dataset) -> None:
-    wrong, sizes = audit.counts[:, 1:].sum(1), audit.counts.sum(1)
-    order = np.lexsort((audit.same_as < 0, -wrong, -np.nan_to_num(audit.noise_rate), ~audit.judged & (wrong == 0)))
-    order = order[sizes[order] > 0]
-    suspects, portraits = _suspects(audit, order), _portraits(audit)
-    shown = np.bincount(audit.given[suspects], minlength=len(sizes))
-    # An identity with nothing to see still has its portrait, as far as the limit allows.
-    load = np.cumsum(shown[order] + 1)
-    shards = np.where(load <= 2 * _SHOWN, np.maximum(load - _FIRST_SHARD + _SHARD - 1, 0) // _SHARD, -1)
-    contents = _shards(audit, data, order[shards >= 0], shards[shards >= 0], suspects, shown, portraits)
-    first = {}
-    for number, content in contents:
+    """Write report.html in `folder`, and in faces/ the shards that do not fit in the page.
+
+    Args:
+        folder: The audit's folder.
+        name: What the title calls the data.
+        audit: The verdicts.
+        data: The audited data set, for its images and their names.
+    """
+    order = _worst_first(audit)
+    suspects = _suspects(audit, order)
+    suspect_counts = np.bincount(audit.given[suspects], minlength=len(audit.classes))[order]
+    shards = _assign_shards(suspect_counts)
+
+    first_shard = {}
+    for number, content in _shard_contents(audit, data, _split_by_shard(order, shards, suspects, suspect_counts)):
         if number == 0:
-            first = content
+            first_shard = content
             continue
         (folder / "faces").mkdir(exist_ok=True)
         (folder / "faces" / f"{number}.js").write_text(f"receive({number},{json.dumps(content)})", encoding="ascii")
@@ -47,10 +59,19 @@ def write_audit_report(folder: Path, name: str, audit: Audit, data: Dataset) -> 
         "sameAs": audit.same_as.tolist(),
         "second": audit.second_person.astype(int).tolist(),
         "judged": audit.judged.astype(int).tolist(),
-        "first": first,
-        "copies": _copies(audit, data),
+        "first": first_shard,
+        "copies": _duplicate_cards(audit, data),
     }
     write_page(folder / "report.html", "audit", name=f"Audit of {name}", summary=audit.summary(), index=index)
+
+
+def _worst_first(audit: Audit) -> np.ndarray:
+    """The labels that have images: by noise rate, then by number of suspects, then split identities first."""
+    wrong = audit.counts[:, 1:].sum(1)
+    nothing_to_say = ~audit.judged & (wrong == 0)  # These go to the very end.
+    # `lexsort` sorts by its last key first.
+    order = np.lexsort((audit.same_as < 0, -wrong, -np.nan_to_num(audit.noise_rate), nothing_to_say))
+    return order[audit.counts.sum(1)[order] > 0]
 
 
 def _suspects(audit: Audit, order: np.ndarray) -> np.ndarray:
@@ -59,44 +80,62 @@ def _suspects(audit: Audit, order: np.ndarray) -> np.ndarray:
     place[order] = np.arange(len(order))
     ids = np.flatnonzero(audit.kinds != CLEAN)
     ids = ids[np.lexsort((audit.probabilities[ids, CLEAN], place[audit.given[ids]]))]
-    return ids[np.sort(np.argsort(rank_in_class(audit.given[ids]), kind="stable")[:_SHOWN])]
+    # Every identity's first suspect, then every identity's second, and so on up to the limit.
+    in_turns = np.argsort(rank_in_class(audit.given[ids]), kind="stable")
+    return ids[np.sort(in_turns[:_MOST_SUSPECTS])]
 
 
 def _portraits(audit: Audit) -> np.ndarray:
-    """(c,) each identity's most typical image."""
+    """(c,) each identity's most typical image: a clean one if there is any, and the nearest to the others."""
     order = np.lexsort((-audit.own, audit.kinds != CLEAN, audit.given))
-    return order[np.searchsorted(audit.given[order], np.arange(len(audit.classes))).clip(max=len(order) - 1)]
+    class_starts = np.searchsorted(audit.given[order], np.arange(len(audit.classes)))
+    return order[class_starts.clip(max=len(order) - 1)]
 
 
-def _shards(
-    audit: Audit,
-    data: Dataset,
-    order: np.ndarray,
-    shards: np.ndarray,
-    suspects: np.ndarray,
-    shown: np.ndarray,
-    portraits: np.ndarray,
+def _assign_shards(suspect_counts: np.ndarray) -> np.ndarray:
+    """The shard of each listed identity, or -1 once there is no more room."""
+    faces_so_far = np.cumsum(suspect_counts + 1)  # An identity with no suspect still has its portrait.
+    past_first_shard = np.maximum(faces_so_far - _FIRST_SHARD, 0)
+    shards = (past_first_shard + _SHARD - 1) // _SHARD
+    return np.where(faces_so_far <= _MOST_FACES, shards, -1)
+
+
+def _split_by_shard(
+    order: np.ndarray, shards: np.ndarray, suspects: np.ndarray, suspect_counts: np.ndarray
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """(number, labels, suspects' ids) for each shard. `shards` and `suspect_counts` follow `order`."""
+    start = 0
+    for number in np.unique(shards[shards >= 0]).tolist():
+        members = shards == number
+        end = start + suspect_counts[members].sum()
+        yield number, order[members], suspects[start:end]
+        start = end
+
+
+def _shard_contents(
+    audit: Audit, data: Dataset, shards: Iterator[tuple[int, np.ndarray, np.ndarray]]
 ) -> Iterator[tuple[int, dict[str, Any]]]:
-    numbers, starts = np.unique(shards, return_index=True)
-    done, made = 0, dict[int, str]()  # Many shards show one rival's portrait.
-    for number, labels in zip(numbers.tolist(), np.split(order, starts[1:]), strict=True):
+    """Each shard's number, with its suspects' cards by label and the portrait of everyone that it mentions."""
+    portrait_ids = _portraits(audit)
+    portraits: dict[int, str] = {}  # Kept, since many shards may suggest one identity.
+    for number, labels, ids in shards:
         cards: dict[int, list[Any]] = {label: [] for label in labels.tolist()}
-        people = {*cards, *(twin for twin in audit.same_as[labels].tolist() if twin >= 0)}
-        ids = suspects[done : (done := done + shown[labels].sum())]
+        mentioned = {*cards, *(other for other in audit.same_as[labels].tolist() if other >= 0)}
         for i, name, face in zip(ids.tolist(), data.images.names(ids).tolist(), _thumbnails(data, ids), strict=True):
-            kind = int(audit.kinds[i])
-            rival = int(audit.rival[i]) if kind == CLOSED else -1
-            people |= {rival} - {-1}
-            card = [name, rival, round(float(audit.probabilities[i, kind]), 2), face]
-            cards[int(audit.given[i])].append(card)
-        new = [label for label in people if label not in made]
-        made.update(zip(new, _thumbnails(data, portraits[new]), strict=True))
-        yield number, {"cards": cards, "portraits": {label: made[label] for label in people}}
+            noise_type = int(audit.kinds[i])
+            suggested = int(audit.rival[i]) if noise_type == CLOSED else -1
+            if suggested >= 0:
+                mentioned |= {suggested}
+            probability = round(float(audit.probabilities[i, noise_type]), 2)
+            cards[int(audit.given[i])].append([name, suggested, probability, face])
+        new = [label for label in mentioned if label not in portraits]
+        portraits.update(zip(new, _thumbnails(data, portrait_ids[new]), strict=True))
+        yield number, {"cards": cards, "portraits": {label: portraits[label] for label in mentioned}}
 
 
-def _copies(audit: Audit, data: Dataset) -> list[Any]:
+def _duplicate_cards(audit: Audit, data: Dataset) -> list[Any]:
     """Pairs of a near-duplicate and its original, each as its name, label and face."""
-    copies = np.flatnonzero(audit.duplicate_of >= 0)[:_COPIES_SHOWN]
+    copies = np.flatnonzero(audit.duplicate_of >= 0)[:_MOST_DUPLICATES]
 
     def cards(ids: np.ndarray) -> Iterator[tuple[str, int, str]]:
         return zip(data.images.names(ids).tolist(), audit.given[ids].tolist(), _thumbnails(data, ids), strict=True)
@@ -109,10 +148,10 @@ def _thumbnails(data: Dataset, ids: np.ndarray) -> list[str]:
 
 
 def _thumbnail(image: bytes) -> str:
-    """Encoded afresh, so that no bytes of the user's reach the browser."""
+    """A base64 JPEG, or "" for a bad image. It is encoded afresh, so that no bytes of the user's reach the browser."""
     try:
         pixels = decode(image)
     except BadImage:
         return ""
-    small = cv2.resize(pixels, (_SIDE, _SIDE), interpolation=cv2.INTER_LINEAR)
-    return base64.b64encode(encode_jpeg(small, _QUALITY)).decode()
+    small = cv2.resize(pixels, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), interpolation=cv2.INTER_LINEAR)
+    return base64.b64encode(encode_jpeg(small, _THUMBNAIL_QUALITY)).decode()

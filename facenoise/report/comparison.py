@@ -14,79 +14,139 @@ from scipy.stats import ttest_ind
 from facenoise.data.formats.text import csv_line
 from facenoise.files import staged
 from facenoise.report import comparison_plots
+from facenoise.report.comparison_plots import Curve, CurvePoint
 from facenoise.report.html import figure_url, write_page
+
+_MEAN_OF_ALL = "mean of all"  # Stands for a benchmark where there are several.
+
+_Row = dict[str, Any]
+_Cells = list[list[str]]  # A table as text, header first.
 
 
 @dataclass(frozen=True)
 class Finished:
+    """One finished run of a comparison.
+
+    Attributes:
+        name: Its recipe's.
+        setting: Its point in the grid, as text. Runs with the same one share a table.
+        metrics: What its metrics.json holds.
+        diagnostics: The .npz of arrays for its plots.
+    """
+
     name: str
     setting: str
     metrics: dict[str, Any]
     diagnostics: Path
 
-    def curve(self, benchmark: str) -> list[tuple[int, float, float | None]]:
-        """(epoch, test accuracy, noisy validation accuracy) wherever the run was tested."""
+    def curve(self, benchmark: str) -> Curve:
+        """A point wherever the run was tested. For a `benchmark` that it lacks, the mean of those that it has."""
         points = []
         for record in self.metrics["history"]:
-            tested = {
-                name.partition("/")[2]: v for name, v in record["figures"].items() if name.startswith("accuracy/")
+            figures = record["figures"]
+            accuracies = {
+                name.removeprefix("accuracy/"): value for name, value in figures.items() if name.startswith("accuracy/")
             }
-            if tested:
-                accuracy = tested.get(benchmark, mean(tested.values()))
-                points.append((record["epoch"], accuracy, record["figures"].get("validation")))
+            if accuracies:
+                accuracy = accuracies.get(benchmark, mean(accuracies.values()))
+                points.append(CurvePoint(record["epoch"], accuracy, figures.get("validation")))
         return points
 
+    def seconds(self) -> float:
+        """How long it trained."""
+        return sum(record["seconds"] for record in self.metrics["history"])
+
     def arrays(self) -> dict[str, np.ndarray]:
+        """What `diagnostics` holds."""
         with np.load(self.diagnostics) as stored:
             return dict(stored)
 
 
-def write_comparison(folder: Path, runs: list[Finished]) -> list[dict[str, Any]]:
-    by_setting: defaultdict[str, dict[str, list[Finished]]] = defaultdict(dict)
+_Recipes = dict[str, list[Finished]]  # Each recipe's runs, one for each seed.
+
+
+def write_comparison(folder: Path, runs: list[Finished]) -> list[_Row]:
+    """Write results.csv, results.md and results.html in `folder`.
+
+    Returns:
+        The rows of results.csv: one for each setting, benchmark and recipe. Its p-value is against the first recipe.
+    """
+    by_setting: defaultdict[str, _Recipes] = defaultdict(dict)
     for run in runs:
         by_setting[run.setting].setdefault(run.name, []).append(run)
-    rows: list[dict[str, Any]] = []
+
+    rows: list[_Row] = []
     sections: list[dict[str, Any]] = []
     for setting, recipes in by_setting.items():
-        tested = {name: list(seeds[0].metrics["accuracy"]) for name, seeds in recipes.items()}
-        benchmarks = list(dict.fromkeys(benchmark for names in tested.values() for benchmark in names))
+        benchmarks = _benchmarks(recipes)
         tables = {}
-        for benchmark in benchmarks + ["mean of all"] * (len(benchmarks) > 1):
-            having = {name: seeds for name, seeds in recipes.items() if benchmark in (*tested[name], "mean of all")}
-            part = _rows(having, setting, benchmark)
-            tables[", ".join(filter(None, (benchmark, setting)))] = _cells(part)
-            rows += part
-        curves = {name: [run.curve(benchmarks[0]) for run in seeds] for name, seeds in recipes.items()}
-        arrays = {name: [run.arrays() for run in seeds] for name, seeds in recipes.items()}
-        figures = comparison_plots.draw_all(curves, arrays)
-        sections.append({"tables": tables, "figures": {title: figure_url(f, "png") for title, f in figures.items()}})
+        for benchmark in benchmarks:
+            table_rows = _rows(recipes, setting, benchmark)
+            title = f"{benchmark}, {setting}" if setting else benchmark
+            tables[title] = _cells(table_rows)
+            rows += table_rows
+        sections.append({"tables": tables, "figures": _figure_urls(recipes, benchmarks[0])})
 
-    with staged(folder / "results.csv") as scratch:
-        scratch.write_text(csv_line(rows[0]) + "".join(csv_line(row.values()) for row in rows), encoding="utf-8")
-    with staged(folder / "results.md") as scratch:
-        parts = (_markdown(title, cells) for section in sections for title, cells in section["tables"].items())
-        scratch.write_text("\n".join(parts), encoding="utf-8")
+    lines = [csv_line(rows[0].keys()), *(csv_line(row.values()) for row in rows)]
+    _write_text(folder / "results.csv", "".join(lines))
+    markdown = [_markdown(title, cells) for section in sections for title, cells in section["tables"].items()]
+    _write_text(folder / "results.md", "\n".join(markdown))
     write_page(folder / "results.html", "comparison", name=folder.resolve().name, sections=sections)
     return rows
 
 
-def _rows(recipes: dict[str, list[Finished]], setting: str, benchmark: str) -> list[dict[str, Any]]:
-    rows, reference = [], None
-    for name, seeds in recipes.items():
-        curves = [run.curve(benchmark) for run in seeds]
-        measures = {
-            "last": [curve[-1][1] for curve in curves],
-            "best": [max(point[1] for point in curve) for curve in curves],
-            "selected": [max(c[::-1], key=lambda point: point[2] or 0)[1] for c in curves if c[-1][2] is not None],
-        }
-        row: dict[str, Any] = {"setting": setting, "benchmark": benchmark, "recipe": name, "seeds": len(seeds)}
+def _write_text(path: Path, text: str) -> None:
+    with staged(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def _benchmarks(recipes: _Recipes) -> list[str]:
+    """Those that any recipe was tested on, and their mean if there are several."""
+    names = list(dict.fromkeys(name for runs in recipes.values() for name in runs[0].metrics["accuracy"]))
+    return [*names, _MEAN_OF_ALL] if len(names) > 1 else names
+
+
+def _figure_urls(recipes: _Recipes, benchmark: str) -> dict[str, str]:
+    curves = {name: [run.curve(benchmark) for run in runs] for name, runs in recipes.items()}
+    arrays = {name: [run.arrays() for run in runs] for name, runs in recipes.items()}
+    figures = comparison_plots.draw_all(curves, arrays)
+    return {title: figure_url(figure, "png") for title, figure in figures.items()}
+
+
+def _rows(recipes: _Recipes, setting: str, benchmark: str) -> list[_Row]:
+    """A row for each recipe that was tested on `benchmark`."""
+    rows = []
+    reference = None
+    for name, runs in recipes.items():
+        if benchmark != _MEAN_OF_ALL and benchmark not in runs[0].metrics["accuracy"]:
+            continue
+        measures = _measures([run.curve(benchmark) for run in runs])
+        row: _Row = {"setting": setting, "benchmark": benchmark, "recipe": name, "seeds": len(runs)}
         for measure, values in measures.items():
-            row |= {measure: mean(values) if values else None, f"{measure}_std": stdev(values) if values[1:] else None}
-        row["p_value"] = reference and _p_value(measures["last"], reference)
-        row["minutes"] = mean(sum(record["seconds"] for record in run.metrics["history"]) for run in seeds) / 60
+            row[measure] = mean(values) if values else None
+            row[f"{measure}_std"] = stdev(values) if len(values) > 1 else None
+        if reference is None:
+            reference = measures["last"]
+            row["p_value"] = None
+        else:
+            row["p_value"] = _p_value(measures["last"], reference)
+        row["minutes"] = mean(run.seconds() for run in runs) / 60
         rows.append(row)
-        reference = reference or measures["last"]
     return rows
+
+
+def _measures(curves: list[Curve]) -> dict[str, list[float]]:
+    """Each seed's accuracy at its last epoch, at its best, and at the one that validation selects, if it has any."""
+    return {
+        "last": [curve[-1].accuracy for curve in curves],
+        "best": [max(point.accuracy for point in curve) for curve in curves],
+        "selected": [_selected(curve).accuracy for curve in curves if curve[-1].validation is not None],
+    }
+
+
+def _selected(curve: Curve) -> CurvePoint:
+    """The point with the best validation accuracy, and of equal ones the latest."""
+    return max(reversed(curve), key=lambda point: point.validation or 0)
 
 
 def _p_value(ours: list[float], theirs: list[float]) -> float | None:
@@ -96,25 +156,29 @@ def _p_value(ours: list[float], theirs: list[float]) -> float | None:
     return value if np.isfinite(value) and min(len(ours), len(theirs)) > 1 else None
 
 
-def _cells(rows: list[dict[str, Any]]) -> list[list[str]]:
-    def spread(row: dict[str, Any], measure: str) -> str:
+def _cells(rows: list[_Row]) -> _Cells:
+    """The table that people read. A column with nothing in it is left out."""
+
+    def mean_and_std(row: _Row, measure: str) -> str:
         return " ± ".join(f"{value:.2f}" for value in (row[measure], row[f"{measure}_std"]) if value is not None)
 
     columns = {
         "Recipe": [row["recipe"] for row in rows],
         "Seeds": [str(row["seeds"]) for row in rows],
-        **{measure.title(): [spread(row, measure) for row in rows] for measure in ("last", "best", "selected")},
+        "Last": [mean_and_std(row, "last") for row in rows],
+        "Best": [mean_and_std(row, "best") for row in rows],
+        "Selected": [mean_and_std(row, "selected") for row in rows],
         f"p against {rows[0]['recipe']}": ["" if row["p_value"] is None else f"{row['p_value']:.2g}" for row in rows],
         "Minutes": [f"{row['minutes']:.1f}" for row in rows],
     }
-    return [
-        list(line) for line in zip(*([title, *cells] for title, cells in columns.items() if any(cells)), strict=True)
-    ]
+    filled = [[title, *cells] for title, cells in columns.items() if any(cells)]
+    return [list(line) for line in zip(*filled, strict=True)]
 
 
-def _markdown(title: str, cells: list[list[str]]) -> str:
-    def text(value: str) -> str:
+def _markdown(title: str, cells: _Cells) -> str:
+    def escaped(value: str) -> str:
         return re.sub(r"[\\|<>*`\[\]&]", r"\\\g<0>", value)
 
-    header, *lines = (f"| {' | '.join(map(text, line))} |\n" for line in cells)
-    return f"## {text(title)}\n\n{header}{'|---' * len(cells[0])}|\n{''.join(lines)}"
+    header, *body = (f"| {' | '.join(map(escaped, line))} |" for line in cells)
+    rule = "|---" * len(cells[0]) + "|"
+    return "\n".join([f"## {escaped(title)}", "", header, rule, *body]) + "\n"

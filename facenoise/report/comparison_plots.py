@@ -1,8 +1,9 @@
 """The papers' plots, for one setting of a comparison."""
 
+import math
 from collections.abc import Iterator
 from itertools import cycle
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,59 +12,86 @@ from matplotlib.figure import Figure
 
 from facenoise.data.noise_types import NOISE_TYPES
 
+_PAGE_INCHES = 11
+_PANELS_ACROSS = 4
+_NOISE_TYPE_COLOURS = ("tab:green", "tab:blue", "tab:orange")
+_DARK_THEN_LIGHT = np.r_[0:20:2, 1:20:2]  # "tab20" alternates the dark and the light shade of ten hues.
+
+
+class CurvePoint(NamedTuple):
+    """A run's figures at one epoch."""
+
+    epoch: int
+    accuracy: float  # On a test set, in percent.
+    validation: float | None  # On the noisy validation split, if there is one.
+
+
+Curve = list[CurvePoint]
 Arrays = dict[str, np.ndarray]
-_ACROSS = 4
-_KIND_COLOURS = ("tab:green", "tab:blue", "tab:orange")
 
 
-def draw_all(curves: dict[str, list[Any]], arrays: dict[str, list[Arrays]]) -> dict[str, Figure]:
-    """Both map a recipe to a list with an item for each seed."""
+def draw_all(curves: dict[str, list[Curve]], arrays: dict[str, list[Arrays]]) -> dict[str, Figure]:
+    """Each figure that there is data for, by its title.
+
+    Args:
+        curves: For each recipe, each seed's accuracy by epoch.
+        arrays: For each recipe, each seed's diagnostics. Losses and features are drawn for the first seed only.
+    """
+    with_losses = {name: seeds[0] for name, seeds in arrays.items() if "losses" in seeds[0]}
+    with_points = {name: seeds[0] for name, seeds in arrays.items() if "points" in seeds[0]}
+    with_errors = {name: seeds for name, seeds in arrays.items() if "transition_errors" in seeds[0]}
     figures = {"Test accuracy by epoch": _accuracy(curves)}
-    if scored := {name: seeds[0] for name, seeds in arrays.items() if "losses" in seeds[0]}:
-        figures["Final loss by kind of noise"] = _losses(scored)
-    if mapped := {name: seeds[0] for name, seeds in arrays.items() if "points" in seeds[0]}:
-        figures["t-SNE of the features by true class, with outsiders in black"] = _features(mapped)
-    if estimating := {name: seeds for name, seeds in arrays.items() if "transition_errors" in seeds[0]}:
-        figures["Error of the estimated T"] = _transition_errors(estimating)
+    if with_losses:
+        figures["Final loss by kind of noise"] = _losses(with_losses)
+    if with_points:
+        figures["t-SNE of the features by true class, with outsiders in black"] = _features(with_points)
+    if with_errors:
+        figures["Error of the estimated T"] = _transition_errors(with_errors)
     return figures
 
 
-def _wide(x: str, y: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    axes = figure.add_subplot(xlabel=x, ylabel=y)
+def _wide(x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(_PAGE_INCHES, 4.2), layout="constrained")
+    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     return figure, axes
 
 
 def _panels(figure: Figure, runs: dict[str, Arrays]) -> Iterator[tuple[Axes, Arrays]]:
-    down = -(-len(runs) // _ACROSS)
-    figure.set_size_inches(11, 2.3 * down)
+    """Add a titled panel to `figure` for each run."""
+    down = math.ceil(len(runs) / _PANELS_ACROSS)
+    figure.set_size_inches(_PAGE_INCHES, 2.3 * down)
     for index, (name, arrays) in enumerate(runs.items(), 1):
-        axes = figure.add_subplot(down, _ACROSS, index, yticks=[])
+        axes = figure.add_subplot(down, _PANELS_ACROSS, index, yticks=[])
         axes.set_title(name, fontsize="medium", parse_math=False)
         yield axes, arrays
 
 
-def _accuracy(curves: dict[str, list[Any]]) -> Figure:
+def _accuracy(curves: dict[str, list[Curve]]) -> Figure:
+    """Each recipe's mean over seeds, in a band of one deviation."""
     figure, axes = _wide("epoch", "accuracy, %")
-    for (name, seeds), colour in zip(curves.items(), cycle(colormaps["tab20"](np.r_[0:20:2, 1:20:2]))):
-        points = np.array([[point[:2] for point in curve] for curve in seeds if len(curve) == len(seeds[0])])
-        (epochs, middle), spread = points.mean(0).T, points[..., 1].std(0)
-        axes.plot(epochs, middle, marker=".", color=colour, label=name)
-        axes.fill_between(epochs, middle - spread, middle + spread, color=colour, alpha=0.2, linewidth=0)
+    colours = cycle(colormaps["tab20"](_DARK_THEN_LIGHT))
+    for (name, seeds), colour in zip(curves.items(), colours, strict=False):
+        alike = [curve for curve in seeds if len(curve) == len(seeds[0])]
+        points = np.array([[(point.epoch, point.accuracy) for point in curve] for curve in alike])
+        epochs, mean = points.mean(0).T
+        std = points[..., 1].std(0)
+        axes.plot(epochs, mean, marker=".", color=colour, label=name)
+        axes.fill_between(epochs, mean - std, mean + std, color=colour, alpha=0.2, linewidth=0)
     axes.grid(alpha=0.25)
     legend = figure.legend(axes.lines, curves, loc="outside right center", frameon=False, fontsize="small")
     for label in legend.get_texts():
-        label.set_parse_math(False)
+        label.set_parse_math(False)  # Recipes are named by users.
     return figure
 
 
 def _losses(runs: dict[str, Arrays]) -> Figure:
     figure = Figure(layout="constrained")
     for axes, arrays in _panels(figure, runs):
-        edges = np.histogram_bin_edges(arrays["losses"], 50)
-        for kind, (label, colour) in enumerate(zip(NOISE_TYPES, _KIND_COLOURS, strict=True)):
-            counts = np.histogram(arrays["losses"][arrays["kinds"] == kind], edges)[0]
+        losses = arrays["losses"]
+        edges = np.histogram_bin_edges(losses, bins=50)
+        for noise_type, (label, colour) in enumerate(zip(NOISE_TYPES, _NOISE_TYPE_COLOURS, strict=True)):
+            counts, _ = np.histogram(losses[arrays["kinds"] == noise_type], edges)
             axes.stairs(counts, edges, fill=True, alpha=0.5, color=colour, label=label)
     figure.axes[0].legend(frameon=False, fontsize="small")
     return figure
@@ -73,26 +101,29 @@ def _features(runs: dict[str, Arrays]) -> Figure:
     figure = Figure(layout="constrained")
     for axes, arrays in _panels(figure, runs):
         listed = arrays["classes"] >= 0
-        colours = colormaps["tab10"](np.unique(arrays["classes"][listed], return_inverse=True)[1])
+        _, colour_numbers = np.unique(arrays["classes"][listed], return_inverse=True)
         x, y = arrays["points"].T
-        axes.scatter(x[listed], y[listed], s=4, c=colours)
+        axes.scatter(x[listed], y[listed], s=4, c=colormaps["tab10"](colour_numbers))
         axes.scatter(x[~listed], y[~listed], s=2, c="black")
         axes.set_xticks([])
     return figure
 
 
 def _transition_errors(runs: dict[str, list[Arrays]]) -> Figure:
+    """Two bars for each recipe: the mean over seeds, and its deviation."""
     figure, axes = _wide("", "ℓ1 error of a row")
+    width = 0.4
     for place, seeds in enumerate(runs.values()):
-        errors = np.ma.masked_invalid([arrays["transition_errors"] for arrays in seeds])
-        parts = {
-            "classes' rows": (errors[:, :-1], -0.2, "tab:blue"),
-            "outsiders' row": (errors[:, -1:], 0.2, "tab:orange"),
-        }
-        for label, (part, offset, colour) in parts.items():
-            if part.count():
-                axes.bar(place + offset, part.mean(), 0.4, yerr=part.mean(1).std(), color=colour, label=label)
+        errors = np.ma.masked_invalid([arrays["transition_errors"] for arrays in seeds])  # (seeds, rows of T)
+        bars = (
+            ("classes' rows", errors[:, :-1], place - width / 2, "tab:blue"),
+            ("outsiders' row", errors[:, -1:], place + width / 2, "tab:orange"),
+        )
+        for label, rows, x, colour in bars:
+            if rows.count():
+                axes.bar(x, rows.mean(), width, yerr=rows.mean(1).std(), color=colour, label=label)
     axes.set_xticks(range(len(runs)), runs, parse_math=False)
-    handles = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
-    axes.legend(handles.values(), handles, frameon=False)
+    handles, labels = axes.get_legend_handles_labels()
+    one_for_each_label = dict(zip(labels, handles, strict=True))
+    axes.legend(one_for_each_label.values(), one_for_each_label.keys(), frameon=False)
     return figure

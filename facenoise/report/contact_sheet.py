@@ -9,21 +9,35 @@ from typing import Any
 from facenoise.alignment.journal import Entry, Journal
 from facenoise.report.html import data_url, write_page
 
-_SPREAD, _DOUBTFUL = 80, 30
+# Few enough crops to take in at a glance.
+_SPREAD = 80
+_FLAGGED = 30  # Of the least sure, and of those chosen from several faces.
+_BEYOND_DOUBT = 0.99  # A face with this score is never shown among the least sure.
+_MEDIA_TYPES = {"jpg": "image/jpeg", "png": "image/png"}
 
 
 def write_contact_sheet(folder: Path, journal: Journal, counts: dict[str, int]) -> None:
+    """Write contact_sheet.html in `folder`, beside the crops. `counts` has the numbers `aligned` and `rejected`."""
+
     def crops() -> Iterable[Entry]:
         return (entry for entry in journal.entries() if entry.landmarks and (folder / entry.crop).is_file())
 
-    def cards(entries: Iterable[Entry]) -> list[dict[str, Any]]:
-        kind = {"jpg": "image/jpeg", "png": "image/png"}
-        return [{"url": data_url(kind[e.crop[-3:]], (folder / e.crop).read_bytes()), **e._asdict()} for e in entries]
-
-    doubtful = (entry for entry in crops() if (entry.score or 0) < 0.99)
-    sections = {
-        "A spread of the crops": cards(islice(crops(), 0, None, counts["aligned"] // _SPREAD + 1)),
-        "The detector's least sure": cards(heapq.nsmallest(_DOUBTFUL, doubtful, key=lambda entry: entry.score or 0)),
-        "Chosen from several faces": cards(islice((entry for entry in crops() if entry.others), _DOUBTFUL)),
+    step = counts["aligned"] // _SPREAD + 1
+    unsure = (entry for entry in crops() if _score(entry) < _BEYOND_DOUBT)
+    from_crowds = (entry for entry in crops() if entry.others)
+    shown = {
+        "A spread of the crops": islice(crops(), 0, None, step),
+        "The detector's least sure": heapq.nsmallest(_FLAGGED, unsure, key=_score),
+        "Chosen from several faces": islice(from_crowds, _FLAGGED),
     }
+    sections = {title: [_card(folder, entry) for entry in entries] for title, entries in shown.items()}
     write_page(folder / "contact_sheet.html", "contact_sheet", name="Contact sheet", counts=counts, sections=sections)
+
+
+def _score(entry: Entry) -> float:
+    return entry.score or 0
+
+
+def _card(folder: Path, entry: Entry) -> dict[str, Any]:
+    media_type = _MEDIA_TYPES[entry.crop.rpartition(".")[2]]
+    return {"url": data_url(media_type, (folder / entry.crop).read_bytes()), **entry._asdict()}

@@ -1,7 +1,7 @@
-"""Figures. They use no pyplot, so they need no display and leave no global state."""
+"""The figures of one run. They use no pyplot, so they need no display and leave no global state."""
 
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from matplotlib.ticker import MaxNLocator
 from facenoise.evaluation.metrics import Verification
 
 
-def _axes(title: str, x: str, y: str) -> tuple[Figure, Axes]:
+def _axes(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(5, 3.5), layout="constrained")
-    axes = figure.add_subplot(xlabel=x, ylabel=y)
+    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
     axes.set_title(title, loc="left", fontweight="bold", pad=14)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
@@ -27,12 +27,16 @@ def _legend(axes: Axes) -> None:
 
 
 def roc_figure(results: Sequence[Verification]) -> Figure:
+    """A ROC curve for each result, zoomed to where the curves lie."""
     figure, axes = _axes("ROC", "false accept rate", "true accept rate")
     for result in results:
         axes.plot(*result.roc, drawstyle="steps-post", label=f"{result.name} (AUC {result.auc:.4f})")
-    lowest = min(far[far > 0].min() for far, _ in (result.roc for result in results))
-    floor = max(min(tar[far <= lowest].max() for far, tar in (result.roc for result in results)) - 0.05, 0)
-    axes.set(xscale="log", xlim=(min(lowest, 0.1), 1), ylim=(floor, 1 + (1 - floor) / 50))
+    curves = [result.roc for result in results]
+    lowest_far = min(far[far > 0].min() for far, _ in curves)
+    lowest_tar = min(tar[far <= lowest_far].max() for far, tar in curves)
+    bottom = max(lowest_tar - 0.05, 0)
+    top = 1 + (1 - bottom) / 50  # So that a curve at 1 stays visible.
+    axes.set(xscale="log", xlim=(min(lowest_far, 0.1), 1), ylim=(bottom, top))
     _legend(axes)
     return figure
 
@@ -40,29 +44,50 @@ def roc_figure(results: Sequence[Verification]) -> Figure:
 def curve_figure(
     title: str, unit: str, history: Sequence[dict[str, Any]], lines: Mapping[str, str], levels: Mapping[str, float]
 ) -> Figure | None:
-    """`lines` maps a logged figure to its label. `levels` holds the true value of some, drawn dashed."""
+    """Logged figures by epoch, or None if the run logged none of them.
+
+    Args:
+        title: Stands above the plot.
+        unit: The label of the y axis.
+        history: The run's records, as in metrics.json.
+        lines: The name of each figure to draw, with its label in the legend.
+        levels: The true values of some of them, which are drawn dashed.
+    """
     figure, axes = _axes(title, "epoch", unit)
     for name, label in lines.items():
-        if points := [(record["epoch"], record["figures"][name]) for record in history if name in record["figures"]]:
-            (line,) = axes.plot(*zip(*points, strict=True), marker=".", label=label)
-            if name in levels:
-                axes.axhline(levels[name], color=line.get_color(), linestyle="--", linewidth=1)
+        records = [record for record in history if name in record["figures"]]
+        if not records:
+            continue
+        epochs = [record["epoch"] for record in records]
+        values = [record["figures"][name] for record in records]
+        (line,) = axes.plot(epochs, values, marker=".", label=label)
+        if name in levels:
+            axes.axhline(levels[name], color=line.get_color(), linestyle="--", linewidth=1)
     if not axes.lines:
         return None
-    stages = [(stage, next(records)["epoch"]) for stage, records in groupby(history, lambda record: record["stage"])]
-    for stage, epoch in stages[1:]:
-        axes.axvline(epoch - 0.5, color="grey", linewidth=0.7)
-        axes.text(epoch - 0.5, 1, f" {stage}", transform=axes.get_xaxis_transform(), color="grey", fontsize="small")
+    _mark_stages(axes, history)
     axes.set_xlim(0.5, history[-1]["epoch"] + 0.5)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     _legend(axes)
     return figure
 
 
+def _mark_stages(axes: Axes, history: Sequence[dict[str, Any]]) -> None:
+    """A named upright line wherever a new stage begins."""
+    for before, record in pairwise(history):
+        if record["stage"] != before["stage"]:
+            x = record["epoch"] - 0.5
+            axes.axvline(x, color="grey", linewidth=0.7)
+            axes.text(x, 1, f" {record['stage']}", transform=axes.get_xaxis_transform(), color="grey", fontsize="small")
+
+
 def trust_figure(groups: Mapping[str, np.ndarray]) -> Figure:
+    """A histogram for each named group of cosines. No group may be empty."""
     figure, axes = _axes("Trust in each label", "cosine to the rest of its class", "images")
-    edges = np.linspace(min(part.min() for part in groups.values()) - 1e-3, 1, 50)
-    for label, part in groups.items():
-        axes.stairs(np.histogram(part, edges)[0], edges, fill=True, alpha=0.5, label=label)
+    lowest = min(cosines.min() for cosines in groups.values())
+    edges = np.linspace(lowest - 1e-3, 1, 50)
+    for label, cosines in groups.items():
+        counts, _ = np.histogram(cosines, edges)
+        axes.stairs(counts, edges, fill=True, alpha=0.5, label=label)
     _legend(axes)
     return figure

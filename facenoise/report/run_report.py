@@ -1,10 +1,11 @@
-"""report.html: one file that opens offline."""
+"""A training run's report.html: one file that opens offline."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from facenoise.data.corruption.uniform import Truth
 from facenoise.data.dataset import Dataset
@@ -17,7 +18,8 @@ from facenoise.recipe.settings import flatten
 from facenoise.report import plots
 from facenoise.report.html import data_url, figure_url, write_page
 
-_GALLERY = 36
+_GALLERY_CARDS = 36  # With the JPEG quality, this keeps the page small.
+_GALLERY_QUALITY = 85
 _RATES = {"noise_rate": "All wrong labels", "closed_rate": "Closed-set", "open_rate": "Open-set"}
 
 
@@ -29,25 +31,21 @@ def write_report(
     estimate: NoiseEstimate | None,
     truth: Truth | None,
 ) -> None:
-    history = metrics["history"]
-    accuracies = {f"accuracy/{name}": name for name in metrics["accuracy"]}
-    figures = {
-        "Loss by epoch": plots.curve_figure("Training loss", "loss", history, {"loss": "loss"}, {}),
-        "Accuracy by epoch": plots.curve_figure("Test accuracy", "accuracy, %", history, accuracies, {}),
-        "Validation by epoch": plots.curve_figure(
-            "Noisy validation", "share predicted", history, {"validation": "given labels"}, {}
-        ),
-        "ROC curves": plots.roc_figure(results) if results else None,
-        "Estimated noise by epoch": plots.curve_figure(
-            "Estimated noise", "share of images" + " (dashed: injected)" * bool(truth), history, _RATES,
-            metrics["injected_noise"] or {},
-        ),
-    }  # fmt: skip
+    """Write a run's curves, results, least trusted images and recipe as one page.
+
+    Args:
+        path: The page. Its folder's name is the title.
+        metrics: What the run's metrics.json holds.
+        results: The final verification on each pair set.
+        data: The training set.
+        estimate: What the method made of each label, if it estimates noise.
+        truth: What was done to each training sample, if noise was injected.
+    """
+    figures = _training_figures(metrics, results, injected=truth is not None)
     gallery = []
     if estimate:
         trust = estimate.trust.float().cpu().numpy()
-        groups = {kind: trust[truth.kinds == i] for i, kind in enumerate(NOISE_TYPES)} if truth else {"all": trust}
-        figures["Trust in each label"] = plots.trust_figure({k: part for k, part in groups.items() if len(part)})
+        figures["Trust in each label"] = plots.trust_figure(_by_noise_type(trust, truth))
         gallery = _gallery(data, trust, truth)
 
     write_page(
@@ -55,7 +53,7 @@ def write_report(
         "run",
         name=path.resolve().parent.name,
         metrics=metrics,
-        time=duration(sum(record["seconds"] for record in history)),
+        time=duration(sum(record["seconds"] for record in metrics["history"])),
         rates=_RATES,
         figures={title: figure_url(figure) for title, figure in figures.items() if figure},
         gallery=gallery,
@@ -63,25 +61,53 @@ def write_report(
     )
 
 
+def _training_figures(
+    metrics: dict[str, Any], results: list[Verification], *, injected: bool
+) -> dict[str, Figure | None]:
+    """By title, and None where the run has nothing to draw."""
+    history = metrics["history"]
+    accuracies = {f"accuracy/{name}": name for name in metrics["accuracy"]}
+    validation = {"validation": "given labels"}
+    noise_unit = "share of images (dashed: injected)" if injected else "share of images"
+    injected_rates = metrics["injected_noise"] or {}
+    return {
+        "Loss by epoch": plots.curve_figure("Training loss", "loss", history, {"loss": "loss"}, {}),
+        "Accuracy by epoch": plots.curve_figure("Test accuracy", "accuracy, %", history, accuracies, {}),
+        "Validation by epoch": plots.curve_figure("Noisy validation", "share predicted", history, validation, {}),
+        "ROC curves": plots.roc_figure(results) if results else None,
+        "Estimated noise by epoch": plots.curve_figure("Estimated noise", noise_unit, history, _RATES, injected_rates),
+    }
+
+
+def _by_noise_type(trust: np.ndarray, truth: Truth | None) -> dict[str, np.ndarray]:
+    """`trust` in a group for each noise type that occurs, or in one group if the truth is unknown."""
+    if not truth:
+        return {"all": trust}
+    groups = {name: trust[truth.kinds == noise_type] for noise_type, name in enumerate(NOISE_TYPES)}
+    return {name: group for name, group in groups.items() if len(group)}
+
+
 def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict[str, Any]]:
     """The least trusted images, each beside the most trusted image of its class."""
     cards = []
-    for position in np.argsort(trust, kind="stable")[:_GALLERY]:
+    for position in np.argsort(trust, kind="stable")[:_GALLERY_CARDS]:
         label = data.labels[position]
         members = np.flatnonzero(data.labels == label)
-        typical = members[trust[members].argmax()]
+        most_trusted = members[trust[members].argmax()]
+        suspect, reference = data.images.read(np.array([position, most_trusted]))
         with suppress(BadImage):
-            suspect, reference = (
-                encode_jpeg(decode(raw, size_of(raw)), 85) for raw in data.images.read(np.array([position, typical]))
-            )
-            cards.append(
-                {
-                    "suspect": data_url("image/jpeg", suspect),
-                    "reference": data_url("image/jpeg", reference),
-                    "name": data.images.name(position),
-                    "label": data.classes[label],
-                    "trust": float(trust[position]),
-                    "truth": truth and NOISE_TYPES[truth.kinds[position]],
-                }
-            )
+            card = {
+                "suspect": _image_url(suspect),
+                "reference": _image_url(reference),
+                "name": data.images.name(position),
+                "label": data.classes[label],
+                "trust": float(trust[position]),
+                "truth": NOISE_TYPES[truth.kinds[position]] if truth else None,
+            }
+            cards.append(card)
     return cards
+
+
+def _image_url(encoded: bytes) -> str:
+    pixels = decode(encoded, size_of(encoded))
+    return data_url("image/jpeg", encode_jpeg(pixels, _GALLERY_QUALITY))
