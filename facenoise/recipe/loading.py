@@ -21,18 +21,25 @@ _SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE
 
 
 def shipped_recipes() -> dict[str, Path]:
+    """The file of each recipe that comes with facenoise, by its name."""
     return {path.stem: path for path in sorted(_SHIPPED.glob("*.py"))}
 
 
 def load_recipe(source: StrPath, settings: Iterable[str] = ()) -> Recipe:
-    """`source` is a Python file that defines `recipe`, or a shipped recipe's name. `settings` are "a.b=value"."""
-    path, shipped = Path(source), shipped_recipes()
-    if not (path.suffix == ".py" and path.is_file()):
-        require(
-            str(source).removesuffix(".py") in shipped,
-            f"{source} is neither a Python file nor a shipped recipe. {suggest(path.stem, shipped)}",
-        )
-        path = shipped[path.stem]
+    """Load a recipe, and check the type of every field. The file is run as Python, so load only one that you trust.
+
+    Args:
+        source: A Python file that defines `recipe`, or a shipped recipe's name, such as "ms1mv0_arcface".
+        settings: Changes as `--set` takes them, such as "schedule.epochs=5".
+
+    Returns:
+        The recipe, with `settings` applied.
+
+    Raises:
+        UserError: If there is no such recipe, its file fails or defines none, or a field is unknown or has a bad
+            value.
+    """
+    path = _find(source)
     recipe = getattr(_run(path), "recipe", None)
     if not isinstance(recipe, Recipe):
         raise UserError(f"{path} must define `recipe = Recipe(...)`. docs/recipes.md has an example.")
@@ -42,7 +49,17 @@ def load_recipe(source: StrPath, settings: Iterable[str] = ()) -> Recipe:
 def resolve_recipe(
     recipe: Recipe | StrPath, data: StrPath | None, benchmarks: Sequence[StrPath], settings: Iterable[str]
 ) -> Recipe:
-    """A recipe with a command's --data, --eval and --set applied."""
+    """A recipe with a command's options applied.
+
+    Args:
+        recipe: A recipe, or what `load_recipe` takes.
+        data: --data, which replaces `data.path` if it is given.
+        benchmarks: --eval, which replaces `eval` if there are any.
+        settings: --set, which is applied last.
+
+    Raises:
+        UserError: As `load_recipe` does.
+    """
     recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
     if data:
         recipe = replace(recipe, data=replace(recipe.data, path=os.fspath(data)))
@@ -51,11 +68,25 @@ def resolve_recipe(
     return apply_settings(recipe, settings)
 
 
+def _find(source: StrPath) -> Path:
+    path = Path(source)
+    if path.suffix == ".py" and path.is_file():
+        return path
+    shipped = shipped_recipes()
+    require(
+        str(source).removesuffix(".py") in shipped,
+        f"{source} is neither a Python file nor a shipped recipe. {suggest(path.stem, shipped)}",
+    )
+    return shipped[path.stem]
+
+
 def _run(path: Path) -> ModuleType:
+    """Run the file as a module. Any error in it becomes a message that names its line."""
     module = ModuleType(f"facenoise_recipe_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # Dataclasses look their module up.
-    sys.path.append(folder := str(path.resolve().parent))  # A recipe may import its neighbours.
+    folder = str(path.resolve().parent)
+    sys.path.append(folder)  # A recipe may import its neighbours.
     try:
         exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     except Exception as error:
@@ -68,11 +99,15 @@ def _run(path: Path) -> ModuleType:
 
 
 def _explain(error: Exception) -> str:
-    if found := re.match(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", str(error)):
+    """The error in a user's words. For a misspelt field, with the nearest one that exists."""
+    unexpected = re.match(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", str(error))
+    if unexpected:
+        group_name, keyword = unexpected.groups()
         for group in _groups(Recipe):
-            if group.__name__ == found[1]:
+            if group.__name__ == group_name:
                 names = [field.name for field in fields(group)]
-                return f"{found[1]} has no field '{found[2]}'. {suggest(found[2], names) if names else ''}"
+                hint = suggest(keyword, names) if names else ""
+                return f"{group_name} has no field '{keyword}'. {hint}"
     return describe(error)
 
 
@@ -80,4 +115,7 @@ def _groups(group: type) -> list[type]:
     """The dataclasses that can stand in `group`, itself included."""
     inner = [field.type for field in fields(group) if isinstance(field.type, type) and is_dataclass(field.type)]
     variants = group.__subclasses__() if issubclass(group, MethodOptions) else []
-    return [group, *(found for other in (*inner, *variants) for found in _groups(other))]
+    found = [group]
+    for other in (*inner, *variants):
+        found += _groups(other)
+    return found

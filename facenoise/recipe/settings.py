@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from types import NoneType, UnionType
@@ -11,10 +11,21 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 from facenoise.errors import UserError, require, suggest
 
 T = TypeVar("T")
-_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "none"}
+_UNIONS = (UnionType, Union)  # `a | b`, and `Optional[a]`.
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+_TYPES_IN_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "none"}
 
 
 def apply_settings(recipe: T, settings: Iterable[str]) -> T:
+    """A copy of `recipe` with `settings` applied, in which every field has the type of its annotation.
+
+    Args:
+        recipe: A dataclass, whose fields may be dataclasses in turn.
+        settings: Each is "a.b=value". Of two for one field, the later wins.
+
+    Raises:
+        UserError: If a setting names no field, or any value, set or not, is of the wrong type or out of range.
+    """
     changes: dict[str, str] = {}
     for setting in settings:
         name, equals, text = setting.partition("=")
@@ -22,83 +33,115 @@ def apply_settings(recipe: T, settings: Iterable[str]) -> T:
         changes[name.strip()] = text.strip()
     known = flatten(recipe)
     for name in changes:
-        # A field in the wrong group is a likelier slip than a wrong letter.
-        moved = [other for other in known if other.rpartition(".")[2] == name.rpartition(".")[2]]
-        hint = f"Did you mean '{moved[0]}'?" if moved else suggest(name, known)
-        require(name in known, f"The recipe has no field '{name}'. {hint}")
-    return _rebuild(recipe, changes, "")
+        if name not in known:
+            raise UserError(f"The recipe has no field '{name}'. {_suggest_field(name, known)}")
+    return _rebuild(recipe, changes, prefix="")
 
 
 def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested dataclasses or dictionaries as {"a.b": value}."""
+    """Nested dataclasses or dictionaries as {"a.b": value}, with `prefix` before each name."""
     if is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if not isinstance(value, dict):
-        return {prefix[:-1]: value}
-    return {name: leaf for key, item in value.items() for name, leaf in flatten(item, f"{prefix}{key}.").items()}
+        return {prefix.removesuffix("."): value}
+    leaves: dict[str, Any] = {}
+    for key, item in value.items():
+        leaves |= flatten(item, f"{prefix}{key}.")
+    return leaves
+
+
+def _suggest_field(name: str, known: Collection[str]) -> str:
+    """A field in the wrong group is a likelier slip than a wrong letter."""
+    last_part = name.rpartition(".")[2]
+    for other in known:
+        if other.rpartition(".")[2] == last_part:
+            return f"Did you mean '{other}'?"
+    return suggest(name, known)
 
 
 def _rebuild(group: Any, changes: dict[str, str], prefix: str) -> Any:
     """All of a group's fields change at once, so that a check across them sees only the outcome."""
-    hints, values = get_type_hints(type(group)), {}
+    annotations = get_type_hints(type(group))
+    values = {}
     for field in fields(group):
-        name, hint, value = prefix + field.name, hints[field.name], getattr(group, field.name)
+        name = prefix + field.name
+        annotation = annotations[field.name]
+        given = changes.get(name, getattr(group, field.name))
         try:
-            value = _parse(changes[name], hint) if name in changes else _checked(value, hint)
+            value = _parse(given, annotation) if name in changes else _check(given, annotation)
         except ValueError:
-            raise UserError(f"{name} must be {_describe(hint)}, not {changes.get(name, value)!r}.") from None
-        values[field.name] = _rebuild(value, changes, name + ".") if is_dataclass(value) else value
+            raise UserError(f"{name} must be {_describe(annotation)}, not {given!r}.") from None
+        if is_dataclass(value):
+            value = _rebuild(value, changes, prefix=f"{name}.")
+        values[field.name] = value
     return replace(group, **values)
 
 
-def _checked(value: Any, hint: Any) -> Any:
-    """`value` as the annotation wants it: a list may stand for a tuple, a path for text, 1 for 1.0."""
-    origin, options = get_origin(hint), get_args(hint)
-    if origin in (UnionType, Union):
-        return _first(_checked, value, options)
-    if origin is tuple and options[-1] is ... and isinstance(value, tuple | list):
-        return tuple(_checked(item, options[0]) for item in value)
-    if hint is float and isinstance(value, int | float) and math.isfinite(value):
-        return float(value)
-    if hint is str and isinstance(value, os.PathLike):
+def _check(value: Any, annotation: Any) -> Any:
+    """`value` as the annotation wants it, or ValueError. A list may stand for a tuple, a path for text, 1 for 1.0."""
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
+    if origin in _UNIONS:
+        return _first_that_fits(_check, value, arguments)
+    if origin is tuple and arguments[-1] is ... and isinstance(value, tuple | list):
+        return tuple(_check(item, arguments[0]) for item in value)
+    if annotation is str and isinstance(value, os.PathLike):
         return os.fspath(value)
-    expected = origin or hint
-    if origin is Literal:
-        sound = value in options
-    else:
-        sound = hint is not float and (hint is Any or not isinstance(expected, type) or isinstance(value, expected))
-    if not sound:
+    if not _fits(value, annotation):
         raise ValueError
-    return value
+    return float(value) if annotation is float else value
 
 
-def _parse(text: str, hint: Any) -> Any:
-    origin, options = get_origin(hint), get_args(hint)
-    if origin in (UnionType, Union):
-        return None if NoneType in options and text.lower() in ("none", "") else _first(_parse, text, options)
-    if origin is tuple:
-        items = [item.strip(" '\"") for item in text.strip("()[]").split(",")]
-        return tuple(_parse(item, options[0]) for item in items if item)
+def _fits(value: Any, annotation: Any) -> bool:
+    if annotation is float:
+        return isinstance(value, int | float) and math.isfinite(value)
+    origin = get_origin(annotation)
     if origin is Literal:
-        return _checked({str(option): option for option in options}.get(text), hint)
-    if hint is bool:
-        return _checked({"true": True, "1": True, "false": False, "0": False}.get(text.lower()), bool)
-    return _checked(hint(text) if hint in (int, float) else text, hint)
+        return value in get_args(annotation)
+    expected = origin or annotation
+    if expected is Any or not isinstance(expected, type):  # A plug-in's annotation may be anything.
+        return True
+    return isinstance(value, expected)
 
 
-def _first(convert: Any, value: Any, hints: tuple[Any, ...]) -> Any:
-    for hint in hints:
+def _parse(text: str, annotation: Any) -> Any:
+    """The value that a setting's text spells, or ValueError."""
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
+    if origin in _UNIONS:
+        if NoneType in arguments and text.lower() in ("none", ""):
+            return None
+        return _first_that_fits(_parse, text, arguments)
+    if origin is tuple:  # Brackets and quotes are optional.
+        items = [item.strip(" '\"") for item in text.strip("()[]").split(",")]
+        return tuple(_parse(item, arguments[0]) for item in items if item)
+
+    value: Any = text
+    if origin is Literal:
+        choices = {str(choice): choice for choice in arguments}
+        value = choices.get(text)
+    elif annotation is bool:
+        value = _BOOLEANS.get(text.lower())
+    elif annotation in (int, float):
+        value = annotation(text)
+    return _check(value, annotation)
+
+
+def _first_that_fits(convert: Callable[[Any, Any], Any], value: Any, annotations: tuple[Any, ...]) -> Any:
+    for annotation in annotations:
         with suppress(ValueError):
-            return convert(value, hint)
+            return convert(value, annotation)
     raise ValueError
 
 
-def _describe(hint: Any) -> str:
-    origin, options = get_origin(hint), get_args(hint)
+def _describe(annotation: Any) -> str:
+    """The annotation in words that follow "must be"."""
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Literal:
-        return "one of " + ", ".join(map(str, options))
-    if origin in (UnionType, Union):
-        return " or ".join(map(_describe, options))
+        return "one of " + ", ".join(map(str, arguments))
+    if origin in _UNIONS:
+        return " or ".join(map(_describe, arguments))
     if origin is tuple:
-        return f"a list in which each item is {_describe(options[0])}"
-    return _WORDS.get(hint) or f"an instance of {hint.__name__}"
+        return f"a list in which each item is {_describe(arguments[0])}"
+    return _TYPES_IN_WORDS.get(annotation) or f"an instance of {annotation.__name__}"
