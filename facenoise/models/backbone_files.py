@@ -11,6 +11,7 @@ from facenoise.models.checkpoint_files import CHECKPOINTS, STATE, latest_whole, 
 
 
 def _find(model: Path) -> Path:
+    """The file to read: `model` itself, a checkpoint's state.pt, or that of a run's latest whole checkpoint."""
     require(model.exists(), f"{model} does not exist. Give a run folder or a checkpoint.")
     if model.is_file():
         return model
@@ -21,6 +22,11 @@ def _find(model: Path) -> Path:
 
 
 def load_backbone(model: Path) -> nn.Module:
+    """The face embedder in a run folder or checkpoint, on the CPU and in evaluation mode.
+
+    Raises:
+        UserError: If `model` holds no whole checkpoint, or holds a CIFAR classifier.
+    """
     state = read_state(_find(model))
     options = Model(**state["recipe"]["model"])
     require(options.is_for_faces, f"{model} is a CIFAR classifier, and this command needs a face embedder.")
@@ -30,13 +36,19 @@ def load_backbone(model: Path) -> nn.Module:
 
 
 def initialise_backbone(backbone: nn.Module, source: Path) -> None:
+    """Copy into `backbone` the weights in a run folder, a checkpoint or an InsightFace model.pt.
+
+    Raises:
+        UserError: If `source` cannot be read, or its layers have other shapes.
+    """
     path = _find(source)
     content = read_tensors(path)
     if isinstance(content, dict) and "format" in content:
         check_format(content, path)
         content = content["backbone"]
     # InsightFace's layers have other names than ours, but the same order.
-    ours, theirs = backbone.state_dict(), list(content.values()) if isinstance(content, dict) else []
+    ours = backbone.state_dict()
+    theirs = list(content.values()) if isinstance(content, dict) else []
     require(
         [getattr(tensor, "shape", None) for tensor in theirs] == [tensor.shape for tensor in ours.values()],
         f"The backbone in {path} has other layers than this recipe's. "

@@ -1,4 +1,4 @@
-"""Batch norm and PReLU on a CPU, by cpu_kernels.cpp. PyTorch's own took over half of a MobileFaceNet step."""
+"""Batch norm and PReLU as one CPU kernel, in cpu_kernels.cpp. PyTorch's own take over half of a MobileFaceNet step."""
 
 import ctypes
 import subprocess
@@ -12,13 +12,15 @@ from torch import Tensor, nn
 
 from facenoise.progress import log
 
-_NUMBERS = {torch.float32: "float", torch.bfloat16: "bfloat16"}
+_CPP_TYPES = {torch.float32: "float", torch.bfloat16: "bfloat16"}
 _FLAGS = ("-std=c++17", "-O2", "-march=native", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC")
-_PAYS_FROM = 1 << 17  # Numbers in a tensor.
-_PARTS = 256
+_PAYS_FROM = 1 << 17  # Numbers in a tensor. With fewer, the kernel saves less than calling it costs.
+_PARTS = 256  # Rows are summed in a fixed number of parts, so that no result depends on the number of threads.
 
 
 class _Shape(ctypes.Structure):
+    """The C++ `Shape`. A row is one pixel of one image, and the width is the number of channels."""
+
     _fields_ = tuple((name, ctypes.c_long) for name in ("rows", "width", "parts", "threads"))
 
 
@@ -29,7 +31,7 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
     try:
         with tempfile.TemporaryDirectory() as folder:
             built = f"{folder}/kernels.so"
-            command = ["g++", *_FLAGS, f"-DNUMBER={_NUMBERS[dtype]}", str(source), "-o", built]
+            command = ["g++", *_FLAGS, f"-DNUMBER={_CPP_TYPES[dtype]}", str(source), "-o", built]
             subprocess.run(command, check=True, capture_output=True)
             return ctypes.CDLL(built)
     except (OSError, subprocess.CalledProcessError):
@@ -37,50 +39,70 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
         return None
 
 
-def takes(x: Tensor) -> bool:
+def can_fuse(x: Tensor) -> bool:
+    """Whether `norm_prelu` works on `x`, and is worth it. The first call that gets that far builds the kernels."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     laid_out = x.is_cpu and x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
-    return laid_out and x.dtype in _NUMBERS and x.numel() >= _PAYS_FROM and _library(x.dtype) is not None
+    return laid_out and x.dtype in _CPP_TYPES and x.numel() >= _PAYS_FROM and _library(x.dtype) is not None
 
 
-def _call(kernel: str, x: Tensor, *others: Tensor) -> None:
-    """`others` are like `x`, or contiguous fp32."""
-    shape = _Shape(x.numel() // x.shape[1], x.shape[1], _PARTS, torch.get_num_threads())
-    getattr(_library(x.dtype), kernel)(shape, *(ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, *others)))
+def _call(name: str, x: Tensor, *others: Tensor) -> None:
+    """Run a kernel, which fills its last arguments. `others` are laid out like `x`, or are contiguous fp32."""
+    channels = x.shape[1]
+    shape = _Shape(rows=x.numel() // channels, width=channels, parts=_PARTS, threads=torch.get_num_threads())
+    pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, *others)]
+    kernel = getattr(_library(x.dtype), name)
+    kernel(shape, *pointers)
 
 
 def norm_prelu(x: Tensor, norm: nn.BatchNorm2d, slope: Tensor) -> Tensor:
-    """PReLU of `norm(x)` in training. The normalised tensor is never stored: the backward pass works it out again."""
+    """PReLU of `norm(x)` in training. The normalised tensor is never stored: the backward pass works it out again.
+
+    Args:
+        x: (B, C, H, W), for which `can_fuse` is true.
+        norm: Its running statistics are updated, as its own forward pass would.
+        slope: The PReLU's weight, (C,) or (1,).
+    """
     assert norm.momentum is not None and norm.num_batches_tracked is not None
     mean, variance = torch.batch_norm_update_stats(x.detach(), norm.running_mean, norm.running_var, norm.momentum)
     norm.num_batches_tracked += 1
-    channels = norm.weight, norm.bias, slope, mean, (variance + norm.eps).rsqrt()
-    return _NormPReLU.apply(x, *(values.float().expand(x.shape[1]).contiguous() for values in channels))
+    inverse_std = (variance + norm.eps).rsqrt()
+    per_channel = (norm.weight, norm.bias, slope, mean, inverse_std)
+    return _NormPReLU.apply(x, *(values.float().expand(x.shape[1]).contiguous() for values in per_channel))
 
 
 class _NormPReLU(torch.autograd.Function):
-    """z = x·gain + shift, with gain = weight·scale and scale = 1 / deviation."""
+    """y = PReLU(z), where z = x·gain + shift is the batch norm's output."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, slope: Tensor, mean: Tensor, scale: Tensor
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, slope: Tensor, mean: Tensor, inverse_std: Tensor
     ) -> Tensor:
-        y, gain = torch.empty_like(x), weight * scale
+        gain = weight * inverse_std
         shift = bias - mean * gain
-        ctx.save_for_backward(x, gain, shift, slope, mean, scale)
+        ctx.save_for_backward(x, gain, shift, slope, mean, inverse_std)
+        y = torch.empty_like(x)
         _call("forward", x, gain, shift, slope, y)
         return y
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, gain, shift, slope, mean, scale = ctx.saved_tensors
-        known = x, gain, shift, slope, gradient.to(x.dtype).contiguous(memory_format=torch.channels_last)
-        to_x, sums = torch.empty_like(x), mean.new_zeros(3, _PARTS, len(mean))
-        _call("backward_sums", *known, mean, *sums)
-        to_bias, moment, to_slope = sums.sum(1)
-        # What reaches x through the batch's mean and variance is linear in x.
-        to_weight, count = moment * scale, x.numel() // len(mean)
-        pull = -gain * scale * to_weight / count
-        _call("backward", *known, pull, -gain * to_bias / count - pull * mean, to_x)
-        return to_x, to_weight, to_bias, to_slope, None, None
+    def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
+        x, gain, shift, slope, mean, inverse_std = ctx.saved_tensors
+        grad_y = grad_y.to(x.dtype).contiguous(memory_format=torch.channels_last)
+        channels = len(mean)
+
+        # For each channel: Σ grad_z, Σ grad_z·(x − mean), and the slope's gradient.
+        sums_by_part = mean.new_zeros(3, _PARTS, channels)
+        _call("backward_sums", x, gain, shift, slope, grad_y, mean, *sums_by_part)
+        grad_bias, moment, grad_slope = sums_by_part.sum(1)
+        grad_weight = moment * inverse_std
+
+        # What reaches x through the batch's mean and variance is linear in x:
+        # grad_x = grad_z·gain + x·pull + offset.
+        rows = x.numel() // channels
+        pull = -gain * inverse_std * grad_weight / rows
+        offset = -gain * grad_bias / rows - pull * mean
+        grad_x = torch.empty_like(x)
+        _call("backward", x, gain, shift, slope, grad_y, pull, offset, grad_x)
+        return grad_x, grad_weight, grad_bias, grad_slope, None, None

@@ -4,10 +4,14 @@ from torch import Tensor, nn
 
 from facenoise.models.layers import Layers, conv_norm
 
-BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3)}
+BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3)}  # In each stage, by depth.
+_WIDTHS = (64, 128, 256, 512)
+_LAST_SIDE = 7  # 112, halved by each stage.
 
 
 class Block(nn.Module):
+    """A residual block: batch norm, convolution, batch norm, PReLU, convolution, batch norm."""
+
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.branch = Layers(
@@ -16,18 +20,20 @@ class Block(nn.Module):
             nn.PReLU(outputs),
             *conv_norm(outputs, outputs, 3, stride=stride),
         )
-        self.shortcut = nn.Sequential(*(conv_norm(inputs, outputs, 1, stride=stride) if stride > 1 else []))
+        projection = conv_norm(inputs, outputs, 1, stride=stride) if stride > 1 else []
+        self.shortcut = nn.Sequential(*projection)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.branch(x) + self.shortcut(x)
 
 
 def iresnet(embedding_size: int, dropout: float, *, depth: int) -> nn.Module:
-    width = 64
+    """The network of a `depth` in `BLOCKS`. Its weights are in the order of InsightFace's, so theirs load."""
+    width = _WIDTHS[0]
     layers = [*conv_norm(3, width, 3), nn.PReLU(width)]
-    for outputs, blocks in zip((64, 128, 256, 512), BLOCKS[depth], strict=True):
+    for outputs, blocks in zip(_WIDTHS, BLOCKS[depth], strict=True):
         for block in range(blocks):
-            layers.append(Block(width, outputs, 1 if block else 2))
+            layers.append(Block(width, outputs, stride=2 if block == 0 else 1))
             width = outputs
     last_norm = nn.BatchNorm1d(embedding_size)
     last_norm.weight.requires_grad_(False)
@@ -36,10 +42,10 @@ def iresnet(embedding_size: int, dropout: float, *, depth: int) -> nn.Module:
         nn.BatchNorm2d(width),
         nn.Flatten(),
         nn.Dropout(dropout),
-        nn.Linear(width * 7 * 7, embedding_size),
+        nn.Linear(width * _LAST_SIDE * _LAST_SIDE, embedding_size),
         last_norm,
     )
     for module in net.modules():
         if isinstance(module, nn.Conv2d):
-            nn.init.normal_(module.weight, std=0.1)
+            nn.init.normal_(module.weight, std=0.1)  # As in InsightFace's arcface_torch.
     return net

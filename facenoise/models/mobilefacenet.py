@@ -1,14 +1,34 @@
 """MobileFaceNet (Chen et al. 2018, table 1), and InsightFace's wider `mbf`."""
 
+from typing import NamedTuple
+
 from torch import Tensor, nn
 
 from facenoise.models.layers import Layers, conv_norm
 
-# Hidden width, output width, blocks, and the first block's stride.
-_STAGES = ((128, 64, 5, 2), (256, 128, 1, 2), (256, 128, 6, 1), (512, 128, 1, 2), (256, 128, 2, 1))
+
+class _Stage(NamedTuple):
+    hidden: int  # The width inside a block.
+    outputs: int
+    blocks: int
+    stride: int  # Of the first block.
+
+
+_STAGES = (
+    _Stage(hidden=128, outputs=64, blocks=5, stride=2),
+    _Stage(hidden=256, outputs=128, blocks=1, stride=2),
+    _Stage(hidden=256, outputs=128, blocks=6, stride=1),
+    _Stage(hidden=512, outputs=128, blocks=1, stride=2),
+    _Stage(hidden=256, outputs=128, blocks=2, stride=1),
+)
+_STEM_WIDTH = 64
+_LAST_WIDTH = 512
+_LAST_SIDE = 7  # 112, halved four times.
 
 
 class Bottleneck(nn.Module):
+    """MobileNetV2's inverted residual block: widen, convolve each channel alone, and narrow again."""
+
     def __init__(self, inputs: int, hidden: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.residual = stride == 1
@@ -25,22 +45,24 @@ class Bottleneck(nn.Module):
 
 
 def mobilefacenet(embedding_size: int, dropout: float, *, trunk: int = 1) -> nn.Module:
-    """`trunk` = 2 is `mbf`: twice the width between blocks, and the same width inside them."""
-    width = 64 * trunk
+    """MobileFaceNet. `trunk` = 2 is `mbf`: twice the width between blocks, and the same width inside them."""
+    width = _STEM_WIDTH * trunk
     layers = [*conv_norm(3, width, 3, stride=2), nn.PReLU(width)]
-    layers += [*conv_norm(width, width, 3, groups=64), nn.PReLU(width)]
-    for hidden, outputs, blocks, stride in _STAGES:
-        for block in range(blocks):
-            layers.append(Bottleneck(width, hidden, outputs * trunk, 1 if block else stride))
-            width = outputs * trunk
+    layers += [*conv_norm(width, width, 3, groups=_STEM_WIDTH), nn.PReLU(width)]
+    for stage in _STAGES:
+        outputs = stage.outputs * trunk
+        for block in range(stage.blocks):
+            layers.append(Bottleneck(width, stage.hidden, outputs, stride=stage.stride if block == 0 else 1))
+            width = outputs
     net = Layers(
         *layers,
-        *conv_norm(width, 512, 1),
-        nn.PReLU(512),
-        *conv_norm(512, 512, 7, groups=512, pad=False),
+        *conv_norm(width, _LAST_WIDTH, 1),
+        nn.PReLU(_LAST_WIDTH),
+        # The paper's global depthwise convolution, in place of average pooling.
+        *conv_norm(_LAST_WIDTH, _LAST_WIDTH, _LAST_SIDE, groups=_LAST_WIDTH, pad=False),
         nn.Flatten(),
         nn.Dropout(dropout),
-        nn.Linear(512, embedding_size, bias=False),
+        nn.Linear(_LAST_WIDTH, embedding_size, bias=False),
         nn.BatchNorm1d(embedding_size),
     )
     for module in net.modules():

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from facenoise.data.images import CROP, decode
 from facenoise.data.loading.augment import to_inputs
@@ -17,28 +17,23 @@ from facenoise.files import staged
 from facenoise.models.embedders import OnnxEmbedder, TorchEmbedder, has_onnxruntime
 
 _TOLERANCE = 1e-3  # Of the embedding's length, which is a cosine over 0.999999.
+_OPSET = 18
+_TRACED_BATCH = 2  # Not 1, which the exporter would take for a fixed size.
+_CHECKED_BATCHES = (1, _TRACED_BATCH, 7)  # The file must work at other sizes than the traced one.
 
 
 def export_backbone(backbone: nn.Module, path: Path) -> float:
-    """Returns the largest relative difference from PyTorch. The file appears only if that is small."""
+    """Write a face backbone as one ONNX file, for any batch size. `backbone` itself is left as it is.
+
+    Returns:
+        The largest distance from PyTorch's embeddings on a few faces, relative to their length.
+
+    Raises:
+        UserError: If that is over the tolerance. The file then does not appear.
+    """
     backbone = copy.deepcopy(backbone).to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with staged(path) as scratch:
-        with warnings.catch_warnings(action="ignore"):  # The exporter warns about its own internals.
-            program = torch.onnx.export(
-                backbone,
-                (torch.zeros(2, 3, CROP, CROP),),
-                input_names=["images"],
-                output_names=["embeddings"],
-                dynamic_shapes=({0: "batch"},),
-                opset_version=18,
-                dynamo=True,
-                verbose=False,
-            )
-        assert program is not None
-        for node in program.model.graph:
-            node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported.
-        program.save(scratch, external_data=False)
+        _write_onnx(backbone, scratch)
         difference = _difference(backbone, scratch)
         require(
             difference < _TOLERANCE,
@@ -48,16 +43,42 @@ def export_backbone(backbone: nn.Module, path: Path) -> float:
     return difference
 
 
-def _difference(backbone: nn.Module, path: Path) -> float:
-    faces = synthetic_faces(7, 1, seed=0).images
-    images = to_inputs(torch.from_numpy(np.stack([decode(data) for data in faces.read(np.arange(7))])))
-    expected = TorchEmbedder(backbone).forward(images).numpy()
-    if has_onnxruntime():
-        session = OnnxEmbedder(path)
-        outputs = [session.forward(images[:size]).numpy() for size in (1, 2, 7)]
-    else:
-        from onnx.reference import ReferenceEvaluator  # Slow, but part of the core.
+def _write_onnx(backbone: nn.Module, path: Path) -> None:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # The exporter warns about its own internals.
+        program = torch.onnx.export(
+            backbone,
+            (torch.zeros(_TRACED_BATCH, 3, CROP, CROP),),
+            input_names=["images"],
+            output_names=["embeddings"],
+            dynamic_shapes=({0: "batch"},),
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported.
+    program.save(path, external_data=False)
 
-        outputs = list(np.asarray(ReferenceEvaluator(str(path)).run(None, {"images": images[:1].contiguous().numpy()})))
-    errors = [np.linalg.norm(found - expected[: len(found)], axis=1).max() for found in outputs]
-    return float(np.max(errors) / max(np.linalg.norm(expected, axis=1).min(), 1e-12))
+
+def _difference(backbone: nn.Module, path: Path) -> float:
+    """The largest distance between the file's embeddings and the backbone's, over the shortest one's length."""
+    faces = synthetic_faces(max(_CHECKED_BATCHES), 1, seed=0).images
+    pixels = np.stack([decode(encoded) for encoded in faces.read(np.arange(len(faces)))])
+    images = to_inputs(torch.from_numpy(pixels))
+    expected = TorchEmbedder(backbone).forward(images).numpy()
+    distances = [np.linalg.norm(found - expected[: len(found)], axis=1).max() for found in _run_onnx(path, images)]
+    shortest = np.linalg.norm(expected, axis=1).min()
+    return float(np.max(distances) / max(shortest, 1e-12))
+
+
+def _run_onnx(path: Path, images: Tensor) -> list[np.ndarray]:
+    """The file's embeddings of the first few `images`, for each batch size that is checked."""
+    if has_onnxruntime():
+        embedder = OnnxEmbedder(path)
+        return [embedder.forward(images[:size]).numpy() for size in _CHECKED_BATCHES]
+    from onnx.reference import ReferenceEvaluator  # Always installed, but so slow that it gets one image.
+
+    outputs = ReferenceEvaluator(str(path)).run(None, {"images": images[:1].contiguous().numpy()})
+    return list(np.asarray(outputs))

@@ -1,11 +1,13 @@
 """Networks that train in minutes on a CPU. They are for experiments, not for products."""
 
+from itertools import pairwise
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from facenoise.models.layers import conv_norm
 
-RESOLUTION = 56
+RESOLUTION = 56  # Half of a crop's side, for a quarter of the work.
 
 
 class Shrink(nn.Module):
@@ -27,22 +29,35 @@ class InnerFace(nn.Module):
 
 
 def small(embedding_size: int, dropout: float) -> nn.Module:
-    shape = ((24, 2), (32, 1), (64, 2), (64, 1), (128, 2), (128, 1))
-    return nn.Sequential(Shrink(RESOLUTION), *_plain(shape, 7 * 7, embedding_size, dropout))
+    """Six plain convolutions over the whole crop."""
+    layers = _plain(
+        widths=(24, 32, 64, 64, 128, 128),
+        strides=(2, 1, 2, 1, 2, 1),
+        last_area=7 * 7,
+        embedding_size=embedding_size,
+        dropout=dropout,
+    )
+    return nn.Sequential(Shrink(RESOLUTION), *layers)
 
 
 def tiny(embedding_size: int, dropout: float) -> nn.Module:
-    """A sixth of `small`'s work."""
-    shape = ((16, 2), (32, 2), (32, 1), (64, 2), (64, 1))
-    return nn.Sequential(Shrink(RESOLUTION), InnerFace(), *_plain(shape, 6 * 5, embedding_size, dropout))
+    """Five plain convolutions over the inner face: a sixth of `small`'s work."""
+    layers = _plain(
+        widths=(16, 32, 32, 64, 64),
+        strides=(2, 2, 1, 2, 1),
+        last_area=6 * 5,
+        embedding_size=embedding_size,
+        dropout=dropout,
+    )
+    return nn.Sequential(Shrink(RESOLUTION), InnerFace(), *layers)
 
 
-def _plain(shape: tuple[tuple[int, int], ...], area: int, embedding_size: int, dropout: float) -> list[nn.Module]:
-    """`shape` has each convolution's width and stride, and `area` is the last one's."""
+def _plain(
+    widths: tuple[int, ...], strides: tuple[int, ...], last_area: int, embedding_size: int, dropout: float
+) -> list[nn.Module]:
+    """3×3 convolutions, then a linear layer over the last one's `last_area` cells."""
     layers: list[nn.Module] = []
-    width = 3
-    for outputs, stride in shape:
-        layers += [*conv_norm(width, outputs, 3, stride=stride), nn.ReLU(inplace=True)]
-        width = outputs
-    linear = nn.Linear(width * area, embedding_size, bias=False)
+    for (inputs, outputs), stride in zip(pairwise((3, *widths)), strides, strict=True):
+        layers += [*conv_norm(inputs, outputs, 3, stride=stride), nn.ReLU(inplace=True)]
+    linear = nn.Linear(widths[-1] * last_area, embedding_size, bias=False)
     return [*layers, nn.Flatten(), nn.Dropout(dropout), linear, nn.BatchNorm1d(embedding_size)]
