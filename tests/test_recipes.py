@@ -4,27 +4,55 @@ from pathlib import Path
 import pytest
 from helpers import write
 
-from facenoise import UserError, load_recipe
+from facenoise import UserError, load_recipe, methods
 from facenoise.recipe.loading import shipped_recipes
 from facenoise.recipe.settings import flatten
 
 DOCS = Path(__file__).parents[1] / "docs"
+# A recipe is named DATA_METHOD. These give what each half promises.
+SOURCES = {
+    "cifar10": "cifar10",
+    "cifar100": "cifar100",
+    "demo": "synthetic",
+    "ms1mv0": "files",
+    "noisy_lfw": "noisy-lfw",
+    "vggface2": "files",
+}
+METHODS = {name.lower(): getattr(methods, name) for name in methods.__all__} | {"oracle": methods.ArcFace}
+CLUSTERS = {"extended_t": 1, "extended_t2": 2, "extended_t3": 3}
 
 
 @pytest.mark.parametrize("name", shipped_recipes())
 def test_every_recipe_loads_without_data_and_is_what_its_name_says(name):
-    method = load_recipe(name).method
-    named = {"demo": "extended_t3", "noisy_lfw_oracle": "arcface"}.get(name, name).replace("_", "")
-    kind, clusters = type(method).__name__.lower().removeprefix("dense"), getattr(method, "clusters", 1)
-    assert named.endswith(f"{kind}{clusters if clusters > 1 else ''}")
+    recipe = load_recipe(name)
+    full_name = "demo_extended_t3" if name == "demo" else name
+    data, method = re.fullmatch(f"({'|'.join(SOURCES)})_(.+)", full_name).groups()
+    for_faces = not data.startswith("cifar")
+
+    assert recipe.data.source == SOURCES[data]
+    assert recipe.data.path is None
+    assert recipe.data.clean_only == (method == "oracle")
+    assert recipe.model.is_for_faces == for_faces
+    assert recipe.head.kind == ("arcface" if for_faces or method == "sub_center" else "linear")
+    if data in ("ms1mv0", "vggface2"):  # Their noise is their own.
+        assert recipe.data.noise_rate == 0
+    else:
+        assert recipe.data.noise_rate > 0
+    if method in CLUSTERS:
+        assert type(recipe.method) is (methods.ExtendedT if for_faces else methods.DenseExtendedT)
+        assert recipe.method.clusters == CLUSTERS[method]
+    else:
+        assert type(recipe.method) is METHODS[method.replace("_", "")]
 
 
 def test_settings_are_typed():
     recipe = load_recipe(
         "demo", ["schedule.lr=1e-2", "schedule.milestones=[0.5, 0.9]", "data.augment.flip=False", "model.init=none"]
     )
-    assert (recipe.schedule.lr, recipe.schedule.milestones) == (0.01, (0.5, 0.9))
-    assert (recipe.data.augment.flip, recipe.model.init) == (False, None)
+    assert recipe.schedule.lr == 0.01
+    assert recipe.schedule.milestones == (0.5, 0.9)
+    assert recipe.data.augment.flip is False
+    assert recipe.model.init is None
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,12 @@ class WholeFrame:
         pass
 
     def detect(self, images, threshold):
-        return [
-            Faces(np.ones(n), np.tile([0, 0, 9, 9], (n, 1)), np.tile(TEMPLATE * len(image) / 112, (n, 1, 1)))
-            for image in images
-            for n in [int(image.any())]
-        ]
+        return [self.faces_in(image) for image in images]
+
+    def faces_in(self, image):
+        count = int(image.any())
+        landmarks = TEMPLATE * len(image) / 112
+        return Faces(np.ones(count), np.tile([0, 0, 9, 9], (count, 1)), np.tile(landmarks, (count, 1, 1)))
 
 
 @pytest.fixture

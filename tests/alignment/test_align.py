@@ -27,7 +27,12 @@ def test_odd_names_never_share_a_crop_and_stay_text(tmp_path):
     crops = {path: data for path, data in snapshot(tmp_path / "out").items() if path.suffix == ".jpg"}
     assert sorted(round(decode(data)[56, 56, 0] / 20) for data in crops.values()) == list(range(1, 13))
     assert len({str(path).casefold() for path in crops}) == 12
-    assert read_csv(tmp_path / "out/rejects.csv")["'=p/notes.txt"] == ["is not an image"]
+    assert read_csv(tmp_path / "out/rejects.csv") == {
+        "'=p/black.jpg": ["has no face that the detector could find"],
+        "'=p/empty.jpg": ["is not an image"],
+        "'=p/notes.txt": ["is not an image"],
+        "'=p/pipe": ["is not a regular file"],
+    }
     assert all(name.startswith("'=p/") for name in read_csv(tmp_path / "out/landmarks.csv"))
     assert "<i>" not in (tmp_path / "out/contact_sheet.html").read_text()
     assert facenoise.pack(tmp_path / "out", tmp_path / "records")["images"] == 12
@@ -37,7 +42,8 @@ def test_odd_names_never_share_a_crop_and_stay_text(tmp_path):
 
 
 def test_a_second_run_adds_new_photos_and_refuses_anything_else(tmp_path):
-    source, out = tmp_path / "in", tmp_path / "out"
+    source = tmp_path / "in"
+    out = tmp_path / "out"
     write(source / "p/a.png", picture())
     facenoise.align(source, out)
     write(source / "p/a.jpg", picture((0, 255, 0)))

@@ -56,7 +56,8 @@ def test_killed_anywhere(no_weights, faces, tmp_path, monkeypatch, command):
     job = partial(getattr(facenoise, command), source)
 
     total = in_child(partial(job, tmp_path / "unbroken/out"))
-    expected, rng = snapshot(tmp_path / "unbroken"), random.Random(0)
+    expected = snapshot(tmp_path / "unbroken")
+    rng = random.Random(0)
     assert len(expected) > 5
     for trial, kill_at in enumerate([*rng.sample(range(1, total), 8), *range(total - 30, total, 6)]):
         again = partial(job, tmp_path / str(trial) / "out")

@@ -43,14 +43,11 @@ def cleaned(audited, editable, tmp_path):
 
 
 def test_it_drops_relabels_and_merges_and_lists_every_change(audited, cleaned, tmp_path):
-    before, labels = snapshot(audited), cleaned()
+    before = snapshot(audited)
+    labels = cleaned()
     assert snapshot(audited) == before
-    assert (len(labels), labels["007/0.jpg"], labels["alias/3.jpg"], labels["lone/0.jpg"]) == (
-        239,
-        "=1+1",
-        "p01",
-        "lone",
-    )
+    assert len(labels) == 239
+    assert [labels[path] for path in ("007/0.jpg", "alias/3.jpg", "lone/0.jpg")] == ["=1+1", "p01", "lone"]
     changes = {row[0].lstrip("'"): row[2] for row in read_csv(tmp_path / "cleaned/changes.csv").values()}
     everything = {path.relative_to(audited / "data").as_posix() for path in (audited / "data").rglob("*.jpg")}
     assert changes.keys() == {path for path in everything if labels.get(path) != path.partition("/")[0]}
@@ -58,8 +55,14 @@ def test_it_drops_relabels_and_merges_and_lists_every_change(audited, cleaned, t
     assert labels.keys() - cleaned("fewer", drop_duplicates=True).keys() == {"p02/7.jpg"}
 
 
+def test_it_counts_each_kind_of_change(audited, tmp_path):
+    counts = facenoise.pack(audited / "data", tmp_path / "cleaned", audit=audited / "audit")
+    assert counts == {"images": 239, "classes": 31, "skipped": 0, "dropped": 7, "relabelled": 5, "merged": 5}
+
+
 def test_a_user_s_edits_count(editable, cleaned):
-    samples, identities = editable / "samples.csv", editable / "identities.csv"
+    samples = editable / "samples.csv"
+    identities = editable / "identities.csv"
     edit(samples, "007/1.jpg", verdict="Clean")
     edit(samples, "p03/0.jpg", verdict="open")
     edit(samples, "p03/1.jpg", verdict="closed", suggested_label="zoë")

@@ -47,7 +47,8 @@ def test_the_report_pages_searches_filters_and_keeps_names_as_text(audited, tmp_
     page = tmp_path / "audit/report.html"
     page.write_text(page.read_text(encoding="utf-8") + VISIT, encoding="utf-8")
     flags = [*FLAGS.split(), "virtual-time-budget=20000", f"user-data-dir={tmp_path / 'profile'}"]
-    flags += ["no-sandbox"] * (os.geteuid() == 0)
+    if os.geteuid() == 0:
+        flags.append("no-sandbox")
     command = [BROWSER, *(f"--{flag}" for flag in flags), page.as_uri()]
     dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
     seen = json.loads(html.unescape(re.search("<title>(.*?)</title>", dom)[1]))

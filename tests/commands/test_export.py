@@ -28,9 +28,12 @@ def with_real_statistics(backbone):
     return backbone
 
 
-@pytest.mark.parametrize(("name", "size"), [("mobilefacenet", 512), ("iresnet18", 128)])
+@pytest.mark.parametrize(
+    ("name", "size"), [("mobilefacenet", 512), pytest.param("iresnet18", 128, marks=pytest.mark.slow)]
+)
 def test_insightface_gets_our_embeddings_at_any_batch_size(tmp_path, faces, capfd, name, size):
-    backbone, path = with_real_statistics(Model(backbone=name, embedding_size=size).build()), tmp_path / "m.onnx"
+    backbone = with_real_statistics(Model(backbone=name, embedding_size=size).build())
+    path = tmp_path / "m.onnx"
     onnx_export.export_backbone(backbone, path)
     assert list(tmp_path.iterdir()) == [path]
     graph = onnx.load(path).graph
@@ -38,11 +41,8 @@ def test_insightface_gets_our_embeddings_at_any_batch_size(tmp_path, faces, capf
 
     theirs = pytest.importorskip("insightface.model_zoo.arcface_onnx").ArcFaceONNX(str(path))
     files = sorted(faces.glob("*/00.jpg"))
-    ours = (
-        TorchEmbedder(backbone)
-        .forward(to_inputs(torch.tensor(np.stack([decode(f.read_bytes()) for f in files]))))
-        .numpy()
-    )
+    pixels = np.stack([decode(file.read_bytes()) for file in files])
+    ours = TorchEmbedder(backbone).forward(to_inputs(torch.tensor(pixels))).numpy()
     capfd.readouterr()
     for count in (1, 2, 7):
         found = theirs.get_feat([cv2.imread(str(file)) for file in files[:count]])
@@ -90,8 +90,8 @@ def test_red_is_channel_0_on_every_route(tmp_path, quirk):
         assert images.mean((0, 2, 3)).tolist() == pytest.approx([1, -1, -1], abs=0.02)
     pairs = write(tmp_path / "folders/pairs.txt", "1 a/red.jpg a/red.jpg\n0 a/red.jpg a/red.jpg\n" * 10)
     facenoise.pack(pairs, tmp_path / "red.bin")
-    for benchmark in open_benchmarks([pairs, tmp_path / "red.bin"]):
-        with_mirror = embed_pair_set(channel_means(tmp_path / "m.onnx", **quirk), benchmark)
+    for pair_set in open_benchmarks([pairs, tmp_path / "red.bin"]):
+        with_mirror = embed_pair_set(channel_means(tmp_path / "m.onnx", **quirk), pair_set)
         assert with_mirror[0].tolist() == pytest.approx([2, -2, -2], abs=0.04)
 
 

@@ -11,7 +11,8 @@ from facenoise.evaluation.sources import open_benchmarks
 
 def test_packing_keeps_bytes_and_names(faces, tmp_path):
     assert facenoise.pack(faces, tmp_path / "out") == {"images": 70, "classes": 7, "skipped": 0}
-    before, after = open_dataset(faces), open_dataset(tmp_path / "out")
+    before = open_dataset(faces)
+    after = open_dataset(tmp_path / "out")
     assert read_all(after) == read_all(before)
     assert after.classes[after.labels].tolist() == before.classes[before.labels].tolist()
     assert open_dataset(tmp_path / "out/train.lst").images.paths.tolist() == before.images.paths.tolist()
@@ -27,7 +28,10 @@ def test_bad_images_are_reported_then_left_out(faces, tmp_path):
     assert "nobody/empty.jpg is not a readable image" in found["faults"][0]
     assert "person_0001/raw.jpg is 250×250" in found["faults"][1]
     assert facenoise.pack(source, tmp_path / "out") == {"images": 70, "classes": 7, "skipped": 2}
-    assert len((tmp_path / "out/skipped.txt").read_text().splitlines()) == 2
+    assert (tmp_path / "out/skipped.txt").read_text(encoding="utf-8").splitlines() == [
+        "nobody/empty.jpg is not a readable image",
+        "person_0001/raw.jpg is 250×250, not an aligned 112×112 crop",
+    ]
 
 
 def test_packing_overwrites_nothing_and_leaves_nothing_when_it_fails(faces, tmp_path, monkeypatch):

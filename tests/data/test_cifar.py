@@ -19,19 +19,21 @@ def test_the_official_layout_reads_as_torchvision_reads_it(cifar, monkeypatch):
     datasets = pytest.importorskip("torchvision.datasets")
     monkeypatch.setattr("torchvision.datasets.cifar.check_integrity", lambda *_: True)
     for test in (False, True):
-        ours, theirs = open_cifar("cifar10", cifar, test=test), datasets.CIFAR10(cifar, train=not test)
+        ours = open_cifar("cifar10", cifar, test=test)
+        theirs = datasets.CIFAR10(cifar, train=not test)
         assert np.array_equal(ours.images.array(), theirs.data)
         assert (ours.labels.tolist(), ours.classes.tolist()) == (theirs.targets, theirs.classes)
 
 
 def test_cifar_100_opens_from_beside_cifar_10(cifar):
-    assert len(open_cifar("cifar100", cifar / "cifar-10-batches-py").classes) == 100
+    data = open_cifar("cifar100", cifar / "cifar-10-batches-py")
+    assert data.classes[data.labels].tolist() == [f"c{i}" for i in range(100)]
 
 
 def test_torchvision_downloads_what_is_absent(tmp_path, monkeypatch):
     datasets = SimpleNamespace(CIFAR10=lambda root, download: write_cifar(root), CIFAR100=None, SVHN=None)
     monkeypatch.setitem(sys.modules, "torchvision", SimpleNamespace(datasets=datasets))
-    assert len(open_cifar("cifar10", tmp_path)) == 200
+    assert open_cifar("cifar10", tmp_path).labels.tolist() == list(range(10)) * 20
 
 
 def test_without_torchvision_the_message_names_the_extra(tmp_path, monkeypatch):
@@ -56,8 +58,10 @@ def test_outside_images_come_from_svhn_imagenet32_or_a_folder(tmp_path):
     savemat(tmp_path / "train_32x32.mat", {"X": pixels.transpose(1, 2, 3, 0), "y": np.array([[1], [10], [2]])})
     batch = {"data": pixels.transpose(0, 3, 1, 2).reshape(3, -1), "labels": [1, 1000, 5]}
     write(tmp_path / "Imagenet32_train/train_data_batch_1", pickle.dumps(batch))
-    for name in ("svhn", "imagenet32"):
-        assert np.array_equal(open_outside(name, tmp_path).images.array(), pixels)
+    for name, classes in (("svhn", ["1", "0", "2"]), ("imagenet32", ["1", "1000", "5"])):
+        outside = open_outside(name, tmp_path)
+        assert np.array_equal(outside.images.array(), pixels)
+        assert outside.classes[outside.labels].tolist() == classes
     write(tmp_path / "mine/a/red.png", picture(size=50, suffix=".png"))
     assert (open_outside(str(tmp_path / "mine"), tmp_path).images.array() == [255, 0, 0]).all()
 
@@ -75,15 +79,18 @@ def test_human_labels_replace_injected_noise(cifar, tmp_path):
 
 def test_a_random_crop_is_a_window_of_the_padded_image():
     images = torch.rand(64, 3, 32, 32)
-    crops, shifts = Augment(flip=False, crop=4).apply(images, np.arange(64), 0), set()
+    crops = Augment(flip=False, crop=4).apply(images, np.arange(64), 0)
+    shifts = set()
     for image, crop in zip(torch.nn.functional.pad(images, (4, 4, 4, 4), value=-1), crops, strict=True):
         (shift,) = ((y, x) for y, x in np.ndindex(9, 9) if torch.equal(image[:, y : y + 32, x : x + 32], crop))
         shifts.add(shift)
     assert len(shifts) > 30
 
 
-@pytest.mark.parametrize("backbone", ["preact18", "preact18_stem"])
-def test_preact_resnet_18_has_its_known_size(backbone):
+# The stem's batch norm has 64 channels, and the one that it replaces 512.
+@pytest.mark.parametrize(("backbone", "size"), [("preact18", 11_172_170), ("preact18_stem", 11_172_170 - 2 * 448)])
+def test_preact_resnet_18_has_its_known_size(backbone, size):
     net = load_recipe("cifar10_ce", [f"model.backbone={backbone}"]).model.build()
     assert net(torch.zeros(2, 3, 32, 32)).shape == (2, 512)
-    assert sum(p.numel() for p in net.parameters()) + 5130 == pytest.approx(11_172_170, abs=1000)
+    classifier = 512 * 10 + 10
+    assert sum(p.numel() for p in net.parameters()) + classifier == size

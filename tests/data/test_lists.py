@@ -85,4 +85,8 @@ def test_class_folders_ignore_stray_files(tmp_path):
     data = open_crops(tmp_path)
     assert data.images.paths.tolist() == ["a/1.jpg", "b/2.JPG", "b/deeper/1.png"]
     assert data.classes[data.labels].tolist() == ["a", "b", "b"]
-    assert len(data.faults) == 3
+    assert data.faults == (
+        "Folders with no image, left out: 1, such as empty.",
+        "Images outside any class folder, left out: 1.",
+        "Files that are not images, left out: 2.",
+    )

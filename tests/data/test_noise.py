@@ -25,12 +25,13 @@ OUTSIDE = MemoryImages([b"out%d" % i for i in range(100)])
 
 
 @given(st.integers(0, 99), st.integers(0, 100), st.integers(0, 1000))
-def test_counts_are_exact_and_the_kinds_disjoint(rate, share, seed):
+def test_counts_are_exact_and_the_noise_types_disjoint(rate, share, seed):
     data = toy(100, 7)
     options = {"noise_rate": rate / 100, "open_fraction": share / 100, "seed": seed}
     noisy, truth = inject_noise(data, OUTSIDE, **options)
     images = np.array(read_all(noisy))
-    replaced, flipped = np.char.startswith(images, b"out"), noisy.labels != data.labels
+    replaced = np.char.startswith(images, b"out")
+    flipped = noisy.labels != data.labels
     assert replaced.sum() == rate * share // 100
     assert flipped.sum() == rate - replaced.sum()
     assert len(set(images)) == 100
@@ -61,11 +62,14 @@ def test_validation_never_starves_a_class(sizes, share, seed):
 
 @given(st.integers(0, 1000))
 def test_web_noise_has_look_alikes_uneven_rates_recurring_strangers_and_second_names(seed):
-    data, angles = toy(1200, 40), np.arange(1200) % 40 * 2 * np.pi / 40
+    data = toy(1200, 40)
+    angles = np.arange(1200) % 40 * 2 * np.pi / 40
     ring = np.stack([np.cos(angles), np.sin(angles)], 1)  # A person's look-alikes are their neighbours.
     outside = replace(toy(600, 60), images=MemoryImages([b"out%d" % i for i in range(600)]))
     noisy, truth = inject_web_noise(data, outside, ring, noise_rate=0.4, open_fraction=0.5, seed=seed)
-    images, person, strangers = read_all(noisy), truth.person[noisy.labels], truth.kinds == OPEN
+    images = read_all(noisy)
+    person = truth.person[noisy.labels]
+    strangers = truth.kinds == OPEN
     assert np.bincount(truth.kinds).tolist() == [720, 240, 240]
     assert len(set(images)) == 1200
     assert [image.startswith(b"out") for image in images] == strangers.tolist()
@@ -75,3 +79,6 @@ def test_web_noise_has_look_alikes_uneven_rates_recurring_strangers_and_second_n
     visits = Counter((noisy.labels[i], int(images[i][3:]) % 60) for i in np.flatnonzero(strangers))
     assert sum(count for count in visits.values() if count > 1) > 80
     assert len(set(noisy.labels)) == len(noisy.classes) == 42
+    assert noisy.classes[40:].tolist() == [f"{label} (alias)" for label in truth.person[40:]]
+    assert truth.person[truth.labels[~strangers]].tolist() == data.labels[~strangers].tolist()
+    assert (truth.labels[strangers] == -1).all()

@@ -1,6 +1,7 @@
 import hashlib
 import io
 import json
+import logging
 
 import numpy as np
 import pytest
@@ -92,8 +93,10 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("keep", [0, 3, 10, 2000, -5])
 def test_a_cut_file_is_named_with_key_and_offset(folder, keep):
-    write(folder / "train.rec", (folder / "train.rec").read_bytes()[:keep])
-    with pytest.raises(UserError, match=r"train\.rec: the record with key \d at offset \d+ runs past the end"):
+    kept = (folder / "train.rec").read_bytes()[:keep]
+    write(folder / "train.rec", kept)
+    key, offset = max(row for row in np.loadtxt(folder / "train.idx", int).tolist() if row[1] <= len(kept))
+    with pytest.raises(UserError, match=rf"train\.rec: the record with key {key} at offset {offset} runs past the end"):
         open_dataset(folder)
 
 
@@ -137,7 +140,8 @@ def test_offsets_past_4_gib(tmp_path):
 
 
 def test_the_scan_is_cached_outside_the_data_until_the_data_changes(folder, monkeypatch):
-    scans, scan = [], record_index._scan
+    scans = []
+    scan = record_index._scan
     monkeypatch.setattr(record_index, "_CACHE_FROM", 0)
     monkeypatch.setattr(record_index, "_scan", lambda *paths: scans.append(1) or scan(*paths))
     before = snapshot(folder)
@@ -150,7 +154,9 @@ def test_the_scan_is_cached_outside_the_data_until_the_data_changes(folder, monk
     assert len(open_dataset(write_rec(folder, [(0, 0, picture())]))) == 1
 
 
-def test_an_unwritable_cache_is_only_a_warning(folder, tmp_path, monkeypatch):
+def test_an_unwritable_cache_is_only_a_warning(folder, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(record_index, "_CACHE_FROM", 0)
+    monkeypatch.setattr(logging.getLogger("facenoise"), "propagate", True)
     monkeypatch.setenv("FACENOISE_CACHE", str(write(tmp_path / "a file", "")))
-    assert len(open_dataset(folder)) == 6
+    assert open_dataset(folder).labels.tolist() == [0, 1] * 3
+    assert "Set FACENOISE_CACHE to a writable folder" in caplog.text

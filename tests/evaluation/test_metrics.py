@@ -23,7 +23,8 @@ def test_known_answers(shared, unpacked):
 def test_ten_folds_match_a_slow_version(seed, count):
     same = np.arange(count) % 2 == 0
     distances = np.random.default_rng(seed).integers(0, 20, count) * 0.1 + ~same  # Ties, some on a threshold.
-    thresholds, expected = np.arange(0, 4, 0.01), []
+    thresholds = np.arange(0, 4, 0.01)
+    expected = []
     for fit, test in KFold(10).split(same):
         best = max(thresholds, key=lambda t, fit=fit: ((distances[fit] < t) == same[fit]).sum())
         expected.append((((distances[test] < best) == same[test]).mean(), best))
@@ -38,14 +39,16 @@ def scored(cosines, same):
 
 def test_tied_and_separated_scores():
     same = np.arange(600) < 300
-    tied, apart = scored(np.full(600, 0.5), same), scored(np.where(same, 0.903, 0.1), same)
+    tied = scored(np.full(600, 0.5), same)
+    apart = scored(np.where(same, 0.903, 0.1), same)
     assert (tied.accuracy, tied.auc, tied.tar_at_far["0.01"]) == (50, 0.5, 0)
     assert (apart.accuracy, apart.auc, apart.tar_at_far["0.001"]) == (100, 1, 100)
     assert apart.threshold == pytest.approx(0.9)
 
 
 def test_tar_counts_matches_above_the_allowed_false_accepts():
-    rng, same = np.random.default_rng(0), np.arange(1200) < 200
+    rng = np.random.default_rng(0)
+    same = np.arange(1200) < 200
     cosines = rng.uniform(0, 0.6, 1200) + 0.3 * same
     expected = 100 * (cosines[same] > np.sort(cosines[~same])[-11]).mean()
     assert scored(cosines, same).tar_at_far["0.01"] == pytest.approx(expected)

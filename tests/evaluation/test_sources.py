@@ -14,21 +14,21 @@ from facenoise.evaluation.sources import open_benchmarks
 
 
 def only(path):
-    (benchmark,) = open_benchmarks([path])
-    return benchmark
+    (pair_set,) = open_benchmarks([path])
+    return pair_set
 
 
-def named_pairs(benchmark):
-    return np.array(benchmark.source.paths)[benchmark.pairs].tolist()
+def named_pairs(pair_set):
+    return np.array(pair_set.source.paths)[pair_set.pairs].tolist()
 
 
 def test_every_pickled_form_of_a_bin(shared):
     expected = json.loads((shared / "recordio/expected.json").read_text())["bin"]
-    benchmarks = open_benchmarks([shared / "recordio/bin"])
-    assert len(benchmarks) == 9
-    for benchmark in benchmarks:
-        assert benchmark.same.tolist() == expected["same"]
-        images = benchmark.images.read(benchmark.pairs.ravel())
+    pair_sets = open_benchmarks([shared / "recordio/bin"])
+    assert len(pair_sets) == 9
+    for pair_set in pair_sets:
+        assert pair_set.same.tolist() == expected["same"]
+        images = pair_set.images.read(pair_set.pairs.ravel())
         assert [hashlib.sha256(image).hexdigest() for image in images] == expected["sha256"]
 
 
@@ -60,10 +60,10 @@ def test_a_bad_bin_gets_a_clear_error(tmp_path, content, message):
 
 @pytest.mark.parametrize("name", ["CALFW", "CPLFW"])
 def test_the_real_lists_give_ten_balanced_folds(shared, name):
-    benchmark = only(shared / f"protocols/pairs_{name}.txt")
-    assert benchmark.name == name.lower()
-    assert benchmark.same.tolist() == [True] * 3000 + [False] * 3000
-    assert benchmark.folds.tolist() == np.repeat(range(10), 300).tolist() * 2
+    pair_set = only(shared / f"protocols/pairs_{name}.txt")
+    assert pair_set.name == name.lower()
+    assert pair_set.same.tolist() == [True] * 3000 + [False] * 3000
+    assert pair_set.folds.tolist() == np.repeat(range(10), 300).tolist() * 2
 
 
 @pytest.mark.parametrize(
@@ -82,10 +82,10 @@ def test_pair_lists_with_all_positives_first(tmp_path, head, line):
         for i in range(40)
     ]
     lines = [line.format(**row, fold=(row["i"] // 2 + 1) * row["same"]) for row in rows]
-    benchmark = only(write(tmp_path / "list.txt", head + "".join(lines)))
-    assert named_pairs(benchmark) == [[f"a b/{i}.jpg", f"c/{i}.PNG"] for i in range(40)]
-    assert benchmark.same.tolist() == [i < 20 for i in range(40)]
-    assert benchmark.folds.tolist() == [i % 20 // 2 for i in range(40)]
+    pair_set = only(write(tmp_path / "list.txt", head + "".join(lines)))
+    assert named_pairs(pair_set) == [[f"a b/{i}.jpg", f"c/{i}.PNG"] for i in range(40)]
+    assert pair_set.same.tolist() == [i < 20 for i in range(40)]
+    assert pair_set.folds.tolist() == [i % 20 // 2 for i in range(40)]
 
 
 @pytest.mark.parametrize(
@@ -115,11 +115,11 @@ def test_agedb(tmp_path):
             write(tmp_path / f"03_Protocol_Images/{name}.jpg", picture())
         splits[fold, 0] = {"pairs": pairs, "annot": np.array([1, 1, -1, -1])}
     savemat(tmp_path / "04_FINAL_protocol_30_years.mat", {"splits": splits})
-    benchmark = only(tmp_path)
-    assert benchmark.name == "agedb_30"
-    assert benchmark.same.tolist() == [True, True, False, False] * 10
-    assert benchmark.folds.tolist() == np.repeat(range(10), 4).tolist()
-    assert [benchmark.images.name(i) for i in benchmark.pairs[5]] == ["Person.1_0_1_f.jpg", "Person.1_1_1_f.jpg"]
+    pair_set = only(tmp_path)
+    assert pair_set.name == "agedb_30"
+    assert pair_set.same.tolist() == [True, True, False, False] * 10
+    assert pair_set.folds.tolist() == np.repeat(range(10), 4).tolist()
+    assert [pair_set.images.name(i) for i in pair_set.pairs[5]] == ["Person.1_0_1_f.jpg", "Person.1_1_1_f.jpg"]
     with pytest.raises(UserError, match="not an AgeDB protocol"):
         only(write(tmp_path / "other.mat", "junk"))
 
