@@ -78,8 +78,10 @@ CASES = {
 
 
 class Vectors:
-    def __init__(self, vectors):
-        self.vectors, self.loaded = vectors, 0
+    def __init__(self, vectors, device="cpu"):
+        self.vectors = vectors
+        self.device = device
+        self.loaded = 0
 
     def __len__(self):
         return len(self.vectors)
@@ -87,21 +89,33 @@ class Vectors:
     def load(self, batches):
         for ids in batches:
             self.loaded += len(ids)
-            yield ids, self.vectors[ids]
+            yield ids, self.vectors[ids].to(self.device, non_blocking=True)
 
 
-def trainer(recipe, folder, data=None, backbone=lambda: torch.nn.Linear(64, 16), width=16):
+class CheckedTrainer(Trainer):
+    """Asserts at each step that the round's modules are in train mode, and that no others are."""
+
+    def _step(self, round_, *arguments):
+        trained = {module for each in round_.optim.modules for module in each.modules()}
+        terms = super()._step(round_, *arguments)
+        wrong = [name for name, module in self.method.named_modules() if module.training != (module in trained)]
+        assert not wrong, f"In the wrong mode during {round_.stage}: {wrong}"
+        return terms
+
+
+def trainer(recipe, folder, data=None, backbone=lambda: torch.nn.Linear(64, 16), width=16, device="cpu"):
     vectors, labels, *_ = data or noisy_vectors(classes=CLASSES, each=16, spread=0.5)
     classes = int(labels.max()) + 1
+    labels = labels.to(device)
     torch.manual_seed(0)
 
     def new_net(head=None):
-        return Net(backbone(), ShardedHead(head or recipe.head, classes, width))
+        return Net(backbone(), ShardedHead(head or recipe.head, classes, width)).to(device)
 
     setup = Setup(labels=labels, classes=classes, schedule=recipe.schedule, new_net=new_net, has_validation=True)
     folder.mkdir(parents=True, exist_ok=True)
-    feeds = (Feed(Vectors(vectors[::step]), labels[::step], recipe.schedule.batch_size) for step in (1, 3))
-    return Trainer(recipe.method.build(setup), recipe, RunFolder(folder), *feeds)
+    feeds = (Feed(Vectors(vectors[::step], device), labels[::step], recipe.schedule.batch_size) for step in (1, 3))
+    return CheckedTrainer(recipe.method.build(setup).to(device), recipe, RunFolder(folder), *feeds)
 
 
 @mock.patch("os.fsync", lambda _: None)  # A checkpoint at every step would spend its time waiting for the disk.

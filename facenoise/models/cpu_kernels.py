@@ -39,6 +39,10 @@ def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
         return None
 
 
+def can_build() -> bool:
+    return _library(torch.float32) is not None
+
+
 def can_fuse(x: Tensor) -> bool:
     """Whether `norm_prelu` works on `x`, and is worth it. The first call that gets that far builds the kernels."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():

@@ -11,11 +11,11 @@ from facenoise import UserError
 from facenoise.data.formats.records import write_records
 from facenoise.data.formats.sources import open_dataset
 from facenoise.data.images import MemoryImages, decode
-from facenoise.data.loading.dali import DaliLoader, has_dali
+from facenoise.data.loading.dali import DaliDecoder, DaliLoader, has_dali
 from facenoise.data.loading.loader import ImageLoader
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.engine.feed import Feed
-from facenoise.experiments import experiment
+from facenoise.experiments import build
 from facenoise.methods import ArcFace
 from facenoise.models.backbone_files import load_backbone
 from facenoise.recipe import Augment, Recipe, Runtime
@@ -108,8 +108,27 @@ def test_training_with_dali_gives_the_same_weights(train, tmp_path, caplog):
 
 
 def test_dali_is_the_default_with_a_gpu(monkeypatch):
-    assert experiment.pick_loader(Recipe(method=ArcFace()), torch.device("cuda")) is DaliLoader
-    monkeypatch.setattr(experiment, "has_dali", lambda: False)
-    assert experiment.pick_loader(Recipe(method=ArcFace()), torch.device("cuda")) is ImageLoader
+    monkeypatch.setattr(build, "dali_problem", lambda _: None)
+    assert build.pick_loader(Recipe(method=ArcFace()), torch.device("cuda")) is DaliLoader
+    monkeypatch.setattr(build, "has_dali", lambda: False)
+    assert build.pick_loader(Recipe(method=ArcFace()), torch.device("cuda")) is ImageLoader
     with pytest.raises(UserError, match="needs DALI"):
-        experiment.pick_loader(Recipe(method=ArcFace(), runtime=Runtime(loader="dali")), CPU)
+        build.pick_loader(Recipe(method=ArcFace(), runtime=Runtime(loader="dali")), CPU)
+
+
+@pytest.mark.parametrize("failing", ["__init__", "__call__"])
+def test_when_dali_keeps_failing_opencv_takes_over_for_good(monkeypatch, caplog, failing):
+    attempts = []
+
+    def fail(*_):
+        attempts.append(1)
+        raise RuntimeError("nvJPEG error 8")
+
+    monkeypatch.setattr(DaliDecoder, failing, fail)
+    batches = list(np.arange(40).reshape(10, 4))
+    expected = list(ImageLoader(MemoryImages(FACES), CPU).load(batches))
+    loader = DaliLoader(MemoryImages(FACES), CPU)
+    for _ in range(2):
+        torch.testing.assert_close(list(loader.load(batches)), expected, rtol=0, atol=0)
+    assert len(attempts) == 3
+    assert caplog.messages == ["DALI keeps failing on sound images, so OpenCV takes over: nvJPEG error 8"]

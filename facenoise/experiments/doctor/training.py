@@ -35,7 +35,8 @@ _COMPARED_STEPS = EAGER_STEPS + 5
 # `small` compiles in a fraction of MobileFaceNet's time. A CPU compiles nothing, and its kernel needs a PReLU.
 _COMPARED_BACKBONES = {"cuda": "small", "cpu": "mobilefacenet"}
 _COMPARED_IMAGES = {"cuda": 32, "cpu": 4}  # For each process.
-_MOST_WEIGHT_DIFFERENCE = 0.3
+# Measured on a CPU with `small`: rounding to bf16 gives 0.1, and a graph that replays a stale batch 0.37.
+_MOST_WEIGHT_DIFFERENCE = 0.25
 _TIMED_BYTES = 16 << 20
 _SPEED_SIZES = {"cuda": (128, 100_000), "cpu": (16, 10_000)}  # The batch and the classes.
 
@@ -74,6 +75,8 @@ def _tuned_steps(device: torch.device) -> Finding:
     recipe = timed_recipe(_COMPARED_BACKBONES[device.type], _COMPARED_IMAGES[device.type] * world_size(), device)
     # Unclipped, so that a gradient of the wrong size shows; and slow, so that rounding does not grow.
     recipe = replace(recipe, schedule=replace(recipe.schedule, clip=0, lr=1e-7, weight_decay=0))
+    if device.type == "cpu":  # At so small a batch, bf16's rounding would hide a fault.
+        recipe = replace(recipe, runtime=replace(recipe.runtime, precision="fp32"))
     pair = SideBySide(recipe, 1000, device)
     with held_log() as records:
         for _ in range(_COMPARED_STEPS):
@@ -126,7 +129,9 @@ def _resume(device: torch.device, scratch: Path) -> Finding:
     barrier()
     resumed = build_trainer(recipe, data, device, folder, validate=True, kind=Trainer)
     same_place = (resumed.state.round, resumed.state.step) == (stopped.state.round, stopped.state.step)
-    same_state = all(map(torch.equal, _state_of(resumed), _state_of(stopped)))
+    found = _state_of(resumed)
+    expected = _state_of(stopped)
+    same_state = len(found) == len(expected) and all(map(torch.equal, found, expected))
     resumed.run()
     if not (same_place and same_state):
         return Finding("failed", "A resumed run does not have the state that it stopped with. Report this.")

@@ -1,0 +1,74 @@
+"""What a run says about its cost."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import facenoise
+from facenoise import UserError
+from facenoise.devices import CPU
+from facenoise.engine import monitor
+from facenoise.engine.stepper import Stepper
+
+
+def lines(monkeypatch, caplog, seconds, *, terminal=False):
+    """What is logged over steps that take these `seconds`, with a batch of 512 and 1,000 steps in the run."""
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(monitor, "shows_bars", lambda: terminal)
+    monkeypatch.setattr(monitor, "peak_memory", lambda _: 15.6e9)
+    meter = monitor.CostMeter(CPU)
+    with caplog.at_level("INFO", "facenoise"):
+        for step, taken in enumerate(seconds, 1):
+            clock.now += taken
+            meter.count_step()
+            meter.report(f"step {step}", 512, 1000 - step)
+    return caplog.messages
+
+
+def test_slow_steps_are_each_reported(monkeypatch, caplog):
+    assert lines(monkeypatch, caplog, [90, 75, 75]) == [
+        "The first step took 0:01:30, with start-up. Peak memory 15.6 GB.",
+        "step 2: 6.8 images/s. Peak memory 15.6 GB. About 20:47:30 of steps left in the run.",
+        "step 3: 6.8 images/s. Peak memory 15.6 GB. About 20:46:15 of steps left in the run.",
+    ]
+
+
+@pytest.mark.parametrize(("terminal", "steps"), [(False, [8, 68, 128]), (True, [8])])
+def test_quick_steps_are_reported_without_their_start_up(monkeypatch, caplog, terminal, steps):
+    found = lines(monkeypatch, caplog, [20, 1, 1, 3] + [0.5] * 130, terminal=terminal)
+    assert [line.partition(" images/s")[0] for line in found] == [f"step {step}: 1,024.0" for step in steps]
+
+
+def test_a_real_run_logs_its_rate(train, caplog):
+    with caplog.at_level("INFO", "facenoise"):
+        train()
+    assert "images/s. Peak memory" in caplog.text
+    assert "meant for GPUs" not in caplog.text
+
+
+def test_a_gpu_recipe_on_a_cpu_names_one_that_suits(faces, cifar, caplog):
+    for name, data in (("cpu_triage", faces), ("ms1mv0_triage", faces), ("cifar10_ce", cifar)):
+        facenoise.train(name, data=data, settings=["runtime.device=cpu"], dry_run=True)
+    on_faces, on_cifar = [line for line in caplog.messages if "meant for GPUs" in line]
+    assert "the recipe cpu_triage" in on_faces
+    assert "model.backbone=small32" in on_cifar
+
+
+def out_of_gpu_memory(*_):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 1.91 GiB. GPU 0 has a total capacity of…")
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (out_of_gpu_memory, "The GPU ran out of memory when asked for 1.91 GiB"),
+        (lambda *_: torch.empty(1 << 60), f"The machine ran out of memory when asked for {1 << 62} bytes"),
+        (lambda *_: bytearray(1 << 60), "The machine ran out of memory"),
+    ],
+)
+def test_running_out_of_memory_names_the_fields_that_cure_it(train, monkeypatch, step, cause):
+    monkeypatch.setattr(Stepper, "step", step)
+    with pytest.raises(UserError, match=rf"{cause}\. .*head\.sample_rate.*schedule\.batch_size"):
+        train()

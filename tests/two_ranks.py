@@ -1,0 +1,79 @@
+"""Assertions that need two real processes. One job runs them all, as starting it is most of their time."""
+
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from helpers import noisy_vectors
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from facenoise.devices import CPU
+from facenoise.distributed import all_sum, is_main, job, rank
+from facenoise.engine import segments
+from facenoise.engine.gradients import GradientSums
+from facenoise.models.head import ShardedHead
+from facenoise.noise.search import nearest
+from facenoise.noise.shared_search import serve_searches, shared_searcher
+from facenoise.plugin import Net
+from facenoise.recipe import Head
+
+
+def three_layers():
+    torch.manual_seed(0)
+    backbone = nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(3)))
+    return Net(backbone.to(memory_format=torch.channels_last), ShardedHead(Head(), 2, 4))
+
+
+def gradients_are_summed_whichever_layers_a_step_uses():
+    net = three_layers()
+    first, middle, last = net.backbone
+    sums = GradientSums(net, {net.head.centres})
+    images = torch.randn(2, 4, 3, 3, generator=torch.Generator().manual_seed(rank()))
+    losses = [
+        *[lambda: last(middle(first(images)))] * 3,
+        *[lambda: last(first(images))] * 2,
+        lambda: first(images),
+        *[lambda: first(middle(last(images)))] * 2,
+        # The last layer's gradient comes in two parts.
+        *[lambda: last(checkpoint(last, first(images), use_reentrant=True))] * 2,
+    ]
+    for loss in losses:
+        (loss().square().sum() / 2).backward()
+        expected = [None if each.grad is None else all_sum(each.grad) for each in net.parameters()]
+        net.zero_grad()
+        sums.backward(loss().square().sum())
+        torch.testing.assert_close([each.grad for each in net.parameters()], expected)
+        net.zero_grad()
+
+
+def buckets_leave_during_an_eager_backward_pass():
+    net = three_layers()
+    sums = GradientSums(net, {net.head.centres})
+    events = []
+    net.backbone[0].weight.register_hook(lambda _: events.append("first layer"))
+    all_reduce = dist.all_reduce
+    with mock.patch.object(dist, "all_reduce", lambda *args, **kw: events.append("sent") or all_reduce(*args, **kw)):
+        for _ in range(2):
+            events.clear()
+            sums.backward(net.backbone(torch.ones(1, 4, 3, 3)).sum())
+            net.zero_grad()
+    assert events == ["sent", "sent", "first layer", "sent"], events
+
+
+def a_shared_search_is_a_local_one():
+    if not is_main():
+        serve_searches(CPU)
+        return
+    vectors = noisy_vectors(classes=5)[0]
+    with shared_searcher(CPU) as searcher:
+        for rows in (1, 5, 101):  # A rank may hold fewer than k, or none.
+            torch.testing.assert_close(searcher(vectors[:rows], 4)(vectors), nearest(vectors, vectors[:rows], 4))
+
+
+if __name__ == "__main__":
+    segments.MIN_SEGMENT_BYTES = 1
+    with job(CPU):
+        gradients_are_summed_whichever_layers_a_step_uses()
+        buckets_leave_during_an_eager_backward_pass()
+        a_shared_search_is_a_local_one()
