@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from facenoise.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from facenoise.auditing.verdicts import audit_embeddings
     from facenoise.commands.align import align
@@ -21,7 +23,6 @@ if TYPE_CHECKING:
     from facenoise.errors import UserError
     from facenoise.recipe import Recipe, load_recipe
 
-__version__ = "0.1.0"
 __all__ = [
     "Recipe",
     "UserError",

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from facenoise import __version__
 from facenoise.data.images import CROP, decode
 from facenoise.data.loading.dali import DaliDecoder, dali_problem, has_dali
 from facenoise.data.synthetic import synthetic_faces
@@ -23,6 +22,7 @@ from facenoise.models.cpu_kernels import can_build
 from facenoise.models.embedders import CUDA_PROVIDER, OnnxEmbedder, has_onnxruntime
 from facenoise.noise.search import has_faiss, index, nearest
 from facenoise.packages import BUILDS, clash, installed_builds
+from facenoise.version import __version__
 
 _BF16_FROM = (8, 0)  # Ampere's compute capability.
 _GPU_GB_WANTED = 12  # For the MS1MV0 recipes on one GPU (docs/gpus.md).
