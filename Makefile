@@ -5,8 +5,9 @@ EXTRA ?= cpu
 # `make setup TORCH=torch==2.13.0` chooses PyTorch's release.
 TORCH ?= torch
 BIN := $(VENV)/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-slow test-all lint
 
 setup: $(VENV)/installed
 
@@ -21,7 +22,12 @@ demo: setup
 	$(BIN)/facenoise train demo
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	$(PYTEST) -m "not slow"
+
+test-slow: setup
+	$(PYTEST) -m slow
+
+test-all: test test-slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,6 +1,8 @@
 """Starts jobs of several processes on loopback."""
 
+import multiprocessing
 import os
+import runpy
 import signal
 import socket
 import subprocess
@@ -10,6 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent)}
+HANG_SECONDS = 600  # Only so that a hang fails the test.
+
+# Imports are most of a short job's time, so its processes are forked from one that has done them.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["facenoise.cli", "facenoise.commands.train", "torch._dynamo"])
 
 
 def free_port():
@@ -18,50 +25,80 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_all(commands, wait_for=None):
-    """`commands` are (arguments of Python, environment). Returns each one's exit code and output."""
-    outputs = [tempfile.TemporaryFile("w+") for _ in commands]  # noqa: SIM115
-    children = [
-        subprocess.Popen(
-            [sys.executable, *map(str, arguments)],
-            env=os.environ | ENVIRONMENT | {name: str(value) for name, value in env.items()},
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
-        )
-        for (arguments, env), output in zip(commands, outputs, strict=True)
-    ]
-    try:
-        for child in children[:wait_for]:
-            child.wait(600)  # Only so that a hang fails the test.
-    finally:
+def act_as_python(arguments, environment, output):
+    """`python ARGUMENTS > output 2>&1`, in a session of its own."""
+    import torch
+
+    os.setsid()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    multiprocessing.set_start_method("fork", force=True)
+    with output.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if arguments[0] == "-m":
+        sys.argv = arguments[1:]
+        runpy.run_module(arguments[1], run_name="__main__")
+    else:
+        sys.argv = arguments
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+def environment_with(variables):
+    return os.environ | ENVIRONMENT | {name: str(value) for name, value in variables.items()}
+
+
+def kill_all(children):
+    for child in children:
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
+
+
+def ranks(count, *arguments, wait_for=None, **variables):
+    """Each rank's exit code and output. There is no torchrun above them, so each has to end by itself.
+
+    With `wait_for`, only so many have to, and the rest are killed.
+    """
+    variables |= {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, str(rank)) for rank in range(count)]
+        children = [
+            FORKS.Process(
+                target=act_as_python,
+                args=([*map(str, arguments)], environment_with(variables | {"RANK": rank}), outputs[rank]),
+            )
+            for rank in range(count)
+        ]
         for child in children:
-            with suppress(ProcessLookupError):
-                os.killpg(child.pid, signal.SIGKILL)
-    return [(child.wait(), out.seek(0) or out.read()) for child, out in zip(children, outputs, strict=True)]
+            child.start()
+        try:
+            for child in children[:wait_for]:
+                child.join(HANG_SECONDS)
+        finally:
+            kill_all(children)
+        for child in children:
+            child.join()
+        return [(child.exitcode, output.read_text()) for child, output in zip(children, outputs, strict=True)]
 
 
-def ranks(count, *arguments, wait_for=None, **env):
-    """With no torchrun above them, so each process has to end by itself."""
-    env |= {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    return run_all([(arguments, env | {"RANK": rank}) for rank in range(count)], wait_for)
-
-
-def machines(count, *arguments, restarts=0, **env):
-    """A torchrun agent for each machine, with one process each."""
-    options = [
-        "--nnodes",
-        count,
-        "--max-restarts",
-        restarts,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        free_port(),
-    ]
-    return run_all(
-        [(["-m", "torch.distributed.run", *options, "--node-rank", i, *arguments], env) for i in range(count)]
-    )
+def machines(count, *arguments, restarts=0, **variables):
+    """A real torchrun agent for each machine, with one process each. Returns their exit codes and outputs."""
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", count, "--max-restarts", restarts]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    with tempfile.TemporaryDirectory() as folder:
+        outputs = [Path(folder, str(node)) for node in range(count)]
+        children = []
+        for node, output in enumerate(outputs):
+            command = [str(word) for word in (*torchrun, "--node-rank", node, *arguments)]
+            with output.open("w") as file:
+                options = {"stdout": file, "stderr": file, "start_new_session": True}
+                children.append(subprocess.Popen(command, env=environment_with(variables), **options))
+        try:
+            for child in children:
+                child.wait(HANG_SECONDS)
+        finally:
+            kill_all(children)
+        return [(child.wait(), output.read_text()) for child, output in zip(children, outputs, strict=True)]
 
 
 def assert_succeeded(results):

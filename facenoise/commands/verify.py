@@ -1,10 +1,12 @@
+"""`facenoise verify`"""
+
 from pathlib import Path
 
 import numpy as np
 
 from facenoise.devices import pick_device
 from facenoise.distributed import is_main, job
-from facenoise.errors import require
+from facenoise.errors import explain_memory, require
 from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.metrics import Verification, score
 from facenoise.evaluation.sources import open_benchmarks
@@ -12,20 +14,38 @@ from facenoise.files import StrPath, require_new, staged
 from facenoise.models.embedding import open_embedder
 from facenoise.report.plots import roc_figure
 
+_MEMORY_CURE = "Close other programs, or give fewer benchmarks at once."
+
 
 def verify(model: StrPath, *benchmarks: StrPath, roc: StrPath | None = None) -> list[Verification]:
-    """Test a run folder, checkpoint, ONNX file or .npz of embeddings. `roc` is a new image file for the curves."""
+    """Measure how well a model tells pairs of one person from pairs of two.
+
+    Under torchrun, every process calls this and embeds a share of the images.
+
+    Args:
+        model: A run folder, a checkpoint, an ONNX embedder, or an .npz of `paths` and `embeddings`.
+        benchmarks: .bin files, pair lists, or folders that hold them. Their images must be aligned crops.
+        roc: A new .png, .svg or .pdf file for the ROC curves.
+
+    Returns:
+        A result for each benchmark, with the fields of `--json` as attributes: `name`, the ten-fold `accuracy` and
+        its `std`, `auc`, `tar_at_far`, and more.
+
+    Raises:
+        UserError: If the model or a benchmark cannot be read, an image is missing or not aligned, or `roc` exists.
+    """
     require(benchmarks, "Give at least one benchmark.")
     if roc:
         require(Path(roc).suffix.lower() in (".png", ".svg", ".pdf"), f"{roc} must end in .png, .svg or .pdf.")
         require_new(Path(roc))
-    device, results = pick_device(), []
-    with job(device):
+    device = pick_device()
+    results = []
+    with job(device), explain_memory(_MEMORY_CURE):
         embedder = open_embedder(Path(model), device)
-        for benchmark in open_benchmarks(benchmarks):
-            embeddings = embed_pair_set(embedder, benchmark)
+        for pair_set in open_benchmarks(benchmarks):
+            embeddings = embed_pair_set(embedder, pair_set)
             require(np.isfinite(embeddings).all(), f"{model} gives embeddings that are not finite. Check the model.")
-            results.append(score(benchmark, embeddings))
+            results.append(score(pair_set, embeddings))
         if roc and is_main():
             with staged(Path(roc)) as scratch:
                 roc_figure(results).savefig(scratch, dpi=150)

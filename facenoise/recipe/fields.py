@@ -13,21 +13,40 @@ from facenoise.plugin import MethodOptions, Schedule
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
+    """What a run trains on. The fields from `noise_rate` on are for experiments: real noise needs none of them.
+
+    Attributes:
+        path: Aligned crops, in any form that `--data` takes; for CIFAR, the folder of its batches.
+        source: "files" takes `path` as it is. "noisy-lfw" splits an aligned LFW by our protocol. "synthetic" draws
+            its own faces. "cifar10" and "cifar100" train a classifier.
+        validation: The share held out, noise and all, to choose between epochs.
+        augment: Random changes to each training image.
+        noise_rate: The share of the labels to make wrong.
+        open_fraction: The share of those that is open-set.
+        flip_includes_true: Whether a flipped label may land on the true one, as in the EvidentialMix paper.
+        look_alikes: A model or an .npz to find look-alikes with. It makes the noise web-like, not uniform.
+        outside: Faces of people who are not in the data. For CIFAR: "cifar100", "svhn", "imagenet32" or a folder.
+        clean_only: Drop every sample that was made wrong. That is the oracle that methods are measured against.
+        exclude: A file of classes to leave out: of LFW, or of CIFAR's outside set.
+        identities: How many people "synthetic" draws.
+        human_labels: CIFAR-10N's file, whose labels replace any injected noise.
+        human_set: Which of that file's sets of labels to use.
+    """
+
     path: str | None = None
     source: Literal["files", "noisy-lfw", "synthetic", "cifar10", "cifar100"] = "files"
-    validation: float = 0.0  # The share held out, noise and all, to choose between epochs.
+    validation: float = 0.0
     augment: Augment = field(default_factory=Augment)
 
-    # For experiments.
     noise_rate: float = 0.0
-    open_fraction: float = 0.0  # The share of the noise that is open-set.
+    open_fraction: float = 0.0
     flip_includes_true: bool = False
-    look_alikes: str | None = None  # A model or an .npz to find them with. It makes the noise web-like, not uniform.
-    outside: str | None = None  # People who are not in the data. For CIFAR: cifar100, svhn, imagenet32 or a folder.
-    clean_only: bool = False  # The oracle: drop what the injector corrupted.
-    exclude: str | None = None  # A file of classes to leave out: of LFW, or of CIFAR's outside set.
-    identities: int = 200  # synthetic: how many to draw.
-    human_labels: str | None = None  # CIFAR-10N's file, whose labels replace any injected noise.
+    look_alikes: str | None = None
+    outside: str | None = None
+    clean_only: bool = False
+    exclude: str | None = None
+    identities: int = 200
+    human_labels: str | None = None
     human_set: str = "worse_label"
 
     def __post_init__(self) -> None:
@@ -49,16 +68,29 @@ class Data:
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
-    """How to run, not what to run: these may change when a run is resumed."""
+    """How to run, not what to run: these may change when a run is resumed.
+
+    Attributes:
+        device: "auto" is a GPU if PyTorch can use one.
+        precision: Of the backbone. "auto" is bf16 where the hardware has it.
+        compile: Whether to use `torch.compile`. "auto" does on a GPU, if the run is long enough to gain.
+        graph: Whether to replay CUDA graphs: of the whole step on one GPU, and of the backbone on several.
+        loader: What decodes the images. "auto" is DALI on a GPU, if it is installed and works, and otherwise OpenCV.
+            "memory" decodes a small set once, and keeps it on the device.
+        workers: Decoding processes. Default: up to 8 with a GPU, and none on a CPU.
+        eval_every: Epochs between verifications.
+        checkpoint_minutes: The least time between checkpoints within an epoch; 0 for one at every step.
+        keep_checkpoints: How many of the latest to keep.
+    """
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    compile: Literal["auto", "on", "off"] = "auto"  # auto: if the run is long enough to gain.
-    graph: bool = True  # On one GPU, replay each step as a CUDA graph.
-    loader: Literal["auto", "dali", "opencv", "memory"] = "auto"  # auto: DALI, if it is installed and a GPU trains.
-    workers: int | None = None  # Decoding processes. Default: up to 8 with a GPU, none on a CPU.
-    eval_every: int = 1  # epochs
-    checkpoint_minutes: float = 2.0  # Also around every epoch, and on SIGTERM.
+    compile: Literal["auto", "on", "off"] = "auto"
+    graph: bool = True
+    loader: Literal["auto", "dali", "opencv", "memory"] = "auto"
+    workers: int | None = None
+    eval_every: int = 1
+    checkpoint_minutes: float = 2.0
     keep_checkpoints: int = 2
 
     def __post_init__(self) -> None:
@@ -69,12 +101,25 @@ class Runtime:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
+    """Everything that defines a run. It is frozen: change one with `dataclasses.replace`.
+
+    Attributes:
+        method: How to treat wrong labels: one of `facenoise.methods`, or a plug-in.
+        model: The backbone.
+        head: The classifier that trains it.
+        schedule: The epochs, the batch, and the optimiser with its learning rate.
+        data: The images, their augmentation, and any injected noise.
+        eval: Benchmarks to verify on, during and after training.
+        seed: Fixes the weights, the order, the augmentation, the validation split and the injected noise.
+        runtime: How to run it on this machine.
+    """
+
     method: MethodOptions
     model: Model = field(default_factory=Model)
     head: Head = field(default_factory=Head)
     schedule: Schedule = field(default_factory=Schedule)
     data: Data = field(default_factory=Data)
-    eval: tuple[str, ...] = ()  # Benchmarks to verify on during and after training.
+    eval: tuple[str, ...] = ()
     seed: int = 0
     runtime: Runtime = field(default_factory=Runtime)
 

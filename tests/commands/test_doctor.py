@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+from helpers import write
 from launch import assert_succeeded, ranks
 
 import facenoise
@@ -98,3 +99,20 @@ def test_processes_that_cannot_connect_are_told_what_to_set():
     *_, last = rows_in(output)
     assert (code, last["status"]) == (1, "failed")
     assert "set GLOO_SOCKET_IFNAME to the network interface that joins them. This one has: lo" in last["detail"]
+
+
+def test_collectives_that_hang_end_the_doctor_with_a_cure(tmp_path):
+    script = """
+import time
+from facenoise.cli import main
+from facenoise.commands import doctor
+from facenoise.experiments.doctor import training
+
+doctor.machine_checks = lambda *_: []
+training._HANG_SECONDS = 0.5
+training.start_sum = lambda _: time.sleep(600)
+main("doctor")
+"""
+    for code, output in ranks(2, write(tmp_path / "hung.py", script)):
+        assert code == 1
+        assert "The collectives have hung for 0.5 s" in output

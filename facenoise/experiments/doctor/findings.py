@@ -34,14 +34,16 @@ def failure(error: Exception, cure: str) -> Finding:
 
 @contextmanager
 def held_log() -> Iterator[list[logging.LogRecord]]:
-    """Keeps what the checks' own little runs log from the user, and yields it."""
-    handler = BufferingHandler(_MOST_RECORDS)
+    """Keeps what the checks' own little runs log from the user, and yields it. Errors still show."""
+    holder = BufferingHandler(_MOST_RECORDS)
+    errors = logging.StreamHandler()
+    errors.setLevel(logging.ERROR)
     handlers = log.handlers
     propagate = log.propagate
-    log.handlers = [handler]
+    log.handlers = [holder, errors]
     log.propagate = False
     try:
-        yield handler.buffer
+        yield holder.buffer
     finally:
         log.handlers = handlers
         log.propagate = propagate

@@ -1,8 +1,10 @@
 """Checks that train a little. Under torchrun, all processes run them together."""
 
 import logging
+import os
+import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,6 +32,7 @@ from facenoise.experiments.speed.meters import seconds
 from facenoise.experiments.speed.short_runs import CIFAR_CLASSES, build_trainer, method_recipes, method_row, shortened
 from facenoise.experiments.speed.steps import UNTUNED, SideBySide
 from facenoise.experiments.speed.suite import speed_rows, timed_recipe
+from facenoise.progress import log
 
 _COMPARED_STEPS = EAGER_STEPS + 5
 # `small` compiles in a fraction of MobileFaceNet's time. A CPU compiles nothing, and its kernel needs a PReLU.
@@ -37,6 +40,7 @@ _COMPARED_BACKBONES = {"cuda": "small", "cpu": "mobilefacenet"}
 _COMPARED_IMAGES = {"cuda": 32, "cpu": 4}  # For each process.
 # Measured on a CPU with `small`: rounding to bf16 gives 0.1, and a graph that replays a stale batch 0.37.
 _MOST_WEIGHT_DIFFERENCE = 0.25
+_HANG_SECONDS = 120.0  # NCCL can take most of a minute to connect many machines.
 _TIMED_BYTES = 16 << 20
 _SPEED_SIZES = {"cuda": (128, 100_000), "cpu": (16, 10_000)}  # The batch and the classes.
 
@@ -56,6 +60,30 @@ def full_checks(device: torch.device, scratch: Path) -> list[Check]:
 def _collectives(device: torch.device) -> Finding:
     if world_size() == 1:
         return Finding("skipped", "There is one process. Start doctor under torchrun, as you will start train.")
+    with _deadline():
+        return _try_collectives(device)
+
+
+@contextmanager
+def _deadline() -> Iterator[None]:
+    """NCCL's commonest failure is to wait for ever, where no exception can reach it."""
+
+    def give_up() -> None:
+        log.error(
+            f"The collectives have hung for {_HANG_SECONDS:g} s. Run again with NCCL_DEBUG=INFO to see where, and "
+            "try NCCL_P2P_DISABLE=1, or NCCL_SOCKET_IFNAME across machines (docs/gpus.md)."
+        )
+        os._exit(1)
+
+    timer = threading.Timer(_HANG_SECONDS, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _try_collectives(device: torch.device) -> Finding:
     ranks = list(range(world_size()))
     own = torch.tensor([float(rank())], device=device)
     in_background = own.clone()

@@ -1,0 +1,38 @@
+"""How long a checkpoint holds up training, and how long its write then takes, with a large head and its momentum."""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+from facenoise.data.synthetic import synthetic_faces
+from facenoise.devices import pick_device
+from facenoise.engine.loop import Trainer
+from facenoise.experiments.speed.short_runs import build_trainer
+from facenoise.recipe import load_recipe
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--classes", type=int, default=1_000_000)
+    parser.add_argument("--folder", type=Path, help="on the disk to measure; default: the temporary one")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
+        folder = Path(scratch)
+        data = synthetic_faces(2, 2, seed=0)
+        recipe = load_recipe("ms1mv0_arcface")
+        trainer = build_trainer(recipe, data, pick_device(), folder, classes=options.classes, kind=Trainer)
+        assert trainer.rounds[0].optim
+        trainer.stepper.begin(trainer.rounds[0].optim)  # Allocates the momentum.
+        for _ in range(3):
+            start = time.perf_counter()
+            trainer.save()
+            held_up = time.perf_counter() - start
+            trainer.checkpoints.wait()
+            writing = time.perf_counter() - start - held_up
+            size = sum(file.stat().st_size for file in max(trainer.folder.checkpoints.iterdir()).iterdir())
+            print(f"{size / 1e9:.1f} GB: training waits {held_up:.1f} s, and the thread writes for {writing:.1f} s")
+
+
+if __name__ == "__main__":
+    main()
