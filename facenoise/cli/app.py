@@ -155,8 +155,8 @@ def doctor(
     as_json: AsJson = False,
 ) -> None:
     """Will a run work here? Start it as you will start train, under torchrun too."""
-    rows = facenoise.doctor(full=full)
     show = output.as_json if as_json else output.findings
+    rows = facenoise.doctor(full=full, on_hang=show)
     show(rows)
     # torchrun kills the rest when one rank fails, so only the one that prints may.
     if any(row["status"] == "failed" for row in rows) and not output.is_silent_rank():

@@ -5,9 +5,12 @@ A heartbeat from a thread tells the two apart.
 """
 
 import os
+import sys
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
 
 import torch.distributed as dist
 
@@ -17,6 +20,26 @@ SILENT_SECONDS = 30.0
 _BEAT_SECONDS = 1.0
 _GRACE_SECONDS = 5.0  # For the main thread to fail in an orderly way first.
 RESUME = "Start the job again to resume from the last checkpoint."
+_last_words: list[Callable[[str], None]] = []
+
+
+def abort(message: str) -> NoReturn:
+    """Ends the process from another thread. The main one is stuck in a collective, where no exception can reach it."""
+    log.error("%s", message)
+    for speak in _last_words:
+        speak(message)
+    sys.stdout.flush()
+    os._exit(1)
+
+
+@contextmanager
+def before_abort(speak: Callable[[str], None]) -> Iterator[None]:
+    """Within this, `abort` first hands its message to `speak`."""
+    _last_words.append(speak)
+    try:
+        yield
+    finally:
+        _last_words.pop()
 
 
 class Watchdog:
@@ -69,5 +92,4 @@ class Watchdog:
             if time.monotonic() - self._reached > SILENT_SECONDS:
                 self.fault = self.fault or f"The job's first machine has been silent for {SILENT_SECONDS:g} s."
             if self.fault and not self._stopped.wait(_GRACE_SECONDS):
-                log.error("%s %s", self.fault, RESUME)
-                os._exit(1)  # The main thread is stuck in a collective, where no exception can reach it.
+                abort(f"{self.fault} {RESUME}")

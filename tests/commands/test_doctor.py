@@ -111,8 +111,10 @@ from facenoise.experiments.doctor import training
 doctor.machine_checks = lambda *_: []
 training._HANG_SECONDS = 0.5
 training.start_sum = lambda _: time.sleep(600)
-main("doctor")
+main("doctor", "--json")
 """
-    for code, output in ranks(2, write(tmp_path / "hung.py", script)):
-        assert code == 1
-        assert "The collectives have hung for 0.5 s" in output
+    results = ranks(2, write(tmp_path / "hung.py", script))
+    assert [code for code, _ in results] == [1, 1]
+    (row,) = rows_in(results[0][1])
+    assert (row["name"], row["status"]) == ("job", "failed")
+    assert row["detail"].startswith("The collectives have hung for 0.5 s")

@@ -1,7 +1,6 @@
 """Checks that train a little. Under torchrun, all processes run them together."""
 
 import logging
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +22,7 @@ from facenoise.distributed import (
     start_sum,
     world_size,
 )
+from facenoise.distributed.watchdog import abort
 from facenoise.engine.graphs import EAGER_STEPS, tensors_in
 from facenoise.engine.loop import Trainer
 from facenoise.errors import Stopped
@@ -32,7 +32,6 @@ from facenoise.experiments.speed.meters import seconds
 from facenoise.experiments.speed.short_runs import CIFAR_CLASSES, build_trainer, method_recipes, method_row, shortened
 from facenoise.experiments.speed.steps import UNTUNED, SideBySide
 from facenoise.experiments.speed.suite import speed_rows, timed_recipe
-from facenoise.progress import log
 
 _COMPARED_STEPS = EAGER_STEPS + 5
 # `small` compiles in a fraction of MobileFaceNet's time. A CPU compiles nothing, and its kernel needs a PReLU.
@@ -67,15 +66,11 @@ def _collectives(device: torch.device) -> Finding:
 @contextmanager
 def _deadline() -> Iterator[None]:
     """NCCL's commonest failure is to wait for ever, where no exception can reach it."""
-
-    def give_up() -> None:
-        log.error(
-            f"The collectives have hung for {_HANG_SECONDS:g} s. Run again with NCCL_DEBUG=INFO to see where, and "
-            "try NCCL_P2P_DISABLE=1, or NCCL_SOCKET_IFNAME across machines (docs/gpus.md)."
-        )
-        os._exit(1)
-
-    timer = threading.Timer(_HANG_SECONDS, give_up)
+    message = (
+        f"The collectives have hung for {_HANG_SECONDS:g} s. Run again with NCCL_DEBUG=INFO to see where, and "
+        "try NCCL_P2P_DISABLE=1, or NCCL_SOCKET_IFNAME across machines (docs/gpus.md)."
+    )
+    timer = threading.Timer(_HANG_SECONDS, abort, [message])
     timer.start()
     try:
         yield
