@@ -1,4 +1,4 @@
-"""Plain cross entropy on CIFAR-10 with CIFAR-100's images as outsiders, with the Extended T paper's settings."""
+"""Plain cross entropy on CIFAR-10, with the Extended T paper's network and schedule. Outsiders come from CIFAR-100."""
 
 from facenoise.methods import CE
 from facenoise.recipe import Augment, Data, Head, Model, Recipe, Schedule

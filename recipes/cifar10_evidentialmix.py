@@ -1,4 +1,4 @@
-"""EvidentialMix on CIFAR-10, with its paper's network, schedule and noise protocol."""
+"""EvidentialMix on CIFAR-10, after its authors' code. docs/compare.md lists where that differs from their paper."""
 
 from dataclasses import replace
 

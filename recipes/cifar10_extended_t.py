@@ -1,4 +1,4 @@
-"""Extended T on CIFAR-10."""
+"""Extended T on CIFAR-10. The method's defaults are not the paper's choices: docs/compare.md gives those."""
 
 from dataclasses import replace
 

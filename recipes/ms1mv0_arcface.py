@@ -1,4 +1,4 @@
-"""Plain ArcFace on MS1MV0 (100,000 people, 10 million images), with the Extended T paper's settings."""
+"""Plain ArcFace on MS1MV0 (100,000 people, 10 million images), with the Extended T paper's network and schedule."""
 
 from facenoise.methods import ArcFace
 from facenoise.recipe import Data, Head, Model, Recipe, Schedule
