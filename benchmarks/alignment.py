@@ -11,26 +11,34 @@ from pathlib import Path
 from facenoise.data.formats.folders import walk_files
 
 
+def measure(photos: Path, copies: int, weights: str | None) -> tuple[float, float]:
+    """The seconds and the peak megabytes that `align` takes for so many links to the folder `photos`."""
+    with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as crops:
+        for copy in range(copies):
+            Path(source, str(copy)).symlink_to(photos.resolve())
+        command = [sys.executable, "-m", "facenoise", "align", source, crops]
+        if weights:
+            command += ["--weights", weights]
+        start = time.perf_counter()
+        child = subprocess.Popen(command)
+        _, status, usage = os.wait4(child.pid, 0)  # This child's own peak, not that of all so far.
+        seconds = time.perf_counter() - start
+    if status:
+        sys.exit("align failed")
+    return seconds, usage.ru_maxrss * 1024 / 1e6
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path)
-    parser.add_argument("--weights")
-    parser.add_argument("--copies", type=int, nargs="+", default=[5, 50])
+    parser.add_argument("photos", type=Path, help="a folder of unaligned photos")
+    parser.add_argument("--weights", help="RetinaFace's weights, in place of the download")
+    parser.add_argument("--copies", type=int, nargs="+", default=[5, 50], help="the repeats in each measurement")
     options = parser.parse_args()
-    each = sum(1 for _ in walk_files(options.photos))
+    photos_in_folder = sum(1 for _ in walk_files(options.photos))
     for copies in options.copies:
-        with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as crops:
-            for copy in range(copies):
-                Path(source, str(copy)).symlink_to(options.photos.resolve())
-            command = [sys.executable, "-m", "facenoise", "align", source, crops]
-            start = time.perf_counter()
-            child = subprocess.Popen(command + ["--weights", options.weights] * bool(options.weights))
-            _, status, usage = os.wait4(child.pid, 0)
-            seconds = time.perf_counter() - start
-        if status:
-            sys.exit("align failed")
-        count = copies * each
-        print(f"{count:,} photos: {count / seconds:.0f} a second with start-up, {usage.ru_maxrss * 1024 / 1e6:.0f} MB")
+        seconds, megabytes = measure(options.photos, copies, options.weights)
+        count = copies * photos_in_folder
+        print(f"{count:,} photos: {count / seconds:.0f} a second with start-up, {megabytes:.0f} MB")
 
 
 if __name__ == "__main__":

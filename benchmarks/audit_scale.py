@@ -13,19 +13,47 @@ import numpy as np
 from facenoise.data.formats.records import open_records, write_records
 from facenoise.data.synthetic import synthetic_faces
 
+EMBEDDING_SIZE = 128
+CLOSED_RATE = 0.2
+OPEN_RATE = 0.2
+VERDICT_COLUMN = 3  # Of samples.csv.
+
+
+def simulate_embeddings(labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
+    """(N, d) embeddings, each its person's centre plus noise of the same size, and (N,) whether the label is wrong."""
+    rng = np.random.default_rng(0)
+    draw = rng.random(len(labels))
+    is_closed = draw < CLOSED_RATE
+    is_open = draw > 1 - OPEN_RATE
+    centres = rng.standard_normal((classes, EMBEDDING_SIZE), np.float32)
+    other_people = (labels + rng.integers(1, classes, len(labels))) % classes
+    embeddings = centres[np.where(is_closed, other_people, labels)]
+    embeddings[is_open] = rng.standard_normal((np.count_nonzero(is_open), EMBEDDING_SIZE), np.float32)
+    embeddings += rng.standard_normal(embeddings.shape, np.float32)
+    return embeddings, is_closed | is_open
+
 
 def write_set(folder: Path, images: int, classes: int) -> np.ndarray:
-    """The records repeat a few drawn faces. Returns whether each label is wrong."""
-    rng, given = np.random.default_rng(0), np.arange(images) * classes // images
-    pictures = synthetic_faces(16, 4, seed=0).images.read(np.arange(64))
-    write_records(folder / "records", ((pictures[i % 64], f"{label:07d}", "") for i, label in enumerate(given)))
-    draw, centres = rng.random(images), rng.standard_normal((classes, 128), np.float32)
-    rows = centres[np.where(draw < 0.2, (given + rng.integers(1, classes, images)) % classes, given)]
-    rows[draw > 0.8] = rng.standard_normal((np.count_nonzero(draw > 0.8), 128), np.float32)
-    rows += rng.standard_normal(rows.shape, np.float32)
+    """Write records/ and embeddings.npz in `folder`, and return (N,) whether each label is wrong.
+
+    The records repeat a few drawn faces, so that the report has something to decode.
+    """
+    labels = np.arange(images) * classes // images
+    faces = synthetic_faces(16, 4, seed=0).images
+    pictures = faces.read(np.arange(len(faces)))
+    samples = ((pictures[i % len(pictures)], f"{label:07d}", "") for i, label in enumerate(labels))
+    write_records(folder / "records", samples)
+
+    embeddings, is_wrong = simulate_embeddings(labels, classes)
     names = open_records(folder / "records/train.rec").images.names(np.arange(images))
-    np.savez(folder / "embeddings.npz", paths=np.array(names.tolist()), embeddings=rows)
-    return (draw < 0.2) | (draw > 0.8)
+    np.savez(folder / "embeddings.npz", paths=np.array(names.tolist()), embeddings=embeddings)
+    return is_wrong
+
+
+def read_flagged(audit: Path) -> np.ndarray:
+    """(N,) whether the audit in this folder calls each label wrong."""
+    verdicts = np.loadtxt(audit / "samples.csv", "U6", delimiter=",", skiprows=1, usecols=VERDICT_COLUMN, comments=None)
+    return verdicts != "clean"
 
 
 def main() -> None:
@@ -36,14 +64,16 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        wrong, out = write_set(folder, options.images, options.classes), options.out or folder / "audit"
+        is_wrong = write_set(folder, options.images, options.classes)
+        out = options.out or folder / "audit"
         command = ["audit", folder / "records", "--model", folder / "embeddings.npz", "--out", out]
         start = time.perf_counter()
         subprocess.run([sys.executable, "-m", "facenoise", *command], check=True)
-        seconds, peak = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-        flagged = np.loadtxt(out / "samples.csv", "U6", delimiter=",", skiprows=1, usecols=3, comments=None) != "clean"
-    f1 = 2 * np.sum(flagged & wrong) / (flagged.sum() + wrong.sum())
-    print(f"{seconds:.0f} s, {peak * 1024 / 1e9:.2f} GB, F1 {f1:.4f}")
+        seconds = time.perf_counter() - start
+        is_flagged = read_flagged(out)
+    gigabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9
+    f1 = 2 * np.sum(is_flagged & is_wrong) / (is_flagged.sum() + is_wrong.sum())
+    print(f"{seconds:.0f} s, {gigabytes:.2f} GB, F1 {f1:.4f}")
 
 
 if __name__ == "__main__":

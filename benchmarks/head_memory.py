@@ -11,39 +11,47 @@ from facenoise.models.head import ShardedHead
 from facenoise.plugin import Net
 from facenoise.recipe import Head
 
+STEPS = 2  # The optimiser's momentum takes memory only from the second on.
 
-def peak() -> float:
+
+def peak_gigabytes() -> float:
+    """The most that this process has held so far."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def train_step(head: ShardedHead, optimiser: torch.optim.Optimizer, batch_size: int, step: int) -> None:
+    """One ArcFace step with no backbone. `batch_size` is over all ranks."""
+    net = Net(torch.nn.Identity(), head)
+    labels = torch.randint(head.classes, (batch_size,))
+    embeddings = torch.randn(batch_size, head.embedding_size)
+    own_embeddings = embeddings[own_span(batch_size)].requires_grad_()
+    with head.using(head.draw(labels, step)):
+        loss = net(own_embeddings).with_margin(labels).cross_entropy(labels).mean()
+    (loss / world_size()).backward()
+    optimiser.step()
+    optimiser.zero_grad()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--classes", type=int, default=1_000_000)
-    parser.add_argument("--embedding", type=int, default=512)
-    parser.add_argument("--batch", type=int, default=512)
-    parser.add_argument("--sample-rate", type=float, default=1.0)
+    parser.add_argument("--embedding", type=int, default=512, help="its size")
+    parser.add_argument("--batch", type=int, default=512, help="over all ranks")
+    parser.add_argument("--sample-rate", type=float, default=1.0, help="Partial FC's share of the classes")
     options = parser.parse_args()
     with job(torch.device("cpu")):
         torch.manual_seed(0)
-        before = peak()
+        before = peak_gigabytes()
         head = ShardedHead(Head(sample_rate=options.sample_rate), options.classes, options.embedding)
-        net = Net(torch.nn.Identity(), head)
         optimiser = torch.optim.SGD(head.parameters(), lr=0.1, momentum=0.9, weight_decay=5e-4)
-        for step in range(2):  # The momentum exists from the second on.
+        for step in range(STEPS):
             start = time.perf_counter()
-            labels = torch.randint(options.classes, (options.batch,))
-            embeddings = torch.randn(options.batch, options.embedding)[own_span(options.batch)].requires_grad_()
-            with head.using(head.draw(labels, step)):
-                loss = net(embeddings).with_margin(labels).cross_entropy(labels).mean()
-            (loss / world_size()).backward()
-            optimiser.step()
-            optimiser.zero_grad()
-        most = float(all_max(torch.tensor(peak() - before)))
+            train_step(head, optimiser, options.batch, step)
+        gigabytes = float(all_max(torch.tensor(peak_gigabytes() - before)))
+        seconds = time.perf_counter() - start  # Of the last step.
         if is_main():
-            seconds = time.perf_counter() - start
-            print(
-                f"{world_size()} ranks, sample rate {options.sample_rate}: {most:.2f} GB a rank, {seconds:.1f} s a step"
-            )
+            setting = f"{world_size()} ranks, sample rate {options.sample_rate}"
+            print(f"{setting}: {gigabytes:.2f} GB a rank, {seconds:.1f} s a step")
 
 
 if __name__ == "__main__":

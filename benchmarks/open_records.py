@@ -14,10 +14,17 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.data.formats.recordio import HEADER, MAGIC
+from facenoise.data.formats.recordio import HEADER, MAGIC, PART
 
-# VmHWM is this process's own peak; getrusage's would include its parent's.
-OPEN = """
+IMAGE_BYTES = 8
+RECORD_BYTES = PART.size + HEADER.size + IMAGE_BYTES
+# Where a record's fields lie, in words of 4 bytes.
+MAGIC_WORD = 0
+LENGTH_WORD = 1
+LABEL_WORD = 3
+
+# It runs in a new process. VmHWM is that process's own peak; getrusage's would include its parent's.
+OPEN_SCRIPT = """
 import sys
 from pathlib import Path
 from facenoise.data.formats.sources import open_dataset
@@ -27,13 +34,16 @@ print(f"{len(data):,} records, {len(data.classes):,} classes, {int(peak.split()[
 """
 
 
-def write_records(folder: Path, count: int, classes: int) -> None:
-    words = np.zeros((count, 10), "<u4")
-    words[:, 0], words[:, 1] = MAGIC, HEADER.size + 8
-    words[:, 3] = (np.arange(count) * classes // count).astype("<f4").view("<u4")
+def write_blank_records(folder: Path, count: int, classes: int) -> None:
+    """Write a flat train.rec and its train.idx, with classes of equal size."""
+    labels = np.arange(count) * classes // count
+    words = np.zeros((count, RECORD_BYTES // 4), "<u4")
+    words[:, MAGIC_WORD] = MAGIC
+    words[:, LENGTH_WORD] = HEADER.size + IMAGE_BYTES
+    words[:, LABEL_WORD] = labels.astype("<f4").view("<u4")
     words.tofile(folder / "train.rec")
     with (folder / "train.idx").open("w") as idx:
-        idx.writelines(f"{key}\t{40 * key}\n" for key in range(count))
+        idx.writelines(f"{key}\t{RECORD_BYTES * key}\n" for key in range(count))
 
 
 def main() -> None:
@@ -42,11 +52,12 @@ def main() -> None:
     parser.add_argument("--classes", type=int, default=100_000)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as cache:
-        write_records(Path(data), options.records, options.classes)
+        write_blank_records(Path(data), options.records, options.classes)
         Path(data).chmod(0o555)
+        environment = os.environ | {"FACENOISE_CACHE": cache}
         for title in ("first scan", "cached"):
             start = time.perf_counter()
-            subprocess.run([sys.executable, "-c", OPEN, data], check=True, env=os.environ | {"FACENOISE_CACHE": cache})
+            subprocess.run([sys.executable, "-c", OPEN_SCRIPT, data], check=True, env=environment)
             print(f", {time.perf_counter() - start:.2f} s with Python's start: {title}", flush=True)
 
 
