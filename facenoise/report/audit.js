@@ -1,36 +1,67 @@
+// The list of identities in an audit's report, with its search, filters and pages.
 // Names and paths reach the page only as text nodes. Only one page of identities is ever built.
-const PAGE = 20;
-const [clean, closed, open_] = audit.counts;
-const byId = (id) => document.getElementById(id);
-const plain = (text) => text.toLowerCase().replaceAll("_", " ");
-const searchable = audit.names.map(plain);
-const shardOf = new Map(audit.order.map((label, place) => [label, audit.shard[place]]));
+//
+// audit_report.py defines `audit`. A face is a base64 JPEG, or "" if the image is bad.
+//   names, sameAs, second, judged   By label: its name; the label of the same person, or -1; whether it holds a
+//                                   second person; whether it has enough images to judge.
+//   counts                          The numbers of clean, closed-set and open-set images, each by label.
+//   order, shard                    The labels, worst first, and the shard that has the faces of each.
+//   first                           Shard 0. The others are the files faces/NUMBER.js.
+//   copies                          Pairs of a near-duplicate and its original, each as [path, label, face].
+// A shard has `portraits`, a typical face by label, and `cards`, the suspects by label.
+
+const PAGE_SIZE = 20;
+const NO_SHARD = -1; // For identities that the report has no room to picture.
+
+const [cleanCounts, closedCounts, openCounts] = audit.counts;
+const searchableNames = audit.names.map(searchable);
+const shardOfLabel = new Map(audit.order.map((label, place) => [label, audit.shard[place]]));
+
+// By the value of each option in the menu, except "copies", which lists images.
 const filters = {
   all: () => true,
-  wrong: (i) => closed[i] + open_[i],
-  closed: (i) => closed[i],
-  open: (i) => open_[i],
-  second: (i) => audit.second[i],
-  twin: (i) => audit.sameAs[i] >= 0,
-  tiny: (i) => !audit.judged[i],
+  wrong: (label) => wrongCount(label) > 0,
+  closed: (label) => closedCounts[label] > 0,
+  open: (label) => openCounts[label] > 0,
+  second: (label) => audit.second[label],
+  split: (label) => audit.sameAs[label] >= 0,
+  small: (label) => !audit.judged[label],
 };
-const shards = new Map([[0, Promise.resolve(audit.first)], [-1, Promise.resolve(null)]]);
-const waiting = new Map();
-let page = 0;
 
-// A page opened from disk may not fetch files, but it may run scripts. Each shard calls this.
-function receive(number, content) {
-  waiting.get(number)(content);
+const shards = new Map([
+  [0, Promise.resolve(audit.first)],
+  [NO_SHARD, Promise.resolve(null)],
+]);
+const shardResolvers = new Map();
+let currentPage = 0;
+
+function searchable(text) {
+  return text.toLowerCase().replaceAll("_", " ");
 }
 
-function shard(number) {
+function wrongCount(label) {
+  return closedCounts[label] + openCounts[label];
+}
+
+// A promise of the shard, or of null if its file is missing.
+// A page opened from disk may not fetch files, but it may run scripts.
+function loadShard(number) {
   if (!shards.has(number)) {
     shards.set(number, new Promise((resolve) => {
-      waiting.set(number, resolve);
+      shardResolvers.set(number, resolve);
       document.head.append(element("script", { src: `faces/${number}.js`, onerror: () => resolve(null) }));
     }));
   }
   return shards.get(number);
+}
+
+// Each shard's file calls this.
+function receive(number, shard) {
+  shardResolvers.get(number)(shard);
+}
+
+function byId(id) {
+  return document.getElementById(id);
 }
 
 function element(tag, properties, ...children) {
@@ -39,74 +70,120 @@ function element(tag, properties, ...children) {
   return made;
 }
 
+function note(text) {
+  return element("p", { className: "quiet" }, text);
+}
+
 function face(jpeg, title, className = "") {
   const picture = jpeg ? { src: `data:image/jpeg;base64,${jpeg}`, alt: title } : { alt: "unreadable" };
   return element("span", {}, element("img", { className, ...picture }), title);
 }
 
+// A row of faces, over lines of text.
 function card(className, faces, ...lines) {
   const caption = element("figcaption", {}, ...lines.map((line) => element("div", {}, line)));
   return element("figure", { className }, element("div", {}, ...faces), caption);
 }
 
-function cards(label, content) {
-  const given = () => face(content.portraits[label], "given");
-  const made = content.cards[label].map(([path, rival, probability, jpeg]) => {
-    const faces = [face(jpeg, "suspect", "suspect"), given()];
-    const sure = `${Math.round(100 * probability)}%`;
-    return rival < 0
-      ? card("open", faces, `Nobody listed (${sure})`, path)
-      : card("closed", [...faces, face(content.portraits[rival], "suggested")], `${audit.names[rival]} (${sure})`, path);
-  });
-  const twin = audit.sameAs[label];
-  if (twin >= 0) made.unshift(card("", [given(), face(content.portraits[twin], "same as")], audit.names[twin]));
-  return made.length ? made : [card("", [given()])];
+// `suggested` is the label of the person whom a closed-set face shows, and -1 for an open-set face.
+function suspectCard(label, portraits, [path, suggested, probability, jpeg]) {
+  const faces = [face(jpeg, "suspect", "suspect"), face(portraits[label], "given")];
+  const percent = `${Math.round(100 * probability)}%`;
+  if (suggested < 0) {
+    return card("open", faces, `Nobody listed (${percent})`, path);
+  }
+  faces.push(face(portraits[suggested], "suggested"));
+  return card("closed", faces, `${audit.names[suggested]} (${percent})`, path);
 }
 
-function identity(label) {
-  const wrong = closed[label] + open_[label], images = clean[label] + wrong, twin = audit.sameAs[label];
+// The person's other name, if they have one, and then the suspects. With neither, just the portrait.
+function identityCards(label, { portraits, cards: suspects }) {
+  const cards = suspects[label].map((suspect) => suspectCard(label, portraits, suspect));
+  const given = face(portraits[label], "given");
+  const sameAs = audit.sameAs[label];
+  if (sameAs >= 0) {
+    cards.unshift(card("", [given, face(portraits[sameAs], "same as")], audit.names[sameAs]));
+  }
+  return cards.length ? cards : [card("", [given])];
+}
+
+function identityFacts(label) {
+  const wrong = wrongCount(label);
+  const images = cleanCounts[label] + wrong;
+  const sameAs = audit.sameAs[label];
   const facts = [
-    `${images} image${images === 1 ? "" : "s"}`,
+    images === 1 ? "1 image" : `${images} images`,
     audit.judged[label] ? `${Math.round(100 * wrong / images)}% wrong` : "too few images to judge",
-    closed[label] && `${closed[label]} closed-set`,
-    open_[label] && `${open_[label]} open-set`,
-    audit.second[label] && "holds a second person",
-    twin >= 0 && `same person as ${audit.names[twin]}`,
   ];
+  if (closedCounts[label]) facts.push(`${closedCounts[label]} closed-set`);
+  if (openCounts[label]) facts.push(`${openCounts[label]} open-set`);
+  if (audit.second[label]) facts.push("holds a second person");
+  if (sameAs >= 0) facts.push(`same person as ${audit.names[sameAs]}`);
+  return facts.join(" · ");
+}
+
+// Its faces are added once their shard has loaded.
+function identitySection(label) {
+  const heading = element("h3", {}, audit.names[label]);
   const gallery = element("div", { className: "gallery" });
-  const note = (text) => element("p", { className: "quiet" }, text);
-  const made = element("section", {}, element("h3", {}, audit.names[label]), note(facts.filter(Boolean).join(" · ")), gallery);
-  shard(shardOf.get(label)).then((content) => {
-    if (content) gallery.append(...cards(label, content));
-    const hidden = wrong - (content ? content.cards[label].length : 0);
-    if (hidden) made.append(note(`Not pictured: ${hidden}. See samples.csv.`));
+  const section = element("section", {}, heading, note(identityFacts(label)), gallery);
+  loadShard(shardOfLabel.get(label)).then((shard) => {
+    let notPictured = wrongCount(label);
+    if (shard) {
+      gallery.append(...identityCards(label, shard));
+      notPictured -= shard.cards[label].length;
+    }
+    if (notPictured) section.append(note(`Not pictured: ${notPictured}. See samples.csv.`));
   });
-  return made;
+  return section;
 }
 
-function copy([[path, label, jpeg], [originalPath, originalLabel, originalJpeg]]) {
-  return card("", [face(jpeg, "copy"), face(originalJpeg, "original")], path, originalPath);
+function duplicateCard([copy, original]) {
+  const [copyPath, , copyJpeg] = copy;
+  const [originalPath, , originalJpeg] = original;
+  return card("", [face(copyJpeg, "copy"), face(originalJpeg, "original")], copyPath, originalPath);
 }
 
-function show(wanted) {
-  const query = plain(byId("search").value.trim()), filter = byId("filter").value;
-  const matches = (label) => searchable[label].includes(query);
-  const found = filter === "copies"
-    ? audit.copies.filter((pair) => pair.some(([, label]) => matches(label)))
-    : audit.order.filter((label) => filters[filter](label) && matches(label));
-  const part = found.slice(wanted * PAGE, (wanted + 1) * PAGE);
-  page = wanted;
-  byId("list").replaceChildren(...(filter === "copies"
-    ? [element("p", { className: "quiet" }, "duplicates.csv has them all."), element("div", { className: "gallery" }, ...part.map(copy))]
-    : part.map(identity)));
-  byId("status").textContent = found.length
-    ? `${page * PAGE + 1} to ${page * PAGE + part.length} of ${found.length.toLocaleString("en")}` : "Nothing matches";
-  byId("back").disabled = page === 0;
-  byId("next").disabled = (page + 1) * PAGE >= found.length;
+function onCurrentPage(items) {
+  return items.slice(currentPage * PAGE_SIZE, (currentPage + 1) * PAGE_SIZE);
+}
+
+// This and `listDuplicates` fill the list with the current page, and return the number of matches on all pages.
+function listIdentities(matches) {
+  const labels = audit.order.filter(matches);
+  byId("list").replaceChildren(...onCurrentPage(labels).map(identitySection));
+  return labels.length;
+}
+
+function listDuplicates(matches) {
+  const pairs = audit.copies.filter((pair) => pair.some(([, label]) => matches(label)));
+  const gallery = element("div", { className: "gallery" }, ...onCurrentPage(pairs).map(duplicateCard));
+  byId("list").replaceChildren(note("duplicates.csv has them all."), gallery);
+  return pairs.length;
+}
+
+function updatePager(total) {
+  const first = currentPage * PAGE_SIZE + 1;
+  const last = Math.min((currentPage + 1) * PAGE_SIZE, total);
+  byId("status").textContent = total ? `${first} to ${last} of ${total.toLocaleString("en")}` : "Nothing matches";
+  byId("back").disabled = currentPage === 0;
+  byId("next").disabled = last === total;
+}
+
+function showPage(page) {
+  currentPage = page;
+  const query = searchable(byId("search").value.trim());
+  const matchesQuery = (label) => searchableNames[label].includes(query);
+  const filter = byId("filter").value;
+  const total = filter === "copies"
+    ? listDuplicates(matchesQuery)
+    : listIdentities((label) => filters[filter](label) && matchesQuery(label));
+  updatePager(total);
   scrollTo(0, 0);
 }
 
-byId("search").oninput = byId("filter").onchange = () => show(0);
-byId("back").onclick = () => show(page - 1);
-byId("next").onclick = () => show(page + 1);
-show(0);
+byId("search").oninput = () => showPage(0);
+byId("filter").onchange = () => showPage(0);
+byId("back").onclick = () => showPage(currentPage - 1);
+byId("next").onclick = () => showPage(currentPage + 1);
+showPage(0);

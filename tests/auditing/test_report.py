@@ -32,13 +32,14 @@ VISIT = """
   await look("second", "next");
   await look("search", "search", "<IMG");
   await look("cleared", "search", "");
-  for (const filter of ["twin", "tiny", "copies"]) await look(filter, "filter", filter);
+  for (const filter of ["split", "small", "copies"]) await look(filter, "filter", filter);
   document.title = JSON.stringify(seen);
 })();
 </script>
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not BROWSER, reason="needs Chromium")
 def test_the_report_pages_searches_filters_and_keeps_names_as_text(audited, tmp_path, monkeypatch):
     for limit in ("_FIRST_SHARD", "_SHARD"):  # So that most faces load on demand.
@@ -56,10 +57,10 @@ def test_the_report_pages_searches_filters_and_keeps_names_as_text(audited, tmp_
     markup = "<img src=x onerror=alert(1)>"
     assert set(seen["first"]["names"][:6]) == {"007", "=1+1", markup, 'say "hi"; ok, bye', "Zoë", "p00"}
     assert [len(seen[view]["names"]) for view in ("first", "second", "cleared")] == [20, 12, 20]
-    assert [seen[view]["names"] for view in ("search", "twin", "tiny")] == [[markup], ["alias"], ["lone"]]
+    assert [seen[view]["names"] for view in ("search", "split", "small")] == [[markup], ["alias"], ["lone"]]
     # A closed-set face stands between its given and its suggested identity; an open-set one beside the given.
     assert seen["search"]["widths"] == [72] * 5
     assert 'say "hi"; ok, bye (100%)' in seen["search"]["text"]
-    assert "too few images to judge" in seen["tiny"]["text"]
+    assert "too few images to judge" in seen["small"]["text"]
     assert "p02/7.jpg" in seen["copies"]["text"]
     assert {width for view in seen.values() for width in view["widths"]} == {72}
