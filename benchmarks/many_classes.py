@@ -108,6 +108,7 @@ def main() -> None:
     parser.add_argument("--embedding", type=int, default=512, help="its size")
     parser.add_argument("--steps", type=int, default=5, help="a limit for each epoch; 0 for none")
     options = parser.parse_args()
+    torch.manual_seed(0)
 
     vectors = Vectors(options.samples, options.classes)
     labels = torch.from_numpy(vectors.labels)

@@ -44,6 +44,7 @@ def compare(
         eval: Likewise. Face recipes need at least one benchmark.
         settings: Likewise. A field that is set here is no longer varied.
         paper: "extended-t-cifar", "extended-t-faces" or "evidentialmix": that table's recipes, grid and seeds.
+            docs/compare.md says where the recipes differ from the paper.
         jobs: How many runs go at once.
 
     Returns:
