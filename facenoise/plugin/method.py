@@ -1,20 +1,22 @@
-"""The classes that a method derives from."""
+"""The classes that a method derives from, what it is built from, and what it reports."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
-from functools import partial
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
-from facenoise.errors import require
 from facenoise.models.logits import Head
 from facenoise.models.net import Net
+from facenoise.plugin.ranges import AT_LEAST_ONE, NOT_NEGATIVE, ZERO_TO_ONE, annotated_ranges
 from facenoise.plugin.rounds import Batch, Round
 from facenoise.plugin.schedule import Schedule
 
 
 class NetFactory(Protocol):
+    """The type of `Setup.new_net`."""
+
     def __call__(self, head: Head | None = None) -> Net:
         """A new network on the training device, with the recipe's head or the one given."""
         ...
@@ -22,118 +24,143 @@ class NetFactory(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What a method is built from. It holds neither true labels nor test data."""
+    """What a method is built from. It holds neither true labels nor test data.
 
-    labels: Tensor  # (N,) the given label of each sample id, on the training device
+    Attributes:
+        labels: (N,) the given label of each sample id, from 0 to c − 1, on the training device.
+        classes: c.
+        schedule: The recipe's epochs, batch size and optimiser.
+        new_net: Call it for a new `Net` with the recipe's backbone. Give it a `Head` to replace the recipe's.
+        has_validation: Whether the run holds out noisy validation data, which `Run.validate` needs.
+        told_noise_rate: The recipe's `data.noise_rate`, for the baselines whose papers are told it.
+    """
+
+    labels: Tensor
     classes: int
     schedule: Schedule
     new_net: NetFactory
     has_validation: bool = False
-    told_noise_rate: float = 0.0  # The recipe's data.noise_rate, for the baselines whose papers are told it.
+    told_noise_rate: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
 class NoiseEstimate:
-    """What a method concluded about the labels, for the report and the run's audit."""
+    """What a method concluded about the labels, for the report and the run's audit.
+
+    Attributes:
+        closed_rate: The share of the samples that show another listed person.
+        open_rate: The share that show nobody listed.
+        settled: Whether the estimate can be relied on. False if the network was too weak to tell hard faces from
+            wrong labels.
+        trust: (N,) any score by which to rank the labels. The lower, the likelier that the label is wrong.
+        kinds: (N, 3) each sample's probabilities of clean, closed-set and open-set, if the method has them. They
+            replace the audit's own for the samples that were trained on.
+    """
 
     closed_rate: float
     open_rate: float
-    settled: bool = True  # False if the network was too weak to tell hard faces from wrong labels.
-    trust: Tensor  # (N,) The lower, the likelier that the label is wrong.
-    kinds: Tensor | None = None  # (N, 3) the probabilities of clean, closed-set and open-set
+    settled: bool = True
+    trust: Tensor
+    kinds: Tensor | None = None
 
 
 class Method(nn.Module, ABC):
-    """Keep every piece of state in a parameter or buffer, allocated in `__init__`. Then resuming is exact."""
+    """A way to train: its networks, its state, and its `plan`.
+
+    Keep every piece of state in a parameter or buffer, allocated in `__init__`. Then resuming is exact.
+
+    Attributes:
+        setup: What the method was built from.
+        net: The network that is evaluated and exported.
+        former_names: From the name that a buffer or submodule had in earlier checkpoints to its present one. Set it
+            in a subclass when you rename one, and runs that were started before still resume.
+    """
+
+    former_names: ClassVar[Mapping[str, str]] = {}
 
     def __init__(self, setup: Setup) -> None:
         super().__init__()
         self.setup = setup
-        self.net = setup.new_net()  # The one that is evaluated and exported.
+        self.net = setup.new_net()
 
     @abstractmethod
     def plan(self) -> list[Round]:
-        """Depends on options only, never on results."""
+        """Every round of the run, in order. It may depend on options, but never on results."""
 
     def predict(self, images: Tensor) -> Tensor:
-        """(B,) the true class of each of the global batch's samples."""
-        return self.net(images).topk(1)[1][:, 0]
+        """From this rank's (b, 3, H, W) images, the (B,) likeliest true classes of the global batch."""
+        _, classes = self.net(images).topk(1)
+        return classes[:, 0]
 
     def predict_label(self, images: Tensor) -> Tensor:
-        """(B,) the label that each is likeliest to have been given, which is what noisy validation checks."""
+        """As `predict`, but the label that each is likeliest to have been given, which noisy validation checks."""
         return self.predict(images)
 
     def sample_loss(self, batch: Batch) -> Tensor:
-        """(B,) the loss by which the method tells labels apart, for `compare`'s histograms."""
+        """(B,) the loss by which the method tells right labels from wrong, for `compare`'s histograms."""
         return self.net(batch.images).cross_entropy(batch.labels)
 
     def noise_estimate(self) -> NoiseEstimate | None:
+        """What the method concluded about the labels, or None if it has no estimate. Asked for after training."""
         return None
 
     def transition(self) -> Tensor | None:
-        """The estimate of P(given j | true i), (c, c) or with a last row for outsiders, if the method has it whole."""
+        """The estimate of P(given label j | true class i), or None if the method has no whole matrix.
+
+        It is (c, c), or (c + 1, c) with a last row for open-set samples.
+        """
         return None
 
     def reset(self, *nets: Net) -> None:
-        """New weights, in place. Call it in `prepare`."""
+        """Gives each of `nets` new weights, in place. Call it in a round's `prepare`."""
         for net in nets:
-            net.load_state_dict(self.setup.new_net(net.head.options).state_dict())
+            fresh = self.setup.new_net(net.head.options)
+            net.load_state_dict(fresh.state_dict())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """As `nn.Module.load_state_dict`, but it also takes the `former_names`."""
+        if self.former_names:
+            state_dict = {self._present_name(key): value for key, value in state_dict.items()}
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def _present_name(self, key: str) -> str:
+        attribute, dot, rest = key.partition(".")
+        return self.former_names.get(attribute, attribute) + dot + rest
 
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions(ABC):
-    """How a recipe names a method. `--set method.FIELD=…` reaches a subclass's fields."""
+    """How a recipe names a method. Subclass it as a frozen dataclass: `--set method.FIELD=…` reaches its fields.
 
-    noise_aware: ClassVar[bool] = True  # Whether a run on faces ends with an audit.
+    A field annotated as `Share`, `Count` or `NonNegative[...]` is checked. For other rules, write a `__post_init__`
+    that calls this one and then `require`.
 
-    @abstractmethod
-    def build(self, setup: Setup) -> Method: ...
+    Attributes:
+        noise_aware: Whether a run on faces ends with an audit. A class attribute, not a field.
 
-    def _check(self, *, shares: str = "", counts: str = "") -> None:
-        """The fields named in `shares` are from 0 to 1, those in `counts` at least 1, and no number is negative."""
-        for name, value in ((field.name, getattr(self, field.name)) for field in fields(self)):
-            if isinstance(value, int | float):
-                require(name not in shares.split() or 0 <= value <= 1, f"method.{name} must be from 0 to 1.")
-                require(name not in counts.split() or value >= 1, f"method.{name} must be at least 1.")
-                require(value >= 0, f"method.{name} cannot be negative.")
+    Raises:
+        UserError: If a field is outside the range of its annotation.
+    """
 
-
-def plain_loss(net: Net, batch: Batch) -> dict[str, Tensor]:
-    """Cross entropy with the head's margin, believing every label."""
-    return {"loss": net(batch.images).margin_loss(batch.labels).mean()}
-
-
-def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
-    """Divided by the weights' sum, so that doubting labels does not lower the learning rate."""
-    return (weights * losses).sum() / weights.detach().sum().clamp(min=1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OneLoss(MethodOptions):
-    """A method with no state: subclass this and write `loss`."""
-
-    warmup: float = 0.0  # The share of the schedule that uses `plain_loss` first.
+    noise_aware: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        require(0 <= self.warmup <= 1, "method.warmup must be from 0 to 1.")
+        for name, allowed in annotated_ranges(type(self)):
+            allowed.check(name, getattr(self, name))
 
     @abstractmethod
-    def loss(self, net: Net, batch: Batch) -> dict[str, Tensor]: ...
-
     def build(self, setup: Setup) -> Method:
-        return _OneLossMethod(setup, self)
+        """The method with these options, for the data and networks that `setup` describes."""
 
+    def _check(self, *, shares: str = "", counts: str = "") -> None:
+        """For plug-ins that name their ranges in text. New ones should annotate their fields.
 
-class _OneLossMethod(Method):
-    def __init__(self, setup: Setup, options: OneLoss) -> None:
-        super().__init__(setup)
-        self.options = options
-
-    def plan(self) -> list[Round]:
-        schedule = self.setup.schedule
-        optim, warm = schedule.optim(self.net), schedule.part(self.options.warmup)
-        plain, own = partial(plain_loss, self.net), partial(self.options.loss, self.net)
-        return [
-            *(Round(stage="warm-up", epoch=e, optim=optim, loss=plain) for e in range(warm)),
-            *(Round(stage="train", epoch=e, optim=optim, loss=own) for e in range(warm, schedule.epochs)),
-        ]
+        The fields named in `shares` are from 0 to 1, those in `counts` at least 1, and no number is negative.
+        """
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if field.name in shares.split():
+                ZERO_TO_ONE.check(field.name, value)
+            if field.name in counts.split():
+                AT_LEAST_ONE.check(field.name, value)
+            NOT_NEGATIVE.check(field.name, value)

@@ -13,53 +13,106 @@ from facenoise.plugin.schedule import Optim
 
 @dataclass(frozen=True, kw_only=True)
 class Stream:
-    """Where a round's batches come from. Too few members are repeated, and with none, all samples are members."""
+    """Where a round's batches come from.
 
-    members: Tensor | None = None  # (N,) bool
-    labels: Tensor | None = None  # (N,) to hand out in place of the given ones
-    share: float = 1.0  # Of the schedule's batch size.
+    Attributes:
+        members: (N,) bool, the samples to draw from. Too few for a batch are repeated. If it is None, or marks no
+            sample, all are members.
+        labels: (N,) labels to hand out in place of the given ones.
+        share: This stream's batch size, as a share of the schedule's.
+        views: How many differently augmented copies of each image a batch has.
+        per_class: Samples come in runs of this many with one label.
+    """
+
+    members: Tensor | None = None
+    labels: Tensor | None = None
+    share: float = 1.0
     views: int = 1
-    per_class: int = 1  # Samples come in runs of this many with one label.
+    per_class: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    views: tuple[Tensor, ...]  # Each is this rank's part of the batch: (b, 3, H, W) RGB in [-1, 1], augmented
-    ids: Tensor  # (B,) the global batch's positions in the training set, to index per-sample buffers
-    labels: Tensor  # (B,)
-    others: tuple["Batch", ...] = ()  # From the round's further streams.
-    drawn: Mapping[str, Tensor] = field(default_factory=dict)  # From the round's `draw`.
+    """The samples of one step. Images are this rank's part of the batch, and all else is of the global batch.
+
+    Attributes:
+        views: A (b, 3, H, W) tensor for each of the stream's views: RGB in [-1, 1], augmented when training.
+        ids: (B,) positions in the training set, to index per-sample buffers.
+        labels: (B,) the given labels, or the stream's own.
+        others: A batch from each of the round's further streams.
+        drawn: What the round's `draw` returned for this step, as tensors on the device.
+    """
+
+    views: tuple[Tensor, ...]
+    ids: Tensor
+    labels: Tensor
+    others: tuple["Batch", ...] = ()
+    drawn: Mapping[str, Tensor] = field(default_factory=dict)
 
     @property
     def images(self) -> Tensor:
+        """(b, 3, H, W) the first view."""
         return self.views[0]
 
 
 class Run(Protocol):
-    """What `prepare` may ask of the loop. Passes run in eval mode, with no gradient and no augmentation."""
+    """What `prepare` may ask of the loop. Passes run in eval mode, with no gradient and no augmentation.
 
-    rng: np.random.Generator  # Fixed by the seed and the round.
+    Attributes:
+        rng: The generator for all that `prepare` draws. It is fixed by the seed and the round, and the same on all
+            ranks.
+    """
+
+    rng: np.random.Generator
 
     def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> EmbeddingStore:
-        """A row of `function(images)` for each of `ids` (default: all), kept on disk: for embeddings."""
+        """Computes a long row, such as an embedding, for each training image, and keeps the rows on disk.
+
+        Args:
+            function: From this rank's (b, 3, H, W) images to their (b, d) rows.
+            ids: The samples to scan. Default: all.
+
+        Returns:
+            The rows in the order of `ids`. Use it in a `with` block, which frees its file, and read it with `chunks`,
+            `rows` or `sample`.
+        """
         ...
 
     def score(
         self, function: Callable[[Batch], Tensor], ids: np.ndarray | None = None, *, validation: bool = False
     ) -> Tensor:
-        """(N, K): `function`'s (B, K) for each of `ids` (default: all), kept in memory: for a few numbers each."""
+        """Computes a few numbers for each image, and keeps them in memory.
+
+        Args:
+            function: From a batch to (B, K) numbers.
+            ids: The samples to score. Default: all.
+            validation: Whether to score the noisy validation split in place of the training set.
+
+        Returns:
+            (len(ids), K) on the device.
+
+        Raises:
+            UserError: If `validation` is asked for, and the run has no such split.
+        """
         ...
 
     def validate(self) -> float:
-        """The share of the noisy validation labels that the method predicts."""
+        """The share of the noisy validation labels that `Method.predict_label` gives.
+
+        Raises:
+            UserError: If the run has no validation split.
+        """
         ...
 
     def restore_best(self, stage: str) -> None:
-        """Return the method to its best epoch of the stage just ended, by noisy validation accuracy."""
+        """Returns the whole method to the best epoch of `stage`, the stage just ended, by noisy validation accuracy.
+
+        It does nothing unless that stage's rounds have `keep_best`, and the run has a validation split.
+        """
         ...
 
     def log(self, figures: dict[str, float]) -> None:
-        """Add figures to this round's record."""
+        """Adds `figures`, by name, to this round's record in metrics.json."""
         ...
 
 
@@ -69,12 +122,27 @@ def _all_samples() -> Sequence[Stream]:
 
 @dataclass(frozen=True, kw_only=True)
 class Round:
+    """One entry of a method's plan. The loop calls `prepare`, makes one pass with `loss`, evaluates, and saves.
+
+    Attributes:
+        stage: The name of this part of the method, such as "warm-up", for logs and for `Run.restore_best`.
+        epoch: The position in the run, from 0, which sets the learning rate. Consecutive rounds may share one, and
+            only the last of them is evaluated.
+        optim: What the round trains. With no optimiser and no loss, the round only prepares.
+        loss: From a batch to scalars by name. "loss" is minimised, and all are logged. It must keep shapes fixed,
+            and read no tensor's value.
+        prepare: Runs once, before the steps, and writes its results into the method's buffers.
+        streams: Called after `prepare`. The first stream sets the round's length, and the others cycle.
+        draw: From (generator, fractional epoch, B) to the numbers that change from step to step, by name. They reach
+            `loss` as `batch.drawn`, and are the same on all ranks.
+        keep_best: Whether a later round will call `Run.restore_best` for this stage.
+    """
+
     stage: str
-    epoch: int  # The position in the run, from 0.
-    optim: Optim | None = None  # With no optimiser and no loss, the round only prepares.
-    loss: Callable[[Batch], dict[str, Tensor]] | None = None  # Scalars: "loss" is minimised, and all are logged.
-    prepare: Callable[[Run], None] | None = None  # Runs once, before the steps, and writes into the method.
-    streams: Callable[[], Sequence[Stream]] = _all_samples  # The first sets the length, and the others cycle.
-    # (generator, fractional epoch, B) to numbers that change from step to step, and are the same on all ranks.
+    epoch: int
+    optim: Optim | None = None
+    loss: Callable[[Batch], dict[str, Tensor]] | None = None
+    prepare: Callable[[Run], None] | None = None
+    streams: Callable[[], Sequence[Stream]] = _all_samples
     draw: Callable[[np.random.Generator, float, int], Mapping[str, np.ndarray | float]] | None = None
-    keep_best: bool = False  # Whether a later round will call `restore_best` for this stage.
+    keep_best: bool = False

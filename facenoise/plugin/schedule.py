@@ -12,34 +12,69 @@ from torch import nn
 
 from facenoise.errors import require
 
+_RAMP_START = 0.01  # Of the full rate. Above 0, so that the first step is not wasted.
+_STEP_DECAY = 0.1  # At each milestone, as in the papers' schedules.
+_ADAM_BETA2 = 0.999  # PyTorch's default.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Optim:
-    name: str  # Rounds that use one name share the optimiser's state.
-    modules: Sequence[nn.Module]  # These train; the rest of the method is in eval mode.
+    """What a round trains, and how. `Schedule.optim` makes the usual one.
+
+    Attributes:
+        name: Rounds that use one name share the optimiser's state. Checkpoints store the state under it.
+        modules: These train. The rest of the method is in eval mode.
+        build: From the modules' parameters to a new optimiser.
+        lr: From the fractional epoch to the learning rate.
+    """
+
+    name: str
+    modules: Sequence[nn.Module]
     build: Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
-    lr: Callable[[float], float]  # Of the fractional epoch.
+    lr: Callable[[float], float]
+
+    @staticmethod
+    def constant_adam(module: nn.Module, lr: float) -> "Optim":
+        """Trains `module` with Adam at the constant rate `lr`, as the revision of a transition matrix does."""
+        return Optim(name="adam", modules=[module], build=partial(torch.optim.Adam, fused=True), lr=lambda _: lr)
 
     @staticmethod
     def gentle(module: nn.Module, lr: float) -> "Optim":
-        """Adam at a constant rate, as the revision of a transition matrix uses."""
-        return Optim(name="adam", modules=[module], build=partial(torch.optim.Adam, fused=True), lr=lambda _: lr)
+        """Another name for `constant_adam`."""
+        return Optim.constant_adam(module, lr)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """Positions are shares of the whole, so changing `epochs` stretches everything."""
+    """How long to train, and at what rate. Positions are shares of the whole, so `epochs` stretches everything.
+
+    Attributes:
+        epochs: Passes over the training set. Some methods add stages after them.
+        batch_size: Over all processes.
+        optimiser: "sgd" or "adam".
+        lr: The learning rate at its highest.
+        decay: "step" divides the rate by 10 at each milestone. "cosine" falls to 0 from the end of the ramp, and
+            "linear" from the first milestone.
+        milestones: Rising shares of the run.
+        ramp: The share of the run over which the rate first rises, linearly from a hundredth of `lr`.
+        momentum: SGD's momentum, or Adam's β₁.
+        weight_decay: The optimiser's L2 penalty.
+        clip: The largest gradient norm of a backbone; 0 for no limit.
+
+    Raises:
+        UserError: If a value is out of range.
+    """
 
     epochs: int = 20
-    batch_size: int = 512  # Over all processes.
+    batch_size: int = 512
     optimiser: Literal["sgd", "adam"] = "sgd"
     lr: float = 0.1
     decay: Literal["step", "cosine", "linear"] = "step"
-    milestones: tuple[float, ...] = (0.25, 0.5, 0.75)  # "step" divides by 10 at each; "linear" falls from the first.
-    ramp: float = 0.0  # The rate rises linearly over this share.
+    milestones: tuple[float, ...] = (0.25, 0.5, 0.75)
+    ramp: float = 0.0
     momentum: float = 0.9
     weight_decay: float = 5e-4
-    clip: float = 5.0  # The largest gradient norm of a backbone; 0 for no limit.
+    clip: float = 5.0
 
     def __post_init__(self) -> None:
         require(self.epochs >= 1, "schedule.epochs must be at least 1.")
@@ -48,28 +83,41 @@ class Schedule:
         require(0 <= self.ramp < 1 and 0 <= self.momentum < 1, "schedule.ramp and momentum must be from 0 to under 1.")
         require(min(self.weight_decay, self.clip) >= 0, "schedule.weight_decay and clip cannot be negative.")
         require(
-            all(a < b for a, b in pairwise((0, *self.milestones, 1))),
+            all(earlier < later for earlier, later in pairwise((0, *self.milestones, 1))),
             "schedule.milestones are rising shares of the run, between 0 and 1, such as 0.5,0.75.",
         )
 
     def part(self, share: float) -> int:
         """So much of the schedule in whole epochs: at least one, unless `share` is 0."""
-        return max(round(share * self.epochs), 1) if share else 0
+        if not share:
+            return 0
+        return max(round(share * self.epochs), 1)
 
     def lr_at(self, epoch: float) -> float:
+        """The learning rate at the fractional `epoch`, counted from 0."""
         done = epoch / self.epochs
         if done < self.ramp:
-            return self.lr * (0.01 + 0.99 * done / self.ramp)
+            return self.lr * (_RAMP_START + (1 - _RAMP_START) * done / self.ramp)
         if self.decay == "cosine":
             return self.lr * (1 + math.cos(math.pi * (done - self.ramp) / (1 - self.ramp))) / 2
         if self.decay == "linear":
-            return self.lr * min((1 - done) / (1 - min(self.milestones, default=0)), 1)
-        return self.lr * 0.1 ** sum(done >= milestone for milestone in self.milestones)
+            decay_start = min(self.milestones, default=0)
+            return self.lr * min((1 - done) / (1 - decay_start), 1)
+        milestones_passed = sum(done >= milestone for milestone in self.milestones)
+        return self.lr * _STEP_DECAY**milestones_passed
 
     def optim(self, *modules: nn.Module, name: str = "main", start: int = 0) -> Optim:
-        """Trains `modules` on this schedule, which begins at the epoch `start`."""
-        build: Callable[..., torch.optim.Optimizer] = partial(torch.optim.SGD, momentum=self.momentum)
+        """An optimiser that follows this schedule.
+
+        Args:
+            modules: What it trains.
+            name: Its `Optim.name`. Give another one to start with fresh momentum.
+            start: The epoch of the run at which the schedule begins.
+        """
+        shared = {"lr": self.lr, "weight_decay": self.weight_decay, "fused": True}
+        build: Callable[..., torch.optim.Optimizer]
         if self.optimiser == "adam":
-            build = partial(torch.optim.Adam, betas=(self.momentum, 0.999))
-        build = partial(build, lr=self.lr, weight_decay=self.weight_decay, fused=True)
-        return Optim(name=name, modules=modules, build=build, lr=lambda epoch: self.lr_at(epoch - start))
+            build = partial(torch.optim.Adam, betas=(self.momentum, _ADAM_BETA2))
+        else:
+            build = partial(torch.optim.SGD, momentum=self.momentum)
+        return Optim(name=name, modules=modules, build=partial(build, **shared), lr=lambda at: self.lr_at(at - start))

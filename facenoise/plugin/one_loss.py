@@ -1,0 +1,82 @@
+"""A method that is only a loss, and the parts that most losses are made of."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+from facenoise.models.net import Net
+from facenoise.plugin.method import Method, MethodOptions, Setup
+from facenoise.plugin.ranges import Share
+from facenoise.plugin.rounds import Batch, Round
+
+
+def plain_loss(net: Net, batch: Batch) -> dict[str, Tensor]:
+    """Cross entropy with the head's margin, believing every label.
+
+    Args:
+        net: The network to train. `partial(plain_loss, net)` is a round's `loss`.
+        batch: Its first view and its labels are used.
+
+    Returns:
+        The mean over the global batch, under the key "loss".
+    """
+    return {"loss": net(batch.images).margin_loss(batch.labels).mean()}
+
+
+def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
+    """Σ weights·losses / Σ weights, so that low weights do not lower the learning rate.
+
+    Args:
+        losses: Of any shape, usually (B,).
+        weights: Of the same shape, and not negative.
+
+    Returns:
+        A scalar. The divisor is at least 1, and no gradient flows through it.
+    """
+    return (weights * losses).sum() / weights.detach().sum().clamp(min=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneLoss(MethodOptions):
+    """A method with one network and no state: subclass this and write `loss`.
+
+    Attributes:
+        warmup: The share of the schedule that uses `plain_loss` first.
+    """
+
+    warmup: Share = 0.0
+
+    @abstractmethod
+    def loss(self, net: Net, batch: Batch) -> dict[str, Tensor]:
+        """The loss of one step. Keep shapes fixed, and read no tensor's value.
+
+        Args:
+            net: `net(batch.images)` gives the global batch's `Logits`.
+            batch: The images and their given labels.
+
+        Returns:
+            Scalars by name. "loss" is minimised, and all are logged.
+        """
+
+    def build(self, setup: Setup) -> Method:
+        """The method that warms up, and then trains with `loss` for the rest of the schedule."""
+        return _OneLossMethod(setup, self)
+
+
+class _OneLossMethod(Method):
+    def __init__(self, setup: Setup, options: OneLoss) -> None:
+        super().__init__(setup)
+        self.options = options
+
+    def plan(self) -> list[Round]:
+        schedule = self.setup.schedule
+        optim = schedule.optim(self.net)
+        warmup_epochs = schedule.part(self.options.warmup)
+        rounds = []
+        for epoch in range(warmup_epochs):
+            rounds.append(Round(stage="warm-up", epoch=epoch, optim=optim, loss=partial(plain_loss, self.net)))
+        for epoch in range(warmup_epochs, schedule.epochs):
+            rounds.append(Round(stage="train", epoch=epoch, optim=optim, loss=partial(self.options.loss, self.net)))
+        return rounds
