@@ -17,39 +17,50 @@ from facenoise.data.dataset import Dataset, remap
 from facenoise.data.images import MemoryImages
 from facenoise.data.noise_types import CLEAN, CLOSED
 
+NOISE_RATE = 0.4
+OPEN_FRACTION = 0.5
+MIN_PHOTOS = 5  # LFW's people with fewer are the unlisted ones.
+
 
 def load(path: Path) -> tuple[Dataset, np.ndarray, np.ndarray]:
     """A set whose "images" are row numbers; the rows; and their paths."""
     with np.load(path) as stored:
-        paths, rows = stored["paths"], stored["embeddings"].astype(np.float32)
+        paths = stored["paths"]
+        rows = stored["embeddings"].astype(np.float32)
     people = np.array([name.replace("/frontal", "").replace("/profile", "").split("/")[-2] for name in paths])
     images = MemoryImages([b"%d" % row for row in range(len(paths))])
     return Dataset(images, *remap(people)), rows / np.linalg.norm(rows, axis=1, keepdims=True), paths
 
 
 def row_numbers(data: Dataset) -> np.ndarray:
+    """The row that each of the set's "images" stands for."""
     return np.array([int(row) for row in data.images.read(np.arange(len(data)))])
 
 
 def corrupt(data: Dataset, rows: np.ndarray, listed: np.ndarray, noise: str, seed: int) -> tuple[Dataset, Truth]:
-    """The `listed` people's images, at noise 0.4, half of it from the other people."""
-    inside, outside = (data.select(np.flatnonzero(part[data.labels])) for part in (listed, ~listed))
-    inside, rate = inside.without_empty_classes(), 0.4 * (noise != "none")
+    """The `listed` people's images, with "uniform" or "web" noise, or "none". The others are the open-set images."""
+    is_listed = listed[data.labels]
+    inside = data.select(np.flatnonzero(is_listed)).without_empty_classes()
+    outside = data.select(np.flatnonzero(~is_listed))
+    rate = 0.0 if noise == "none" else NOISE_RATE
     if noise == "web":
         own = rows[row_numbers(inside)]
-        return inject_web_noise(inside, outside, own, noise_rate=rate, open_fraction=0.5, seed=seed)
-    return inject_noise(inside, outside.images, noise_rate=rate, open_fraction=0.5, seed=seed)
+        return inject_web_noise(inside, outside, own, noise_rate=rate, open_fraction=OPEN_FRACTION, seed=seed)
+    return inject_noise(inside, outside.images, noise_rate=rate, open_fraction=OPEN_FRACTION, seed=seed)
 
 
 def measure(rows: np.ndarray, labels: np.ndarray, truth: Truth) -> dict[str, float]:
-    audit, wrong = audit_embeddings(rows, labels), truth.kinds != CLEAN
-    figures = {"flagged": np.mean(audit.kinds != CLEAN), "three-way": np.mean(audit.kinds == truth.kinds)}
+    """Audits the set, and compares the result with the `truth`."""
+    audit = audit_embeddings(rows, labels)
+    flagged = audit.kinds != CLEAN
+    wrong = truth.kinds != CLEAN
+    figures = {"flagged": np.mean(flagged), "three-way": np.mean(audit.kinds == truth.kinds)}
     person = np.arange(labels.max() + 1) if truth.person is None else truth.person
     if wrong.any():
-        placed = (audit.kinds == CLOSED) & (truth.kinds == CLOSED)
-        figures["F1"] = f1_score(wrong, audit.kinds != CLEAN)
+        found_closed = (audit.kinds == CLOSED) & (truth.kinds == CLOSED)
+        figures["F1"] = f1_score(wrong, flagged)
         figures["AUC"] = roc_auc_score(wrong, -audit.probabilities[:, CLEAN])
-        figures["suggestion"] = np.mean(person[audit.suggested_label[placed]] == truth.labels[placed])
+        figures["suggestion"] = np.mean(person[audit.suggested_label[found_closed]] == truth.labels[found_closed])
     if truth.person is not None:
         claimed = audit.same_as >= 0
         right = np.sum(person[audit.classes[claimed]] == person[audit.classes[audit.same_as[claimed]]])
@@ -62,26 +73,32 @@ def measure_cleanlab(rows: np.ndarray, labels: np.ndarray, truth: Truth) -> dict
     """Its default flags, from a cross-validated logistic regression, as its tutorials have it."""
     from cleanlab.filter import find_label_issues
 
-    labels, wrong = remap(labels)[0], truth.kinds != CLEAN
+    labels, _ = remap(labels)
+    wrong = truth.kinds != CLEAN
     probabilities = np.zeros((len(labels), labels.max() + 1))
     for fitted, held_out in KFold(5, shuffle=True, random_state=0).split(rows):
         model = LogisticRegression(C=30).fit(rows[fitted], labels[fitted])
         probabilities[np.ix_(held_out, model.classes_)] = model.predict_proba(rows[held_out])
-    flagged, own = find_label_issues(labels, probabilities, n_jobs=1), probabilities[np.arange(len(labels)), labels]
-    found = {"F1": f1_score(wrong, flagged), "AUC": roc_auc_score(wrong, -own)} if wrong.any() else {}
-    return {"flagged": flagged.mean(), **found}
+    flagged = find_label_issues(labels, probabilities, n_jobs=1)
+    figures = {"flagged": flagged.mean()}
+    if wrong.any():
+        figures["F1"] = f1_score(wrong, flagged)
+        figures["AUC"] = roc_auc_score(wrong, -probabilities[np.arange(len(labels)), labels])
+    return figures
 
 
 def lfw_cases(path: Path, noise: str, seeds: list[int]) -> Iterator[tuple[np.ndarray, np.ndarray, Truth]]:
-    """People with 5 or more photos are listed."""
+    """For each seed: the embeddings, their noisy labels, and the truth."""
     data, rows, _ = load(path)
-    for seed in seeds[: 1 if noise == "none" else None]:
-        noisy, truth = corrupt(data, rows, data.class_sizes() >= 5, noise, seed)
+    if noise == "none":  # Then every seed gives the same set.
+        seeds = seeds[:1]
+    for seed in seeds:
+        noisy, truth = corrupt(data, rows, data.class_sizes() >= MIN_PHOTOS, noise, seed)
         yield rows[row_numbers(noisy)], noisy.labels, truth
 
 
 def cfp_false_alarms(path: Path, noise: str, seed: int) -> dict[str, float]:
-    """400 of the 500 people are listed."""
+    """The share of right labels that are flagged, by pose. 400 of the 500 people are listed."""
     data, rows, paths = load(path)
     noisy, truth = corrupt(data, rows, np.arange(len(data.classes)) % 5 > 0, noise, seed)
     numbers = row_numbers(noisy)
@@ -91,7 +108,9 @@ def cfp_false_alarms(path: Path, noise: str, seed: int) -> dict[str, float]:
 
 
 def show(title: str, cases: list[dict[str, float]]) -> None:
-    print(title + ":", ", ".join(f"{name} {np.mean([case[name] for case in cases]):.4f}" for name in cases[0]))
+    """Prints the mean of each figure."""
+    means = {name: np.mean([case[name] for case in cases]) for name in cases[0]}
+    print(f"{title}:", ", ".join(f"{name} {mean:.4f}" for name, mean in means.items()))
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from facenoise.auditing.verdicts import Audit, judge_labels
+from facenoise.auditing.verdicts import Audit, audit_labels
 from facenoise.data.dataset import Dataset
 from facenoise.devices import all_cores
 from facenoise.distributed import is_main
@@ -35,4 +35,4 @@ def audit_set(
     assert embedder
     embeddings = embed_set(embedder, data.images, device, scratch)
     with all_cores(), shared_searcher(device) as searcher:
-        return judge_labels(embeddings, data.labels, data.classes, searcher)
+        return audit_labels(embeddings, data.labels, data.classes, searcher)

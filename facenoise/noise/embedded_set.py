@@ -1,6 +1,5 @@
 """The embeddings of a whole data set."""
 
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +9,30 @@ from facenoise.data.images import Images
 from facenoise.models.embedders import ImageEmbedder
 from facenoise.models.embedding import embed_batches
 from facenoise.models.precomputed import PrecomputedEmbeddings
+from facenoise.noise.store import EmbeddingStore
 
 
 def embed_set(
     embedder: ImageEmbedder | PrecomputedEmbeddings, images: Images, device: torch.device, scratch: Path | None = None
 ) -> np.ndarray:
-    """(N, d) a row for each image, which is zero if it cannot be read. Computed rows are kept on disk, in `scratch`."""
+    """Embeds every image, or looks its embedding up.
+
+    Args:
+        embedder: A model, or embeddings that were computed before.
+        images: The N images.
+        device: Where a model runs.
+        scratch: The folder for the temporary file of computed rows. Default: the system's.
+
+    Returns:
+        (N, d), with a zero row for an image that cannot be read. Computed rows are a memory map, in fp16.
+
+    Raises:
+        UserError: If precomputed embeddings lack an image.
+    """
     if isinstance(embedder, PrecomputedEmbeddings):
         return embedder.rows_of(images.names(np.arange(len(images))))
-    with tempfile.TemporaryFile(dir=scratch) as file:
+    every_row = torch.ones(len(images), dtype=torch.bool)
+    with EmbeddingStore(every_row, scratch) as store:
         for rows in embed_batches(embedder, images, device):
-            file.write(rows.half().cpu().numpy().tobytes())
-        file.flush()
-        return np.memmap(file, np.float16, "r", shape=(len(images), rows.shape[1]))
+            store.append(rows)
+        return store.own_array()
