@@ -15,21 +15,26 @@ def passing_net(classes, head=None):
 
 
 def logits_of(z):
+    """The (B, c) tensor `z` as `Logits`."""
     return passing_net(z.shape[1])(z)
 
 
 def batch_of(z, labels, **drawn):
+    """A batch whose images are `z`, and whose ids count from 0."""
     drawn = {name: torch.as_tensor(value) for name, value in drawn.items()}
     return Batch(views=(z,), ids=torch.arange(len(labels)), labels=labels, drawn=drawn)
 
 
 def random_case(seed, size=24, classes=6, spread=2.0):
+    """(size, classes) logits that take a gradient, and (size,) labels."""
     generator = torch.Generator().manual_seed(seed)
     z = spread * torch.randn(size, classes, generator=generator)
     return z.requires_grad_(), torch.randint(classes, (size,), generator=generator)
 
 
 def build(options, labels, classes, head=None):
+    """The method of `options`, on passing nets."""
+
     def new_net(other=None):
         return passing_net(classes, other or head)
 

@@ -4,25 +4,34 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from facenoise.plugin import Batch, Net, OneLoss
+from facenoise.plugin import Batch, Net, NonNegative, OneLoss
 
 
 @dataclass(frozen=True, kw_only=True)
 class APL(OneLoss):
-    alpha: float = 1.0
-    beta: float = 1.0
-    log_zero: float = 9.21  # |A|, as in the authors' code. The paper has 4.
+    """α·NCE + β·RCE, where NCE = log p_y / Σ_k log p_k and RCE = |A|·(1 − p_y).
 
-    def __post_init__(self) -> None:
-        self._check(shares="warmup")
+    NCE is about 1 / c, so with a margin head it is multiplied by c.
+
+    Attributes:
+        warmup: The share of the schedule that uses plain cross entropy first. A margin head needs some.
+        alpha: α.
+        beta: β.
+        log_zero: |A|, where A stands for log 0. The default is the authors' code's, and the paper has 4.
+    """
+
+    alpha: NonNegative[float] = 1.0
+    beta: NonNegative[float] = 1.0
+    log_zero: NonNegative[float] = 9.21
 
     def loss(self, net: Net, batch: Batch) -> dict[str, Tensor]:
-        """α·log p_y / Σ_k log p_k + β·|A|·(1 − p_y). The first term is about 1 / c, so a margin head scales it by c."""
         logits = net(batch.images)
-        trained = logits.with_margin(batch.labels)
-        total = trained.logsumexp()[:, None]
-        active = trained.cross_entropy(batch.labels) / trained.sum(lambda z: total - z)
+        with_margin = logits.with_margin(batch.labels)
+        log_partition = with_margin.logsumexp()[:, None]
+        cross_entropy = with_margin.cross_entropy(batch.labels)
+        normalised = cross_entropy / with_margin.sum(lambda z: log_partition - z)
         if not net.is_linear:
-            active = active * trained.sum(lambda z: z.new_ones(()).expand_as(z))
-        passive = self.log_zero * (1 - logits.probability(batch.labels))
-        return {"loss": (self.alpha * active + self.beta * passive).mean()}
+            classes = with_margin.sum(lambda z: z.new_ones(()).expand_as(z))  # Fewer than c, with Partial FC.
+            normalised = normalised * classes
+        reverse = self.log_zero * (1 - logits.probability(batch.labels))
+        return {"loss": (self.alpha * normalised + self.beta * reverse).mean()}

@@ -1,80 +1,119 @@
 """Small-loss selection with two networks: Co-teaching (Han et al. 2018) and Co-teaching+ (Yu et al. 2019)."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from facenoise.plugin import Batch, Logits, Method, MethodOptions, Round, Setup, weighted_mean
+from facenoise.plugin import Batch, Logits, Method, MethodOptions, Round, Setup, Share, weighted_mean
+
+_ROUNDING = 1e-4  # Added before a floor, so that float32 cannot turn 18 into 17.
 
 
-def smallest(losses: Tensor, forget: Tensor, among: Tensor | None = None) -> Tensor:
-    """(B,) 1 for the ⌊(1 − forget)·n⌋ smallest losses of the n rows `among`, and at least for one; otherwise 0."""
-    among = torch.ones_like(losses, dtype=torch.bool) if among is None else among
+def keep_smallest(losses: Tensor, forget_rate: Tensor, among: Tensor | None = None) -> Tensor:
+    """(B,) 1 for the ⌊(1 − forget_rate)·n⌋ smallest losses of the n rows `among`, and at least for one; otherwise 0."""
+    if among is None:
+        among = torch.ones_like(losses, dtype=torch.bool)
     ranks = losses.detach().where(among, torch.inf).argsort(stable=True).argsort()
-    return (ranks < ((1 - forget) * among.sum() + 1e-4).floor().clamp(min=1)).float()
+    count = ((1 - forget_rate) * among.sum() + _ROUNDING).floor().clamp(min=1)
+    return (ranks < count).float()
 
 
-def exchange(first: Logits, second: Logits, labels: Tensor, kept: list[Tensor]) -> Tensor:
-    """Each network learns from what the other kept."""
-    return weighted_mean(first.margin_loss(labels), kept[1]) + weighted_mean(second.margin_loss(labels), kept[0])
+def teach_each_other(
+    first: Logits, second: Logits, labels: Tensor, forget_rate: Tensor, among: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each network keeps its smallest losses, and the other learns from those rows.
+
+    Returns:
+        The sum of both networks' losses, and the (B,) rows that the first and the second kept, as 0 or 1.
+    """
+    kept_by_first = keep_smallest(first.cross_entropy(labels), forget_rate, among)
+    kept_by_second = keep_smallest(second.cross_entropy(labels), forget_rate, among)
+    first_loss = weighted_mean(first.margin_loss(labels), kept_by_second)
+    second_loss = weighted_mean(second.margin_loss(labels), kept_by_first)
+    return first_loss + second_loss, kept_by_first, kept_by_second
 
 
 @dataclass(frozen=True, kw_only=True)
 class CoTeaching(MethodOptions):
-    forget_rate: float | None = None  # The assumed noise rate. Default: data.noise_rate, as the papers are told it.
-    ramp: float = 0.05  # The share of the schedule over which forgetting rises from 0.
+    """Two networks see each batch. Each picks its smallest losses, and the other learns from those.
 
-    def __post_init__(self) -> None:
-        self._check(shares="forget_rate ramp")
+    The first network is the one that is tested and exported.
+
+    Attributes:
+        forget_rate: The share of each batch to drop: the assumed noise rate. Default: `data.noise_rate`, as the
+            papers are told it.
+        ramp: The share of the schedule over which that rate rises from 0.
+    """
+
+    forget_rate: Share | None = None
+    ramp: Share = 0.05
 
     def build(self, setup: Setup) -> Method:
         return TwoNets(setup, self)
 
     def loss(self, first: Logits, second: Logits, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The loss, and which rows the first network learns from."""
-        kept = [smallest(net.cross_entropy(batch.labels), batch.drawn["forget"]) for net in (first, second)]
-        return exchange(first, second, batch.labels, kept), kept[1]
+        """From both networks' logits: the loss, and the (B,) rows that the first network learns from, as 0 or 1."""
+        loss, _, kept_by_second = teach_each_other(first, second, batch.labels, batch.drawn["forget"])
+        return loss, kept_by_second
 
 
 @dataclass(frozen=True, kw_only=True)
 class CoTeachingPlus(CoTeaching):
-    warmup: float = 0.1  # The share of the schedule that is plain Co-teaching.
+    """Co-teaching among the rows on which the networks disagree, or among all if there is none.
 
-    def __post_init__(self) -> None:
-        self._check(shares="forget_rate ramp warmup")
+    Attributes:
+        warmup: The share of the schedule that is plain Co-teaching. The other options are `CoTeaching`'s.
+    """
+
+    warmup: Share = 0.1
 
     def loss(self, first: Logits, second: Logits, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Co-teaching among the rows on which the networks disagree; among all, if there is none."""
-        forget, differ = batch.drawn["forget"], first.topk(1)[1][:, 0] != second.topk(1)[1][:, 0]
-        among = differ | ~differ.any() | (batch.drawn["done"] < self.warmup)
-        forget = forget * ((1 - forget) * among.sum() >= 1)  # Rather than keep none, keep all.
-        kept = [smallest(net.cross_entropy(batch.labels), forget, among) for net in (first, second)]
-        return exchange(first, second, batch.labels, kept), kept[1]
+        _, first_classes = first.topk(1)
+        _, second_classes = second.topk(1)
+        disagree = first_classes[:, 0] != second_classes[:, 0]
+        is_warming_up = batch.drawn["done"] < self.warmup
+        among = disagree | ~disagree.any() | is_warming_up
+
+        forget_rate = batch.drawn["forget"]
+        keeps_any = (1 - forget_rate) * among.sum() >= 1
+        forget_rate = forget_rate.where(keeps_any, 0)  # Rather than keep none, keep all.
+        loss, _, kept_by_second = teach_each_other(first, second, batch.labels, forget_rate, among)
+        return loss, kept_by_second
 
 
 class TwoNets(Method):
+    """Trains `net` and `peer` together on the options' `loss`.
+
+    Attributes:
+        is_small: (c,) whether a class has at most the median number of images.
+    """
+
     def __init__(self, setup: Setup, options: CoTeaching) -> None:
         super().__init__(setup)
-        self.options, self.peer = options, setup.new_net()
+        self.options = options
+        self.peer = setup.new_net()
         sizes = setup.labels.bincount(minlength=setup.classes)
         self.is_small = nn.Buffer(sizes <= sizes.median())
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        optim = schedule.optim(self.net, self.peer)
-        return [
-            Round(stage="train", epoch=e, optim=optim, loss=self.loss, draw=self.draw) for e in range(schedule.epochs)
-        ]
+        train = partial(Round, stage="train", optim=schedule.optim(self.net, self.peer), loss=self.loss, draw=self.draw)
+        return [train(epoch=epoch) for epoch in range(schedule.epochs)]
 
     def draw(self, rng: np.random.Generator, epoch: float, size: int) -> dict[str, float]:
-        options, done = self.options, int(epoch) / self.setup.schedule.epochs
-        rate = self.setup.told_noise_rate if options.forget_rate is None else options.forget_rate
-        return {"forget": rate * min(done / options.ramp, 1.0) if options.ramp else rate, "done": done}
+        """This epoch's forget rate, and the share of the schedule that is done."""
+        options = self.options
+        done = int(epoch) / self.setup.schedule.epochs
+        forget_rate = self.setup.told_noise_rate if options.forget_rate is None else options.forget_rate
+        if options.ramp:
+            forget_rate *= min(done / options.ramp, 1.0)
+        return {"forget": forget_rate, "done": done}
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         loss, kept = self.options.loss(self.net(batch.images), self.peer(batch.images), batch)
-        # Small losses favour large classes.
-        of_small = weighted_mean(kept, self.is_small[batch.labels].float())
-        return {"loss": loss, "kept": kept.mean(), "kept_of_small_classes": of_small}
+        # Logged because small losses favour large classes.
+        kept_of_small_classes = weighted_mean(kept, self.is_small[batch.labels].float())
+        return {"loss": loss, "kept": kept.mean(), "kept_of_small_classes": kept_of_small_classes}

@@ -1,4 +1,8 @@
-"""Extended T (Xia et al. 2020) as in its CIFAR experiments: a linear head, one more output, and whole matrices."""
+"""Extended T (Xia et al. 2020) as in its CIFAR experiments: a linear head, one more output, and whole matrices.
+
+g is the posterior over the c classes and the *meta class* of all open-set images, and T* is the (c + 1) × c matrix of
+P(given label j | true class i).
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -9,112 +13,168 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
-from facenoise.errors import require
-from facenoise.methods.extended_t import meta_logit_for
-from facenoise.noise.clustering import cluster
-from facenoise.noise.dense_transition import DenseMatrices, Estimator, estimate_rows
-from facenoise.plugin import Batch, Method, MethodOptions, Optim, Round, Run, Setup, plain_loss
+from facenoise.methods.dense_transition import DenseMatrices, Estimator, estimate_rows
+from facenoise.methods.extended_t import MAX_CLUSTERS, NO_META, meta_logit_for
+from facenoise.plugin import (
+    Batch,
+    Method,
+    MethodOptions,
+    NonNegative,
+    Optim,
+    Round,
+    Run,
+    Setup,
+    Share,
+    plain_loss,
+    require,
+)
+from facenoise.plugin.maths import cluster
 
-_NO_META = -1e4
+_MAX_META_SHARE = 0.9  # Under 1, for which no meta logit is high enough.
 
 
 @dataclass(frozen=True, kw_only=True)
 class DenseExtendedT(MethodOptions):
-    """The paper's choices are estimator="anchors", top=0.03, shrink=0, meta="smallest" and weighted="corrected"."""
+    """Warms up, estimates the matrices once, weights the loss by β = g_y / (T*ᵀg)_y, and then revises the matrices.
 
-    clusters: int = 1
-    warmup: float = 1 / 6
+    The paper's choices are estimator="anchors", top=0.03, shrink=0, meta="smallest" and weighted="corrected".
+
+    Attributes:
+        clusters: The k of Extended T-k: how many matrices.
+        warmup: The share of the schedule that believes every label.
+        estimator: "anchors" takes a row of T* from one sample's posterior. "counts" counts the labels of the `top`
+            share.
+        top: The share of the set that is surest of a class; 0 for its one surest sample.
+        shrink: How far T is drawn towards the identity.
+        meta: Which of c + 1 clusters of the features is the meta class: the one left "unmatched" when each class
+            takes the cluster that fits it best, or the "smallest".
+        weighted: What β weights: the "plain" −log g_y, or Eq. 7's "corrected" −log (T*ᵀg)_y.
+        revise: The length of revision, which follows the schedule, as a share of it.
+        revise_lr: Adam's rate in it. The default is the paper's.
+    """
+
+    clusters: NonNegative[int] = 1
+    warmup: Share = 1 / 6
     estimator: Estimator = "counts"
-    top: float = 0.01
-    shrink: float = 0.3  # How far T is drawn towards the identity. The papers have 0.
-    meta: Literal["unmatched", "smallest"] = "unmatched"  # Which of the c + 1 clusters is the meta class.
-    weighted: Literal["plain", "corrected"] = "plain"  # β weights −log g_y, or Eq. 7's −log (T*ᵀg)_y.
-    revise: float = 0.1  # The length of revision, which follows the schedule, as a share of it.
-    revise_lr: float = 5e-7
+    top: Share = 0.01
+    shrink: Share = 0.3
+    meta: Literal["unmatched", "smallest"] = "unmatched"
+    weighted: Literal["plain", "corrected"] = "plain"
+    revise: NonNegative[float] = 0.1
+    revise_lr: NonNegative[float] = 5e-7
 
     def __post_init__(self) -> None:
-        self._check(shares="warmup top shrink")
-        require(1 <= self.clusters <= 16, "method.clusters must be from 1 to 16.")
+        super().__post_init__()
+        require(1 <= self.clusters <= MAX_CLUSTERS, f"method.clusters must be from 1 to {MAX_CLUSTERS}.")
 
     def build(self, setup: Setup) -> Method:
         return DenseExtendedTMethod(setup, self)
 
 
 def meta_cluster(assigned: Tensor, labels: Tensor, classes: int, rule: str) -> int:
-    """Of c + 1 clusters: the smallest, or the one left over when each class takes the cluster that fits it best."""
-    counts = (assigned * classes + labels).bincount(minlength=(classes + 1) * classes).view(-1, classes).cpu()
+    """Which of the c + 1 clusters in the (N,) `assigned` is the meta class. `rule` is `DenseExtendedT.meta`."""
+    clusters = classes + 1
+    counts = (assigned * classes + labels).bincount(minlength=clusters * classes).view(clusters, classes).cpu()
     if rule == "smallest":
         return int(counts.sum(1).argmin())
     matched, _ = linear_sum_assignment(counts.numpy(), maximize=True)
-    return (set(range(classes + 1)) - set(matched.tolist())).pop()
+    (unmatched,) = set(range(clusters)) - set(matched.tolist())
+    return unmatched
 
 
 class DenseExtendedTMethod(Method):
+    """The dense form's state and steps.
+
+    Attributes:
+        matrices: T* of each cluster.
+        cluster: (N,) which matrix each sample uses.
+        meta: The last of the c + 1 outputs. It has no probability until the estimate starts it.
+    """
+
     def __init__(self, setup: Setup, options: DenseExtendedT) -> None:
         super().__init__(setup)
         require(self.net.is_linear, "DenseExtendedT needs head.kind=linear. With a margin head, use ExtendedT.")
         self.options = options
         self.matrices = DenseMatrices(options.clusters, setup.classes, meta=True)
         self.cluster = nn.Buffer(torch.zeros(len(setup.labels), dtype=torch.uint8))
-        self.meta = nn.Linear(self.net.head.embedding_size, 1)  # The last of the c + 1 outputs.
-        nn.init.constant_(self.meta.bias, _NO_META)
+        self.meta = nn.Linear(self.net.head.embedding_size, 1)
+        nn.init.constant_(self.meta.bias, NO_META)
 
     def plan(self) -> list[Round]:
-        options, schedule = self.options, self.setup.schedule
-        warm, end, plain = schedule.part(options.warmup), schedule.epochs, partial(plain_loss, self.net)
-        step = partial(Round, optim=schedule.optim(self.net, self.meta), keep_best=True)
-        adam = Optim.gentle(self, options.revise_lr)
+        options = self.options
+        schedule = self.setup.schedule
+        warmup_epochs = schedule.part(options.warmup)
+        train = partial(Round, optim=schedule.optim(self.net, self.meta), keep_best=True)
+        adam = Optim.constant_adam(self, options.revise_lr)
+        warm_up = partial(train, stage="warm-up", loss=partial(plain_loss, self.net))
+        reweight = partial(train, stage="reweight", loss=self.loss)
         revise = partial(Round, stage="revise", optim=adam, loss=partial(self.loss, revising=True))
-        return [
-            *(step(stage="warm-up", epoch=e, loss=plain) for e in range(warm)),
-            *(
-                step(stage="reweight", epoch=e, loss=self.loss, prepare=self.estimate if e == warm else None)
-                for e in range(warm, end)
-            ),
-            *(revise(epoch=end + e, prepare=None if e else self.begin) for e in range(schedule.part(options.revise))),
-        ]
+
+        rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]
+        for epoch in range(warmup_epochs, schedule.epochs):
+            rounds.append(reweight(epoch=epoch, prepare=self.estimate if epoch == warmup_epochs else None))
+        for epoch in range(schedule.part(options.revise)):
+            rounds.append(revise(epoch=schedule.epochs + epoch, prepare=self.begin_revision if epoch == 0 else None))
+        return rounds
 
     def log_posteriors(self, images: Tensor) -> Tensor:
         """(B, c + 1) log g"""
         features = self.net.features(images)
-        return torch.cat([self.net.head(features).dense(), self.meta(features)], 1).log_softmax(1)
+        return torch.cat([self.net.head(features).dense(), self.meta(features)], dim=1).log_softmax(1)
 
     def loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
-        """β·ℓ with β = g_y / (T*ᵀg)_y. Only revision learns through β, or calling everything meta would pay."""
-        log_g, labels = self.log_posteriors(batch.images), batch.labels[:, None]
-        own = log_g.gather(1, labels)
-        given = self.matrices.given(log_g.exp(), self.cluster[batch.ids].long()).gather(1, labels).log()
-        beta = (own - given).exp() if revising else (own - given).exp().detach()
-        loss = -(beta * (own if self.options.weighted == "plain" else given)).mean()
+        """β·ℓ with β = g_y / f_y and f = T*ᵀg. Only revision learns through β, or calling everything meta would pay."""
+        labels = batch.labels[:, None]
+        log_g = self.log_posteriors(batch.images)
+        log_g_y = log_g.gather(1, labels)
+        f = self.matrices.label_probabilities(log_g.exp(), self.cluster[batch.ids].long())
+        log_f_y = f.gather(1, labels).log()
+        beta = (log_g_y - log_f_y).exp()
+        if not revising:
+            beta = beta.detach()
+        log_likelihoods = log_g_y if self.options.weighted == "plain" else log_f_y
+        loss = -(beta * log_likelihoods).mean()
         return {"loss": loss, "weight": beta.mean(), "meta_probability": log_g[:, -1].exp().mean()}
 
     @torch.no_grad()
     def estimate(self, run: Run) -> None:
-        """Algorithm 1."""
+        """Algorithm 1, with the best network of the warm-up."""
         run.restore_best("warm-up")
-        options, labels, classes = self.options, self.setup.labels, self.setup.classes
-        with run.scan(self.net.embed) as rows:
-            assigned = cluster(rows, classes + 1, run.rng)
-            self.cluster.copy_(cluster(rows, options.clusters, run.rng))
-            features = torch.cat([chunk for _, chunk in rows.chunks()])
-        outside = assigned == meta_cluster(assigned, labels, classes, options.meta)
-        centroid = features[outside].sum(0) / outside.sum().clamp(min=1)
+        options = self.options
+        labels = self.setup.labels
+        classes = self.setup.classes
+
+        # Cluster twice: into c + 1 to find the meta class, and into k to give each sample its matrix.
+        with run.scan(self.net.embed) as embeddings:
+            assigned = cluster(embeddings, classes + 1, run.rng)
+            self.cluster.copy_(cluster(embeddings, options.clusters, run.rng))
+            features = torch.cat([rows for _, rows in embeddings.chunks()])
+        is_meta = assigned == meta_cluster(assigned, labels, classes, options.meta)
+        meta_centroid = features[is_meta].sum(0) / is_meta.sum().clamp(min=1)
+
+        # A class's anchors have the highest posterior, and the meta class's are the nearest to its centroid.
         logits = self.net.head(features).dense()
-        confidences = torch.cat([logits.log_softmax(1), -(features - centroid).norm(dim=1, keepdim=True)], 1)
+        meta_distances = (features - meta_centroid).norm(dim=1, keepdim=True)
+        confidences = torch.cat([logits.log_softmax(1), -meta_distances], dim=1)
         estimate, borrowed = estimate_rows(
             confidences, logits.softmax(1), labels, self.cluster, options.clusters, options.estimator, options.top
         )
         self.matrices.set(estimate, options.shrink)
 
-        # The meta output starts along its centroid, as long as a class's weights, with its cluster's share.
-        share = float(outside.float().mean().clamp(max=0.9))
-        length = (self.net.head(torch.eye(len(centroid)).to(centroid)).dense().std(0) * len(centroid) ** 0.5).mean()
+        meta_share = float(is_meta.float().mean().clamp(max=_MAX_META_SHARE))
+        self._start_meta_output(features, logits, meta_centroid, meta_share)
+        diagonal = float(estimate.diagonal(dim1=1, dim2=2).mean())
+        run.log({"diagonal": diagonal, "meta_share": meta_share, "borrowed_rows": borrowed})
+
+    def _start_meta_output(self, features: Tensor, logits: Tensor, centroid: Tensor, share: float) -> None:
+        """Its weights point to `centroid`, and are as long as a class's. Its mean probability is `share`."""
+        width = len(centroid)
+        class_weights = self.net.head(torch.eye(width).to(centroid)).dense()  # Plus a bias, which `std` ignores.
+        length = (class_weights.std(0) * width**0.5).mean()
         self.meta.weight.copy_(length * F.normalize(centroid - features.mean(0), dim=0))
         self.meta.bias.fill_(meta_logit_for(logits.logsumexp(1) - features @ self.meta.weight[0], share))
-        diagonal = float(estimate.diagonal(dim1=1, dim2=2).mean())
-        run.log({"diagonal": diagonal, "meta_share": share, "borrowed_rows": borrowed})
 
-    def begin(self, run: Run) -> None:
+    def begin_revision(self, run: Run) -> None:
         run.restore_best("reweight")
 
     def predict_label(self, images: Tensor) -> Tensor:
@@ -122,5 +182,5 @@ class DenseExtendedTMethod(Method):
 
     def transition(self) -> Tensor:
         """The clusters' matrices, weighted by their sizes."""
-        sizes = self.cluster.bincount(minlength=self.options.clusters) / len(self.cluster)
-        return (sizes[:, None, None] * self.matrices.entries().detach()).sum(0)
+        shares = self.cluster.bincount(minlength=self.options.clusters) / len(self.cluster)
+        return (shares[:, None, None] * self.matrices.entries().detach()).sum(0)

@@ -7,37 +7,53 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from facenoise.errors import require
-from facenoise.plugin import Batch, Method, MethodOptions, Round, Run, Setup, Stream, plain_loss
+from facenoise.plugin import Batch, Method, MethodOptions, NonNegative, Round, Run, Setup, Stream, plain_loss, require
 
 _RIDGE = 1e-9  # Keeps the loss finite when all predictions are alike. Far under any entry that matters.
+# As in the authors' code, which fine-tunes on batches of 256: twice the usual 128.
+_TUNING_BATCHES = 2
+_TUNING_WEIGHT_DECAY = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
 class DMI(MethodOptions):
-    classes: Literal["all", "batch"] = "all"  # "batch" is a variant for more classes than a batch can hold.
-    tune: float = 1.0  # The length of fine-tuning, which follows the schedule, as a share of it.
-    lr: float = 1e-6
+    """Trains with cross entropy, fine-tunes on −log |det PᵀY / B|, and keeps the best epoch by noisy validation.
+
+    P is a batch's (B, c) posteriors, and Y its one-hot labels.
+
+    Attributes:
+        classes: Those that the determinant is over. "batch" is a variant for more classes than a batch can hold.
+        tune: The length of fine-tuning, which follows the schedule, as a share of it.
+        lr: The constant learning rate of fine-tuning.
+    """
+
+    classes: Literal["all", "batch"] = "all"
+    tune: NonNegative[float] = 1.0
+    lr: NonNegative[float] = 1e-6
 
     def __post_init__(self) -> None:
-        self._check()
+        super().__post_init__()
         require(self.lr > 0, "method.lr must be above 0.")
 
     def build(self, setup: Setup) -> Method:
         require(
-            self.classes == "batch" or setup.classes <= 2 * setup.schedule.batch_size,
+            self.classes == "batch" or setup.classes <= _TUNING_BATCHES * setup.schedule.batch_size,
             f"Exact DMI needs all {setup.classes:,} classes in each batch. Set method.classes=batch.",
         )
         return DMIMethod(setup, self)
 
 
 def dmi_loss(posteriors: Tensor, labels: Tensor, columns: Tensor) -> Tensor:
-    """−log |det PᵀY / B|. `posteriors` is (B, n), for the classes `columns`. Absent and repeated ones are left out."""
-    given = labels[:, None] == columns
-    used = given.any(0) & ~(columns[:, None] == columns).tril(-1).any(1)
-    joint = posteriors.double().T @ given.double() / len(labels)
+    """−log |det PᵀY / B|. `posteriors` is (B, n), for the (n,) classes `columns`."""
+    one_hot = labels[:, None] == columns
+    joint = posteriors.double().T @ one_hot.double() / len(labels)
+
+    # An absent or repeated class would make the matrix singular, so its row and column are the identity's.
+    is_repeat = (columns[:, None] == columns).tril(-1).any(1)
+    is_used = one_hot.any(0) & ~is_repeat
     identity = torch.eye(len(columns), dtype=torch.double, device=labels.device)
-    return -(joint + _RIDGE * identity).where(used[:, None] & used, identity).slogdet()[1].float()
+    matrix = torch.where(is_used[:, None] & is_used, joint + _RIDGE * identity, identity)
+    return -matrix.slogdet().logabsdet.float()
 
 
 class DMIMethod(Method):
@@ -46,16 +62,25 @@ class DMIMethod(Method):
         self.options = options
 
     def plan(self) -> list[Round]:
-        schedule, end = self.setup.schedule, self.setup.schedule.epochs
-        gentle = replace(schedule, lr=self.options.lr, decay="step", milestones=(), ramp=0, weight_decay=1e-4)
-        plain = partial(Round, stage="warm-up", optim=schedule.optim(self.net), loss=partial(plain_loss, self.net))
-        tune = partial(Round, stage="tune", optim=gentle.optim(self.net, name="tune"), loss=self.loss, keep_best=True)
-        last = end + schedule.part(self.options.tune)
-        return [
-            *(plain(epoch=e) for e in range(end)),
-            *(tune(epoch=e, streams=lambda: [Stream(share=2)]) for e in range(end, last)),
-            Round(stage="select", epoch=last, prepare=self.select),
-        ]
+        schedule = self.setup.schedule
+        constant = replace(
+            schedule, lr=self.options.lr, decay="step", milestones=(), ramp=0, weight_decay=_TUNING_WEIGHT_DECAY
+        )
+        warm_up = partial(Round, stage="warm-up", optim=schedule.optim(self.net), loss=partial(plain_loss, self.net))
+        tune = partial(
+            Round,
+            stage="tune",
+            optim=constant.optim(self.net, name="tune"),
+            loss=self.loss,
+            streams=lambda: [Stream(share=_TUNING_BATCHES)],
+            keep_best=True,
+        )
+        end = schedule.epochs + schedule.part(self.options.tune)
+
+        rounds = [warm_up(epoch=epoch) for epoch in range(schedule.epochs)]
+        rounds += [tune(epoch=epoch) for epoch in range(schedule.epochs, end)]
+        rounds.append(Round(stage="select", epoch=end, prepare=self.select))
+        return rounds
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         labels = batch.labels

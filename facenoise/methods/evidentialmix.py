@@ -2,141 +2,200 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.methods.mixmatch import MixMatch, MixMatchStep
-from facenoise.noise.evidence import doubt_labels, split_doubt
-from facenoise.noise.mixtures import scale_by_class, split_losses
-from facenoise.plugin import Batch, Logits, Method, NoiseEstimate, Round, Run, Setup, Stream, plain_loss, weighted_mean
+from facenoise.methods.mixtures import scale_by_class, split_losses
+from facenoise.plugin import (
+    Batch,
+    Count,
+    Logits,
+    Method,
+    NoiseEstimate,
+    Round,
+    Run,
+    Schedule,
+    Setup,
+    Share,
+    Stream,
+    plain_loss,
+    weighted_mean,
+)
+from facenoise.plugin.maths import CLEAN, CLOSED, OPEN, estimate_labels
 
-_COMPONENTS = 20
+_COMPONENTS = 20  # Gaussians in the mixture, as in the paper.
+_MAX_LOGIT = 60  # So that a sum of exp(logit) over many classes stays within float32.
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvidentialMix(MixMatch):
-    """`split="relu"` is the paper's. It goes flat with many classes, so "exp" and "cosines" are variants for faces."""
+    """Two networks, of which NetD is tested and exported. After a warm-up of both, each epoch has four steps.
 
-    warmup: float = 10 / 210  # NetD's.
-    ramp: float = 16 / 210
-    evidence_warmup: int = 3  # NetS's passes in each epoch of the warm-up.
+    1. Split the samples into clean, closed-set and open-set, by NetS.
+    2. Train NetD with MixMatch: the clean are labelled, the closed-set unlabelled, and the open-set left out.
+    3. Relabel with NetD, in proportion to P(closed-set).
+    4. Train NetS on those labels.
+
+    The other options are `MixMatch`'s.
+
+    Attributes:
+        warmup: The share of the schedule in which NetD believes every label. The paper has 10 epochs of 210.
+        ramp: The share over which λ_u rises from 0. The authors' code has 16 epochs.
+        evidence_warmup: NetS's passes in each epoch of the warm-up.
+        split: "relu" is the paper's: a mixture fitted to the evidential loss. That loss goes flat with many classes,
+            so there are two variants for faces. "exp" takes exp(logit) as the evidence. "cosines" compares each face
+            with the class centroids, and has no evidential loss.
+        scaling: How losses are scaled to 0…1 for the mixture. "range" is the authors', and needs a well-trained
+            NetS. "by_class" takes their rank within their class.
+        evidence_milestones: Where NetS's rate falls tenfold. In the authors' code it never does. None follows NetD's
+            schedule.
+        clean_under: A component of the mixture is clean if its mean is at most this.
+        closed_over: It is closed-set if its mean is at least this. Those in between are open-set.
+    """
+
+    warmup: Share = 10 / 210
+    ramp: Share = 16 / 210
+    evidence_warmup: Count = 3
     split: Literal["relu", "exp", "cosines"] = "relu"
-    scaling: Literal["range", "by_class"] = "range"  # "range" is the authors'. It needs a well-trained NetS.
-    # Where NetS's rate falls tenfold. In the authors' code it never does. None follows NetD's schedule.
+    scaling: Literal["range", "by_class"] = "range"
     evidence_milestones: tuple[float, ...] | None = ()
-    clean_under: float = 0.3  # Of a component's mean, on the scaled evidential loss.
-    closed_over: float = 0.7
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self._check(shares="clean_under closed_over", counts="evidence_warmup")
+    clean_under: Share = 0.3
+    closed_over: Share = 0.7
 
     def build(self, setup: Setup) -> Method:
         return EvidentialMixMethod(setup, self)
 
 
 def evidential_loss(logits: Logits, labels: Tensor, *, exponential: bool = False) -> Tensor:
-    """(B,) Eq. 2 in closed form: 1 − 2μ_y + Q + (1 − Q) / (S + 1), with S = Σα, μ = α / S and Q = Σμ²."""
+    """(B,) Eq. 2 in closed form: 1 − 2μ_y + Q + (1 − Q) / (S + 1), with S = Σα, μ = α / S and Q = Σμ².
+
+    α is 1 + the evidence, which is relu(z), or exp(z) if `exponential`.
+    """
 
     def alpha(z: Tensor) -> Tensor:
-        return (z.clamp(max=60).exp() if exponential else z.relu()) + 1
+        evidence = z.clamp(max=_MAX_LOGIT).exp() if exponential else z.relu()
+        return evidence + 1
 
     strength = logits.sum(alpha)
     squares = logits.sum(lambda z: (alpha(z) / strength[:, None]).square())
-    return 1 - 2 * alpha(logits.take(labels)) / strength + squares + (1 - squares) / (strength + 1)
+    squared_error = 1 - 2 * alpha(logits.take(labels)) / strength + squares
+    variance = (1 - squares) / (strength + 1)
+    return squared_error + variance
 
 
 class EvidentialMixMethod(Method):
-    """`net` is NetD, and `judge` is NetS."""
+    """EvidentialMix's state and steps.
+
+    Attributes:
+        net: NetD.
+        net_s: NetS.
+        probabilities: (N, 3) clean, closed-set and open-set, from the latest split. All start clean.
+        relabelled: (N,) the labels that NetS trains on.
+    """
+
+    former_names: ClassVar = {"judge": "net_s", "kinds": "probabilities"}
 
     def __init__(self, setup: Setup, options: EvidentialMix) -> None:
         super().__init__(setup)
-        self.options, self.judge = options, setup.new_net()
-        self.kinds = nn.Buffer(torch.eye(3)[CLEAN].repeat(len(setup.labels), 1))
+        self.options = options
+        self.net_s = setup.new_net()
+        self.probabilities = nn.Buffer(torch.eye(3)[CLEAN].repeat(len(setup.labels), 1))
         self.relabelled = nn.Buffer(setup.labels.clone())
 
     def plan(self) -> list[Round]:
-        options, schedule = self.options, self.setup.schedule
-        step = MixMatchStep(self.setup, options, self.net, self.kinds[:, CLEAN])
-        falls = options.evidence_milestones
-        own = schedule if falls is None else replace(schedule, decay="step", milestones=falls, ramp=0)
-        net_d = partial(Round, optim=schedule.optim(self.net))
-        net_s = partial(Round, optim=own.optim(self.judge, name="judge"), loss=self.judge_loss)
-        warm_up = [
-            *[partial(net_s, stage="warm-up")] * options.evidence_warmup,
-            partial(net_d, stage="warm-up", loss=partial(plain_loss, self.net)),
-        ]
-        mix = [
-            partial(
-                net_d,
-                stage="mix",
-                prepare=self.divide,
-                loss=step.loss,
-                draw=step.draw,
-                streams=partial(self.streams, step),
-            ),
-            partial(net_s, stage="mix", prepare=self.relabel, streams=lambda: [Stream(labels=self.relabelled)]),
-        ]
-        warm = schedule.part(options.warmup)
-        return [turn(epoch=epoch) for epoch in range(schedule.epochs) for turn in (warm_up if epoch < warm else mix)]
+        schedule = self.setup.schedule
+        warmup_epochs = schedule.part(self.options.warmup)
+        step = MixMatchStep(self.setup, self.options, self.net, self.probabilities[:, CLEAN])
+        net_s_optim = self._net_s_schedule().optim(self.net_s, name="judge")  # The name that checkpoints store.
+        train_net_s = partial(Round, optim=net_s_optim, loss=self.net_s_loss)
+        train_net_d = partial(Round, optim=schedule.optim(self.net))
+        mix_match = partial(train_net_d, loss=step.loss, draw=step.draw, streams=partial(self.net_d_streams, step))
 
-    def streams(self, step: MixMatchStep) -> list[Stream]:
-        kind = self.kinds.argmax(1)
-        return step.streams(kind == CLEAN, kind == CLOSED)
+        rounds = []
+        for epoch in range(warmup_epochs):
+            for _ in range(self.options.evidence_warmup):
+                rounds.append(train_net_s(stage="warm-up", epoch=epoch))
+            rounds.append(train_net_d(stage="warm-up", epoch=epoch, loss=partial(plain_loss, self.net)))
+        for epoch in range(warmup_epochs, schedule.epochs):
+            rounds.append(mix_match(stage="mix", epoch=epoch, prepare=self.divide))
+            rounds.append(train_net_s(stage="mix", epoch=epoch, prepare=self.relabel, streams=self.net_s_streams))
+        return rounds
 
-    def judge_loss(self, batch: Batch) -> dict[str, Tensor]:
-        logits = self.judge(batch.images)
-        if self.options.split == "relu":
-            return {"loss": evidential_loss(logits, batch.labels).mean()}
-        # With many classes the evidential loss has no gradient. And a margin would memorise the outsiders.
-        return {"loss": weighted_mean(logits.margin_loss(batch.labels), 1 - self.kinds[batch.ids, OPEN])}
+    def _net_s_schedule(self) -> Schedule:
+        milestones = self.options.evidence_milestones
+        if milestones is None:
+            return self.setup.schedule
+        return replace(self.setup.schedule, decay="step", milestones=milestones, ramp=0)
 
     def divide(self, run: Run) -> None:
-        """Against the original labels, every epoch."""
-        self.kinds.copy_(self._by_cosines(run) if self.options.split == "cosines" else self._by_evidence(run))
-        _, closed, outside = (self.kinds.argmax(1).bincount(minlength=3) / len(self.kinds)).tolist()
-        run.log({"noise_rate": closed + outside, "closed_rate": closed, "open_rate": outside})
+        """Step 1, which is always against the original labels."""
+        split = self._split_by_cosines if self.options.split == "cosines" else self._split_by_evidence
+        self.probabilities.copy_(split(run))
+        noise_types = self.probabilities.argmax(1)
+        _, closed_rate, open_rate = (noise_types.bincount(minlength=3) / len(noise_types)).tolist()
+        run.log({"noise_rate": closed_rate + open_rate, "closed_rate": closed_rate, "open_rate": open_rate})
 
-    def _by_evidence(self, run: Run) -> Tensor:
+    def _split_by_evidence(self, run: Run) -> Tensor:
         options = self.options
 
-        def kind(means: np.ndarray) -> np.ndarray:
+        def noise_type_of(means: np.ndarray) -> np.ndarray:
             return np.select([means <= options.clean_under, means >= options.closed_over], [CLEAN, CLOSED], OPEN)
 
         losses = run.score(lambda batch: self.sample_loss(batch)[:, None])[:, 0]
-        scaled = scale_by_class(losses, self.setup.labels) if options.scaling == "by_class" else losses
-        return split_losses(scaled, _COMPONENTS, kind, 3, run.rng)
+        if options.scaling == "by_class":
+            losses = scale_by_class(losses, self.setup.labels)
+        return split_losses(losses, _COMPONENTS, noise_type_of, groups=3, rng=run.rng)
 
     def sample_loss(self, batch: Batch) -> Tensor:
-        return evidential_loss(self.judge(batch.images), batch.labels, exponential=self.options.split != "relu")
+        return evidential_loss(self.net_s(batch.images), batch.labels, exponential=self.options.split != "relu")
 
-    def _by_cosines(self, run: Run) -> Tensor:
+    def _split_by_cosines(self, run: Run) -> Tensor:
         """Near the given class: clean. Near another only: closed-set. Near none: open-set."""
-        with run.scan(lambda images: F.normalize(self.judge.embed(images))) as features:
-            doubt = doubt_labels(features, self.setup.labels, self.setup.classes, run.rng)
-            closed, _ = split_doubt(features, self.setup.labels, doubt)
-        return torch.stack([1 - doubt.wrong, doubt.wrong * closed, doubt.wrong * (1 - closed)], 1)
+        with run.scan(lambda images: F.normalize(self.net_s.embed(images))) as embeddings:
+            return estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng).probabilities
+
+    def net_d_streams(self, step: MixMatchStep) -> list[Stream]:
+        """Step 2's samples."""
+        noise_types = self.probabilities.argmax(1)
+        return step.streams(labelled=noise_types == CLEAN, unlabelled=noise_types == CLOSED)
 
     def relabel(self, run: Run) -> None:
-        """argmax of w·p + (1 − w)·onehot(y), with w = P(closed-set). Only the likeliest class can beat the label."""
+        """Step 3: the argmax of w·p + (1 − w)·onehot(y), with w = P(closed-set) and NetD's posterior p."""
 
-        def choose(batch: Batch) -> Tensor:
-            logits, closed = self.net(batch.images), self.kinds[batch.ids, CLOSED]
-            best = logits.topk(1)[1][:, 0]
-            lead = logits.probability(best) - logits.probability(batch.labels)
-            return best.where(closed * lead > 1 - closed, batch.labels)[:, None]
+        def new_labels(batch: Batch) -> Tensor:
+            p_closed = self.probabilities[batch.ids, CLOSED]
+            logits = self.net(batch.images)
+            likeliest = logits.topk(1)[1][:, 0]  # No other class can beat the label.
+            advantage = logits.probability(likeliest) - logits.probability(batch.labels)
+            beats_label = p_closed * advantage > 1 - p_closed
+            return torch.where(beats_label, likeliest, batch.labels)[:, None]
 
-        ids = np.flatnonzero((self.kinds[:, CLOSED] > 0.5).cpu())  # No other label can change.
+        can_change = self.probabilities[:, CLOSED] > 0.5
+        ids = np.flatnonzero(can_change.cpu())
         self.relabelled.copy_(self.setup.labels)
         if len(ids):
-            self.relabelled[ids] = run.score(choose, ids)[:, 0]
+            self.relabelled[ids] = run.score(new_labels, ids)[:, 0]
         run.log({"relabelled": float((self.relabelled != self.setup.labels).float().mean())})
 
+    def net_s_streams(self) -> list[Stream]:
+        return [Stream(labels=self.relabelled)]
+
+    def net_s_loss(self, batch: Batch) -> dict[str, Tensor]:
+        """Step 4, and NetS's warm-up."""
+        logits = self.net_s(batch.images)
+        if self.options.split == "relu":
+            return {"loss": evidential_loss(logits, batch.labels).mean()}
+        # With many classes the evidential loss has no gradient. And a margin would memorise the open-set samples.
+        p_listed = 1 - self.probabilities[batch.ids, OPEN]
+        return {"loss": weighted_mean(logits.margin_loss(batch.labels), p_listed)}
+
     def noise_estimate(self) -> NoiseEstimate:
-        _, closed, outside = self.kinds.mean(0).tolist()
-        return NoiseEstimate(closed_rate=closed, open_rate=outside, trust=self.kinds[:, CLEAN], kinds=self.kinds)
+        _, closed_rate, open_rate = self.probabilities.mean(0).tolist()
+        return NoiseEstimate(
+            closed_rate=closed_rate, open_rate=open_rate, trust=self.probabilities[:, CLEAN], kinds=self.probabilities
+        )

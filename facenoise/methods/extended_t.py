@@ -1,8 +1,14 @@
-"""Extended T (Xia et al. 2020) for a margin head with many classes. docs/extended-t.md names each departure."""
+"""Extended T (Xia et al. 2020) for a margin head with many classes. docs/extended-t.md names each departure.
 
+g is the posterior over the c classes and the *meta class* of all unlisted people, and T* is the (c + 1) × c matrix of
+P(given label j | true class i).
+"""
+
+import logging
 import math
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -10,10 +16,7 @@ import torch.nn.functional as F
 from scipy.optimize import brentq
 from torch import Tensor, nn
 
-from facenoise.errors import require
-from facenoise.noise.clustering import cluster
-from facenoise.noise.evidence import MIN_CLASS_SIZE, doubt_labels, split_doubt
-from facenoise.noise.transition import ExtendedMatrices
+from facenoise.methods.sparse_transition import ExtendedMatrices, Likelihoods
 from facenoise.plugin import (
     Batch,
     Logits,
@@ -24,76 +27,111 @@ from facenoise.plugin import (
     Round,
     Run,
     Setup,
+    Share,
     plain_loss,
+    require,
     weighted_mean,
 )
-from facenoise.progress import log
+from facenoise.plugin.maths import MIN_CLASS_SIZE, cluster, estimate_labels, own_scores
 
-_PER_COLUMN = 4
-_CALIBRATED_ON, _CALIBRATION_BATCH = 2048, 256
-_SHARPNESSES = (0.05, 0.1, 0.15, 0.2, 0.27, 0.35, 0.45, 0.6, 0.8, 1.0)
-_SETTLES_UNDER = 0.6  # A network that knows nothing reports a higher rate, with any overlap.
-_NO_META = -1e4
+log = logging.getLogger("facenoise")
+
+MAX_CLUSTERS = 16  # The paper uses up to 3. Each matrix is counted from its own cluster's samples alone.
+NO_META = -1e4  # A meta logit that gives the meta class no probability.
+_CALIBRATED_ON = 2048  # Samples: enough to fit two numbers.
+_CALIBRATION_BATCH = 256  # Bounds the memory of their logits.
+_INVERSE_TEMPERATURES = (0.05, 0.1, 0.15, 0.2, 0.27, 0.35, 0.45, 0.6, 0.8, 1.0)  # Those that calibration tries.
+_SETTLES_UNDER = 0.6  # Of the noise rate. A network that knows nothing reports a higher one, with any overlap.
 _TINY = 1e-30
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtendedT(MethodOptions):
-    clusters: int = 1  # The k of Extended T-k: how many matrices.
-    warmup: float = 0.15  # The share of the schedule that believes every label: at least one epoch.
-    settle: float = 0.2  # T is estimated each epoch, until under this share of right labels overlap the wrong.
-    revise_epochs: int = 1  # They follow the schedule.
+    """One run of one network with a margin head. It needs no noise rate.
+
+    1. Warm up, believing every label.
+    2. Cluster the samples, and estimate a matrix T* for each cluster.
+    3. Weight each sample's loss by β = g_y / (T*ᵀg)_y.
+    4. Revise: learn a correction to the matrices, and the network, through β.
+
+    Attributes:
+        clusters: The k of Extended T-k: how many matrices.
+        warmup: The share of the schedule that believes every label: at least one epoch.
+        settle: Step 2 repeats each epoch until the estimate *settles*: fewer than this share of the right labels
+            score like wrong ones, and the noise rate is under 0.6. From then on the matrices stay.
+        revise_epochs: The length of step 4, which follows the schedule.
+        revise_lr: Adam's rate in it. The default is the paper's.
+    """
+
+    clusters: int = 1
+    warmup: float = 0.15
+    settle: Share = 0.2
+    revise_epochs: int = 1
     revise_lr: float = 5e-7
 
     def __post_init__(self) -> None:
-        require(1 <= self.clusters <= 16, "method.clusters must be from 1 to 16.")
+        require(1 <= self.clusters <= MAX_CLUSTERS, f"method.clusters must be from 1 to {MAX_CLUSTERS}.")
         require(0 <= self.warmup < 1, "method.warmup is a share of the schedule, from 0 to under 1.")
-        require(0 <= self.settle <= 1, "method.settle must be from 0 to 1.")
+        super().__post_init__()
         require(min(self.revise_epochs, self.revise_lr) >= 0, "method.revise_epochs and revise_lr cannot be negative.")
 
     def build(self, setup: Setup) -> "ExtendedTMethod":
         return ExtendedTMethod(setup, self)
 
 
+class _Calibration(NamedTuple):
+    log_likelihood: float  # First, so that `max` picks the likeliest.
+    inverse_temperature: float
+    meta_logit: float
+    meta_probability: float
+
+
 class ExtendedTMethod(Method):
-    cluster: Tensor  # (N,) which matrix each sample uses
-    trust: Tensor  # (N,)
-    rates: Tensor  # closed-set, open-set
-    estimated: Tensor
-    settled: Tensor
-    sharpness: Tensor  # The posterior g is softmax(sharpness · s · cos θ, meta logit).
-    meta_logit: Tensor
+    """Extended T's state and steps. The posterior g is softmax(inverse_temperature · s·cos θ, meta_logit).
+
+    Attributes:
+        matrices: T* of each cluster.
+        cluster: (N,) which matrix each sample uses.
+        trust: (N,) each sample's cosine to the rest of its class, by which the report ranks the labels.
+        probabilities: (N, 3) clean, closed-set and open-set.
+        rates: (2,) of closed-set and open-set noise.
+        estimated: Whether there has been an estimate.
+        settled: Whether it is final.
+    """
+
+    former_names: ClassVar = {"kinds": "probabilities", "sharpness": "inverse_temperature"}
 
     def __init__(self, setup: Setup, options: ExtendedT) -> None:
         super().__init__(setup)
         require(not self.net.is_linear, "ExtendedT is for a margin head. With head.kind=linear, use DenseExtendedT.")
         self.options = options
-        self.matrices = ExtendedMatrices(options.clusters, setup.classes, _PER_COLUMN)
-        self.register_buffer("cluster", torch.zeros(len(setup.labels), dtype=torch.uint8))
-        self.register_buffer("trust", torch.ones(len(setup.labels), dtype=torch.half))
-        self.kinds = nn.Buffer(torch.zeros(len(setup.labels), 3, dtype=torch.half))
-        self.register_buffer("rates", torch.zeros(2))
-        self.register_buffer("estimated", torch.tensor(False))
-        self.register_buffer("settled", torch.tensor(False))
-        self.register_buffer("sharpness", torch.tensor(1.0))
-        self.register_buffer("meta_logit", torch.tensor(_NO_META))
+        samples = len(setup.labels)
+        self.matrices = ExtendedMatrices(options.clusters, setup.classes)
+        self.cluster = nn.Buffer(torch.zeros(samples, dtype=torch.uint8))
+        self.trust = nn.Buffer(torch.ones(samples, dtype=torch.half))
+        self.probabilities = nn.Buffer(torch.zeros(samples, 3, dtype=torch.half))
+        self.rates = nn.Buffer(torch.zeros(2))
+        self.estimated = nn.Buffer(torch.tensor(False))
+        self.settled = nn.Buffer(torch.tensor(False))
+        self.inverse_temperature = nn.Buffer(torch.tensor(1.0))
+        self.meta_logit = nn.Buffer(torch.tensor(NO_META))
 
     def plan(self) -> list[Round]:
-        options, epochs = self.options, self.setup.schedule.epochs
-        warm = max(round(options.warmup * epochs), 1)
-        sgd = self.setup.schedule.optim(self.net)
-        adam = Optim.gentle(self, options.revise_lr)
-        warm_up = partial(Round, stage="warm-up", optim=sgd, loss=partial(plain_loss, self.net))
-        reweight = partial(Round, stage="reweight", optim=sgd, loss=self.reweighted_loss, prepare=self.refresh)
+        options = self.options
+        schedule = self.setup.schedule
+        warmup_epochs = max(schedule.part(options.warmup), 1)
+        main = schedule.optim(self.net)
+        adam = Optim.constant_adam(self, options.revise_lr)
+        warm_up = partial(Round, stage="warm-up", optim=main, loss=partial(plain_loss, self.net))
+        reweight = partial(Round, stage="reweight", optim=main, loss=self.reweighted_loss, prepare=self.refresh)
         revise = partial(Round, stage="revise", optim=adam, loss=partial(self.reweighted_loss, revising=True))
-        return [
-            *(warm_up(epoch=e) for e in range(warm)),
-            *(reweight(epoch=e, keep_best=options.revise_epochs > 0) for e in range(warm, epochs)),
-            *(
-                revise(epoch=epochs + e, prepare=None if e else self.begin_revision)
-                for e in range(options.revise_epochs)
-            ),
-        ]
+
+        rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]
+        for epoch in range(warmup_epochs, schedule.epochs):
+            rounds.append(reweight(epoch=epoch, keep_best=options.revise_epochs > 0))
+        for epoch in range(options.revise_epochs):
+            rounds.append(revise(epoch=schedule.epochs + epoch, prepare=self.begin_revision if epoch == 0 else None))
+        return rounds
 
     def reweighted_loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
         """Σ β·ArcFace / Σ β, after Eq. 7. β is a constant, except that revision learns through it."""
@@ -104,94 +142,114 @@ class ExtendedTMethod(Method):
 
     def weights(self, logits: Logits, labels: Tensor, clusters: Tensor) -> Tensor:
         """(B,) β = g_y / (T*ᵀg)_y. The margin stays out: it depends on the label, so g would be no posterior."""
-        listed, unlisted, total, label_logit = self.matrices.likelihoods(logits.times(self.sharpness), labels, clusters)
-        given = _extended(total, self.meta_logit, listed, unlisted)
-        return (label_logit - torch.logaddexp(total, self.meta_logit) - given.log()).exp()
+        likelihoods = self.matrices.likelihoods(logits.times(self.inverse_temperature), labels, clusters)
+        label_probability = _label_probability(likelihoods, self.meta_logit)
+        log_g = likelihoods.label_logit - torch.logaddexp(likelihoods.logsumexp, self.meta_logit)
+        return (log_g - label_probability.log()).exp()
 
     def refresh(self, run: Run) -> None:
+        """Before each epoch: estimates the matrices unless they have settled, and calibrates g."""
         if self.settled:
-            # A falling sharpness would now only be fitting wrong labels that the estimate missed.
-            self.calibrate(run, lowest=float(self.sharpness))
+            # A softer posterior would now only be fitting wrong labels that the estimate missed.
+            self.calibrate(run, lowest=float(self.inverse_temperature))
         else:
             self.estimate(run)
             self.calibrate(run, lowest=0)
-        closed, outside = self.rates.tolist()
-        run.log({"noise_rate": closed + outside, "closed_rate": closed, "open_rate": outside})
+        closed_rate, open_rate = self.rates.tolist()
+        run.log({"noise_rate": closed_rate + open_rate, "closed_rate": closed_rate, "open_rate": open_rate})
 
     def begin_revision(self, run: Run) -> None:
         run.restore_best("reweight")
         if self.settled:  # The matrices stay, but the finished network ranks the labels better.
-            with run.scan(self.features) as features:
-                self.trust.copy_(doubt_labels(features, self.setup.labels, self.setup.classes, run.rng).own)
+            with run.scan(self.unit_embeddings) as embeddings:
+                self.trust.copy_(own_scores(embeddings, self.setup.labels, self.setup.classes, run.rng))
         self.refresh(run)
 
-    def features(self, images: Tensor) -> Tensor:
+    def unit_embeddings(self, images: Tensor) -> Tensor:
         return F.normalize(self.net.embed(images))
 
     def estimate(self, run: Run) -> None:
-        """Algorithm 1: cluster the features, and count an extended matrix in each cluster."""
+        """Algorithm 1: clusters the embeddings, and counts an extended matrix in each cluster."""
         labels = self.setup.labels
-        with run.scan(self.features) as features:
-            doubt = doubt_labels(features, labels, self.setup.classes, run.rng)
-            closed_if_wrong, rivals = split_doubt(features, labels, doubt)
-            clusters = cluster(features, self.options.clusters, run.rng)
-        if not doubt.judged.any():
+        with run.scan(self.unit_embeddings) as embeddings:
+            estimate = estimate_labels(embeddings, labels, self.setup.classes, run.rng)
+            clusters = cluster(embeddings, self.options.clusters, run.rng)
+        if not estimate.checked.any():
             log.warning("No class has %d images, so no label can be judged and all are believed.", MIN_CLASS_SIZE)
-        closed, outside = doubt.wrong * closed_if_wrong, doubt.wrong * (1 - closed_if_wrong)
-        borrowed = self.matrices.count(labels, clusters, rivals, closed, outside)
+        borrowed = self.matrices.count(labels, clusters, estimate.nearest_other, estimate.p_closed, estimate.p_open)
         self.cluster.copy_(clusters)
-        self.trust.copy_(doubt.own)
-        self.kinds.copy_(torch.stack([1 - doubt.wrong, closed, outside], 1))
-        self.rates.copy_(torch.stack([closed.mean(), outside.mean()]))
+        self.trust.copy_(estimate.own_scores)
+        self.probabilities.copy_(estimate.probabilities)
+        self.rates.copy_(torch.stack([estimate.p_closed.mean(), estimate.p_open.mean()]))
         self.estimated.fill_(True)
         # Once right and wrong labels stand apart, more training only hides wrong ones by memorising them.
-        self.settled.fill_(doubt.overlap < self.options.settle and doubt.rate < _SETTLES_UNDER)
-        run.log({"overlap": doubt.overlap, "borrowed_rows": borrowed})
+        self.settled.fill_(estimate.overlap < self.options.settle and estimate.noise_rate < _SETTLES_UNDER)
+        run.log({"overlap": estimate.overlap, "borrowed_rows": borrowed})
 
     @torch.no_grad()
     def calibrate(self, run: Run, lowest: float) -> None:
-        """Choose the sharpness under which the given labels are likeliest, and the meta logit that goes with it.
+        """Sets the inverse temperature, from `lowest` up, under which the labels are likeliest, and its meta logit.
 
         A weak network is sure of wrong answers. Taken at its word, it would leave a few samples all the weight.
         """
-        count = len(self.cluster)
-        ids = np.sort(run.rng.choice(count, min(count, _CALIBRATED_ON), replace=False))
-        labels, clusters = self.setup.labels[ids], self.cluster[ids].long()
-        sharpnesses, parts = [value for value in _SHARPNESSES if value > lowest - 1e-6], []
-        with run.scan(self.features, ids) as features:
-            for at, rows in features.chunks(_CALIBRATION_BATCH):
+        candidates = [value for value in _INVERSE_TEMPERATURES if value > lowest - 1e-6]
+        open_rate = float(self.rates[1])
+        calibrations = []
+        for candidate, likelihoods in zip(candidates, self._sample_likelihoods(run, candidates), strict=True):
+            meta_logit = meta_logit_for(likelihoods.logsumexp, open_rate)
+            log_likelihood = float(_label_probability(likelihoods, meta_logit).log().mean())
+            meta_probability = _mean_meta_probability(likelihoods.logsumexp, meta_logit)
+            calibrations.append(_Calibration(log_likelihood, candidate, meta_logit, meta_probability))
+        best = max(calibrations)
+        self.inverse_temperature.fill_(best.inverse_temperature)
+        self.meta_logit.fill_(best.meta_logit)
+        # "sharpness" is the inverse temperature's name in metrics.json.
+        run.log({"sharpness": best.inverse_temperature, "meta_probability": best.meta_probability})
+
+    def _sample_likelihoods(self, run: Run, inverse_temperatures: list[float]) -> list[Likelihoods]:
+        """The likelihoods of a random sample's labels, at each of `inverse_temperatures`."""
+        samples = len(self.cluster)
+        ids = np.sort(run.rng.choice(samples, min(samples, _CALIBRATED_ON), replace=False))
+        labels = self.setup.labels[ids]
+        clusters = self.cluster[ids].long()
+        parts: dict[float, list[Tensor]] = {value: [] for value in inverse_temperatures}
+        with run.scan(self.unit_embeddings, ids) as embeddings:
+            for span, rows in embeddings.chunks(_CALIBRATION_BATCH):
                 logits = self.net.head(rows)
-                parts.append(torch.stack([
-                    torch.stack(self.matrices.likelihoods(scaled, labels[at], clusters[at]))
-                    for scaled in map(logits.times, sharpnesses)
-                ]))  # fmt: skip
-        candidates = []
-        for sharpness, (listed, unlisted, totals, _) in zip(sharpnesses, torch.cat(parts, 2), strict=True):
-            meta_logit = meta_logit_for(totals, float(self.rates[1]))
-            fit = float(_extended(totals, meta_logit, listed, unlisted).log().mean())
-            candidates.append((fit, sharpness, meta_logit, float(torch.sigmoid(meta_logit - totals).mean())))
-        _, sharpness, meta_logit, meta_share = max(candidates)
-        self.sharpness.fill_(sharpness)
-        self.meta_logit.fill_(meta_logit)
-        run.log({"sharpness": sharpness, "meta_probability": meta_share})
+                for value in inverse_temperatures:
+                    likelihoods = self.matrices.likelihoods(logits.times(value), labels[span], clusters[span])
+                    parts[value].append(torch.stack(likelihoods))
+        return [Likelihoods(*torch.cat(parts[value], dim=1)) for value in inverse_temperatures]
 
     def noise_estimate(self) -> NoiseEstimate | None:
-        closed, outside = self.rates.tolist()
-        estimate = NoiseEstimate(
-            closed_rate=closed, open_rate=outside, settled=bool(self.settled), trust=self.trust, kinds=self.kinds
+        if not self.estimated:
+            return None
+        closed_rate, open_rate = self.rates.tolist()
+        return NoiseEstimate(
+            closed_rate=closed_rate,
+            open_rate=open_rate,
+            settled=bool(self.settled),
+            trust=self.trust,
+            kinds=self.probabilities,
         )
-        return estimate if self.estimated else None
 
 
-def _extended(total: Tensor, meta_logit: Tensor | float, listed: Tensor, unlisted: Tensor) -> Tensor:
-    """(T*ᵀg)_y. `total` is the logsumexp of the listed classes' logits."""
-    return (torch.sigmoid(total - meta_logit) * listed + torch.sigmoid(meta_logit - total) * unlisted).clamp(min=_TINY)
+def _label_probability(likelihoods: Likelihoods, meta_logit: Tensor | float) -> Tensor:
+    """(B,) (T*ᵀg)_y"""
+    from_listed = torch.sigmoid(likelihoods.logsumexp - meta_logit) * likelihoods.if_listed
+    from_unlisted = torch.sigmoid(meta_logit - likelihoods.logsumexp) * likelihoods.if_unlisted
+    return (from_listed + from_unlisted).clamp(min=_TINY)
 
 
-def meta_logit_for(totals: Tensor, share: float) -> float:
-    """The one logit that gives the meta class a mean probability of `share`."""
+def _mean_meta_probability(logsumexps: Tensor, meta_logit: float) -> float:
+    return float(torch.sigmoid(meta_logit - logsumexps).mean())
+
+
+def meta_logit_for(logsumexps: Tensor, share: float) -> float:
+    """The one logit that gives the meta class a mean probability of `share`, beside each sample's other logits."""
     if share < 1e-6:
-        return _NO_META
-    odds = math.log(share / (1 - share))
-    low, high = float(totals.min()) + odds - 1, float(totals.max()) + odds + 1
-    return brentq(lambda logit: float(torch.sigmoid(logit - totals).mean()) - share, low, high, xtol=1e-4)
+        return NO_META
+    log_odds = math.log(share / (1 - share))
+    too_low = float(logsumexps.min()) + log_odds - 1
+    too_high = float(logsumexps.max()) + log_odds + 1
+    return brentq(lambda logit: _mean_meta_probability(logsumexps, logit) - share, too_low, too_high, xtol=1e-4)

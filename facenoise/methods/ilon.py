@@ -7,63 +7,119 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from facenoise.noise.outliers import outlier_factors, outlier_scores
-from facenoise.plugin import Batch, Method, MethodOptions, Round, Run, Setup, Stream, plain_loss, weighted_mean
+from facenoise.plugin import (
+    Batch,
+    Count,
+    Method,
+    MethodOptions,
+    NonNegative,
+    Round,
+    Run,
+    Setup,
+    Share,
+    Stream,
+    plain_loss,
+    weighted_mean,
+)
+from facenoise.plugin.maths import outlier_factors
+
+_OUTLIER_OVER = 0.5  # The paper's threshold on a sample's score.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ILON(MethodOptions):
-    warmup: float = 0.02  # The share of the schedule before the first detection.
-    interval: float = 0.1  # The share of the schedule between detections.
-    contrast: float = 1.0  # η
-    per_class: int = 1  # With many classes, a random batch holds no two images of one.
+    """Detects each class's outliers every few epochs, weights them down, and pushes them away from the inliers.
 
-    def __post_init__(self) -> None:
-        self._check(shares="warmup interval", counts="per_class")
+    Attributes:
+        warmup: The share of the schedule before the first detection.
+        interval: The share of the schedule between detections.
+        contrast: η, the weight of the contrastive loss.
+        per_class: Batches hold runs of so many images of one class. With many classes, a random batch holds no two.
+    """
+
+    warmup: Share = 0.02
+    interval: Share = 0.1
+    contrast: NonNegative[float] = 1.0
+    per_class: Count = 1
 
     def build(self, setup: Setup) -> Method:
         return ILONMethod(setup, self)
 
 
-def contrastive_loss(features: Tensor, labels: Tensor, outliers: Tensor) -> Tensor:
-    """d² for two inliers of one class; max(0, 1 − d)² for other pairs, except two outliers."""
+def contrastive_loss(features: Tensor, labels: Tensor, is_outlier: Tensor) -> Tensor:
+    """Over a batch's pairs at distance d: d² for two inliers of one class, and max(0, 1 − d)² for the rest.
+
+    Pairs of two outliers are left out, and the two types of pair are averaged apart.
+    """
     unit = F.normalize(features)
-    squares = (2 - 2 * unit @ unit.T).clamp(min=1e-6)
-    counted = ~(outliers[:, None] & outliers).triu(1) & torch.ones_like(squares, dtype=torch.bool).triu(1)
-    alike = (labels[:, None] == labels) & ~(outliers[:, None] | outliers)
-    pushed = (1 - squares.sqrt()).relu().square()
-    return weighted_mean(squares, (counted & alike).float()) + weighted_mean(pushed, (counted & ~alike).float())
+    squared_distances = (2 - 2 * unit @ unit.T).clamp(min=1e-6)
+    both_outliers = is_outlier[:, None] & is_outlier
+    either_outlier = is_outlier[:, None] | is_outlier
+    is_counted = (~both_outliers).triu(1)
+    is_similar = (labels[:, None] == labels) & ~either_outlier
+
+    squared_shortfalls = (1 - squared_distances.sqrt()).relu().square()
+    pull = weighted_mean(squared_distances, (is_counted & is_similar).float())
+    push = weighted_mean(squared_shortfalls, (is_counted & ~is_similar).float())
+    return pull + push
+
+
+def outlier_scores(factors: Tensor, labels: Tensor) -> Tensor:
+    """(N,) max(0, erf(z / √2)) of each factor's z-score within its class; 0 where the class has no spread."""
+
+    def class_mean(values: Tensor) -> Tensor:
+        return (labels.bincount(values.double()) / labels.bincount().clamp(min=1))[labels]
+
+    deviations = factors - class_mean(factors)
+    spread = class_mean(deviations.square()).sqrt()
+    scores = torch.erf(deviations / (2**0.5 * spread)).clamp(min=0)
+    return scores.where(spread > 1e-6, 0).float()
 
 
 class ILONMethod(Method):
+    """ILON's state and steps.
+
+    Attributes:
+        factors: (N,) each sample's local outlier factors, summed over the detections so far.
+        scores: (N,) those sums on a scale from 0 to 1.
+    """
+
     def __init__(self, setup: Setup, options: ILON) -> None:
         super().__init__(setup)
         self.options = options
-        self.factors = nn.Buffer(torch.zeros(len(setup.labels)))  # Summed over the detections so far.
+        self.factors = nn.Buffer(torch.zeros(len(setup.labels)))
         self.scores = nn.Buffer(torch.zeros(len(setup.labels)))
 
     def plan(self) -> list[Round]:
-        options, schedule = self.options, self.setup.schedule
-        warm, interval = schedule.part(options.warmup), schedule.part(options.interval) or 1
-        step, plain = partial(Round, optim=schedule.optim(self.net)), partial(plain_loss, self.net)
-        iterate = partial(step, stage="iterate", loss=self.loss, streams=lambda: [Stream(per_class=options.per_class)])
-        return [
-            *(step(stage="warm-up", epoch=e, loss=plain) for e in range(warm)),
-            *(
-                iterate(epoch=e, prepare=None if (e - warm) % interval else self.detect)
-                for e in range(warm, schedule.epochs)
-            ),
-        ]
+        schedule = self.setup.schedule
+        warmup_epochs = schedule.part(self.options.warmup)
+        interval = max(schedule.part(self.options.interval), 1)
+        train = partial(Round, optim=schedule.optim(self.net))
+        warm_up = partial(train, stage="warm-up", loss=partial(plain_loss, self.net))
+        iterate = partial(train, stage="iterate", loss=self.loss, streams=self.streams)
+
+        rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]
+        for epoch in range(warmup_epochs, schedule.epochs):
+            detection_is_due = (epoch - warmup_epochs) % interval == 0
+            rounds.append(iterate(epoch=epoch, prepare=self.detect if detection_is_due else None))
+        return rounds
+
+    def streams(self) -> list[Stream]:
+        return [Stream(per_class=self.options.per_class)]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        features, scores = self.net.features(batch.images), self.scores[batch.ids]
-        weights = (1 - scores).where(scores > 0.5, 1)
-        contrast = contrastive_loss(features, batch.labels, scores > 0.5)
-        loss = weighted_mean(self.net.head(features).margin_loss(batch.labels), weights)
-        return {"loss": loss + self.options.contrast * contrast, "contrast": contrast}
+        """Cross entropy, in which an outlier has the weight 1 − score, plus η times the contrastive loss."""
+        scores = self.scores[batch.ids]
+        is_outlier = scores > _OUTLIER_OVER
+        weights = torch.where(is_outlier, 1 - scores, 1)
+
+        features = self.net.features(batch.images)
+        contrast = contrastive_loss(features, batch.labels, is_outlier)
+        cross_entropy = weighted_mean(self.net.head(features).margin_loss(batch.labels), weights)
+        return {"loss": cross_entropy + self.options.contrast * contrast, "contrast": contrast}
 
     def detect(self, run: Run) -> None:
-        with run.scan(lambda images: F.normalize(self.net.embed(images))) as features:
-            self.factors.add_(outlier_factors(features, self.setup.labels))
+        with run.scan(lambda images: F.normalize(self.net.embed(images))) as embeddings:
+            self.factors.add_(outlier_factors(embeddings, self.setup.labels))
         self.scores.copy_(outlier_scores(self.factors, self.setup.labels))
-        run.log({"noise_rate": float((self.scores > 0.5).float().mean())})
+        run.log({"noise_rate": float((self.scores > _OUTLIER_OVER).float().mean())})

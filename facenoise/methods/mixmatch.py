@@ -1,5 +1,6 @@
 """The semi-supervised step that DivideMix and EvidentialMix share."""
 
+import logging
 from abc import ABC
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,106 +11,156 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from facenoise.errors import require
-from facenoise.plugin import Batch, Logits, MethodOptions, Net, Setup, Stream
-from facenoise.plugin.mixup import blend
-from facenoise.progress import log
+from facenoise.plugin import Batch, Count, Logits, MethodOptions, Net, NonNegative, Setup, Share, Stream, require
+from facenoise.plugin.maths import mix_images
+
+log = logging.getLogger("facenoise")
+
+_VIEWS = 2  # Of each image, as in the papers.
 
 
 @dataclass(frozen=True, kw_only=True)
 class MixMatch(MethodOptions, ABC):
-    warmup: float  # The share of the schedule that believes every label.
-    unlabelled_weight: float = 25.0  # λ_u
-    ramp: float  # The share of the schedule over which λ_u rises from 0.
-    mixing: float = 4.0  # Mixup draws from Beta(mixing, mixing); 0 for no mixing.
-    temperature: float = 0.5
-    top_k: int = 2  # A margin head guesses among so many classes for each view.
+    """The options of the semi-supervised step. Its defaults are the DivideMix paper's, but for `top_k`.
+
+    Attributes:
+        warmup: The share of the schedule that believes every label.
+        unlabelled_weight: λ_u, the weight of the unlabelled samples' loss.
+        ramp: The share of the schedule over which λ_u rises from 0.
+        mixing: Mixup draws its share from Beta(mixing, mixing); 0 for no mixup.
+        temperature: Targets are raised to the power 1 / temperature, and renormalised.
+        top_k: With a margin head, each view guesses among so many classes.
+    """
+
+    warmup: Share
+    unlabelled_weight: NonNegative[float] = 25.0
+    ramp: Share
+    mixing: NonNegative[float] = 4.0
+    temperature: Share = 0.5
+    top_k: Count = 2
 
     def __post_init__(self) -> None:
-        self._check(shares="warmup ramp temperature", counts="top_k")
+        super().__post_init__()
         require(self.temperature > 0, "method.temperature must be above 0.")
 
 
 class MixMatchStep:
-    """It has no state: `trust` is a buffer of the method, with each sample's P(clean)."""
+    """The streams, draws and loss of a round that trains `net`. It has no state of its own.
+
+    A step's rows are two views of the labelled samples, and then two views of the unlabelled. A soft target is K
+    classes and their weights. With a linear head, those are all the classes in order.
+
+    Attributes:
+        trust: (N,) each sample's P(clean): a view of one of the method's buffers.
+        peer: A second network, which joins in guessing the labels of the unlabelled.
+    """
 
     def __init__(self, setup: Setup, options: MixMatch, net: Net, trust: Tensor, peer: Net | None = None) -> None:
         require(net.head.options.sample_rate == 1, "This method guesses among all classes. Set head.sample_rate=1.")
-        self.setup, self.options, self.net, self.trust, self.peer = setup, options, net, trust, peer
+        self.setup = setup
+        self.options = options
+        self.net = net
+        self.trust = trust
+        self.peer = peer
 
     def streams(self, labelled: Tensor, unlabelled: Tensor) -> list[Stream]:
+        """Half a batch from each of the two (N,) masks. The second is left out if it is empty or would go unused."""
         if not labelled.any():
             log.warning("The split found no clean sample, so this epoch trains on all of them.")
-        wanted = unlabelled.any() and (self.options.mixing or self.options.unlabelled_weight)
-        return [
-            Stream(members=members, share=0.5, views=2)
-            for members in ((labelled, unlabelled) if wanted else (labelled,))
-        ]
+        streams = [Stream(members=labelled, share=0.5, views=_VIEWS)]
+        uses_unlabelled = self.options.mixing > 0 or self.options.unlabelled_weight > 0
+        if uses_unlabelled and unlabelled.any():
+            streams.append(Stream(members=unlabelled, share=0.5, views=_VIEWS))
+        return streams
 
     def draw(self, rng: np.random.Generator, epoch: float, size: int) -> dict[str, np.ndarray | float]:
-        options, schedule = self.options, self.setup.schedule
+        """Mixup's share, random keys that pair its rows, and λ_u."""
+        options = self.options
+        schedule = self.setup.schedule
         share = rng.beta(options.mixing, options.mixing) if options.mixing else 1.0
-        ramp = min((epoch - schedule.part(options.warmup)) / max(options.ramp * schedule.epochs, 1e-9), 1.0)
+        epochs_since_warmup = epoch - schedule.part(options.warmup)
+        ramp = min(epochs_since_warmup / max(options.ramp * schedule.epochs, 1e-9), 1.0)
         return {
             "share": max(share, 1 - share),
-            "keys": rng.random(4 * size),
+            "keys": rng.random(2 * _VIEWS * size),  # Enough for both streams.
             "weight": ramp * options.unlabelled_weight,
         }
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """Rows are two views of the labelled samples, then two views of the unlabelled."""
-        views, labelled = [view for stream in (batch, *batch.others) for view in stream.views], 2 * len(batch.ids)
-        with torch.set_grad_enabled(not self.options.mixing):
+        """Guesses the targets, mixes images and targets, and sums the paper's three terms."""
+        views = [view for stream in (batch, *batch.others) for view in stream.views]
+        with torch.set_grad_enabled(not self.options.mixing):  # With no mixup, the same pass guesses and trains.
             logits = self.net(*views)
         classes, weights = self.targets(logits, batch)
         if self.options.mixing:
-            share, order = batch.drawn["share"], batch.drawn["keys"][: len(weights)].argsort()
-            logits = self.net(blend(views, order, share))
-            if self.net.is_linear:
-                weights = weights[order].lerp(weights, share)
-            else:
-                classes = torch.cat([classes, classes[order]], 1)
-                weights = torch.cat([share * weights, (1 - share) * weights[order]], 1)
+            share = batch.drawn["share"]
+            partners = batch.drawn["keys"][: len(weights)].argsort()
+            logits = self.net(mix_images(views, partners, share))
+            classes, weights = self._mix_targets(classes, weights, partners, share)
 
-        losses = (weights * logits.margin_loss(classes)).sum(1)
-        terms = {
-            "labelled": losses[:labelled].mean(),
-            "unlabelled": losses.new_zeros(()),
-            "prior": losses.new_zeros(()),
-        }
-        if self.net.is_linear:  # With many classes the squared error is at most 2 / c, and a batch covers few.
+        labelled_rows = _VIEWS * len(batch.ids)
+        cross_entropies = (weights * logits.margin_loss(classes)).sum(1)
+        labelled = cross_entropies[:labelled_rows].mean()
+        if self.net.is_linear:
             posteriors = logits.dense().softmax(1)
-            losses = (posteriors - weights).square().mean(1)
-            terms["prior"] = -(self.setup.classes * posteriors.mean(0)).clamp(min=1e-12).log().mean()
-        if batch.others:
-            terms["unlabelled"] = losses[labelled:].mean()
-        return {"loss": terms["labelled"] + batch.drawn["weight"] * terms["unlabelled"] + terms["prior"], **terms}
+            unlabelled_losses = (posteriors - weights).square().mean(1)
+            prior = -(self.setup.classes * posteriors.mean(0)).clamp(min=1e-12).log().mean()  # KL(uniform ‖ mean p)
+        else:  # With many classes the squared error is at most 2 / c, and a batch covers too few for a prior.
+            unlabelled_losses = cross_entropies
+            prior = labelled.new_zeros(())
+        unlabelled = unlabelled_losses[labelled_rows:].mean() if batch.others else labelled.new_zeros(())
+        loss = labelled + batch.drawn["weight"] * unlabelled + prior
+        return {"loss": loss, "labelled": labelled, "unlabelled": unlabelled, "prior": prior}
 
     @torch.no_grad()
     def targets(self, logits: Logits, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Classes and their weights, both (rows, K). With a linear head, the K classes are all of them in order."""
-        views = _split(logits, [len(stream.ids) for stream in (batch, *batch.others) for _ in stream.views])
-        classes, guess = self._guess(views[:2], batch.labels)
-        given = (classes == batch.labels[:, None]) & _is_first(classes)
-        parts = [(classes, guess.lerp(given.float(), self.trust[batch.ids, None].float()))]
-        for other in batch.others:
-            peers = _split(self.peer(*other.views), [len(other.ids)] * 2) if self.peer else []
-            parts.append(self._guess([*views[2:], *peers], other.labels))
-        weights = torch.cat([weights.repeat(2, 1) for _, weights in parts])
-        sharpened = F.normalize((weights / weights.amax(1, keepdim=True)) ** (1 / self.options.temperature), p=1)
-        return torch.cat([classes.repeat(2, 1) for classes, _ in parts]), sharpened
+        """Each row's soft target: its classes and their weights, both (rows, K)."""
+        sizes = [len(stream.ids) for stream in (batch, *batch.others) for _ in stream.views]
+        views = _split_rows(logits, sizes)
+
+        # Labelled: between the network's guess and the label, by how far the label is trusted.
+        classes, guess = self._guess(views[:_VIEWS], batch.labels)
+        one_hot = (classes == batch.labels[:, None]) & _is_first(classes)
+        targets = [(classes, torch.lerp(guess, one_hot.float(), self.trust[batch.ids, None].float()))]
+
+        # Unlabelled: the guess alone, of both networks if there are two.
+        for unlabelled in batch.others:
+            guessers = views[_VIEWS:]
+            if self.peer:
+                guessers += _split_rows(self.peer(*unlabelled.views), [len(unlabelled.ids)] * _VIEWS)
+            targets.append(self._guess(guessers, unlabelled.labels))
+
+        all_classes = torch.cat([classes.repeat(_VIEWS, 1) for classes, _ in targets])
+        all_weights = torch.cat([weights.repeat(_VIEWS, 1) for _, weights in targets])
+        return all_classes, _sharpen(all_weights, self.options.temperature)
 
     def _guess(self, views: Sequence[Logits], labels: Tensor) -> tuple[Tensor, Tensor]:
+        """(n, K) classes, and their mean probability over the views. A repeat of a class gets 0."""
         if self.net.is_linear:
             classes = torch.arange(self.setup.classes, device=labels.device).repeat(len(labels), 1)
         else:
             k = min(self.options.top_k, self.setup.classes)
-            classes = torch.cat([labels[:, None], *(view.topk(k)[1] for view in views[:2])], 1)
-        return classes, torch.stack([view.probability(classes) for view in views]).mean(0) * _is_first(classes)
+            likeliest = [view.topk(k)[1] for view in views[:_VIEWS]]
+            classes = torch.cat([labels[:, None], *likeliest], dim=1)
+        probabilities = torch.stack([view.probability(classes) for view in views]).mean(0)
+        return classes, probabilities * _is_first(classes)
+
+    def _mix_targets(self, classes: Tensor, weights: Tensor, partners: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+        """share·target + (1 − share)·the partner's target"""
+        if self.net.is_linear:  # Every row lists the same classes.
+            return classes, torch.lerp(weights[partners], weights, share)
+        both_classes = torch.cat([classes, classes[partners]], dim=1)
+        both_weights = torch.cat([share * weights, (1 - share) * weights[partners]], dim=1)
+        return both_classes, both_weights
 
 
-def _split(logits: Logits, sizes: list[int]) -> list[Logits]:
-    return [logits.rows(slice(*span)) for span in pairwise(accumulate(sizes, initial=0))]
+def _sharpen(weights: Tensor, temperature: float) -> Tensor:
+    relative = weights / weights.amax(1, keepdim=True)  # So that the power cannot round a whole row to 0.
+    return F.normalize(relative ** (1 / temperature), p=1)
+
+
+def _split_rows(logits: Logits, sizes: list[int]) -> list[Logits]:
+    return [logits.rows(slice(start, stop)) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def _is_first(classes: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Negative learning for noisy labels (Kim et al. 2019)."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -7,26 +8,56 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from facenoise.errors import require
-from facenoise.plugin import Batch, Logits, Method, MethodOptions, Round, Run, Setup, Stream, plain_loss, weighted_mean
+from facenoise.plugin import (
+    Batch,
+    Count,
+    Logits,
+    Method,
+    MethodOptions,
+    NonNegative,
+    Round,
+    Run,
+    Setup,
+    Share,
+    Stream,
+    plain_loss,
+    require,
+    weighted_mean,
+)
 
-_REMEMBERED = 10  # Confidence is p_y over so many epochs.
+_REMEMBERED = 10  # A sample's confidence is its mean p_y over so many epochs, as in the authors' code.
 _FLOOR = 1e-3  # Of 1 − p. Below it, float32 leaves the gradient few right digits.
+_NOT_SEEN = -1
 
 
 @dataclass(frozen=True, kw_only=True)
 class NLNL(MethodOptions):
-    """Three stages find the clean samples. Then two fresh networks each train for the schedule."""
+    """Three stages search for the clean samples. Then two fresh networks each train for the whole schedule.
 
-    search: float = 1.5  # The length of each of the first three stages, as a share of the schedule.
-    search_lr: float = 0.02
-    warmup: float = 0.0  # Plain training before them. A margin head needs some.
-    negatives: int | None = 1  # Drawn for each sample at each step; none for all other classes.
-    threshold: float = 0.5
-    top_k: int = 10  # The classes kept of each soft label.
+    1. Negative learning: "this image is not of class k", for random classes k other than its label.
+    2. The same, on the samples whose confidence is above chance.
+    3. Cross entropy, on those above `threshold`.
+    4. A fresh network learns those samples.
+    5. Another learns that network's soft labels for all samples.
+
+    Attributes:
+        search: The length of each of the first three stages, as a share of the schedule.
+        search_lr: Their constant learning rate.
+        warmup: Plain training before them, as a share of the schedule. A margin head needs some.
+        negatives: How many classes k are drawn for each sample at each step; None for all other classes.
+        threshold: The confidence past which a sample counts as clean.
+        top_k: The classes that are kept of each soft label.
+    """
+
+    search: NonNegative[float] = 1.5
+    search_lr: NonNegative[float] = 0.02
+    warmup: Share = 0.0
+    negatives: Count | None = 1
+    threshold: Share = 0.5
+    top_k: Count = 10
 
     def __post_init__(self) -> None:
-        self._check(shares="warmup threshold", counts="negatives top_k")
+        super().__post_init__()
         require(self.search_lr > 0, "method.search_lr must be above 0.")
 
     def build(self, setup: Setup) -> Method:
@@ -34,74 +65,110 @@ class NLNL(MethodOptions):
 
 
 def negative_loss(logits: Logits, labels: Tensor, negatives: Tensor | None) -> Tensor:
-    """(B,) −Σ log(1 − p_k), over the (B, K) `negatives`, or over every class but the label."""
+    """(B,) −Σ log(1 − p_k), over the (B, K) classes `negatives`, or over every class but the label."""
 
     def term(probability: Tensor) -> Tensor:
         return -(-probability.clamp(max=1 - _FLOOR)).log1p()
 
     if negatives is not None:
         return term(logits.probability(negatives)).sum(1)
-    total = logits.logsumexp()[:, None]
-    return logits.sum(lambda z: term((z - total).exp())) - term(logits.probability(labels))
+    log_partition = logits.logsumexp()[:, None]
+    over_all_classes = logits.sum(lambda z: term((z - log_partition).exp()))
+    return over_all_classes - term(logits.probability(labels))
 
 
 class NLNLMethod(Method):
+    """NLNL's state and steps.
+
+    Attributes:
+        recent: (N, 10) each sample's p_y in the latest epochs, as a ring.
+        selected: (N,) whether the present stage learns from a sample.
+        soft_classes: (N, top_k) the classes of each soft label.
+        soft_weights: (N, top_k) their probabilities.
+    """
+
     def __init__(self, setup: Setup, options: NLNL) -> None:
         super().__init__(setup)
         require(self.net.head.options.sample_rate == 1, "NLNL relabels among all classes. Set head.sample_rate=1.")
-        self.options, count, kept = options, len(setup.labels), min(options.top_k, setup.classes)
-        self.recent = nn.Buffer(torch.full((count, _REMEMBERED), -1, dtype=torch.half))  # −1: not seen yet
-        self.selected = nn.Buffer(torch.ones(count, dtype=torch.bool))
-        self.soft_classes = nn.Buffer(torch.zeros(count, kept, dtype=torch.int32))
-        self.soft_weights = nn.Buffer(torch.zeros(count, kept, dtype=torch.half))
+        self.options = options
+        samples = len(setup.labels)
+        top_k = min(options.top_k, setup.classes)
+        self.recent = nn.Buffer(torch.full((samples, _REMEMBERED), _NOT_SEEN, dtype=torch.half))
+        self.selected = nn.Buffer(torch.ones(samples, dtype=torch.bool))
+        self.soft_classes = nn.Buffer(torch.zeros(samples, top_k, dtype=torch.int32))
+        self.soft_weights = nn.Buffer(torch.zeros(samples, top_k, dtype=torch.half))
 
     def plan(self) -> list[Round]:
-        options, schedule = self.options, self.setup.schedule
-        steady = replace(schedule, lr=options.search_lr, decay="step", milestones=(), ramp=0)
-        search = partial(Round, optim=steady.optim(self.net), draw=self.draw)
-        plain, length = partial(plain_loss, self.net), schedule.part(options.search)
-        above_chance, confident = (partial(self.select, above=p) for p in (1 / self.setup.classes, options.threshold))
-        stages = [
-            *[partial(search, stage="warm-up", loss=plain)] * schedule.part(options.warmup),
-            *[partial(search, stage="negative", loss=self.negative)] * length,
-            *[partial(search, stage="selective negative", loss=self.negative, prepare=above_chance)] * length,
-            *[partial(search, stage="selective positive", loss=self.positive, prepare=confident)] * length,
-        ]
-        rounds = [stage(epoch=epoch) for epoch, stage in enumerate(stages)]
-        clean = partial(Round, stage="clean", loss=plain, streams=lambda: [Stream(members=self.selected)])
-        soft = partial(Round, stage="soft labels", loss=self.soft)
-        for stage, begin in ((clean, self.begin_clean), (soft, self.begin_soft)):
-            start = len(rounds)
-            optim = schedule.optim(self.net, name=f"from {start}", start=start)
-            rounds += [
-                stage(epoch=start + e, optim=optim, prepare=None if e else begin) for e in range(schedule.epochs)
-            ]
+        clean = partial(
+            Round, stage="clean", loss=partial(plain_loss, self.net), streams=lambda: [Stream(members=self.selected)]
+        )
+        soft = partial(Round, stage="soft labels", loss=self.soft_loss)
+        rounds = self._search_rounds()
+        rounds += self._whole_schedule(clean, start=len(rounds), begin=self.begin_clean)
+        rounds += self._whole_schedule(soft, start=len(rounds), begin=self.begin_soft)
         return rounds
 
+    def _search_rounds(self) -> list[Round]:
+        """The warm-up, and stages 1 to 3."""
+        options = self.options
+        schedule = self.setup.schedule
+        constant = replace(schedule, lr=options.search_lr, decay="step", milestones=(), ramp=0)
+        search = partial(Round, optim=constant.optim(self.net), draw=self.draw)
+        above_chance = partial(self.select, above=1 / self.setup.classes)
+        above_threshold = partial(self.select, above=options.threshold)
+        stages = [
+            (options.warmup, partial(search, stage="warm-up", loss=partial(plain_loss, self.net))),
+            (options.search, partial(search, stage="negative", loss=self.negative)),
+            (options.search, partial(search, stage="selective negative", loss=self.negative, prepare=above_chance)),
+            (options.search, partial(search, stage="selective positive", loss=self.positive, prepare=above_threshold)),
+        ]
+        rounds: list[Round] = []
+        for length, stage in stages:
+            for _ in range(schedule.part(length)):
+                rounds.append(stage(epoch=len(rounds)))
+        return rounds
+
+    def _whole_schedule(self, stage: partial[Round], start: int, begin: Callable[[Run], None]) -> list[Round]:
+        """Stage 4 or 5, with a new optimiser. `begin` prepares its first round."""
+        schedule = self.setup.schedule
+        optim = schedule.optim(self.net, name=f"from {start}", start=start)
+        return [
+            stage(epoch=start + epoch, optim=optim, prepare=begin if epoch == 0 else None)
+            for epoch in range(schedule.epochs)
+        ]
+
     def draw(self, rng: np.random.Generator, epoch: float, size: int) -> dict[str, np.ndarray | float]:
+        """How far each negative class lies from the label, and this epoch's place in the ring."""
         steps = rng.integers(1, self.setup.classes, (size, self.options.negatives or 0))
         return {"steps": steps, "slot": np.full(size, int(epoch) % _REMEMBERED)}
 
-    def _remembered(self, batch: Batch) -> Logits:
+    def _logits_and_remember(self, batch: Batch) -> Logits:
         logits = self.net(batch.images)
         self.recent[batch.ids, batch.drawn["slot"]] = logits.probability(batch.labels).detach().half()
         return logits
 
     def negative(self, batch: Batch) -> dict[str, Tensor]:
-        negatives = (batch.labels[:, None] + batch.drawn["steps"]) % self.setup.classes
-        losses = negative_loss(self._remembered(batch), batch.labels, negatives if self.options.negatives else None)
+        """The loss of stages 1 and 2."""
+        negatives = None
+        if self.options.negatives:
+            negatives = (batch.labels[:, None] + batch.drawn["steps"]) % self.setup.classes
+        losses = negative_loss(self._logits_and_remember(batch), batch.labels, negatives)
         return {"loss": weighted_mean(losses, self.selected[batch.ids].float())}
 
     def positive(self, batch: Batch) -> dict[str, Tensor]:
-        losses = self._remembered(batch).margin_loss(batch.labels)
+        """The loss of stage 3."""
+        losses = self._logits_and_remember(batch).margin_loss(batch.labels)
         return {"loss": weighted_mean(losses, self.selected[batch.ids].float())}
 
-    def soft(self, batch: Batch) -> dict[str, Tensor]:
+    def soft_loss(self, batch: Batch) -> dict[str, Tensor]:
+        """The loss of stage 5."""
         losses = self.net(batch.images).margin_loss(self.soft_classes[batch.ids].long())
         return {"loss": weighted_mean(losses, self.soft_weights[batch.ids].float())}
 
     def select(self, run: Run, above: float) -> None:
-        confidence = self.recent.clamp(min=0).sum(1) / (self.recent >= 0).sum(1).clamp(min=1)
+        """Selects the samples whose confidence is `above` so much."""
+        times_seen = (self.recent >= 0).sum(1)
+        confidence = self.recent.clamp(min=0).sum(1) / times_seen.clamp(min=1)
         self.selected.copy_(confidence > above)
         run.log({"selected": float(self.selected.float().mean())})
 
@@ -110,12 +177,12 @@ class NLNLMethod(Method):
         self.reset(self.net)
 
     def begin_soft(self, run: Run) -> None:
-        def likeliest(batch: Batch) -> Tensor:
+        def soft_labels(batch: Batch) -> Tensor:
             logits = self.net(batch.images)
-            classes = logits.topk(self.soft_classes.shape[1])[1]
-            return torch.cat([classes, logits.probability(classes)], 1)
+            _, classes = logits.topk(self.soft_classes.shape[1])
+            return torch.cat([classes, logits.probability(classes)], dim=1)
 
-        classes, weights = run.score(likeliest).chunk(2, 1)
+        classes, weights = run.score(soft_labels).chunk(2, dim=1)
         self.soft_classes.copy_(classes)
         self.soft_weights.copy_(weights)
         self.reset(self.net)

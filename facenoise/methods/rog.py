@@ -2,24 +2,37 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from facenoise.errors import require
-from facenoise.plugin import Batch, Method, MethodOptions, Round, Run, Setup, plain_loss
+from facenoise.methods.class_ranks import rank_in_class
+from facenoise.plugin import Batch, Method, MethodOptions, NonNegative, Round, Run, Setup, Share, plain_loss, require
 
-_MIXING_STEPS = 200
+# The stages' weights are fitted on this share of the validation set, at this rate, as in the authors' code.
+_VALIDATION_SHARE = 0.5
+_MIXING_LR = 0.02
+_MIXING_STEPS = 200  # Each is over the whole of that share.
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoG(MethodOptions):
-    keep: float = 0.7  # The share of each class that is taken for inliers.
-    refits: int = 2
+    """Trains with cross entropy, then classifies by Gaussians fitted to the inliers' features at each backbone stage.
+
+    It needs a linear head and a validation split.
+
+    Attributes:
+        keep: The share of each class that is taken for inliers.
+        refits: How often the inliers are chosen again, and the Gaussians refitted.
+    """
+
+    keep: Share = 0.7
+    refits: NonNegative[int] = 2
 
     def __post_init__(self) -> None:
-        self._check(shares="keep")
+        super().__post_init__()
         require(self.keep > 0, "method.keep must be above 0.")
 
     def build(self, setup: Setup) -> Method:
@@ -29,76 +42,112 @@ class RoG(MethodOptions):
         return RoGMethod(setup, self)
 
 
+class Gaussians(NamedTuple):
+    """One for each class, with a shared covariance Σ."""
+
+    means: Tensor  # (c, d)
+    precision: Tensor  # (d, d) Σ⁺
+
+    def distances(self, features: Tensor, labels: Tensor) -> Tensor:
+        """(N,) each sample's squared Mahalanobis distance from its class's mean."""
+        residuals = features - self.means[labels]
+        return (residuals @ self.precision * residuals).sum(1)
+
+
 def nearest_in_class(distances: Tensor, labels: Tensor, share: float) -> Tensor:
     """(N,) whether a sample is among the `share` of its class with the least distance."""
-    order = distances.argsort(stable=True)
-    order = order[labels[order].argsort(stable=True)]
-    sizes = labels.bincount()
-    ranks = order.argsort() - (sizes.cumsum(0) - sizes)[labels]
-    return ranks < share * sizes[labels]
+    return rank_in_class(distances, labels) < share * labels.bincount()[labels]
 
 
 def robust_gaussians(
     features: Tensor, labels: Tensor, classes: int, first: Tensor, keep: float, refits: int
-) -> tuple[Tensor, Tensor]:
-    """Class means and the shared precision, refitted on the nearest samples. `first` marks those to start from."""
-    features, kept = features.double(), first
-    for refit in range(refits + 1):
-        sums = features.new_zeros(classes, features.shape[1]).index_add_(0, labels[kept], features[kept])
-        means = sums / labels[kept].bincount(minlength=classes).clamp(min=1)[:, None]
-        residuals = features - means[labels]
-        precision = torch.linalg.pinv(residuals[kept].T @ residuals[kept] / kept.sum(), rtol=1e-8, hermitian=True)
-        if refit < refits:
-            kept = nearest_in_class((residuals @ precision * residuals).sum(1), labels, keep)
-    return means, precision
+) -> Gaussians:
+    """Fitted to the samples that the (N,) `first` marks, and then `refits` times to each class's nearest `keep`."""
+    features = features.double()
+    gaussians = _fit_gaussians(features[first], labels[first], classes)
+    for _ in range(refits):
+        inliers = nearest_in_class(gaussians.distances(features, labels), labels, keep)
+        gaussians = _fit_gaussians(features[inliers], labels[inliers], classes)
+    return gaussians
+
+
+def _fit_gaussians(features: Tensor, labels: Tensor, classes: int) -> Gaussians:
+    sums = features.new_zeros(classes, features.shape[1]).index_add_(0, labels, features)
+    sizes = labels.bincount(minlength=classes)
+    means = sums / sizes.clamp(min=1)[:, None]
+    residuals = features - means[labels]
+    covariance = residuals.T @ residuals / sizes.sum()
+    return Gaussians(means, torch.linalg.pinv(covariance, rtol=1e-8, hermitian=True))
 
 
 class RoGMethod(Method):
+    """RoG's state and steps.
+
+    Attributes:
+        widths: The number of features at each of the backbone's stages.
+        weights: (c, Σ widths) Σ⁺μ of each stage's classifier, side by side.
+        biases: (stages, c) −μᵀΣ⁺μ / 2.
+        mixture: (stages,) the weights of the stages' posteriors. All zero until they are fitted.
+    """
+
     def __init__(self, setup: Setup, options: RoG) -> None:
         super().__init__(setup)
         require(
             self.net.is_linear, "RoG replaces the classifier, which an embedder discards. It needs head.kind=linear."
         )
-        self.options, self.widths = options, self.net.stage_widths
+        self.options = options
+        self.widths = self.net.stage_widths
         self.weights = nn.Buffer(torch.zeros(setup.classes, sum(self.widths)))
         self.biases = nn.Buffer(torch.zeros(len(self.widths), setup.classes))
-        self.mixture = nn.Buffer(torch.zeros(len(self.widths)))  # All zero until it is fitted.
+        self.mixture = nn.Buffer(torch.zeros(len(self.widths)))
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        plain = partial(Round, stage="train", optim=schedule.optim(self.net), loss=partial(plain_loss, self.net))
-        return [
-            *(plain(epoch=e) for e in range(schedule.epochs)),
-            Round(stage="fit", epoch=schedule.epochs, prepare=self.fit),
-        ]
+        train = partial(Round, stage="train", optim=schedule.optim(self.net), loss=partial(plain_loss, self.net))
+        rounds = [train(epoch=epoch) for epoch in range(schedule.epochs)]
+        rounds.append(Round(stage="fit", epoch=schedule.epochs, prepare=self.fit))
+        return rounds
 
     def posteriors(self, features: Tensor) -> Tensor:
-        """(B, stages, c) softmax of μᵀΣ⁺h − μᵀΣ⁺μ / 2"""
-        parts = zip(features.split(self.widths, 1), self.weights.split(self.widths, 1), self.biases, strict=True)
-        return torch.stack([F.linear(*part).softmax(1) for part in parts], 1)
+        """(B, stages, c) the softmax of μᵀΣ⁺h − μᵀΣ⁺μ / 2, for each stage's features h."""
+        stages = self._by_stage(features)
+        return torch.stack([F.linear(part, weights, biases).softmax(1) for part, weights, biases in stages], dim=1)
+
+    def _by_stage(self, features: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Each stage's features, and views of its weights and biases."""
+        return list(zip(features.split(self.widths, 1), self.weights.split(self.widths, 1), self.biases, strict=True))
 
     def fit(self, run: Run) -> None:
-        labels, options = self.setup.labels, self.options
+        last_stage = self._fit_classifiers(run)
+        self._fit_mixture(run, last_stage)
 
-        def with_label(batch: Batch) -> Tensor:
-            return torch.cat([self.net.stage_features(batch.images), batch.labels[:, None]], 1)
-
+    def _fit_classifiers(self, run: Run) -> Gaussians:
+        """Sets `weights` and `biases`, and returns the last stage's Gaussians."""
+        labels = self.setup.labels
+        options = self.options
         features = run.score(lambda batch: self.net.stage_features(batch.images))
-        first = nearest_in_class(torch.from_numpy(run.rng.random(len(labels))).to(labels.device), labels, options.keep)
-        for part, weights, biases in zip(
-            features.split(self.widths, 1), self.weights.split(self.widths, 1), self.biases, strict=True
-        ):
+        random_keys = torch.from_numpy(run.rng.random(len(labels))).to(labels.device)
+        first = nearest_in_class(random_keys, labels, options.keep)
+        for part, weights, biases in self._by_stage(features):
             means, precision = robust_gaussians(part, labels, self.setup.classes, first, options.keep, options.refits)
             weights.copy_(means @ precision)
             biases.copy_(-(means @ precision * means).sum(1) / 2)
+        return Gaussians(means, precision)
 
-        held_out = run.score(with_label, validation=True)
-        features, labels = held_out[:, :-1], held_out[:, -1].long()
-        residuals = features[:, -self.widths[-1] :] - means[labels]
-        near = nearest_in_class((residuals @ precision * residuals).sum(1), labels, 0.5)
-        self.mixture.copy_(
-            _best_mixture(self.posteriors(features[near])[torch.arange(int(near.sum())), :, labels[near]])
-        )
+    def _fit_mixture(self, run: Run, last_stage: Gaussians) -> None:
+        """Sets `mixture`, on the validation samples that are nearest to their class's mean in the last stage."""
+
+        def features_and_label(batch: Batch) -> Tensor:
+            return torch.cat([self.net.stage_features(batch.images), batch.labels[:, None]], dim=1)
+
+        held_out = run.score(features_and_label, validation=True)
+        features = held_out[:, :-1]
+        labels = held_out[:, -1].long()
+        distances = last_stage.distances(features[:, -self.widths[-1] :], labels)
+        inliers = nearest_in_class(distances, labels, _VALIDATION_SHARE)
+        posteriors = self.posteriors(features[inliers])
+        likelihoods = posteriors[torch.arange(len(posteriors)), :, labels[inliers]]
+        self.mixture.copy_(_best_mixture(likelihoods))
 
     def predict(self, images: Tensor) -> Tensor:
         if not self.mixture.any():
@@ -109,8 +158,9 @@ class RoGMethod(Method):
 def _best_mixture(likelihoods: Tensor) -> Tensor:
     """The weights of the (n, stages) `likelihoods` under which the labels are likeliest."""
     logits = likelihoods.new_zeros(likelihoods.shape[1], requires_grad=True)
-    adam = torch.optim.Adam([logits], lr=0.02)
+    adam = torch.optim.Adam([logits], lr=_MIXING_LR)
     for _ in range(_MIXING_STEPS):
-        (logits.grad,) = torch.autograd.grad(-(likelihoods @ logits.softmax(0) + 1e-12).log().mean(), logits)
+        loss = -(likelihoods @ logits.softmax(0) + 1e-12).log().mean()
+        (logits.grad,) = torch.autograd.grad(loss, logits)
         adam.step()
     return logits.detach().softmax(0)

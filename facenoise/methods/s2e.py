@@ -9,23 +9,37 @@ from scipy.linalg import block_diag
 from scipy.special import digamma, polygamma
 from torch import Tensor, nn
 
-from facenoise.errors import require
-from facenoise.methods.co_teaching import exchange, smallest
-from facenoise.plugin import Batch, Method, MethodOptions, Round, Run, Setup, Stream
+from facenoise.methods.co_teaching import teach_each_other
+from facenoise.plugin import Batch, Count, Method, MethodOptions, Round, Run, Setup, Share, Stream, require
 
 _EPOCHS = 200  # The formula is in the paper's epochs, so any schedule is stretched to these.
-_SHAPE = 12
+_SHAPE = 12  # The numbers that describe a forget schedule.
+_MAX_FORGET_RATE = 0.99  # The formula can leave the range from 0 to 1.
+_MIN_EIGENVALUE = 1e-5  # Bounds the Newton step where the curvature vanishes.
+_EDGE = 1e-6  # Draws stay this far from 0 and 1, where their log density is not finite.
 
 
 @dataclass(frozen=True, kw_only=True)
 class S2E(MethodOptions):
-    groups: int = 10  # The search distribution moves after each group.
-    trials: int = 6  # In each group.
-    length: float = 1.0  # Of a trial, as a share of the schedule.
-    subset: float = 1.0  # The share of the classes that trials train on.
+    """Runs Co-teaching many times, each with a forget schedule drawn from 12 Beta distributions.
+
+    Trials are scored on noisy validation data, which it needs. If they are full runs, the best one's weights are
+    kept. If not, its forget schedule trains once more in full.
+
+    Attributes:
+        groups: Groups of trials. After each, the distributions move towards its best trial.
+        trials: In each group.
+        length: Of a trial, as a share of the schedule.
+        subset: The share of the classes that trials train on.
+    """
+
+    groups: Count = 10
+    trials: Count = 6
+    length: Share = 1.0
+    subset: Share = 1.0
 
     def __post_init__(self) -> None:
-        self._check(shares="length subset", counts="groups trials")
+        super().__post_init__()
         require(self.length > 0 and self.subset > 0, "method.length and subset must be above 0.")
 
     def build(self, setup: Setup) -> Method:
@@ -36,82 +50,112 @@ class S2E(MethodOptions):
 
 
 def forget_rate(u: np.ndarray, done: float) -> float:
-    """The schedule that the 12 numbers `u` describe, at the share `done` of a run."""
-    e = _EPOCHS * done
-    power = 1 - (1 + u[4] * e / 2) ** -u[3]
-    logarithm = 1 - np.log1p(u[8]) / np.log1p(u[8] + u[9] * e / 2)
-    rise = u[0] * -np.expm1(-u[2] / 2 * e ** u[1]) + (1 - u[0]) * (u[7] * power + (1 - u[7]) * logarithm)
-    fall = u[6] / 2 * done ** (2 * u[5]) + u[10] / 2 * np.log1p(e ** (2 * u[11])) / np.log1p(_EPOCHS ** (2 * u[11]))
-    return float(np.clip(rise - fall, 0, 0.99))
+    """The schedule that the 12 numbers `u` describe, at the share `done` of a run: a rising curve less two others."""
+    epoch = _EPOCHS * done
+    exponential = -np.expm1(-u[2] / 2 * epoch ** u[1])
+    power = 1 - (1 + u[4] * epoch / 2) ** -u[3]
+    logarithmic = 1 - np.log1p(u[8]) / np.log1p(u[8] + u[9] * epoch / 2)
+    rise = u[0] * exponential + (1 - u[0]) * (u[7] * power + (1 - u[7]) * logarithmic)
+
+    power_fall = u[6] / 2 * done ** (2 * u[5])
+    logarithmic_fall = u[10] / 2 * np.log1p(epoch ** (2 * u[11])) / np.log1p(_EPOCHS ** (2 * u[11]))
+    return float(np.clip(rise - (power_fall + logarithmic_fall), 0, _MAX_FORGET_RATE))
 
 
 def newton_step(theta: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """v = ∇ log Beta(u; θ), and H⁺v for H = vvᵀ + ∇² log Beta. `theta` is (12, 2)."""
-    total = theta.sum(1, keepdims=True)
-    v = (np.log(np.stack([u, 1 - u], 1)) - digamma(theta) + digamma(total)).ravel()
+    """v = ∇ log Beta(u; θ), and the step H⁺v for H = vvᵀ + ∇² log Beta. `theta` is (12, 2), and both are (24,).
+
+    H⁺ inverts the sizes of H's eigenvalues, so that the step is always uphill.
+    """
+    log_u = np.log(np.stack([u, 1 - u], axis=1))
+    gradient = (log_u - digamma(theta) + digamma(theta.sum(1, keepdims=True))).ravel()
     curvature = block_diag(*(polygamma(1, pair.sum()) - np.diag(polygamma(1, pair)) for pair in theta))
-    values, vectors = np.linalg.eigh(np.outer(v, v) + curvature)
-    return v, vectors @ (vectors.T @ v / np.abs(values).clip(min=1e-5))
+    eigenvalues, eigenvectors = np.linalg.eigh(np.outer(gradient, gradient) + curvature)
+    step = eigenvectors @ (eigenvectors.T @ gradient / np.abs(eigenvalues).clip(min=_MIN_EIGENVALUE))
+    return gradient, step
 
 
 class S2EMethod(Method):
-    """If trials are full runs, the best one's weights are kept. If not, its schedule trains once more in full."""
+    """S2E's state and steps.
+
+    Attributes:
+        peer: Co-teaching's second network.
+        best: A copy of `net` after the best trial so far.
+        theta: (12, 2) the parameters of the Beta distributions.
+        shapes: (trials, 12) the numbers that each trial drew.
+        scores: (trials,) each trial's validation accuracy, or −1.
+        forget: The present epoch's forget rate.
+    """
 
     def __init__(self, setup: Setup, options: S2E) -> None:
         super().__init__(setup)
-        self.options, self.peer, self.best = options, setup.new_net(), setup.new_net()
-        count = options.groups * options.trials
+        self.options = options
+        self.peer = setup.new_net()
+        self.best = setup.new_net()
+        self.all_trials = options.groups * options.trials
         self.theta = nn.Buffer(torch.ones(_SHAPE, 2, dtype=torch.double))
-        self.shapes = nn.Buffer(torch.zeros(count, _SHAPE, dtype=torch.double))
-        self.scores = nn.Buffer(torch.full((count,), -1.0))
+        self.shapes = nn.Buffer(torch.zeros(self.all_trials, _SHAPE, dtype=torch.double))
+        self.scores = nn.Buffer(torch.full((self.all_trials,), -1.0))
         self.forget = nn.Buffer(torch.tensor(0.0))
 
     def plan(self) -> list[Round]:
-        options, schedule, count = self.options, self.setup.schedule, len(self.scores)
-        whole = options.length == options.subset == 1
-        lengths = [schedule.part(options.length)] * count + [0 if whole else schedule.epochs]
+        options = self.options
+        schedule = self.setup.schedule
         rounds: list[Round] = []
-        for trial, epochs in enumerate(lengths):
-            start = len(rounds)
-            if not epochs:
-                return [*rounds, Round(stage="select", epoch=start, prepare=self.keep_best_trial)]
-            optim = replace(schedule, epochs=epochs).optim(self.net, self.peer, name=f"trial {trial}", start=start)
-            stage, share = ("search", options.subset) if trial < count else ("train", 1.0)
-            step = partial(Round, stage=stage, optim=optim, loss=self.loss, streams=partial(self.streams, share))
-            rounds += [
-                step(epoch=start + e, prepare=partial(self.begin_epoch, trial, e / epochs)) for e in range(epochs)
-            ]
+        for trial in range(self.all_trials):
+            rounds += self._trial("search", trial, len(rounds), schedule.part(options.length), options.subset)
+        trials_are_full_runs = options.length == options.subset == 1
+        if trials_are_full_runs:
+            rounds.append(Round(stage="select", epoch=len(rounds), prepare=self.keep_best_trial))
+        else:
+            rounds += self._trial("train", self.all_trials, len(rounds), schedule.epochs, subset=1.0)
         return rounds
 
-    def streams(self, share: float) -> list[Stream]:
-        return [Stream(members=self.setup.labels < share * self.setup.classes)]
+    def _trial(self, stage: str, trial: int, start: int, epochs: int, subset: float) -> list[Round]:
+        """One run of Co-teaching, from the epoch `start`. The full run after the search counts as one more trial."""
+        schedule = replace(self.setup.schedule, epochs=epochs)
+        optim = schedule.optim(self.net, self.peer, name=f"trial {trial}", start=start)
+        train = partial(Round, stage=stage, optim=optim, loss=self.loss, streams=partial(self.streams, subset))
+        return [
+            train(epoch=start + epoch, prepare=partial(self.begin_epoch, trial, epoch / epochs))
+            for epoch in range(epochs)
+        ]
+
+    def streams(self, subset: float) -> list[Stream]:
+        return [Stream(members=self.setup.labels < subset * self.setup.classes)]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        first, second = self.net(batch.images), self.peer(batch.images)
-        kept = [smallest(net.cross_entropy(batch.labels), self.forget) for net in (first, second)]
-        return {"loss": exchange(first, second, batch.labels, kept), "kept": kept[0].mean()}
+        loss, kept, _ = teach_each_other(self.net(batch.images), self.peer(batch.images), batch.labels, self.forget)
+        return {"loss": loss, "kept": kept.mean()}
 
     def begin_epoch(self, trial: int, done: float, run: Run) -> None:
-        searching = trial < len(self.scores)
-        if not done and trial:
-            self.finish(trial - 1, run)
-            self.reset(self.net, self.peer)
-        if not done and searching:
-            drawn = run.rng.beta(*self.theta.cpu().numpy().T).clip(1e-6, 1 - 1e-6)
-            self.shapes[trial] = torch.from_numpy(drawn)
-        shape = self.shapes[trial if searching else int(self.scores.argmax())]
+        """Sets the forget rate for the share `done` of `trial`."""
+        if done == 0:
+            self.begin_trial(trial, run)
+        shape = self.shapes[trial if trial < self.all_trials else int(self.scores.argmax())]
         self.forget.fill_(forget_rate(shape.cpu().numpy(), done))
 
-    def finish(self, trial: int, run: Run) -> None:
+    def begin_trial(self, trial: int, run: Run) -> None:
+        if trial > 0:
+            self.finish_trial(trial - 1, run)
+            self.reset(self.net, self.peer)
+        if trial < self.all_trials:
+            alphas, betas = self.theta.cpu().numpy().T
+            self.shapes[trial] = torch.from_numpy(np.clip(run.rng.beta(alphas, betas), _EDGE, 1 - _EDGE))
+
+    def finish_trial(self, trial: int, run: Run) -> None:
+        """Scores it. After the last of a group, moves the distributions towards the group's best."""
         self.scores[trial] = run.validate()
         if int(self.scores.argmax()) == trial:
             self.best.load_state_dict(self.net.state_dict())
-        if (trial + 1) % self.options.trials == 0:
-            group = slice(trial + 1 - self.options.trials, trial + 1)
+        finished = trial + 1
+        if finished % self.options.trials == 0:
+            group = slice(finished - self.options.trials, finished)
             winner = self.shapes[group][self.scores[group].argmax()]
-            step = newton_step(self.theta.cpu().numpy(), winner.cpu().numpy())[1]
-            self.theta.add_(torch.from_numpy(step).to(self.theta).view(_SHAPE, 2)).clamp_(min=1)
+            _, step = newton_step(self.theta.cpu().numpy(), winner.cpu().numpy())
+            self.theta.add_(torch.from_numpy(step).to(self.theta).view(_SHAPE, 2))
+            self.theta.clamp_(min=1)
 
     def keep_best_trial(self, run: Run) -> None:
-        self.finish(len(self.scores) - 1, run)
+        self.finish_trial(self.all_trials - 1, run)
         self.net.load_state_dict(self.best.state_dict())

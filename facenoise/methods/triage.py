@@ -2,92 +2,150 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from facenoise.data.noise_types import CLEAN, CLOSED
-from facenoise.errors import require
-from facenoise.noise.evidence import doubt_labels, split_doubt, whiten
-from facenoise.plugin import Batch, Method, MethodOptions, NoiseEstimate, Round, Run, Setup, Stream, weighted_mean
+from facenoise.plugin import (
+    Batch,
+    Count,
+    Method,
+    MethodOptions,
+    NoiseEstimate,
+    Round,
+    Run,
+    Setup,
+    Share,
+    Stream,
+    require,
+    weighted_mean,
+)
+from facenoise.plugin.maths import CLEAN, CLOSED, estimate_labels
 
 _MAX_OVERLAP = 0.2  # Past this share of right labels that score like wrong ones, the estimate is a guess.
+_MASKED = -1e4  # A logit that adds nothing to a softmax. Finite, so that no gradient is NaN.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Triage(MethodOptions):
-    warmup: float = 0.15  # The share of the schedule that believes every label.
-    interval: int = 2  # Epochs between scans.
-    memory: float = 0.5  # The weight of earlier scans in a sample's verdict.
-    relabel: float = 0.7  # The P(closed-set) past which a label moves; 1 for never.
+    """One run of one network with a margin head. It needs no noise rate.
 
-    def __post_init__(self) -> None:
-        self._check(shares="warmup memory relabel", counts="interval")
+    1. Warm up, believing every label.
+    2. Every few epochs, scan the set and estimate each sample's P(clean), P(closed-set) and P(open-set).
+    3. Move a label when P(closed-set) is high and two scans running name the same other class.
+    4. Weight each sample's loss by P(clean)², or by 1 if its label has moved.
+    5. Add the batch's faces with other labels to the softmax, as further classes.
+
+    Attributes:
+        warmup: The share of the schedule that believes every label.
+        interval: Epochs between scans.
+        memory: The weight of earlier scans in a sample's probabilities.
+        relabel: The P(closed-set) past which a label moves; 1 for never.
+    """
+
+    warmup: Share = 0.15
+    interval: Count = 2
+    memory: Share = 0.5
+    relabel: Share = 0.7
 
     def build(self, setup: Setup) -> Method:
         return TriageMethod(setup, self)
 
 
 class TriageMethod(Method):
+    """Triage's state and steps.
+
+    Attributes:
+        probabilities: (N, 3) clean, closed-set and open-set, averaged over the scans. All start clean.
+        targets: (N,) the labels to train on.
+        nearest_other: (N,) the nearest class other than the given one, in the last scan.
+        scanned: Whether there has been a scan.
+        settled: Whether the last scan told right labels from wrong well enough to be relied on.
+    """
+
+    former_names: ClassVar = {"kinds": "probabilities", "rivals": "nearest_other"}
+
     def __init__(self, setup: Setup, options: Triage) -> None:
         super().__init__(setup)
         require(not self.net.is_linear, "Triage needs a margin head. Set head.kind=arcface.")
         self.options = options
-        self.kinds = nn.Buffer(torch.eye(3)[CLEAN].repeat(len(setup.labels), 1))
+        self.probabilities = nn.Buffer(torch.eye(3)[CLEAN].repeat(len(setup.labels), 1))
         self.targets = nn.Buffer(setup.labels.clone())
-        self.rivals = nn.Buffer(setup.labels.clone())  # The nearest other class in the last scan.
+        self.nearest_other = nn.Buffer(setup.labels.clone())
         self.scanned = nn.Buffer(torch.tensor(False))
         self.settled = nn.Buffer(torch.tensor(False))
 
     def plan(self) -> list[Round]:
-        schedule, options = self.setup.schedule, self.options
-        step, warm = partial(Round, optim=schedule.optim(self.net), loss=self.loss), schedule.part(options.warmup)
-        triage = partial(step, stage="triage", streams=lambda: [Stream(labels=self.targets)])
-        return [
-            *(step(stage="warm-up", epoch=e) for e in range(warm)),
-            *(
-                triage(epoch=e, prepare=None if (e - warm) % options.interval else self.judge)
-                for e in range(warm, schedule.epochs)
-            ),
-        ]
+        schedule = self.setup.schedule
+        warmup_epochs = schedule.part(self.options.warmup)
+        train = partial(Round, optim=schedule.optim(self.net), loss=self.loss)
+
+        rounds = [train(stage="warm-up", epoch=epoch) for epoch in range(warmup_epochs)]
+        for epoch in range(warmup_epochs, schedule.epochs):
+            scan_is_due = (epoch - warmup_epochs) % self.options.interval == 0
+            prepare = self.update_labels if scan_is_due else None
+            rounds.append(train(stage="triage", epoch=epoch, prepare=prepare, streams=self.streams))
+        return rounds
+
+    def streams(self) -> list[Stream]:
+        return [Stream(labels=self.targets)]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """The head's loss, weighted by P(clean)², with the batch's faces of other labels as further classes.
+        """Steps 4 and 5. A face that gets no weight still teaches the network who the others are not."""
+        labels = batch.labels
+        features = self.net.features(batch.images)
+        logits = self.net.head(features).with_margin(labels)
+        batch_logits = _logits_to_other_labels(features, labels, self.net.head.options.scale)
+        log_partition = torch.logaddexp(logits.logsumexp(), batch_logits.logsumexp(dim=1))
+        losses = log_partition - logits.take(labels)
 
-        So a face that gets no weight still teaches the network who the others are not.
-        """
-        features, labels = self.net.features(batch.images), batch.labels
-        weights = self.kinds[batch.ids, CLEAN].square().where(labels == self.setup.labels[batch.ids], 1)
-        logits, unit = self.net.head(features).with_margin(labels), F.normalize(features)
-        pairs = (self.net.head.options.scale * unit @ unit.T).where(labels[:, None] != labels, -1e4)
-        losses = torch.logaddexp(logits.logsumexp(), pairs.logsumexp(1)) - logits.take(labels)
+        weights = self.weights(batch)
         return {"loss": weighted_mean(losses, weights), "weight": weights.mean()}
 
-    def judge(self, run: Run) -> None:
-        labels, options = self.setup.labels, self.options
-        with run.scan(lambda images: F.normalize(self.net.embed(images))) as features:
-            whiten(features, run.rng)
-            doubt = doubt_labels(features, labels, self.setup.classes, run.rng)
-            closed, rivals = split_doubt(features, labels, doubt)
-        kinds = torch.stack([1 - doubt.wrong, doubt.wrong * closed, doubt.wrong * (1 - closed)], 1)
-        # Training on a new label would confirm it, so a moved sample is not judged again.
-        moved = self.targets != labels
-        self.kinds.copy_(self.kinds.where(moved[:, None], kinds.lerp(self.kinds, options.memory * self.scanned)))
-        move = ~moved & (kinds[:, CLOSED] > options.relabel) & (rivals == self.rivals)
-        self.targets.copy_(rivals.where(move, self.targets))
-        self.kinds.copy_(kinds.where(move[:, None], self.kinds))
-        self.rivals.copy_(rivals)
+    def weights(self, batch: Batch) -> Tensor:
+        """(B,) P(clean)², or 1 for a label that has moved."""
+        has_moved = batch.labels != self.setup.labels[batch.ids]
+        return torch.where(has_moved, 1, self.probabilities[batch.ids, CLEAN].square())
+
+    def update_labels(self, run: Run) -> None:
+        """Steps 2 and 3."""
+        given_labels = self.setup.labels
+        with run.scan(lambda images: F.normalize(self.net.embed(images))) as embeddings:
+            estimate = estimate_labels(embeddings, given_labels, self.setup.classes, run.rng, whiten=True)
+        latest = estimate.probabilities
+
+        # Training on a new label would confirm it, so a sample that has moved keeps its label and its probabilities.
+        has_moved = self.targets != given_labels
+        memory = self.options.memory * self.scanned  # The first scan has nothing to remember.
+        averaged = torch.lerp(latest, self.probabilities, memory)
+        self.probabilities[~has_moved] = averaged[~has_moved]
+
+        is_closed_set = latest[:, CLOSED] > self.options.relabel
+        scans_agree = estimate.nearest_other == self.nearest_other
+        moves = ~has_moved & is_closed_set & scans_agree
+        self.targets[moves] = estimate.nearest_other[moves]
+        self.probabilities[moves] = latest[moves]
+
+        self.nearest_other.copy_(estimate.nearest_other)
         self.scanned.fill_(True)
-        self.settled.fill_(doubt.overlap <= _MAX_OVERLAP)
-        run.log({"noise_rate": doubt.rate, "relabelled": float((self.targets != labels).float().mean())})
+        self.settled.fill_(estimate.overlap <= _MAX_OVERLAP)
+        moved_share = float((self.targets != given_labels).float().mean())
+        run.log({"noise_rate": estimate.noise_rate, "relabelled": moved_share})
 
     def noise_estimate(self) -> NoiseEstimate:
-        _, closed, outside = self.kinds.mean(0).tolist()
+        _, closed_rate, open_rate = self.probabilities.mean(0).tolist()
         return NoiseEstimate(
-            closed_rate=closed,
-            open_rate=outside,
+            closed_rate=closed_rate,
+            open_rate=open_rate,
             settled=bool(self.settled),
-            trust=self.kinds[:, CLEAN],
-            kinds=self.kinds,
+            trust=self.probabilities[:, CLEAN],
+            kinds=self.probabilities,
         )
+
+
+def _logits_to_other_labels(features: Tensor, labels: Tensor, scale: float) -> Tensor:
+    """(B, B) s·cos θ between the batch's faces, masked where two have the same label."""
+    unit = F.normalize(features)
+    return torch.where(labels[:, None] != labels, scale * unit @ unit.T, _MASKED)

@@ -8,8 +8,17 @@ from torch import Tensor
 from facenoise.distributed import gather_rows, own_span
 
 
-def blend(parts: Sequence[Tensor], order: Tensor, share: Tensor) -> Tensor:
-    """This rank's part of share·x + (1 − share)·x[order], where x is the global batches of `parts`, end to end."""
+def mix_images(parts: Sequence[Tensor], partners: Tensor, share: Tensor) -> Tensor:
+    """Blends each image with another, which may be on another rank.
+
+    Args:
+        parts: This rank's images of one or more batches. Let x be their M images on all ranks, batch after batch.
+        partners: (M,) the position in x of the image to blend into each.
+        share: A scalar: how much of each image stays.
+
+    Returns:
+        This rank's part of share·x + (1 − share)·x[partners], to call a `Net` on.
+    """
     images = torch.cat([gather_rows(part) for part in parts])
     own = own_span(len(images))
-    return torch.lerp(images[order[own]], images[own], share)
+    return torch.lerp(images[partners[own]], images[own], share)

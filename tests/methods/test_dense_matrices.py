@@ -14,7 +14,7 @@ from vector_runs import CASES, trainer
 
 from facenoise.methods import DenseExtendedT, Forward, TRevision
 from facenoise.methods.dense_extended_t import meta_cluster
-from facenoise.noise.dense_transition import DenseMatrices, estimate_rows
+from facenoise.methods.dense_transition import DenseMatrices, estimate_rows
 from facenoise.recipe import Head
 
 seeds = given(st.integers(0, 1000))
@@ -57,7 +57,7 @@ def test_forward_on_a_margin_head_has_nearly_that_gradient():
     z, y = random_case(0, classes=3)
     method, true = build(Forward(), y, 3, Head(scale=3, margin=0)), (y + (torch.arange(24) % 4 == 0)) % 3
     method.matrices.count(y, torch.zeros_like(y), true, (true != y).float(), torch.zeros(24))
-    ours, exact = method.loss(batch_of(z, y))["loss"], -method.given(method.net(z), y).log().mean()
+    ours, exact = method.loss(batch_of(z, y))["loss"], -method.label_probability(method.net(z), y).log().mean()
     assert F.cosine_similarity(gradient(ours, z).flatten(), gradient(exact, z).flatten(), dim=0) > 0.99
 
 

@@ -9,9 +9,9 @@ from torch import nn
 
 from facenoise.methods import ArcFace, ExtendedT
 from facenoise.methods.extended_t import meta_logit_for
+from facenoise.methods.sparse_transition import ExtendedMatrices
 from facenoise.models.head import ShardedHead
 from facenoise.models.logits import Head
-from facenoise.noise.transition import ExtendedMatrices
 from facenoise.plugin import Batch, Net, Schedule, Setup
 
 
@@ -39,10 +39,10 @@ def random_method(seed, slack=0.0):
     method = build(labels, 7, width=5, clusters=3)
     method.cluster.copy_(torch.randint(3, (400,)))
     closed, outside = torch.rand(2, 400) / 2
-    rivals = (labels + 1 + (torch.rand(400) ** 3 * 6).long()) % 7  # Lopsided, so that a transposition shows.
-    method.matrices.count(labels, method.cluster.long(), rivals, closed, outside)
+    nearest_other = (labels + 1 + (torch.rand(400) ** 3 * 6).long()) % 7  # Lopsided, so that a transposition shows.
+    method.matrices.count(labels, method.cluster.long(), nearest_other, closed, outside)
     nn.init.uniform_(method.matrices.slack, -slack, slack)
-    method.sharpness.fill_(0.3)
+    method.inverse_temperature.fill_(0.3)
     method.meta_logit.fill_(6)
     return method, Batch(views=(torch.randn(32, 5),), ids=torch.arange(32), labels=labels[:32])
 
@@ -92,8 +92,8 @@ def test_counting_recovers_each_clusters_matrix():
 
 
 def test_a_cluster_without_a_class_borrows_its_rate_and_one_cluster_is_the_ungrouped_method():
-    labels, rivals = torch.arange(200) % 4, (torch.arange(200) + 1) % 4
-    evidence = labels, torch.zeros(200, dtype=torch.long), rivals, torch.rand(200) / 2, torch.rand(200) / 2
+    labels, nearest_other = torch.arange(200) % 4, (torch.arange(200) + 1) % 4
+    evidence = labels, torch.zeros(200, dtype=torch.long), nearest_other, torch.rand(200) / 2, torch.rand(200) / 2
     one, two = ExtendedMatrices(1, 4, 2), ExtendedMatrices(2, 4, 2)
     assert (one.count(*evidence), two.count(*evidence)) == (0, 0.5)
     torch.testing.assert_close(dense(two)[0], dense(one)[0])

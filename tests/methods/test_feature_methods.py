@@ -14,10 +14,10 @@ from toy import random_case
 from vector_runs import Vectors
 
 from facenoise.engine.feed import Feed
-from facenoise.methods.ilon import contrastive_loss
+from facenoise.methods.ilon import contrastive_loss, outlier_scores
 from facenoise.methods.rog import robust_gaussians
 from facenoise.methods.sub_center import near_dominant
-from facenoise.noise.outliers import outlier_factors, outlier_scores
+from facenoise.noise.outliers import outlier_factors
 from facenoise.plugin import Stream
 
 LABELS = torch.arange(600) % 3

@@ -21,8 +21,8 @@ from facenoise.experiments.run_folder import RunFolder
 from facenoise.methods import DivideMix, EvidentialMix
 from facenoise.methods.evidentialmix import evidential_loss
 from facenoise.methods.mixmatch import MixMatchStep
+from facenoise.methods.mixtures import low_posterior
 from facenoise.models.head import ShardedHead
-from facenoise.noise.mixtures import low_posterior
 from facenoise.plugin import Net, Setup, Stream
 from facenoise.recipe import Head, Recipe
 
@@ -102,25 +102,28 @@ def test_the_evidential_loss_is_equation_2(seed):
     assert_close(evidential_loss(logits_of(z), y), terms.sum(1))
 
 
-def test_the_published_split_finds_three_kinds_among_ten_classes(tmp_path):
-    y, kinds = torch.arange(600) % 10, torch.arange(600) // 200
-    z = 100.0 * F.one_hot((y + (kinds == CLOSED)) % 10) * (kinds != OPEN)[:, None] + random_case(0, 600, 10, 0.5)[0]
+def test_the_published_split_finds_three_noise_types_among_ten_classes(tmp_path):
+    y = torch.arange(600) % 10
+    noise_types = torch.arange(600) // 200
+    shown = F.one_hot((y + (noise_types == CLOSED)) % 10) * (noise_types != OPEN)[:, None]
+    z = 100.0 * shown + random_case(0, 600, 10, 0.5)[0]
     method = build(EvidentialMix(), y, 10)
     method.divide(run_of(method, z.detach(), tmp_path))
-    assert torch.equal(method.kinds.argmax(1), kinds)
+    assert torch.equal(method.probabilities.argmax(1), noise_types)
 
 
 def test_relabelling_is_the_argmax_of_the_blend(tmp_path):
     z, y = random_case(0, 200)
     method, closed = build(EvidentialMix(), y, 6), torch.linspace(0, 1, 200)[:, None]
-    method.kinds[:, CLOSED] = closed[:, 0]
+    method.probabilities[:, CLOSED] = closed[:, 0]
     method.relabel(run_of(method, z.detach(), tmp_path))
     assert torch.equal(method.relabelled, (closed * z.softmax(1) + (1 - closed) * F.one_hot(y)).argmax(1))
     assert torch.equal(method.relabelled[:100], y[:100])
     assert (method.relabelled != y).sum() > 20
 
 
-def test_the_face_split_separates_three_kinds_among_20_000_classes(tmp_path):
+@pytest.mark.slow
+def test_the_face_split_separates_three_noise_types_among_20_000_classes(tmp_path):
     """On synthetic vectors."""
     recipe = load_recipe("ms1mv0_evidentialmix")
     vectors, labels, true = noisy_vectors(classes=20_000, each=8, closed=0.15, outside=0.15, spread=0.4)
@@ -130,5 +133,7 @@ def test_the_face_split_separates_three_kinds_among_20_000_classes(tmp_path):
 
     method = recipe.method.build(Setup(labels=labels, classes=20_000, schedule=recipe.schedule, new_net=new_net))
     method.divide(run_of(method, vectors, tmp_path))
-    kinds = torch.where(true < 0, OPEN, torch.where(true == labels, CLEAN, CLOSED))
-    assert min((method.kinds.argmax(1)[kinds == kind] == kind).float().mean() for kind in range(3)) > 0.9
+    noise_types = torch.where(true < 0, OPEN, torch.where(true == labels, CLEAN, CLOSED))
+    found = method.probabilities.argmax(1)
+    for noise_type in (CLEAN, CLOSED, OPEN):
+        assert (found[noise_types == noise_type] == noise_type).float().mean() > 0.9

@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from helpers import noisy_vectors
@@ -13,7 +14,7 @@ from facenoise.recipe import Head, Recipe
 def test_the_loss_is_its_formula():
     z, y = random_case(0)
     method, unit, terms = build(Triage(), y.clone(), 6, Head(kind="cosface", scale=8, margin=0.3)), F.normalize(z), []
-    method.kinds[:, CLEAN] = torch.linspace(0, 1, 24)
+    method.probabilities[:, CLEAN] = torch.linspace(0, 1, 24)
     y[:2] = (y[:2] + 1) % 6  # These were relabelled.
     for i in range(24):
         logits = 8 * torch.cat([unit[i] - 0.3 * F.one_hot(y[i], 6), unit[y != y[i]] @ unit[i]])
@@ -22,29 +23,43 @@ def test_the_loss_is_its_formula():
     assert_close(method.loss(batch_of(z, y))["loss"], weights @ torch.stack(terms) / weights.sum())
 
 
-def judged(tmp_path, scans, **noise):
+def scanned(tmp_path, scans, **noise):
     vectors, labels, true = noisy_vectors(spread=0.7, **noise)
     run = trainer(Recipe(method=Triage()), tmp_path, (vectors, labels), torch.nn.Identity, 64)
     for _ in range(scans):
-        run.method.judge(run)
+        run.method.update_labels(run)
     return run.method, labels, true
 
 
 def test_it_relabels_the_closed_set_and_sets_the_open_set_aside(tmp_path):
-    method, labels, true = judged(tmp_path, scans=3)
-    kinds = torch.where(true < 0, OPEN, torch.where(true == labels, CLEAN, CLOSED))
-    assert (method.kinds.argmax(1) == kinds).float().mean() > 0.97
+    method, labels, true = scanned(tmp_path, scans=3)
+    noise_types = torch.where(true < 0, OPEN, torch.where(true == labels, CLEAN, CLOSED))
+    assert (method.probabilities.argmax(1) == noise_types).float().mean() > 0.97
     assert (method.targets == true)[true >= 0].float().mean() > 0.98
-    assert (method.targets == labels)[true < 0].float().mean() > 0.9
-    assert method.noise_estimate().settled
+    assert (method.targets == labels)[true < 0].float().mean() > 0.95
+    assert torch.equal(method.targets[noise_types == CLEAN], labels[noise_types == CLEAN])
+    moved = (method.targets != labels) & (true >= 0)
+    assert torch.equal(method.targets[moved], true[moved])
+
+    weights = method.weights(batch_of(None, method.targets))
+    assert weights[noise_types == CLEAN].mean() > 0.9
+    assert weights[noise_types == CLOSED].mean() > 0.98
+    assert weights[noise_types == OPEN].mean() < 0.1
+
+    estimate = method.noise_estimate()
+    _, closed_rate, open_rate = (noise_types.bincount() / len(labels)).tolist()
+    assert (estimate.closed_rate, estimate.open_rate) == pytest.approx((closed_rate, open_rate), abs=0.015)
+    assert estimate.settled
 
 
 def test_one_scan_moves_no_label(tmp_path):
-    method, labels, _ = judged(tmp_path, scans=1)
+    method, labels, _ = scanned(tmp_path, scans=1)
     assert torch.equal(method.targets, labels)
+    # Though it is sure enough of most of the 20% that are closed-set.
+    assert (method.probabilities[:, CLOSED] > method.options.relabel).float().mean() > 0.15
 
 
 def test_clean_labels_are_left_alone(tmp_path):
-    method, labels, _ = judged(tmp_path, scans=3, closed=0, outside=0)
+    method, labels, _ = scanned(tmp_path, scans=3, closed=0, outside=0)
     assert torch.equal(method.targets, labels)
-    assert method.kinds[:, CLEAN].min() > 0.99
+    assert method.probabilities[:, CLEAN].min() > 0.99

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from facenoise.noise.mixtures import scale_by_class
+from facenoise.methods.mixtures import scale_by_class
 
 
 @given(st.integers(0, 99), st.integers(1, 40))

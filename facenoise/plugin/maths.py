@@ -1,0 +1,26 @@
+"""Maths for methods that needs every rank's data, and so cannot be written in a method itself.
+
+Each function gives the same result on every rank. All but `mix_images` are for a round's `prepare`, and take the
+`EmbeddingStore` that `run.scan` returns. `CLEAN`, `CLOSED` and `OPEN` are the columns of any (N, 3) probabilities.
+"""
+
+from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
+from facenoise.noise.clustering import cluster
+from facenoise.noise.evidence import MIN_CLASS_SIZE, LabelEstimate, estimate_labels, own_scores
+from facenoise.noise.outliers import outlier_factors
+from facenoise.noise.store import EmbeddingStore
+from facenoise.plugin.mixup import mix_images
+
+__all__ = [
+    "CLEAN",
+    "CLOSED",
+    "MIN_CLASS_SIZE",
+    "OPEN",
+    "EmbeddingStore",
+    "LabelEstimate",
+    "cluster",
+    "estimate_labels",
+    "mix_images",
+    "outlier_factors",
+    "own_scores",
+]
