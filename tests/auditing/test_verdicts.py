@@ -4,12 +4,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import noisy_vectors, read_csv
+from helpers import final, noisy_vectors, read_all, read_csv
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import facenoise
 from facenoise import UserError, audit_embeddings
+from facenoise.data.formats.records import open_records
+from facenoise.data.noise_types import NOISE_TYPES
 
 
 def samples(folder):
@@ -55,8 +57,25 @@ def test_a_run_and_its_export_give_the_same_audit(finished_run, faces, tmp_path)
 def test_a_noise_aware_run_leaves_an_audit_that_pack_takes(finished_run, faces, tmp_path):
     rows = samples(finished_run / "audit")
     assert len(rows) == 70  # The validation split too.
+    probabilities = np.array([[float(row[f"p_{name}"]) for name in NOISE_TYPES] for row in rows])
+    verdicts = [NOISE_TYPES.index(row["verdict"]) for row in rows]
+    assert probabilities[np.arange(70), verdicts] == pytest.approx(probabilities.max(1))
+    assert any(verdicts)  # Or there would be nothing to clean.
+
+    # The trained samples have the method's own probabilities, in order. `any` uses up the rows that it passes.
+    state, _ = final(finished_run)
+    remaining = iter(probabilities)
+    for wanted in state["probabilities"].float().numpy():
+        assert any(np.allclose(found, wanted, atol=1e-3) for found in remaining)
+
     packed = facenoise.pack(faces, tmp_path / "cleaned", audit=finished_run / "audit")
-    assert packed["images"] == sum(row["verdict"] != "open" for row in rows)
+    kept = [row for row in rows if row["verdict"] != "open"]
+    assert packed["images"] == len(kept)
+    main_name = {name: row[6] or name for name, row in read_csv(finished_run / "audit/identities.csv").items()}
+    cleaned = open_records(tmp_path / "cleaned/train.rec")
+    assert dict(zip(map(bytes, read_all(cleaned)), cleaned.classes[cleaned.labels], strict=True)) == {
+        (faces / row["path"]).read_bytes(): main_name[row["suggested_label"] or row["label"]] for row in kept
+    }
 
 
 @settings(max_examples=5)
