@@ -12,15 +12,24 @@ from facenoise import methods
 from facenoise.engine.loop import Trainer
 from facenoise.models.checkpoint_files import list_checkpoints, read_state
 
+# `make test` resumes these, and gives them every extreme. It runs the other cases on one extreme only.
+LEADING = ("ce-arcface", "triage-arcface", "extended_t3-arcface", "evidentialmix-arcface")
+
+
+def slow_unless(is_quick, *values):
+    return pytest.param(*values, marks=[] if is_quick else [pytest.mark.slow])
+
 
 def test_every_method_has_a_case():
     assert {type(recipe.method).__name__ for recipe in CASES.values()} | {"ArcFace"} == set(methods.__all__)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_resuming_in_the_middle_of_each_stage_and_at_its_start_gives_the_same_bits(case, tmp_path):
+@pytest.mark.parametrize("case", [slow_unless(case in LEADING, case) for case in CASES])
+def test_resuming_in_the_middle_of_each_stage_and_at_its_start_gives_the_same_bits(case, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda _: None)  # A checkpoint at every step would wait for the disk.
     unbroken = trainer(CASES[case], tmp_path / "unbroken")
     unbroken.run()
+    expected = final(tmp_path / "unbroken")
     stops = {}
     for checkpoint in list_checkpoints(tmp_path / "unbroken/checkpoints")[:-1]:
         state = read_state(checkpoint)["state"]
@@ -30,7 +39,7 @@ def test_resuming_in_the_middle_of_each_stage_and_at_its_start_gives_the_same_bi
         folder = tmp_path / checkpoint.name
         shutil.copytree(checkpoint, folder / "checkpoints" / checkpoint.name)
         trainer(replace(CASES[case], runtime=replace(CASES[case].runtime, checkpoint_minutes=9)), folder).run()
-        torch.testing.assert_close(final(folder), final(tmp_path / "unbroken"), rtol=0, atol=0)
+        torch.testing.assert_close(final(folder), expected, rtol=0, atol=0)
 
 
 def identical_images():
@@ -45,8 +54,10 @@ EXTREMES = {
 }
 
 
-@pytest.mark.parametrize("extreme", EXTREMES)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("case", "extreme"),
+    [slow_unless(case in LEADING or extreme == "95% noise", case, extreme) for case in CASES for extreme in EXTREMES],
+)
 def test_extreme_data_gives_neither_a_crash_nor_nan(case, extreme, tmp_path, monkeypatch):
     monkeypatch.setattr(Trainer, "save", lambda _: None)
     run = trainer(CASES[case], tmp_path, EXTREMES[extreme]())
