@@ -52,12 +52,12 @@ def corrupt(data: Dataset, rows: np.ndarray, listed: np.ndarray, noise: str, see
 def measure(rows: np.ndarray, labels: np.ndarray, truth: Truth) -> dict[str, float]:
     """Audits the set, and compares the result with the `truth`."""
     audit = audit_embeddings(rows, labels)
-    flagged = audit.kinds != CLEAN
-    wrong = truth.kinds != CLEAN
-    figures = {"flagged": np.mean(flagged), "three-way": np.mean(audit.kinds == truth.kinds)}
+    flagged = audit.noise_types != CLEAN
+    wrong = truth.noise_types != CLEAN
+    figures = {"flagged": np.mean(flagged), "three-way": np.mean(audit.noise_types == truth.noise_types)}
     person = np.arange(labels.max() + 1) if truth.person is None else truth.person
     if wrong.any():
-        found_closed = (audit.kinds == CLOSED) & (truth.kinds == CLOSED)
+        found_closed = (audit.noise_types == CLOSED) & (truth.noise_types == CLOSED)
         figures["F1"] = f1_score(wrong, flagged)
         figures["AUC"] = roc_auc_score(wrong, -audit.probabilities[:, CLEAN])
         figures["suggestion"] = np.mean(person[audit.suggested_label[found_closed]] == truth.labels[found_closed])
@@ -74,7 +74,7 @@ def measure_cleanlab(rows: np.ndarray, labels: np.ndarray, truth: Truth) -> dict
     from cleanlab.filter import find_label_issues
 
     labels, _ = remap(labels)
-    wrong = truth.kinds != CLEAN
+    wrong = truth.noise_types != CLEAN
     probabilities = np.zeros((len(labels), labels.max() + 1))
     for fitted, held_out in KFold(5, shuffle=True, random_state=0).split(rows):
         model = LogisticRegression(C=30).fit(rows[fitted], labels[fitted])
@@ -102,9 +102,9 @@ def cfp_false_alarms(path: Path, noise: str, seed: int) -> dict[str, float]:
     data, rows, paths = load(path)
     noisy, truth = corrupt(data, rows, np.arange(len(data.classes)) % 5 > 0, noise, seed)
     numbers = row_numbers(noisy)
-    flagged = audit_embeddings(rows[numbers], noisy.labels).kinds != CLEAN
+    flagged = audit_embeddings(rows[numbers], noisy.labels).noise_types != CLEAN
     poses = {pose: np.strings.find(paths[numbers], pose) >= 0 for pose in ("profile", "frontal")}
-    return {pose: float(flagged[(truth.kinds == CLEAN) & shown].mean()) for pose, shown in poses.items()}
+    return {pose: float(flagged[(truth.noise_types == CLEAN) & shown].mean()) for pose, shown in poses.items()}
 
 
 def show(title: str, cases: list[dict[str, float]]) -> None:

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from facenoise.errors import UserError, require
 
-FORMAT = 1  # The version of stored files that this code writes, and the highest that it reads.
+FORMAT = 1  # Of all stored files but checkpoints: what this code writes, and the highest that it reads.
 _PARTIAL = ".partial-"
 _LOCK = ".lock"
 _LOCK_SECONDS = 10  # The loader processes of a killed job hold its lock for a moment longer.
@@ -83,13 +83,13 @@ def require_new(path: Path) -> None:
     require(not taken, f"{path} already exists. Choose another name, or remove it first.")
 
 
-def check_format(content: Any, path: Path) -> None:
+def check_format(content: Any, path: Path, newest: int = FORMAT) -> None:
     """Raise `UserError` unless `content`, read from `path`, is a dictionary in a format that this version reads."""
     stamped = isinstance(content, dict) and isinstance(content.get("format"), int)
     require(stamped, f"{path} was not written by facenoise: it has no format version.")
     require(
-        content["format"] <= FORMAT,
-        f"{path} has format {content['format']}, but this facenoise reads up to {FORMAT}. Upgrade facenoise.",
+        content["format"] <= newest,
+        f"{path} has format {content['format']}, but this facenoise reads up to {newest}. Upgrade facenoise.",
     )
 
 

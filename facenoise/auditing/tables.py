@@ -48,8 +48,8 @@ def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
             ids.tolist(),
             data.images.names(ids).tolist(),
             audit.given[ids].tolist(),
-            audit.kinds[ids].tolist(),
-            audit.rival[ids].tolist(),
+            audit.noise_types[ids].tolist(),
+            audit.nearest_other[ids].tolist(),
             audit.probabilities[ids].tolist(),
             strict=True,
         )
@@ -64,7 +64,7 @@ def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
 def _identities(audit: Audit) -> Iterator[str]:
     yield "label,images,clean,closed,open,noise_rate,second_person,same_as,drop,note\n"
     for label, (name, counts) in enumerate(zip(audit.classes, audit.counts.tolist(), strict=True)):
-        if audit.judged[label]:
+        if audit.checked[label]:
             noise_rate = round(float(audit.noise_rate[label]), 4)
             second_person = "yes" if audit.second_person[label] else "no"
             note = None

@@ -35,9 +35,9 @@ class Audit:
         probabilities: (N, 3) clean, closed-set and open-set.
         reliable: False if the embedder is too weak for its verdicts to be believed.
         given: (N,) each image's label, as a position in `classes`.
-        rival: (N,) the nearest other person's position in `classes`.
-        own: (N,) the cosine to the rest of the given person's images.
-        judged: (c,) False if the identity has too few images to check.
+        nearest_other: (N,) the nearest other person's position in `classes`.
+        own_scores: (N,) the cosine to the rest of the given person's images.
+        checked: (c,) False if the identity has too few images to check.
         stranger_images: (c,) the most of the identity's open-set images that are one person. It is a soft count.
     """
 
@@ -47,47 +47,49 @@ class Audit:
     probabilities: np.ndarray
     reliable: bool
     given: np.ndarray
-    rival: np.ndarray
-    own: np.ndarray
-    judged: np.ndarray
+    nearest_other: np.ndarray
+    own_scores: np.ndarray
+    checked: np.ndarray
     stranger_images: np.ndarray
 
     @cached_property
-    def kinds(self) -> np.ndarray:
+    def noise_types(self) -> np.ndarray:
         """(N,) each image's likeliest noise type: `CLEAN`, `CLOSED` or `OPEN`."""
         return self.probabilities.argmax(1).astype(np.uint8)
 
     @property
     def verdict(self) -> np.ndarray:
         """(N,) "clean", "closed" (another listed person) or "open" (nobody listed)."""
-        return np.array(NOISE_TYPES, TEXT)[self.kinds]
+        return np.array(NOISE_TYPES, TEXT)[self.noise_types]
 
     @property
     def suggested_label(self) -> np.ndarray:
         """(N,) the likely label where the verdict is "closed", and the given one elsewhere."""
-        return self.classes[np.where(self.kinds == CLOSED, self.rival, self.given)]
+        return self.classes[np.where(self.noise_types == CLOSED, self.nearest_other, self.given)]
 
     @cached_property
     def counts(self) -> np.ndarray:
         """(c, 3) each identity's images by verdict."""
         types = len(NOISE_TYPES)
-        return np.bincount(types * self.given + self.kinds, minlength=types * len(self.classes)).reshape(-1, types)
+        return np.bincount(types * self.given + self.noise_types, minlength=types * len(self.classes)).reshape(
+            -1, types
+        )
 
     @cached_property
     def noise_rate(self) -> np.ndarray:
         """(c,) the share of each identity's images that are not clean; NaN if it has too few to check."""
         wrong = self.counts[:, CLOSED] + self.counts[:, OPEN]
-        return np.where(self.judged, wrong / self.counts.sum(1).clip(min=1), np.nan)
+        return np.where(self.checked, wrong / self.counts.sum(1).clip(min=1), np.nan)
 
     @cached_property
     def second_person(self) -> np.ndarray:
         """(c,) whether two or more of the identity's wrong images show one other person, listed or not."""
         classes = len(self.classes)
-        is_closed = self.kinds == CLOSED
-        flips, repeats = np.unique(self.given[is_closed] * classes + self.rival[is_closed], return_counts=True)
+        is_closed = self.noise_types == CLOSED
+        flips, repeats = np.unique(self.given[is_closed] * classes + self.nearest_other[is_closed], return_counts=True)
         has_listed_person = np.isin(np.arange(classes), flips[repeats > 1] // classes)
         has_stranger = np.minimum(self.stranger_images, self.counts[:, OPEN]) > _TWO_OR_MORE
-        return self.judged & (has_listed_person | has_stranger)
+        return self.checked & (has_listed_person | has_stranger)
 
     def summary(self) -> dict[str, Any]:
         """The counts and rates of the whole set, as audit.json has them."""
@@ -100,7 +102,7 @@ class Audit:
             **noise_rates(totals[CLOSED] / images, totals[OPEN] / images),
             "with_second_person": int(self.second_person.sum()),
             "same_as_another": int((self.same_as >= 0).sum()),
-            "too_few_to_judge": int((~self.judged).sum()),
+            "too_few_to_judge": int((~self.checked).sum()),
             "duplicates": int((self.duplicate_of >= 0).sum()),
             "reliable": self.reliable,
         }
@@ -151,9 +153,9 @@ def audit_labels(embeddings: np.ndarray, given: np.ndarray, classes: np.ndarray,
         probabilities=estimate.probabilities.numpy(),
         reliable=estimate.reliable,
         given=labels.numpy(),
-        rival=estimate.nearest_other.numpy(),
-        own=estimate.own_scores.numpy(),
-        judged=checked_images.numpy() > 0,
+        nearest_other=estimate.nearest_other.numpy(),
+        own_scores=estimate.own_scores.numpy(),
+        checked=checked_images.numpy() > 0,
         stranger_images=estimate.stranger_images.numpy(),
     )
 

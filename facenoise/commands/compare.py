@@ -14,7 +14,7 @@ from facenoise.experiments.run_folder import RunFolder
 from facenoise.files import StrPath, is_unused, locked, read_json, write_json
 from facenoise.recipe import Recipe
 from facenoise.recipe.papers import TABLES
-from facenoise.report.comparison import Finished, write_comparison
+from facenoise.report.comparison import FinishedRun, write_comparison
 
 _MARK = "compare.json"
 _DEFAULT_SEEDS = 3
@@ -89,7 +89,7 @@ def compare(
 
 def _write_tables(out: Path, runs: list[GridRun]) -> list[dict[str, Any]]:
     finished = [
-        Finished(run.name, run.setting, read_json(RunFolder(run.folder).metrics), run.diagnostics)
+        FinishedRun(run.name, run.setting, read_json(RunFolder(run.folder).metrics), run.diagnostics)
         for run in runs
         if run.is_finished()
     ]

@@ -9,7 +9,7 @@ from facenoise.distributed import is_main, job
 from facenoise.errors import explain_memory, require
 from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.metrics import Verification, score
-from facenoise.evaluation.sources import open_benchmarks
+from facenoise.evaluation.sources import open_pair_sets
 from facenoise.files import StrPath, require_new, staged
 from facenoise.models.embedding import open_embedder
 from facenoise.report.plots import roc_figure
@@ -42,7 +42,7 @@ def verify(model: StrPath, *benchmarks: StrPath, roc: StrPath | None = None) -> 
     results = []
     with job(device), explain_memory(_MEMORY_CURE):
         embedder = open_embedder(Path(model), device)
-        for pair_set in open_benchmarks(benchmarks):
+        for pair_set in open_pair_sets(benchmarks):
             embeddings = embed_pair_set(embedder, pair_set)
             require(np.isfinite(embeddings).all(), f"{model} gives embeddings that are not finite. Check the model.")
             results.append(score(pair_set, embeddings))

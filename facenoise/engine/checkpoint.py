@@ -14,8 +14,15 @@ import torch
 from torch import Tensor
 
 from facenoise.distributed import is_main, own_span, rank, side_max, world_size
-from facenoise.files import FORMAT, remove
-from facenoise.models.checkpoint_files import STATE, list_checkpoints, read_state, read_tensors, shard_name
+from facenoise.files import remove
+from facenoise.models.checkpoint_files import (
+    CHECKPOINT_FORMAT,
+    STATE,
+    list_checkpoints,
+    read_state,
+    read_tensors,
+    shard_name,
+)
 
 _SHARDED = "sharded rows"  # In state.pt, marks a tensor that is in the ranks' files, and gives its position there.
 
@@ -106,7 +113,7 @@ def _snapshot(content: dict[str, Any], unchanging: Iterable[Tensor]) -> Snapshot
             return {_SHARDED: len(shards) - 1, "classes": value.classes}
         return copy(value) if isinstance(value, Tensor) and is_main() else value
 
-    state = {"format": FORMAT, "shards": world_size(), **_map(content, convert)}
+    state = {"format": CHECKPOINT_FORMAT, "shards": world_size(), **_map(content, convert)}
     return Snapshot(shards, state if is_main() else None)
 
 

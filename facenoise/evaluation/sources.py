@@ -15,7 +15,7 @@ from facenoise.files import StrPath
 _PROTOCOL_FILES = ("*.bin", "pairs.txt", "pairs_c[ap]lfw.txt", "pairs_label.txt", "*_ann.txt", "*protocol_30_years.mat")
 
 
-def open_benchmarks(paths: Iterable[StrPath]) -> list[PairSet]:
+def open_pair_sets(paths: Iterable[StrPath]) -> list[PairSet]:
     """Every pair set in `paths`, each under a name of its own.
 
     Args:
@@ -33,7 +33,7 @@ def open_for_bin(source: Path, destination: Path) -> PairSet:
     Raises:
         UserError: If there is no such pair set.
     """
-    pair_sets = open_benchmarks([source])
+    pair_sets = open_pair_sets([source])
     for pair_set in pair_sets:
         if len(pair_sets) == 1 or pair_set.name == destination.stem:
             return pair_set

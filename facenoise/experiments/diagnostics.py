@@ -42,7 +42,7 @@ def write_diagnostics(experiment: Experiment, path: Path, *, feature_map: bool) 
 def _losses(experiment: Experiment, truth: Truth, rng: np.random.Generator) -> dict[str, np.ndarray]:
     ids = np.sort(rng.permutation(len(truth.labels))[:_SCORED])
     losses = experiment.feeds["train"].score(lambda batch: experiment.method.sample_loss(batch)[:, None], ids)
-    return {"losses": losses[:, 0].cpu().numpy(), "kinds": truth.kinds[ids]}
+    return {"losses": losses[:, 0].cpu().numpy(), "kinds": truth.noise_types[ids]}
 
 
 def _transition_errors(experiment: Experiment, truth: Truth) -> dict[str, np.ndarray]:

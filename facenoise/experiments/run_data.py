@@ -15,7 +15,7 @@ from facenoise.devices import pick_device
 from facenoise.distributed import barrier, is_main
 from facenoise.errors import require
 from facenoise.evaluation.pair_set import PairSet
-from facenoise.evaluation.sources import distinctly_named, open_benchmarks
+from facenoise.evaluation.sources import distinctly_named, open_pair_sets
 from facenoise.experiments.sources import SourceData, open_source
 from facenoise.files import staged
 from facenoise.models.embedding import open_embedder
@@ -42,12 +42,12 @@ def open_run_data(recipe: Recipe) -> RunData:
     """
     options = recipe.data
     source = open_source(recipe)
-    pair_sets = distinctly_named([*source.pair_sets, *open_benchmarks(recipe.eval)])
+    pair_sets = distinctly_named([*source.pair_sets, *open_pair_sets(recipe.eval)])
     classes = len(source.data.classes)
     require(classes >= 2, f"Training needs at least 2 classes, and {options.path} gives {classes}.")
     whole, truth = _with_noise(source, recipe)
     if truth and options.clean_only:
-        clean = np.flatnonzero(truth.kinds == CLEAN)
+        clean = np.flatnonzero(truth.noise_types == CLEAN)
         whole = whole.select(clean)
         truth = truth.select(clean)
 

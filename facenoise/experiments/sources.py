@@ -16,7 +16,7 @@ from facenoise.data.synthetic import synthetic_faces
 from facenoise.errors import UserError, require
 from facenoise.evaluation.pair_set import PairSet
 from facenoise.evaluation.sampled import sample_pairs
-from facenoise.evaluation.sources import open_benchmarks
+from facenoise.evaluation.sources import open_pair_sets
 from facenoise.files import cache_folder
 from facenoise.progress import log
 from facenoise.recipe import Data, Recipe
@@ -63,7 +63,7 @@ def _files(recipe: Recipe) -> SourceData:
     data = _given_data(recipe)
     # The official downloads have their benchmarks beside the records.
     if isinstance(data.images, RecordImages) and not recipe.eval:
-        return SourceData(data, pair_sets=open_benchmarks(sorted(data.images.path.parent.glob("[!.]*.bin"))))
+        return SourceData(data, pair_sets=open_pair_sets(sorted(data.images.path.parent.glob("[!.]*.bin"))))
     return SourceData(data)
 
 

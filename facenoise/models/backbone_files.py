@@ -7,7 +7,14 @@ from torch import nn
 from facenoise.errors import UserError, require
 from facenoise.files import check_format
 from facenoise.models.backbones import Model
-from facenoise.models.checkpoint_files import CHECKPOINTS, STATE, latest_whole, read_state, read_tensors
+from facenoise.models.checkpoint_files import (
+    CHECKPOINT_FORMAT,
+    CHECKPOINTS,
+    STATE,
+    latest_whole,
+    read_state,
+    read_tensors,
+)
 
 
 def _find(model: Path) -> Path:
@@ -44,7 +51,7 @@ def initialise_backbone(backbone: nn.Module, source: Path) -> None:
     path = _find(source)
     content = read_tensors(path)
     if isinstance(content, dict) and "format" in content:
-        check_format(content, path)
+        check_format(content, path, CHECKPOINT_FORMAT)
         content = content["backbone"]
     # InsightFace's layers have other names than ours, but the same order.
     ours = backbone.state_dict()

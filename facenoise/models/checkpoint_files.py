@@ -17,6 +17,8 @@ from facenoise.progress import log
 
 CHECKPOINTS = "checkpoints"  # Their folder, inside a run folder.
 STATE = "state.pt"
+# Format 1 has other names for some of the methods' buffers. `Method.former_names` translates them.
+CHECKPOINT_FORMAT = 2
 
 
 def shard_name(index: int) -> str:
@@ -45,7 +47,7 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     """What all ranks share. `checkpoint` is the folder, or its state.pt."""
     path = checkpoint / STATE if checkpoint.is_dir() else checkpoint
     state = read_tensors(path)
-    check_format(state, path)
+    check_format(state, path, CHECKPOINT_FORMAT)
     return state
 
 

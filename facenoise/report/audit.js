@@ -2,7 +2,7 @@
 // Names and paths reach the page only as text nodes. Only one page of identities is ever built.
 //
 // audit_report.py defines `audit`. A face is a base64 JPEG, or "" if the image is bad.
-//   names, sameAs, second, judged   By label: its name; the label of the same person, or -1; whether it holds a
+//   names, sameAs, second, checked  By label: its name; the label of the same person, or -1; whether it holds a
 //                                   second person; whether it has enough images to judge.
 //   counts                          The numbers of clean, closed-set and open-set images, each by label.
 //   order, shard                    The labels, worst first, and the shard that has the faces of each.
@@ -25,7 +25,7 @@ const filters = {
   open: (label) => openCounts[label] > 0,
   second: (label) => audit.second[label],
   split: (label) => audit.sameAs[label] >= 0,
-  small: (label) => !audit.judged[label],
+  small: (label) => !audit.checked[label],
 };
 
 const shards = new Map([
@@ -113,7 +113,7 @@ function identityFacts(label) {
   const sameAs = audit.sameAs[label];
   const facts = [
     images === 1 ? "1 image" : `${images} images`,
-    audit.judged[label] ? `${Math.round(100 * wrong / images)}% wrong` : "too few images to judge",
+    audit.checked[label] ? `${Math.round(100 * wrong / images)}% wrong` : "too few images to judge",
   ];
   if (closedCounts[label]) facts.push(`${closedCounts[label]} closed-set`);
   if (openCounts[label]) facts.push(`${openCounts[label]} open-set`);

@@ -58,7 +58,7 @@ def write_audit_report(folder: Path, name: str, audit: Audit, data: Dataset) -> 
         "counts": audit.counts.T.tolist(),
         "sameAs": audit.same_as.tolist(),
         "second": audit.second_person.astype(int).tolist(),
-        "judged": audit.judged.astype(int).tolist(),
+        "checked": audit.checked.astype(int).tolist(),
         "first": first_shard,
         "copies": _duplicate_cards(audit, data),
     }
@@ -68,7 +68,7 @@ def write_audit_report(folder: Path, name: str, audit: Audit, data: Dataset) -> 
 def _worst_first(audit: Audit) -> np.ndarray:
     """The labels that have images: by noise rate, then by number of suspects, then split identities first."""
     wrong = audit.counts[:, 1:].sum(1)
-    nothing_to_say = ~audit.judged & (wrong == 0)  # These go to the very end.
+    nothing_to_say = ~audit.checked & (wrong == 0)  # These go to the very end.
     # `lexsort` sorts by its last key first.
     order = np.lexsort((audit.same_as < 0, -wrong, -np.nan_to_num(audit.noise_rate), nothing_to_say))
     return order[audit.counts.sum(1)[order] > 0]
@@ -78,7 +78,7 @@ def _suspects(audit: Audit, order: np.ndarray) -> np.ndarray:
     """The ids to show: by identity in `order`, and the surest first."""
     place = np.zeros(len(audit.classes), np.int64)
     place[order] = np.arange(len(order))
-    ids = np.flatnonzero(audit.kinds != CLEAN)
+    ids = np.flatnonzero(audit.noise_types != CLEAN)
     ids = ids[np.lexsort((audit.probabilities[ids, CLEAN], place[audit.given[ids]]))]
     # Every identity's first suspect, then every identity's second, and so on up to the limit.
     in_turns = np.argsort(rank_in_class(audit.given[ids]), kind="stable")
@@ -87,7 +87,7 @@ def _suspects(audit: Audit, order: np.ndarray) -> np.ndarray:
 
 def _portraits(audit: Audit) -> np.ndarray:
     """(c,) each identity's most typical image: a clean one if there is any, and the nearest to the others."""
-    order = np.lexsort((-audit.own, audit.kinds != CLEAN, audit.given))
+    order = np.lexsort((-audit.own_scores, audit.noise_types != CLEAN, audit.given))
     class_starts = np.searchsorted(audit.given[order], np.arange(len(audit.classes)))
     return order[class_starts.clip(max=len(order) - 1)]
 
@@ -122,8 +122,8 @@ def _shard_contents(
         cards: dict[int, list[Any]] = {label: [] for label in labels.tolist()}
         mentioned = {*cards, *(other for other in audit.same_as[labels].tolist() if other >= 0)}
         for i, name, face in zip(ids.tolist(), data.images.names(ids).tolist(), _thumbnails(data, ids), strict=True):
-            noise_type = int(audit.kinds[i])
-            suggested = int(audit.rival[i]) if noise_type == CLOSED else -1
+            noise_type = int(audit.noise_types[i])
+            suggested = int(audit.nearest_other[i]) if noise_type == CLOSED else -1
             if suggested >= 0:
                 mentioned |= {suggested}
             probability = round(float(audit.probabilities[i, noise_type]), 2)

@@ -24,7 +24,7 @@ _Cells = list[list[str]]  # A table as text, header first.
 
 
 @dataclass(frozen=True)
-class Finished:
+class FinishedRun:
     """One finished run of a comparison.
 
     Attributes:
@@ -62,10 +62,10 @@ class Finished:
             return dict(stored)
 
 
-_Recipes = dict[str, list[Finished]]  # Each recipe's runs, one for each seed.
+_Recipes = dict[str, list[FinishedRun]]  # Each recipe's runs, one for each seed.
 
 
-def write_comparison(folder: Path, runs: list[Finished]) -> list[_Row]:
+def write_comparison(folder: Path, runs: list[FinishedRun]) -> list[_Row]:
     """Write results.csv, results.md and results.html in `folder`.
 
     Returns:

@@ -83,7 +83,7 @@ def _by_noise_type(trust: np.ndarray, truth: Truth | None) -> dict[str, np.ndarr
     """`trust` in a group for each noise type that occurs, or in one group if the truth is unknown."""
     if not truth:
         return {"all": trust}
-    groups = {name: trust[truth.kinds == noise_type] for noise_type, name in enumerate(NOISE_TYPES)}
+    groups = {name: trust[truth.noise_types == noise_type] for noise_type, name in enumerate(NOISE_TYPES)}
     return {name: group for name, group in groups.items() if len(group)}
 
 
@@ -102,7 +102,7 @@ def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict
                 "name": data.images.name(position),
                 "label": data.classes[label],
                 "trust": float(trust[position]),
-                "truth": NOISE_TYPES[truth.kinds[position]] if truth else None,
+                "truth": NOISE_TYPES[truth.noise_types[position]] if truth else None,
             }
             cards.append(card)
     return cards

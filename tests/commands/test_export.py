@@ -13,7 +13,7 @@ from facenoise.data.images import decode
 from facenoise.data.loading.augment import to_inputs
 from facenoise.data.loading.loader import ImageLoader
 from facenoise.evaluation.embedding import embed_pair_set
-from facenoise.evaluation.sources import open_benchmarks
+from facenoise.evaluation.sources import open_pair_sets
 from facenoise.models import onnx_export
 from facenoise.models.backbone_files import load_backbone
 from facenoise.models.embedders import OnnxEmbedder, TorchEmbedder
@@ -90,7 +90,7 @@ def test_red_is_channel_0_on_every_route(tmp_path, quirk):
         assert images.mean((0, 2, 3)).tolist() == pytest.approx([1, -1, -1], abs=0.02)
     pairs = write(tmp_path / "folders/pairs.txt", "1 a/red.jpg a/red.jpg\n0 a/red.jpg a/red.jpg\n" * 10)
     facenoise.pack(pairs, tmp_path / "red.bin")
-    for pair_set in open_benchmarks([pairs, tmp_path / "red.bin"]):
+    for pair_set in open_pair_sets([pairs, tmp_path / "red.bin"]):
         with_mirror = embed_pair_set(channel_means(tmp_path / "m.onnx", **quirk), pair_set)
         assert with_mirror[0].tolist() == pytest.approx([2, -2, -2], abs=0.04)
 

@@ -6,7 +6,7 @@ from helpers import picture, read_all, snapshot, write
 import facenoise
 from facenoise import UserError
 from facenoise.data.formats.sources import open_dataset
-from facenoise.evaluation.sources import open_benchmarks
+from facenoise.evaluation.sources import open_pair_sets
 
 
 def test_packing_keeps_bytes_and_names(faces, tmp_path):
@@ -49,6 +49,6 @@ def test_a_packed_benchmark_has_the_same_folds(unpacked, tmp_path):
     with pytest.raises(UserError, match=r"cfp_fp\.bin or cfp_ff\.bin"):
         facenoise.pack(unpacked / "cfp-112", tmp_path / "cfp.bin")
     facenoise.pack(unpacked / "cfp-112", tmp_path / "cfp_fp.bin")
-    native, packed = open_benchmarks([unpacked / "cfp-112/Protocol/Split/FP", tmp_path / "cfp_fp.bin"])
+    native, packed = open_pair_sets([unpacked / "cfp-112/Protocol/Split/FP", tmp_path / "cfp_fp.bin"])
     assert (packed.same.tolist(), packed.folds.tolist()) == (native.same.tolist(), native.folds.tolist())
     assert packed.images.read(packed.pairs.ravel()) == native.images.read(native.pairs.ravel())

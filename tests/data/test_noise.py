@@ -35,7 +35,7 @@ def test_counts_are_exact_and_the_noise_types_disjoint(rate, share, seed):
     assert replaced.sum() == rate * share // 100
     assert flipped.sum() == rate - replaced.sum()
     assert len(set(images)) == 100
-    assert truth.kinds.tolist() == np.where(replaced, OPEN, np.where(flipped, CLOSED, CLEAN)).tolist()
+    assert truth.noise_types.tolist() == np.where(replaced, OPEN, np.where(flipped, CLOSED, CLEAN)).tolist()
     assert truth.labels.tolist() == np.where(replaced, -1, data.labels).tolist()
     again = inject_noise(data, OUTSIDE, **options)[0]
     assert (read_all(again), again.labels.tolist()) == (images.tolist(), noisy.labels.tolist())
@@ -69,13 +69,13 @@ def test_web_noise_has_look_alikes_uneven_rates_recurring_strangers_and_second_n
     noisy, truth = inject_web_noise(data, outside, ring, noise_rate=0.4, open_fraction=0.5, seed=seed)
     images = read_all(noisy)
     person = truth.person[noisy.labels]
-    strangers = truth.kinds == OPEN
-    assert np.bincount(truth.kinds).tolist() == [720, 240, 240]
+    strangers = truth.noise_types == OPEN
+    assert np.bincount(truth.noise_types).tolist() == [720, 240, 240]
     assert len(set(images)) == 1200
     assert [image.startswith(b"out") for image in images] == strangers.tolist()
-    assert set((person - data.labels)[truth.kinds == CLOSED] % 40) <= {1, 2, 3, 37, 38, 39}
-    assert (person == data.labels)[truth.kinds != CLOSED].all()
-    assert np.bincount(data.labels, truth.kinds != CLEAN).std() / 30 > 0.12  # Uniform noise has 0.09.
+    assert set((person - data.labels)[truth.noise_types == CLOSED] % 40) <= {1, 2, 3, 37, 38, 39}
+    assert (person == data.labels)[truth.noise_types != CLOSED].all()
+    assert np.bincount(data.labels, truth.noise_types != CLEAN).std() / 30 > 0.12  # Uniform noise has 0.09.
     visits = Counter((noisy.labels[i], int(images[i][3:]) % 60) for i in np.flatnonzero(strangers))
     assert sum(count for count in visits.values() if count > 1) > 80
     assert len(set(noisy.labels)) == len(noisy.classes) == 42

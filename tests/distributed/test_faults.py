@@ -11,6 +11,9 @@ from helpers import TINY, final, latest, write
 from launch import assert_succeeded, machines, ranks
 
 import facenoise
+from facenoise.engine.checkpoint import write_checkpoint
+from facenoise.engine.stepper import Stepper
+from facenoise.noise.evidence import _find_wrong_labels
 
 KILLS = int(os.environ.get("FACENOISE_TEST_KILLS", 2))
 
@@ -61,6 +64,7 @@ def test_sigterm_on_one_machine_saves_and_stops_all(faces, tmp_path, unbroken):
     assert_same(final(tmp_path), unbroken)
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_two_machines_unaided(faces, tmp_path, unbroken):
     results = machines(2, *command(faces, tmp_path / "run"), restarts=2, FAULT="killed once", MARK=tmp_path / "mark")
     assert_succeeded(results)
@@ -74,9 +78,9 @@ def test_sigkill_at_random_moments(faces, tmp_path, unbroken):
     arguments = command(faces, run, "runtime.checkpoint_minutes=0")
     while kills < KILLS:
         function, lines = (
-            ("write_checkpoint", 80) if kills % 2 == 0 else rng.choice([("step", 60), ("doubt_labels", 50)])
+            (write_checkpoint, 60) if kills % 2 == 0 else rng.choice([(Stepper.step, 60), (_find_wrong_labels, 50)])
         )
-        results = ranks(2, *arguments, FAULT=f"{function}:{rng.randrange(1, lines)}", VICTIM=rng.randrange(2))
+        results = ranks(2, *arguments, FAULT=f"{function.__name__}:{rng.randrange(1, lines)}", VICTIM=rng.randrange(2))
         if any(code == -signal.SIGKILL for code, _ in results):
             kills += 1
         else:

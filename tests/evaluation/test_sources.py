@@ -10,11 +10,11 @@ from scipy.io import savemat
 
 import facenoise
 from facenoise import UserError
-from facenoise.evaluation.sources import open_benchmarks
+from facenoise.evaluation.sources import open_pair_sets
 
 
 def only(path):
-    (pair_set,) = open_benchmarks([path])
+    (pair_set,) = open_pair_sets([path])
     return pair_set
 
 
@@ -24,7 +24,7 @@ def named_pairs(pair_set):
 
 def test_every_pickled_form_of_a_bin(shared):
     expected = json.loads((shared / "recordio/expected.json").read_text())["bin"]
-    pair_sets = open_benchmarks([shared / "recordio/bin"])
+    pair_sets = open_pair_sets([shared / "recordio/bin"])
     assert len(pair_sets) == 9
     for pair_set in pair_sets:
         assert pair_set.same.tolist() == expected["same"]

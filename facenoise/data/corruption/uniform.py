@@ -17,23 +17,23 @@ class Truth:
     """What an injector did. It goes to the report, never to a method.
 
     Attributes:
-        kinds: (N,) each sample's noise type: CLEAN, CLOSED or OPEN.
+        noise_types: (N,) each sample's noise type: CLEAN, CLOSED or OPEN.
         labels: (N,) the true label, or -1 for an outside image.
         person: (c,) for each class, the first class of the same person. None if no identity was split.
     """
 
-    kinds: np.ndarray
+    noise_types: np.ndarray
     labels: np.ndarray
     person: np.ndarray | None = None
 
     def select(self, positions: np.ndarray) -> "Truth":
         """The truth about these samples."""
-        return Truth(self.kinds[positions], self.labels[positions], self.person)
+        return Truth(self.noise_types[positions], self.labels[positions], self.person)
 
     def rates(self) -> dict[str, float]:
         """The shares of samples that are wrong: `noise_rate`, `closed_rate` and `open_rate`."""
-        closed_rate = float(np.mean(self.kinds == CLOSED))
-        open_rate = float(np.mean(self.kinds == OPEN))
+        closed_rate = float(np.mean(self.noise_types == CLOSED))
+        open_rate = float(np.mean(self.noise_types == OPEN))
         return noise_rates(closed_rate, open_rate)
 
 

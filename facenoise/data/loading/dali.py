@@ -1,7 +1,7 @@
 """Decoding with NVIDIA DALI, on the GPU if there is one.
 
 DALI's own record reader gives no sample ids and cannot follow our order, so we feed it bytes. One image that it
-cannot decode ends its pipeline, so OpenCV remains the judge of anything unusual, and both loaders agree.
+cannot decode ends its pipeline, so OpenCV decodes anything unusual, and both loaders agree.
 """
 
 import io
