@@ -12,8 +12,8 @@ from helpers import noisy_vectors
 from simulated_cuda import on_the_host, simulated_cuda
 from torch import nn
 
-from facenoise.distributed import is_main, job
-from facenoise.engine import segments
+from facenoise.distributed import is_main, job, rank
+from facenoise.engine import backbone_graphs, graphs, segments
 from facenoise.engine.loop import Trainer
 from facenoise.recipe import Runtime
 
@@ -74,5 +74,8 @@ if __name__ == "__main__":
     segments.MIN_SEGMENT_BYTES = 1
     with simulated_cuda() as gpu, job(torch.device("cuda")):
         results = {case: compare(case, Path(out, case), gpu) for case in cases}
+        if rank() == 1:  # From here on, this rank's captures fail, and the other's do not.
+            backbone_graphs.capture = lambda *_: graphs.capture(lambda: torch.ones(1, device="cuda").item())
+        results["one rank eager"] = compare("ce-arcface", Path(out, "one rank eager"), gpu)
         if is_main():
             Path(out, "steps.json").write_text(json.dumps(results))

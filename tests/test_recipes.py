@@ -11,6 +11,7 @@ from facenoise.recipe.settings import flatten
 DOCS = Path(__file__).parents[1] / "docs"
 # A recipe is named DATA_METHOD. These give what each half promises.
 SOURCES = {
+    "cpu": "files",
     "cifar10": "cifar10",
     "cifar100": "cifar100",
     "demo": "synthetic",
@@ -34,7 +35,7 @@ def test_every_recipe_loads_without_data_and_is_what_its_name_says(name):
     assert recipe.data.clean_only == (method == "oracle")
     assert recipe.model.is_for_faces == for_faces
     assert recipe.head.kind == ("arcface" if for_faces or method == "sub_center" else "linear")
-    if data in ("ms1mv0", "vggface2"):  # Their noise is their own.
+    if data in ("cpu", "ms1mv0", "vggface2"):  # Their noise is their own.
         assert recipe.data.noise_rate == 0
     else:
         assert recipe.data.noise_rate > 0

@@ -12,11 +12,13 @@ from facenoise.models.net import nets_of
 
 
 def folded_copy(backbone: nn.Module) -> nn.Module:
+    """A copy in eval mode, which gives the same embeddings with fewer passes over memory."""
     folded = copy.deepcopy(backbone).eval()
     for layers in [module for module in folded.modules() if isinstance(module, nn.Sequential)]:
         for index, (conv, norm) in enumerate(pairwise(list(layers))):
             if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
-                layers[index], layers[index + 1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
+                layers[index] = fuse_conv_bn_eval(conv, norm)
+                layers[index + 1] = nn.Identity()
     return folded
 
 

@@ -11,6 +11,7 @@ from launch import assert_succeeded, ranks
 from facenoise.engine.checkpoint import load_checkpoint
 from facenoise.models.checkpoint_files import list_checkpoints, read_state
 
+pytestmark = pytest.mark.slow
 CASES = list(vector_runs.CASES)
 # Three processes are slow on two cores, so only the cases with the most sharded state also resume on them.
 RESUMED = [(case, "2 then 1") for case in CASES] + [

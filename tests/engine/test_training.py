@@ -28,6 +28,7 @@ def test_the_run_folder(finished_run):
     assert logged[-1].value == pytest.approx(metrics["verification"][0]["accuracy"])
 
 
+@pytest.mark.slow
 def test_the_demo_learns_and_finds_the_noise(tmp_path):
     metrics = facenoise.train(
         "demo", out=tmp_path, settings=["data.identities=40", "schedule.epochs=6", "schedule.batch_size=32"]

@@ -4,6 +4,7 @@ import json
 
 import gpu_runs
 import pytest
+from helpers import TINY, read_csv, write
 from launch import assert_succeeded, ranks
 from vector_runs import CASES
 
@@ -16,7 +17,9 @@ UNUSUAL = ["co_teaching-arcface", "sub_center-arcface", "dividemix-linear"]
 
 def run(folder, cases):
     """The script asserts that each case ends as it does on two CPU processes, with no graph."""
-    assert_succeeded(ranks(2, gpu_runs.__file__, folder, *cases))
+    outputs = ranks(2, gpu_runs.__file__, folder, *cases)
+    assert_succeeded(outputs)
+    assert ["The backbone cannot be a CUDA graph" in output for _, output in outputs] == [False, True]
     return json.loads((folder / "steps.json").read_text())
 
 
@@ -55,6 +58,34 @@ def test_a_segment_s_gradients_are_sent_before_the_next_one_s_are_computed(resul
             "bucket" if name == "bucket" else kind for kind, name in events if kind == "replay" or name == "bucket"
         ]
         assert order == ["replay", "replay", "replay", "bucket", "replay", "bucket"]
+
+
+def test_a_rank_goes_on_replaying_beside_one_whose_capture_failed(results):
+    assert_replays_and_never_waits(results, "one rank eager")
+
+
+@pytest.mark.slow
+def test_a_whole_run_with_its_audit_and_then_the_doctor(faces, pair_list, tmp_path):
+    script = """
+from simulated_cuda import simulated_cuda
+from facenoise.cli import main
+
+with simulated_cuda():
+    main()
+"""
+    program = write(tmp_path / "on_gpus.py", script)
+    settings = *TINY, "runtime.device=cuda", "model.backbone=tiny", "schedule.batch_size=8", "runtime.compile=on"
+    options = "--data", faces, "--eval", pair_list, "--out", tmp_path / "run", "--set", *settings
+    outputs = ranks(2, program, "train", "ms1mv0_triage", *options)
+    assert_succeeded(outputs)
+    assert "on 2 × cuda" in outputs[0][1]
+    assert "eagerly" not in outputs[0][1]
+    assert len(read_csv(tmp_path / "run/audit/samples.csv")) == 70
+
+    outputs = ranks(2, program, "doctor")
+    assert_succeeded(outputs)
+    assert "2 processes agree through NCCL" in outputs[0][1]
+    assert "ok       tuned steps" in outputs[0][1]
 
 
 @pytest.mark.slow
