@@ -7,9 +7,20 @@ from pathlib import Path
 
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.devices import pick_device
+from facenoise.engine.checkpoint import CheckpointWriter
 from facenoise.engine.loop import Trainer
 from facenoise.experiments.speed.short_runs import build_trainer
 from facenoise.recipe import load_recipe
+
+
+def longest_stall(writer: CheckpointWriter) -> float:
+    """Waits for the write in short naps, as a host does that feeds a GPU. Returns the longest, in seconds."""
+    longest = 0.0
+    while writer.is_busy():
+        start = time.perf_counter()
+        time.sleep(0.001)
+        longest = max(longest, time.perf_counter() - start)
+    return longest
 
 
 def main() -> None:
@@ -28,10 +39,13 @@ def main() -> None:
             start = time.perf_counter()
             trainer.save()
             held_up = time.perf_counter() - start
-            trainer.checkpoints.wait()
+            stall = longest_stall(trainer.checkpoints)
             writing = time.perf_counter() - start - held_up
             size = sum(file.stat().st_size for file in max(trainer.folder.checkpoints.iterdir()).iterdir())
-            print(f"{size / 1e9:.1f} GB: training waits {held_up:.1f} s, and the thread writes for {writing:.1f} s")
+            print(
+                f"{size / 1e9:.1f} GB: training waits {held_up:.1f} s. The thread writes for {writing:.1f} s, "
+                f"and keeps Python from training for {1000 * stall:.0f} ms at most."
+            )
 
 
 if __name__ == "__main__":

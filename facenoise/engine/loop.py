@@ -182,7 +182,6 @@ class Trainer:
 
     def save(self) -> None:
         """Starts a checkpoint, which is written while training goes on."""
-        self.checkpoints.wait()
         started = time.monotonic()
         state = self.state
         tensors = [*state.totals.values(), *self.method.parameters(), *self.method.net.buffers()]

@@ -9,12 +9,11 @@ import time
 import torch
 
 from facenoise.distributed import all_max
-from facenoise.progress import duration, log
+from facenoise.progress import log
 
 LOGGED_EVERY = 50  # Steps. Each multiple of this is a pause, and goes to TensorBoard.
 _SECONDS_BETWEEN_PAUSES = 2.0  # Short beside the 30 s that torchrun allows after SIGTERM.
-# Of the run's time. It leaves as much again for the saves around each round, within 2% in all.
-_SHARE_FOR_SAVING = 0.01
+_SHARE_FOR_SAVING = 0.015  # Of the run's time. It is under 2% even when the last epoch's saves have come on top.
 
 
 class Pauses:
@@ -42,26 +41,31 @@ class Pauses:
 
 
 class SaveTimer:
-    """Saves come every `minutes`, or less often if they would cost too much. With 0 they come at every step."""
+    """Saves within a round come every `minutes`, if the run can afford them. With 0 they come at every step.
+
+    The saves around each round always happen, and their cost counts against those in between.
+    """
 
     def __init__(self, minutes: float) -> None:
         self.every_step = minutes <= 0
-        self._asked = 60 * minutes
-        self._interval = self._asked
-        self._saved_at = time.monotonic()
-        self._told = False
+        self._interval = 60 * minutes
+        self._started_at = self._saved_at = time.monotonic()
+        self._total_cost = 0.0
+        self._last_cost = 0.0
+        self._has_told = False
 
     def is_due(self) -> bool:
-        return time.monotonic() - self._saved_at >= self._interval
+        now = time.monotonic()
+        if now - self._saved_at < self._interval:
+            return False
+        is_affordable = self._total_cost + self._last_cost <= _SHARE_FOR_SAVING * (now - self._started_at)
+        if not (is_affordable or self.every_step or self._has_told):
+            self._has_told = True
+            log.info("A checkpoint holds training up for %.1f s, so they will come less often.", self._last_cost)
+        return is_affordable
 
     def saved(self, cost: float) -> None:
         """`cost` is the seconds for which the save held up training."""
         self._saved_at = time.monotonic()
-        if self.every_step:
-            return
-        self._interval = max(self._asked, cost / _SHARE_FOR_SAVING)
-        if self._interval > self._asked and not self._told:
-            self._told = True
-            log.info(
-                "A checkpoint holds training up for %.1f s, so one is due every %s.", cost, duration(self._interval)
-            )
+        self._total_cost += cost
+        self._last_cost = cost

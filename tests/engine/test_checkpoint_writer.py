@@ -85,14 +85,30 @@ def clock(monkeypatch):
     return clock
 
 
-@pytest.mark.parametrize(("cost", "interval"), [(0.1, 120), (4, 400)])
-def test_saves_come_every_two_minutes_unless_that_costs_over_a_hundredth(clock, cost, interval):
+def saves_in_ten_epochs(clock, cost):
+    """How many checkpoints come between those that end each half-hour epoch, and all checkpoints' share of the time."""
     timer = pacing.SaveTimer(minutes=2)
-    timer.saved(cost)
-    clock.now = interval - 1
-    assert not timer.is_due()
-    clock.now = interval
-    assert timer.is_due()
+    between = 0
+    for second in range(1, 18_001):
+        clock.now += 1
+        is_due = timer.is_due()
+        between += is_due
+        for _ in range(3 if second % 1800 == 0 else is_due):
+            clock.now += cost
+            timer.saved(cost)
+    return between, 1 - 18_000 / clock.now
+
+
+def test_cheap_saves_come_every_two_minutes(clock):
+    assert saves_in_ten_epochs(clock, cost=0.125)[0] == 18_000 / 120
+
+
+@pytest.mark.parametrize("cost", [2, 4, 8])
+def test_dear_saves_take_under_two_percent_of_the_run(clock, cost, caplog):
+    with caplog.at_level("INFO", "facenoise"):
+        _, share = saves_in_ten_epochs(clock, cost)
+    assert 0.014 < share < 0.02
+    assert caplog.text.count("come less often") == 1
 
 
 @pytest.mark.parametrize(
