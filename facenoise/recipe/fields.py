@@ -23,7 +23,8 @@ class Data:
         augment: Random changes to each training image.
         noise_rate: The share of the labels to make wrong.
         open_fraction: The share of those that is open-set.
-        flip_includes_true: Whether a flipped label may land on the true one, as in the EvidentialMix paper.
+        flip_includes_true: Whether a flipped label may land on the true one, as in EvidentialMix's code.
+            It is for uniform noise only.
         look_alikes: A model or an .npz to find look-alikes with. It makes the noise web-like, not uniform.
         outside: Faces of people who are not in the data. For CIFAR: "cifar100", "svhn", "imagenet32" or a folder.
         clean_only: Drop every sample that was made wrong. That is the oracle that methods are measured against.
