@@ -7,6 +7,7 @@ cannot decode ends its pipeline, so OpenCV decodes anything unusual, and both lo
 import io
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from importlib import metadata
 
 import cv2
 import numpy as np
@@ -19,7 +20,6 @@ from facenoise.data.loading.augment import to_inputs
 from facenoise.data.loading.loader import ImageLoader, Read, read_batch, read_pixels
 from facenoise.devices import cores
 from facenoise.errors import first_line
-from facenoise.packages import installed_builds
 from facenoise.progress import rank_log
 
 _MOST_FAILURES = 3  # On batches that OpenCV can decode. Each costs a new pipeline.
@@ -27,7 +27,8 @@ _THREADS = 4  # They only parse headers and feed the GPU's decoder.
 
 
 def has_dali() -> bool:
-    return bool(installed_builds("DALI"))
+    # For any CUDA. `nvidia` is a namespace that torch's libraries share, and plain nvidia-dali is an empty placeholder.
+    return any(dist.name.replace("_", "-").startswith("nvidia-dali-cuda") for dist in metadata.distributions())
 
 
 def _is_plain_jpeg(data: bytes) -> bool:
