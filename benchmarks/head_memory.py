@@ -1,11 +1,11 @@
 """Memory of the sharded head on each rank, over training steps on random embeddings. Start it with torchrun."""
 
 import argparse
-import resource
 import time
 
 import torch
 
+from facenoise.devices import CPU, peak_memory
 from facenoise.distributed import all_max, is_main, job, own_span, world_size
 from facenoise.models.head import ShardedHead
 from facenoise.plugin import Net
@@ -16,7 +16,7 @@ STEPS = 2  # The optimiser's momentum takes memory only from the second on.
 
 def peak_gigabytes() -> float:
     """The most that this process has held so far."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return peak_memory(CPU) / 1e9
 
 
 def train_step(head: ShardedHead, optimiser: torch.optim.Optimizer, batch_size: int, step: int) -> None:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from facenoise.data.loading.augment import Augment
-from facenoise.data.loading.loader import Loader
+from facenoise.data.loading.loader import Loader, pad_for_ranks
 from facenoise.devices import send
 from facenoise.distributed import gather_rows, own_span, world_size
 from facenoise.models.small import Shrink
@@ -134,7 +134,7 @@ class Feed:
     def _in_order(self, function: Callable[[Batch], Tensor], ids: np.ndarray, title: str) -> Iterator[Tensor]:
         """`function`'s rows for each batch of `ids`, the same on every rank. An unreadable image's row is zero."""
         batches = np.split(ids, range(self.batch_size, len(ids), self.batch_size))
-        padded = [[np.resize(batch, max(len(batch), world_size()))] for batch in batches]  # No rank goes without.
+        padded = [[pad_for_ranks(batch)] for batch in batches]
         with closing(self._load(padded)) as steps:
             for wanted, [loaded] in zip(batches, track(steps, len(batches), title), strict=True):
                 rows = function(Batch(views=(loaded.images,), ids=loaded.ids, labels=self.labels[loaded.ids]))

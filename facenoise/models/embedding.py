@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.data.images import CROP, Images
-from facenoise.data.loading.loader import ImageLoader, default_workers
+from facenoise.data.loading.loader import ImageLoader, default_workers, pad_for_ranks
 from facenoise.distributed import gather_rows, own_span, world_size
 from facenoise.errors import require
 from facenoise.models.backbone_files import load_backbone
@@ -45,7 +45,7 @@ def embed_batches(embedder: ImageEmbedder, images: Images, device: torch.device)
     resize = Shrink(embedder.size[0])
     size = _BATCH_SIZES[device.type] * world_size()
     batches = np.split(np.arange(len(images)), range(size, len(images), size))
-    padded = [np.resize(batch, max(len(batch), world_size())) for batch in batches]  # No rank goes without.
+    padded = [pad_for_ranks(batch) for batch in batches]
     own_parts = [batch[own_span(len(batch))] for batch in padded]
 
     loaded = ImageLoader(images, embedder.device, default_workers(device)).load(own_parts)

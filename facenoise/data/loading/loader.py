@@ -108,6 +108,11 @@ def read_pixels(images: Images, ids: np.ndarray) -> Read:
     return read
 
 
+def pad_for_ranks(ids: np.ndarray) -> np.ndarray:
+    """`ids`, repeated if they are fewer than the ranks, so that no rank goes without an image."""
+    return np.resize(ids, max(len(ids), world_size()))
+
+
 def default_workers(device: torch.device) -> int:
     """On a CPU, decoding would only take cores from the network."""
     if device.type != "cuda":
