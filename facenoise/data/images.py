@@ -87,6 +87,10 @@ class Images(ABC):
         """`name` for each of `positions`, as an array of text."""
         return np.array([self.name(position) for position in positions], TEXT)
 
+    def source_name(self, position: int) -> str:
+        """What tables and reports call the image: the file that it was packed from if that is known, or `name`."""
+        return self.name(position)
+
     def array(self) -> np.ndarray | None:
         """(N, H, W, 3) RGB, if the images are held decoded."""
         return None
@@ -191,9 +195,18 @@ class Selection(Images):
         return [next(by_source[owner]) for owner in owners]
 
     def name(self, position: int) -> str:
+        source, in_source = self._locate(position)
+        return source.name(in_source)
+
+    def source_name(self, position: int) -> str:
+        source, in_source = self._locate(position)
+        return source.source_name(in_source)
+
+    def _locate(self, position: int) -> tuple[Images, int]:
+        """The source that holds an image, and its position there."""
         chosen = self.positions[position]
         owner = np.searchsorted(self.starts, chosen, side="right") - 1
-        return self.sources[owner].name(int(chosen - self.starts[owner]))
+        return self.sources[owner], int(chosen - self.starts[owner])
 
     def names(self, positions: np.ndarray) -> np.ndarray:
         chosen = self.positions[positions]

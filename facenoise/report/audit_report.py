@@ -121,13 +121,13 @@ def _shard_contents(
     for number, labels, ids in shards:
         cards: dict[int, list[Any]] = {label: [] for label in labels.tolist()}
         mentioned = {*cards, *(other for other in audit.same_as[labels].tolist() if other >= 0)}
-        for i, name, face in zip(ids.tolist(), data.images.names(ids).tolist(), _thumbnails(data, ids), strict=True):
+        for i, face in zip(ids.tolist(), _thumbnails(data, ids), strict=True):
             noise_type = int(audit.noise_types[i])
             suggested = int(audit.nearest_other[i]) if noise_type == CLOSED else -1
             if suggested >= 0:
                 mentioned |= {suggested}
             probability = round(float(audit.probabilities[i, noise_type]), 2)
-            cards[int(audit.given[i])].append([name, suggested, probability, face])
+            cards[int(audit.given[i])].append([data.images.source_name(i), suggested, probability, face])
         new = [label for label in mentioned if label not in portraits]
         portraits.update(zip(new, _thumbnails(data, portrait_ids[new]), strict=True))
         yield number, {"cards": cards, "portraits": {label: portraits[label] for label in mentioned}}
@@ -138,7 +138,7 @@ def _duplicate_cards(audit: Audit, data: Dataset) -> list[Any]:
     copies = np.flatnonzero(audit.duplicate_of >= 0)[:_MOST_DUPLICATES]
 
     def cards(ids: np.ndarray) -> Iterator[tuple[str, int, str]]:
-        return zip(data.images.names(ids).tolist(), audit.given[ids].tolist(), _thumbnails(data, ids), strict=True)
+        return zip(map(data.images.source_name, ids), audit.given[ids].tolist(), _thumbnails(data, ids), strict=True)
 
     return list(zip(cards(copies), cards(audit.duplicate_of[copies]), strict=True))
 

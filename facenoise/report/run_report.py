@@ -99,7 +99,7 @@ def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict
             card = {
                 "suspect": _image_url(suspect),
                 "reference": _image_url(reference),
-                "name": data.images.name(position),
+                "name": data.images.source_name(position),
                 "label": data.classes[label],
                 "trust": float(trust[position]),
                 "truth": NOISE_TYPES[truth.noise_types[position]] if truth else None,

@@ -52,3 +52,21 @@ def test_a_packed_benchmark_has_the_same_folds(unpacked, tmp_path):
     native, packed = open_pair_sets([unpacked / "cfp-112/Protocol/Split/FP", tmp_path / "cfp_fp.bin"])
     assert (packed.same.tolist(), packed.folds.tolist()) == (native.same.tolist(), native.folds.tolist())
     assert packed.images.read(packed.pairs.ravel()) == native.images.read(native.pairs.ravel())
+
+
+def test_records_are_named_by_key_unless_their_own_list_names_files(faces, tmp_path, caplog):
+    def first_name(folder):
+        return open_dataset(tmp_path / folder).images.source_name(0)
+
+    facenoise.pack(faces, tmp_path / "out")
+    assert first_name("out") == open_dataset(faces).images.name(0)
+
+    listing = tmp_path / "out/train.lst"
+    listing.write_text(listing.read_text().replace("70\t6\t", "70\t5\t"))
+    assert first_name("out") == "train.rec#1"
+    assert "does not list the records" in caplog.text
+
+    facenoise.pack(tmp_path / "out", tmp_path / "again")
+    listing = tmp_path / "again/train.lst"
+    listing.write_text(listing.read_text().replace("train.rec#1\n", "train.rec#9\n"))
+    assert first_name("again") == "train.rec#1"

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
@@ -10,22 +11,25 @@ import numpy as np
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats import recordio
 from facenoise.data.formats.record_index import load_index
-from facenoise.data.formats.text import printable
+from facenoise.data.formats.text import printable, read_lines
 from facenoise.data.images import CROP, TEXT, Images
 from facenoise.errors import UserError, require
 from facenoise.files import read_json, write_json
+from facenoise.progress import log
 
 LABEL_MAP = "label_map.json"
 _EXACT_IN_FLOAT32 = 1 << 24
+_RECORD_NAME = re.compile(r".*\.rec#\d+")
 
 
 class RecordImages(Images):
-    """The images in the .rec file `path`, given each one's key and byte offset."""
+    """The images in the .rec file `path`, given each one's key, byte offset and label."""
 
-    def __init__(self, path: Path, keys: np.ndarray, offsets: np.ndarray) -> None:
+    def __init__(self, path: Path, keys: np.ndarray, offsets: np.ndarray, labels: np.ndarray) -> None:
         self.path = path
         self.keys = keys
         self.offsets = offsets
+        self.labels = labels
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -44,6 +48,35 @@ class RecordImages(Images):
     def names(self, positions: np.ndarray) -> np.ndarray:
         return f"{self.path.name}#" + self.keys[positions].astype(TEXT)
 
+    def source_name(self, position: int) -> str:
+        source = "" if self._sources is None else str(self._sources[position])
+        # The key of a record in an earlier file would be mistaken for a key in this one.
+        is_file_name = source and not _RECORD_NAME.fullmatch(source)
+        return source if is_file_name else self.name(position)
+
+    @cached_property
+    def _sources(self) -> np.ndarray | None:
+        """(N,) the sources in train.lst, if we wrote it. Other tools' lists, with no label map, have other columns."""
+        listing = self.path.with_suffix(".lst")
+        if not (_has_label_map(self.path) and listing.is_file()):
+            return None
+        try:
+            return _read_sources(listing, self.keys, self.labels)
+        except (ValueError, UserError):
+            log.warning("%s does not list the records of %s, so images are named by key.", listing, self.path.name)
+            return None
+
+
+def _read_sources(listing: Path, keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """(N,) the last column of train.lst. Raises `ValueError` unless its lines have exactly these keys and labels."""
+    sources = np.empty(len(keys), TEXT)
+    for position, (_, line) in zip(range(len(keys)), read_lines(listing), strict=True):
+        key, label, *source = line.split("\t", 2)
+        if int(key) != keys[position] or int(label) != labels[position]:
+            raise ValueError(line)
+        sources[position] = "".join(source)
+    return sources
+
 
 def open_records(path: Path) -> Dataset:
     """The data set in a .rec file. `path` is that file or its .idx.
@@ -58,14 +91,18 @@ def open_records(path: Path) -> Dataset:
     index = load_index(rec, idx)
     classes = _class_names(rec, index.classes)
     faults = _check_property(rec.with_name("property"), len(classes))
-    return Dataset(RecordImages(rec, index.keys, index.offsets), index.labels, classes, faults)
+    return Dataset(RecordImages(rec, index.keys, index.offsets, index.labels), index.labels, classes, faults)
+
+
+def _has_label_map(rec: Path) -> bool:
+    return rec.name == "train.rec" and rec.with_name(LABEL_MAP).is_file()
 
 
 def _class_names(rec: Path, stored_labels: np.ndarray) -> np.ndarray:
     """The label map's name for each of the sorted `stored_labels`. With no map, the number as text."""
-    label_map = rec.with_name(LABEL_MAP)
-    if rec.name != "train.rec" or not label_map.is_file():
+    if not _has_label_map(rec):
         return stored_labels.astype(TEXT)
+    label_map = rec.with_name(LABEL_MAP)
     names = np.array(read_json(label_map).get("classes", []), TEXT)
     require(
         stored_labels[-1] < len(names),
@@ -91,7 +128,7 @@ def write_label_map(folder: Path, classes: Iterable[str]) -> None:
 def samples_of(data: Dataset) -> Iterator[tuple[bytes, str, str]]:
     """What `write_records` takes, class by class."""
     for position, encoded in data.images.stream(np.argsort(data.labels, kind="stable")):
-        yield encoded, data.classes[data.labels[position]], data.images.name(position)
+        yield encoded, data.classes[data.labels[position]], data.images.source_name(position)
 
 
 def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tuple[int, int]:
