@@ -1,39 +1,24 @@
-"""Reads an audit back, after a person has edited it and a spreadsheet has saved it."""
+"""Reads an audit back, after a person has edited it and a spreadsheet has saved it. No edit is ignored."""
 
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from facenoise.auditing.baseline import BASELINE, NOBODY, Baseline, find_difference, read_baseline
+from facenoise.auditing.cells import Names, parse_id, read_rows, require_all_rows, require_path
+from facenoise.auditing.sample_edits import SampleEdits, read_samples
 from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES, STAMP
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.text import (
-    TRUTHS,
-    as_path,
-    folded,
-    from_cell,
-    line_error,
-    printable,
-    read_columns,
-    whole_number,
-)
+from facenoise.data.formats.text import TRUTHS, from_cell, line_error
 from facenoise.data.images import TEXT
-from facenoise.data.noise_types import CLEAN, CLOSED, NOISE_TYPES, OPEN
 from facenoise.errors import UserError, require
 from facenoise.files import read_json
+from facenoise.progress import log
 
-NOBODY = -1  # The label of an image that shows none of the identities.
-
-# What a user may type in samples.csv's `verdict`, and in identities.csv's `drop`.
-_VERDICTS = {
-    **{name + ending: noise_type for noise_type, name in enumerate(NOISE_TYPES) for ending in ("", "-set", " set")},
-    "drop": OPEN,
-}
+# What a user may type in identities.csv's `drop`.
 _ANSWERS = TRUTHS | {"": False, "0": False, "n": False, "1": True, "y": True, "x": True, "drop": True}
-_SHEET_ROWS = 1_048_576  # Excel and LibreOffice cut a longer file there.
-_INT64_DIGITS = 18  # Any number of so many digits fits.
 
 
 @dataclass(frozen=True)
@@ -42,17 +27,21 @@ class Edits:
 
     Attributes:
         classes: (c,) the data's, then any that the user added.
-        noise_types: (N,) each image's verdict: CLEAN, CLOSED or OPEN.
-        labels: (N,) the class that each image shows, or `NOBODY`.
+        samples: Where each image is to go, before identities are merged or dropped.
         person: (c,) the class that each is merged into, or itself.
+        merged_by_hand: (c,) bool, whether a user typed its `same_as`.
         dropped: (c,) bool, whether the whole identity is to go.
+        originals: (N,) the image that each is a copy of, if copies are to be dropped. Otherwise `NOBODY`.
+        copy_by_hand: (N,) bool, whether a user named that original.
     """
 
     classes: np.ndarray
-    noise_types: np.ndarray
-    labels: np.ndarray
+    samples: SampleEdits
     person: np.ndarray
+    merged_by_hand: np.ndarray
     dropped: np.ndarray
+    originals: np.ndarray
+    copy_by_hand: np.ndarray
 
 
 class _IdentityRow(NamedTuple):
@@ -61,164 +50,175 @@ class _IdentityRow(NamedTuple):
     dropped: bool
 
 
-class _Names:
-    """Finds a class by what a spreadsheet makes of its name: 007 becomes 7, and true becomes TRUE."""
+def read_edits(folder: Path, data: Dataset, *, drop_duplicates: bool, force: bool) -> Edits:
+    """Read the tables in the audit's `folder`, once it is known to be a reliable audit of `data`.
 
-    def __init__(self, classes: Iterable[str]) -> None:
-        self.classes: list[str] = []
-        self._exact: dict[str, int] = {}
-        self._loose: dict[int | str, list[int]] = {}
-        for name in classes:
-            self.add(name)
-
-    def add(self, name: str) -> int:
-        """Add a class, and return its label."""
-        label = len(self.classes)
-        self.classes.append(name)
-        written = printable(name)
-        self._exact[written] = label
-        self._loose.setdefault(self._loose_key(written), []).append(label)
-        return label
-
-    def matches(self, cell: str) -> list[int]:
-        """The label whose name is exactly `cell`, or else all those that a spreadsheet could have made it of."""
-        name = from_cell(cell)
-        for spelling in (name, cell):
-            if spelling in self._exact:
-                return [self._exact[spelling]]
-        return self._loose.get(self._loose_key(name), [])
-
-    def find(self, cell: str, path: Path, line: int) -> int:
-        """The one label that matches `cell`. Otherwise an error about that line."""
-        found = self.matches(cell)
-        if len(found) == 1:
-            return found[0]
-        problem = f"could be {' or '.join(self.classes[i] for i in found[:3])}" if found else "is no identity"
-        cure = f"A new identity needs a row in {IDENTITIES}. If a spreadsheet changed the name, import it as text"
-        raise line_error(path, line, f"'{cell}' {problem}. {cure}")
-
-    @staticmethod
-    def _loose_key(name: str) -> int | str:
-        number = whole_number(name.strip())
-        return folded(name) if number is None else number
-
-
-def read_edits(folder: Path, data: Dataset) -> Edits:
-    """Read samples.csv and identities.csv in the audit's `folder`.
+    Args:
+        folder: What `facenoise audit` wrote.
+        data: The data set to clean. All its images are read.
+        drop_duplicates: Whether duplicates.csv counts.
+        force: Accept an unreliable audit.
 
     Raises:
-        UserError: If a file is missing, the audit is not of `data`, or a row is missing or cannot be understood.
+        UserError: If a file is missing, the audit is unreliable or not of `data`, or an edit cannot be obeyed.
     """
-    for name in (STAMP, SAMPLES, IDENTITIES):
-        require((folder / name).is_file(), f"{folder} has no {name}. Give a folder that `facenoise audit` wrote.")
+    require((folder / STAMP).is_file(), f"{folder} has no {STAMP}. Give a folder that `facenoise audit` wrote.")
     stamp = read_json(folder / STAMP)
-    require(
-        stamp.get("fingerprint") == data.fingerprint(),
-        f"{folder} is an audit of other data ({stamp.get('images')} images of {stamp.get('classes')} classes; this "
-        f"has {len(data)} of {len(data.classes)}, and another fingerprint). Audit this data first.",
+    _check_reliable(folder, stamp, force=force)
+    baseline = read_baseline(folder / BASELINE) if "baseline" in stamp else None  # Older audits have none.
+    _require_same_data(folder, stamp, baseline, data)
+
+    names = Names(data.classes)
+    rows = _read_identities(folder / IDENTITIES, names, baseline)
+    same_as, merged_by_hand = _read_same_as(folder / IDENTITIES, rows, names, baseline)
+    samples = read_samples(folder / SAMPLES, data, names, baseline)
+    _require_added_are_used(folder / IDENTITIES, rows, names, len(data.classes), samples.labels, same_as)
+    originals, copy_by_hand = _copies(folder / DUPLICATES, data, names, baseline, drop_duplicates=drop_duplicates)
+    return Edits(
+        classes=np.array(names.classes, TEXT),
+        samples=samples,
+        person=_merge_identities(same_as, merged_by_hand),
+        merged_by_hand=merged_by_hand,
+        dropped=np.array([rows[label].dropped for label in range(len(names.classes))], bool),
+        originals=originals,
+        copy_by_hand=copy_by_hand,
     )
-    names = _Names(data.classes)
-    rows = _read_identities(folder / IDENTITIES, names)
-    person = _merge_identities(folder / IDENTITIES, rows, names)
-    dropped = np.array([rows[label].dropped for label in range(len(names.classes))], bool)
-    noise_types, labels = _read_samples(folder / SAMPLES, data, names)
-    return Edits(np.array(names.classes, TEXT), noise_types, labels, person, dropped)
 
 
-def read_duplicates(folder: Path, data: Dataset) -> np.ndarray:
-    """(N,) the original of each copy in duplicates.csv, or −1. A user deletes the rows that are no copies.
-
-    Raises:
-        UserError: If a column is missing, or an id is not one of `data`'s.
-    """
-    path = folder / DUPLICATES
-    originals = np.full(len(data), -1)
-    for line, cells in read_columns(path, "id", "original_id"):
-        copy, original = (_parse_id(cell, len(data), path, line) for cell in cells)
-        originals[copy] = original
-    return originals
+def _check_reliable(folder: Path, stamp: dict[str, Any], *, force: bool) -> None:
+    if stamp.get("reliable"):
+        return
+    cause = stamp.get("unreliable_because")
+    problem = f'The audit in {folder} is unreliable: "{cause}"' if cause else f"The audit in {folder} is unreliable."
+    require(force, f"{problem} Applying it could ruin the set. Audit with another model, or give --force.")
+    log.warning("%s It is applied because of --force.", problem)
 
 
-def _read_identities(path: Path, names: _Names) -> dict[int, _IdentityRow]:
+def _require_same_data(folder: Path, stamp: dict[str, Any], baseline: Baseline | None, data: Dataset) -> None:
+    difference = None
+    if baseline:
+        difference = find_difference(baseline, data)
+    elif stamp.get("fingerprint") != data.fingerprint():
+        audited = f"{stamp.get('images')} images of {stamp.get('classes')} classes"
+        difference = f"{audited}; this has {len(data)} of {len(data.classes)}, and another fingerprint"
+    require(not difference, f"{folder} is an audit of other data ({difference}). Audit this data first.")
+    if not baseline:
+        log.warning("This older audit has no checksums. Every path and label is checked, but only some images' bytes.")
+
+
+def _read_identities(path: Path, names: Names, baseline: Baseline | None) -> dict[int, _IdentityRow]:
     """Every identity's row, by label. A row with an unknown name adds a class to `names`."""
     audited_classes = len(names.classes)
     rows = {}
-    for line, (name, same_as, drop) in read_columns(path, "label", "same_as", "drop"):
-        is_new = name != "" and not names.matches(name)
+    for line, cells in read_rows(path, "label", "same_as", "drop", optional=("second_person",)):
+        name = cells["label"]
+        is_new = name.strip() and not names.matches(name)
         label = names.add(from_cell(name)) if is_new else names.find(name, path, line)
         if label in rows:
             raise line_error(path, line, f"'{name}' has a row already. If a spreadsheet changed it, import it as text")
-        dropped = _ANSWERS.get(drop.strip().lower())
+
+        dropped = _ANSWERS.get(cells["drop"].strip().lower())
         if dropped is None:
-            raise line_error(path, line, f"drop is yes or no, not '{drop}'")
-        rows[label] = _IdentityRow(line, same_as, dropped)
+            raise line_error(path, line, f"drop is yes or no, not '{cells['drop']}'")
+        rows[label] = _IdentityRow(line, cells["same_as"], dropped)
+
+        second_person = cells["second_person"].strip().lower()
+        has_finding = second_person and label < audited_classes
+        if baseline and has_finding and _ANSWERS.get(second_person) != baseline.second_person[label]:
+            raise line_error(path, line, f"changing second_person has no effect. Edit the images' rows in {SAMPLES}")
+
     seen = np.isin(np.arange(audited_classes), list(rows))
-    _require_all_rows(path, seen, lambda label: names.classes[label])
+    cure = "To drop an identity, set drop to yes. To rename it, add a row with the new name, and make that its same_as."
+    require_all_rows(path, seen, lambda label: names.classes[label], cure)
     return rows
 
 
-def _merge_identities(path: Path, rows: dict[int, _IdentityRow], names: _Names) -> np.ndarray:
+def _read_same_as(
+    path: Path, rows: dict[int, _IdentityRow], names: Names, baseline: Baseline | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """(c,) the label in each identity's `same_as` or `NOBODY`, and (c,) whether a user typed it."""
+    written = np.full(len(names.classes), NOBODY)
+    if baseline:
+        written[: len(baseline.same_as)] = baseline.same_as
+    same_as = np.full(len(names.classes), NOBODY)
+    for label, row in rows.items():
+        same_as[label] = names.find_edited(row.same_as, int(written[label]), path, row.line)
+    is_typed = (same_as != NOBODY) & (same_as != written)
+    return same_as, is_typed & (baseline is not None)
+
+
+def _merge_identities(same_as: np.ndarray, by_hand: np.ndarray) -> np.ndarray:
     """(c,) the class that each ends up in, by union-find, so that "A is B" with "B is A" makes no loop."""
-    parent = np.arange(len(names.classes))
+    parent = np.arange(len(same_as))
 
     def root(label: int) -> int:
         while parent[label] != label:
             label = parent[label]
         return label
 
-    for label, row in rows.items():
-        if row.same_as.strip():
-            other = names.find(row.same_as, path, row.line)
-            parent[root(label)] = root(other)
+    # In such a loop the first merge decides the name, so the user's go first.
+    by_audit = (same_as != NOBODY) & ~by_hand
+    for label in (*np.flatnonzero(by_hand), *np.flatnonzero(by_audit)):
+        parent[root(label)] = root(same_as[label])
     return np.array([root(label) for label in range(len(parent))])
 
 
-def _read_samples(path: Path, data: Dataset, names: _Names) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's noise type, and the class that it shows or `NOBODY`."""
-    noise_types = np.zeros(len(data), np.uint8)
-    labels = np.full(len(data), NOBODY)
-    seen = np.zeros(len(data), bool)
-    rows = read_columns(path, "id", "path", "label", "verdict", "suggested_label")
-    for line, (id_cell, image, label, verdict, suggested) in rows:
-        i = _parse_id(id_cell, len(data), path, line)
-        if seen[i]:
-            raise line_error(path, line, f"the id {i} has a row already")
-        seen[i] = True
-
-        expected = printable(data.images.name(i))
-        listed = as_path(from_cell(image))
-        if not f"/{folded(listed)}".endswith(f"/{folded(expected)}"):
-            raise line_error(path, line, f"image {i} is {expected}, not {listed}. Was one column sorted alone")
-
-        noise_type = _VERDICTS.get(verdict.strip().lower())
-        if noise_type is None:
-            raise line_error(path, line, f"the verdict is clean, closed or open, not '{verdict}'")
-        noise_types[i] = noise_type
-        if noise_type == CLEAN:
-            # A mangled name may match several classes. If the given one is among them, it was not edited.
-            unedited = data.labels[i] in names.matches(label)
-            labels[i] = data.labels[i] if unedited else names.find(label, path, line)
-        elif noise_type == CLOSED and suggested.strip():
-            labels[i] = names.find(suggested, path, line)
-    _require_all_rows(path, seen, data.images.name)
-    return noise_types, labels
+def _require_added_are_used(
+    path: Path, rows: dict[int, _IdentityRow], names: Names, audited_classes: int, *uses: np.ndarray
+) -> None:
+    """A row that drops or merges an identity with no images most likely has a mistyped name."""
+    added = np.arange(audited_classes, len(names.classes))
+    for label in added[~np.isin(added, np.concatenate(uses))].tolist():
+        row = rows[label]
+        if row.dropped or row.same_as.strip():
+            raise line_error(path, row.line, f"'{names.classes[label]}' has no images to drop or merge. Check the name")
 
 
-def _parse_id(cell: str, count: int, path: Path, line: int) -> int:
-    # Nearly every id is plain, and `int` is much quicker than `whole_number`.
-    is_plain = cell.isascii() and cell.isdigit() and len(cell) <= _INT64_DIGITS
-    number = int(cell) if is_plain else whole_number(cell.strip())
-    if number is None or number >= count:
-        raise line_error(path, line, f"an id is a whole number under {count}, not '{cell}'")
-    return number
+def _copies(
+    path: Path, data: Dataset, names: Names, baseline: Baseline | None, *, drop_duplicates: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """`Edits.originals` and `Edits.copy_by_hand`. Without `drop_duplicates`, the table is read only to notice edits."""
+    no_copies = np.full(len(data), NOBODY)
+    can_notice_edits = baseline is not None and path.is_file()
+    originals = _read_duplicates(path, data, names) if drop_duplicates or can_notice_edits else no_copies
+    written = baseline.duplicate_of if baseline else originals
+    by_hand = (originals != NOBODY) & (originals != written)
+    if drop_duplicates:
+        return originals, by_hand
+    require(not by_hand.any(), f"{path} has added or changed rows, which count only with --drop-duplicates. Give that.")
+    return no_copies, by_hand
 
 
-def _require_all_rows(path: Path, seen: np.ndarray, name_of: Callable[[int], str]) -> None:
-    """A missing row could mean "drop it", "leave it", or that the file was cut short."""
-    missing = np.flatnonzero(~seen)
-    if not len(missing):
-        return
-    message = f"{path} lacks {len(missing):,} of its {len(seen):,} rows, such as that of {name_of(int(missing[0]))}."
-    if len(seen) >= _SHEET_ROWS:
-        message += f" A spreadsheet keeps only {_SHEET_ROWS:,} rows."
-    raise UserError(f"{message} Keep every row, and edit its cells.")
+def _read_duplicates(path: Path, data: Dataset, names: Names) -> np.ndarray:
+    """(N,) the original of each copy in duplicates.csv, or `NOBODY`. A user deletes the rows that are no copies."""
+
+    def image_id(cells: dict[str, str], prefix: str, line: int) -> int:
+        """The id of the copy or the original. Its path and label may be left out, but must not disagree."""
+        i = parse_id(cells[f"{prefix}id"], len(data), path, line)
+        if cells[f"{prefix}path"].strip():
+            require_path(cells[f"{prefix}path"], data.images, i, path, line)
+        label = cells[f"{prefix}label"]
+        if label.strip() and data.labels[i] not in names.matches(label):
+            raise line_error(path, line, f"image {i} is not labelled '{label}'. To move it, edit {SAMPLES}")
+        return i
+
+    originals = np.full(len(data), NOBODY)
+    descriptions = ("path", "label", "original_path", "original_label")
+    for line, cells in read_rows(path, "id", "original_id", optional=descriptions):
+        copy = image_id(cells, "", line)
+        original = image_id(cells, "original_", line)
+        if originals[copy] not in (NOBODY, original):
+            raise line_error(path, line, f"the id {copy} has a row already")
+        originals[copy] = original
+    _require_no_loop(path, originals)
+    return originals
+
+
+def _require_no_loop(path: Path, originals: np.ndarray) -> None:
+    """Images that are listed as copies of each other would all be dropped."""
+    # Each pass doubles the steps taken from copy to original. After N steps, only a loop has not ended.
+    reached = originals
+    for _ in range(len(originals).bit_length()):
+        reached = np.where(reached == NOBODY, NOBODY, reached[reached])
+    if (reached != NOBODY).any():
+        raise UserError(f"{path} makes image {reached.max()} a copy of itself. Delete the row of the one to keep.")

@@ -1,10 +1,11 @@
-"""Writes an audit's CSV files, and the stamp that ties them to their data."""
+"""Writes an audit's CSV files, and the stamp and the baseline that tie them to their data."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from facenoise.auditing.baseline import BASELINE, write_baseline
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import csv_cell, csv_line
@@ -20,18 +21,19 @@ _CHUNK = 1 << 14  # Rows that are turned into Python objects at once.
 
 
 def write_tables(folder: Path, audit: Audit, data: Dataset, prefix: str = "") -> None:
-    """Write samples.csv, identities.csv, duplicates.csv and audit.json.
+    """Write samples.csv, identities.csv, duplicates.csv, baseline.npz and audit.json.
 
     Args:
         folder: Where they go.
         audit: The verdicts.
-        data: The audited data set, for its images' names and its fingerprint.
+        data: The audited data set, for its images' names and checksums.
         prefix: Goes before each image's name. It leads from the path that the user gave to where the names start.
     """
     _write_lines(folder / SAMPLES, _samples(audit, data, prefix))
     _write_lines(folder / IDENTITIES, _identities(audit))
     _write_lines(folder / DUPLICATES, _duplicates(audit, data, prefix))
-    write_json(folder / STAMP, {"fingerprint": data.fingerprint(), **audit.summary()})
+    write_baseline(folder / BASELINE, audit, data)
+    write_json(folder / STAMP, {"fingerprint": data.fingerprint(), "baseline": BASELINE, **audit.summary()})
 
 
 def _write_lines(path: Path, lines: Iterator[str]) -> None:
@@ -46,7 +48,7 @@ def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
         ids = np.arange(start, min(start + _CHUNK, len(data)))
         rows = zip(
             ids.tolist(),
-            data.images.names(ids).tolist(),
+            map(data.images.source_name, ids.tolist()),
             audit.given[ids].tolist(),
             audit.noise_types[ids].tolist(),
             audit.nearest_other[ids].tolist(),
@@ -80,7 +82,7 @@ def _identities(audit: Audit) -> Iterator[str]:
 
 def _duplicates(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
     def cells(i: int) -> list[str | float]:
-        return [i, prefix + data.images.name(i), audit.classes[audit.given[i]]]
+        return [i, prefix + data.images.source_name(i), audit.classes[audit.given[i]]]
 
     yield "id,path,label,original_id,original_path,original_label\n"
     for copy in map(int, np.flatnonzero(audit.duplicate_of >= 0)):

@@ -179,9 +179,11 @@ def pack(
     destination: Annotated[Path, Argument(help="A new folder; for a benchmark, a new .bin file.")],
     audit: Annotated[Path | None, Option(help="An audit's folder: drop, relabel and merge as it says.")] = None,
     drop_duplicates: Annotated[bool, Option("--drop-duplicates", help="Also drop its near-duplicates.")] = False,
+    force: Annotated[bool, Option("--force", help="Apply the audit even if it is unreliable.")] = False,
 ) -> None:
     """Write a data set as RecordIO, or a benchmark as a .bin file."""
-    output.written(destination, facenoise.pack(source, destination, audit=audit, drop_duplicates=drop_duplicates))
+    counts = facenoise.pack(source, destination, audit=audit, drop_duplicates=drop_duplicates, force=force)
+    output.written(destination, counts)
     if audit:
         print(f"{destination / 'changes.csv'} lists every change.")
 

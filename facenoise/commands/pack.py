@@ -18,7 +18,12 @@ _SKIPPED = "skipped.txt"
 
 
 def pack(
-    source: StrPath, destination: StrPath, *, audit: StrPath | None = None, drop_duplicates: bool = False
+    source: StrPath,
+    destination: StrPath,
+    *,
+    audit: StrPath | None = None,
+    drop_duplicates: bool = False,
+    force: bool = False,
 ) -> dict[str, Any]:
     """Write a data set as a RecordIO folder or, if `destination` ends in .bin, a benchmark as a .bin file.
 
@@ -30,6 +35,7 @@ def pack(
         audit: The folder that `audit` wrote for this data set, edited or not. Images are dropped, relabelled and
             merged as its tables say, and changes.csv lists each change.
         drop_duplicates: Also drop the near-duplicates that the audit lists.
+        force: Apply the audit even if it says that it is unreliable.
 
     Returns:
         For a data set, the numbers of `images`, `classes` and `skipped` images, and with an audit also of images
@@ -37,13 +43,14 @@ def pack(
 
     Raises:
         UserError: If `destination` exists, `source` cannot be opened or is not aligned, the options do not go
-            together, or the audit is of other data or has a bad edit.
+            together, or the audit is unreliable, is of other data, or has a bad edit.
     """
     source = Path(source)
     destination = Path(destination)
     require(destination.suffix != ".rec", f"Give a folder, not {destination}: pack writes train.rec inside it.")
     require_new(destination)
     require(audit or not drop_duplicates, "--drop-duplicates needs --audit.")
+    require(audit or not force, "--force needs --audit: it applies one that is unreliable.")
     if destination.suffix == ".bin":
         require(not audit, "--audit cleans a data set, not a benchmark. Give a folder as the destination.")
         return _pack_pairs(source, destination)
@@ -51,7 +58,7 @@ def pack(
     data = open_crops(source)
     with staged(destination) as scratch:
         if audit:
-            counts = _pack_cleaned(data, scratch, Path(audit), drop_duplicates=drop_duplicates)
+            counts = _pack_cleaned(data, scratch, Path(audit), drop_duplicates=drop_duplicates, force=force)
         else:
             counts = _pack_images(data, scratch)
     if counts["skipped"]:
@@ -59,10 +66,11 @@ def pack(
     return counts
 
 
-def _pack_cleaned(data: Dataset, folder: Path, audit: Path, *, drop_duplicates: bool) -> dict[str, int]:
+def _pack_cleaned(data: Dataset, folder: Path, audit: Path, *, drop_duplicates: bool, force: bool) -> dict[str, int]:
     from facenoise.auditing.cleaning import CHANGES, Cleaning  # Brings in torch.
 
-    cleaning = Cleaning(data, audit, drop_duplicates=drop_duplicates)
+    cleaning = Cleaning(data, audit, drop_duplicates=drop_duplicates, force=force)
+    cleaning.announce()
     counts = _pack_images(cleaning.cleaned(), folder)
     with (folder / CHANGES).open("w", encoding="utf-8", newline="") as file:
         file.writelines(cleaning.lines())

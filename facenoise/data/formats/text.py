@@ -30,7 +30,7 @@ def read_lines(path: Path, *, whole: bool = False) -> Iterator[tuple[int, str]]:
 
     Args:
         path: A UTF-8 file, with or without a BOM.
-        whole: Keep the comments, and the spaces at each line's ends.
+        whole: Keep the blank lines, the comments, and the spaces at each line's ends.
 
     Raises:
         UserError: If the file is not UTF-8 text, or a line is over `MAX_LINE`.
@@ -41,15 +41,16 @@ def read_lines(path: Path, *, whole: bool = False) -> Iterator[tuple[int, str]]:
             for number, line in enumerate(lines, 1):
                 if len(line) > MAX_LINE or "\0" in line:
                     raise line_error(path, number, f"this is not UTF-8 text in lines under {MAX_LINE:,} characters")
-                stripped = line.strip()
-                if not stripped.strip(_BLANK):
-                    continue
                 if whole:
                     yield number, line.rstrip("\n")
-                elif not line.startswith("# "):
-                    yield number, stripped
+                elif not _is_blank(line) and not line.startswith("# "):
+                    yield number, line.strip()
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def _is_blank(line: str) -> bool:
+    return not line.strip().strip(_BLANK)
 
 
 def line_error(path: Path, number: int, problem: str) -> UserError:
@@ -124,22 +125,37 @@ def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
     return header, rows()
 
 
-def read_columns(path: Path, *wanted: str) -> Iterator[Row]:
+def read_columns(path: Path, *wanted: str, optional: tuple[str, ...] = ()) -> Iterator[Row]:
     """Each row's cells under the headings `wanted`, wherever those stand. Whatever is above the header is a title.
 
+    The cells under the `optional` headings follow. They are empty if the table has no such column.
+
     Raises:
-        UserError: If no line near the top has all the headings, or it has one of them twice.
+        UserError: If no line near the top has all the headings, it has one of them twice, or a quote is never closed.
     """
     lines = read_lines(path, whole=True)
     header_line, separator = _find_header(path, lines, wanted)
     headings = _headings(header_line, separator)
-    require(all(headings.count(name) == 1 for name in wanted), f"{path} repeats a column. Remove one.")
-    columns = [headings.index(name) for name in wanted]
+    names = wanted + optional
+    require(all(headings.count(name) <= 1 for name in names), f"{path} repeats a column. Remove one.")
     padding = [""] * len(headings)  # A row may end early.
+    columns = [headings.index(name) if name in headings else -1 for name in names]  # -1 is in the padding.
     for number, line in lines:
-        if line != header_line:
-            cells = _split_csv(line, separator) + padding
+        if line != header_line and not _is_blank(line):
+            cells = _whole_row(path, number, line, lines, separator) + padding
             yield number, [cells[column] for column in columns]
+
+
+def _whole_row(path: Path, number: int, line: str, following: Iterator[tuple[int, str]], separator: str) -> list[str]:
+    """The cells of the row that starts with `line`. A quoted cell, such as a note, may go on in `following` lines."""
+    while True:
+        cells = _split_csv(line + "\n", separator)
+        if not cells[-1].endswith("\n"):  # Only an open quote keeps the line's end.
+            return cells
+        continuation = next(following, None)
+        if continuation is None or len(line) > MAX_LINE:
+            raise line_error(path, number, "a quote is never closed")
+        line += "\n" + continuation[1]
 
 
 def _find_header(path: Path, lines: Iterator[tuple[int, str]], wanted: tuple[str, ...]) -> tuple[str, str]:

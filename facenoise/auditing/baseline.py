@@ -1,0 +1,93 @@
+"""What an audit saw and said, kept beside its tables. Against it, a changed image and a user's edit both show."""
+
+import zipfile
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from facenoise.auditing.verdicts import Audit
+from facenoise.data.dataset import Dataset
+from facenoise.data.formats.text import folded, printable
+from facenoise.data.images import Images
+from facenoise.data.noise_types import CLOSED
+from facenoise.errors import UserError
+from facenoise.progress import track
+
+BASELINE = "baseline.npz"
+NOBODY = -1  # In place of a label or an id, where there is none.
+
+
+class Baseline(NamedTuple):
+    """An audit of N images and c identities, before any edit."""
+
+    image_checksums: np.ndarray  # (N,) CRC-32 of the encoded bytes
+    name_checksums: np.ndarray  # (c,) CRC-32 of each identity's name
+    given: np.ndarray  # (N,) labels
+    noise_types: np.ndarray  # (N,) verdicts
+    suggested: np.ndarray  # (N,) labels, or NOBODY
+    probabilities: np.ndarray  # (N, 3)
+    duplicate_of: np.ndarray  # (N,) ids, or NOBODY
+    same_as: np.ndarray  # (c,) labels, or NOBODY
+    second_person: np.ndarray  # (c,) bool
+
+
+def write_baseline(path: Path, audit: Audit, data: Dataset) -> None:
+    """Store the `Baseline` of `audit`. It reads every image of `data`."""
+    baseline = Baseline(
+        image_checksums=_image_checksums(data.images),
+        name_checksums=_name_checksums(data.classes),
+        given=data.labels.astype(np.int32),
+        noise_types=audit.noise_types.astype(np.uint8),
+        suggested=np.where(audit.noise_types == CLOSED, audit.nearest_other, NOBODY).astype(np.int32),
+        probabilities=audit.probabilities.astype(np.float16),
+        duplicate_of=audit.duplicate_of.astype(np.int32),
+        same_as=audit.same_as.astype(np.int32),
+        second_person=audit.second_person,
+    )
+    np.savez(path, **baseline._asdict())
+
+
+def read_baseline(path: Path) -> Baseline:
+    """What `write_baseline` stored.
+
+    Raises:
+        UserError: If the file is missing or damaged.
+    """
+    try:
+        with path.open("rb") as file, np.load(file) as stored:
+            return Baseline(*(stored[field] for field in Baseline._fields))
+    except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+        raise UserError(
+            f"{path} is missing or damaged. It ties the audit to its data: restore it, or audit again."
+        ) from None
+
+
+def find_difference(baseline: Baseline, data: Dataset) -> str | None:
+    """A clause on how `data` differs from what was audited, or None. The last check reads every image."""
+    images = len(baseline.given)
+    classes = len(baseline.name_checksums)
+    if (images, classes) != (len(data), len(data.classes)):
+        return f"{images:,} images of {classes:,} classes; this has {len(data):,} of {len(data.classes):,}"
+
+    def describe(changed: np.ndarray, what: str) -> str:
+        example = data.images.source_name(int(changed.argmax()))
+        return f"{what} changed for {changed.sum():,} of {images:,} images, such as {example}"
+
+    renamed = baseline.name_checksums != _name_checksums(data.classes)
+    relabelled = (baseline.given != data.labels) | renamed[data.labels]
+    if relabelled.any():
+        return describe(relabelled, "the label")
+    replaced = baseline.image_checksums != _image_checksums(data.images)
+    return describe(replaced, "the bytes or the order") if replaced.any() else None
+
+
+def _image_checksums(images: Images) -> np.ndarray:
+    stream = track(images.stream(np.arange(len(images))), len(images), "Taking checksums")
+    return np.fromiter((zlib.crc32(encoded) for _, encoded in stream), np.uint32, len(images))
+
+
+def _name_checksums(classes: np.ndarray) -> np.ndarray:
+    # Folded, since a copy to another system may encode a folder's accents in another way.
+    return np.fromiter((zlib.crc32(folded(printable(name)).encode()) for name in classes), np.uint32, len(classes))

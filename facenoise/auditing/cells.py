@@ -1,0 +1,129 @@
+"""Reads the cells that all of an audit's tables share: ids, paths and the names of identities."""
+
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from facenoise.auditing.baseline import NOBODY
+from facenoise.auditing.tables import IDENTITIES, SAMPLES
+from facenoise.data.formats.text import as_path, folded, from_cell, line_error, printable, read_columns, whole_number
+from facenoise.data.images import Images
+from facenoise.errors import UserError, require
+
+_SHEET_ROWS = 1_048_576  # Excel and LibreOffice cut a longer file there.
+_INT64_DIGITS = 18  # Any number of so many digits fits.
+_SHEET_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".numbers")
+# Headings under which a user would expect a cell to be obeyed. Any other added column is taken for notes.
+_ORDERS = ("verdict", "suggested_label", "new_label", "same_as", "merge", "drop", "delete", "remove", "keep", "action")
+
+
+class Names:
+    """Finds a class by what a spreadsheet makes of its name: 007 becomes 7, and true becomes TRUE."""
+
+    def __init__(self, classes: Iterable[str]) -> None:
+        self.classes: list[str] = []
+        self._exact: dict[str, int] = {}
+        self._loose: dict[int | str, list[int]] = {}
+        for name in classes:
+            self.add(name)
+
+    def add(self, name: str) -> int:
+        """Add a class, and return its label."""
+        label = len(self.classes)
+        self.classes.append(name)
+        written = printable(name)
+        self._exact[written] = label
+        self._loose.setdefault(self._loose_key(written), []).append(label)
+        return label
+
+    def matches(self, cell: str) -> list[int]:
+        """The label whose name is exactly `cell`, or else all those that a spreadsheet could have made it of."""
+        name = from_cell(cell)
+        for spelling in (name, cell):
+            if spelling in self._exact:
+                return [self._exact[spelling]]
+        return self._loose.get(self._loose_key(name), [])
+
+    def find(self, cell: str, path: Path, line: int) -> int:
+        """The one label that matches `cell`. Otherwise an error about that line."""
+        found = self.matches(cell)
+        if len(found) == 1:
+            return found[0]
+        problem = f"could be {' or '.join(self.classes[i] for i in found[:3])}" if found else "is no identity"
+        cure = f"A new identity needs a row in {IDENTITIES}. If a spreadsheet changed the name, import it as text"
+        raise line_error(path, line, f"'{cell}' {problem}. {cure}")
+
+    def find_edited(self, cell: str, written: int, path: Path, line: int) -> int:
+        """As `find`, for a cell in which the audit wrote the label `written`. An empty cell gives `NOBODY`."""
+        # A mangled name may match several classes. If the written one is among them, it was not edited.
+        if written in self.matches(cell):
+            return written
+        return self.find(cell, path, line) if cell.strip() else NOBODY
+
+    @staticmethod
+    def _loose_key(name: str) -> int | str:
+        number = whole_number(name.strip())
+        return folded(name) if number is None else number
+
+
+def read_rows(path: Path, *wanted: str, optional: tuple[str, ...] = ()) -> Iterator[tuple[int, dict[str, str]]]:
+    """(line number, cells by heading) for each row of one of an audit's tables.
+
+    Raises:
+        UserError: If a `wanted` column is missing, or edits stand where they would not be read: in a later copy of
+            the table, or in an added column such as `keep`.
+    """
+    require(path.is_file(), f"{path.parent} has no {path.name}. Give a folder that `facenoise audit` wrote.")
+    _require_no_later_copy(path)
+    headings = wanted + optional
+    unread = tuple(heading for heading in _ORDERS if heading not in headings)
+    for line, cells in read_columns(path, *wanted, optional=optional + unread):
+        orders = cells[len(headings) :]
+        if "".join(orders).strip():
+            heading = next(heading for heading, cell in zip(unread, orders, strict=True) if cell.strip())
+            cure = f"Use verdict and label in {SAMPLES}, or same_as and drop in {IDENTITIES}"
+            raise line_error(path, line, f"this table's column '{heading}' would have no effect. {cure}")
+        yield line, dict(zip(headings, cells, strict=False))
+
+
+def _require_no_later_copy(path: Path) -> None:
+    """A spreadsheet offers to save samples.csv as samples.xlsx, which leaves the table itself unedited."""
+    for copy in path.parent.glob(f"{path.stem}*"):
+        is_later = copy.suffix.lower() in _SHEET_SUFFIXES and copy.stat().st_mtime > path.stat().st_mtime
+        require(
+            not is_later,
+            f"{copy} was saved after {path.name}, which is the file that counts. "
+            f"Save it as CSV over {path.name}, or move it out of the folder.",
+        )
+
+
+def parse_id(cell: str, count: int, path: Path, line: int) -> int:
+    """The id in `cell`, of one of `count` images. Otherwise an error about that line."""
+    # Nearly every id is plain, and `int` is much quicker than `whole_number`.
+    is_plain = cell.isascii() and cell.isdigit() and len(cell) <= _INT64_DIGITS
+    number = int(cell) if is_plain else whole_number(cell.strip())
+    if number is None or number >= count:
+        raise line_error(path, line, f"an id is a whole number under {count}, not '{cell}'")
+    return number
+
+
+def require_path(cell: str, images: Images, i: int, path: Path, line: int) -> None:
+    """An error about that line, unless `cell` names image `i`. The path may start from a folder further up."""
+    listed = as_path(from_cell(cell))
+    for name_of in (images.source_name, images.name):  # Older audits name every record by its key.
+        if f"/{folded(listed)}".endswith(f"/{folded(printable(name_of(i)))}"):
+            return
+    causes = "Was the path edited, the image renamed, or one column sorted alone"
+    raise line_error(path, line, f"image {i} is {printable(images.source_name(i))}, not {listed}. {causes}")
+
+
+def require_all_rows(path: Path, seen: np.ndarray, name_of: Callable[[int], str], cure: str) -> None:
+    """A missing row could mean "drop it", "leave it", or that the file was cut short."""
+    missing = np.flatnonzero(~seen)
+    if not len(missing):
+        return
+    message = f"{path} lacks {len(missing):,} of its {len(seen):,} rows, such as that of {name_of(int(missing[0]))}."
+    if len(seen) >= _SHEET_ROWS:
+        message += f" A spreadsheet keeps only {_SHEET_ROWS:,} rows."
+    raise UserError(f"{message} Keep every row, and edit its cells. {cure}")
