@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from facenoise.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from facenoise.auditing.verdicts import audit_embeddings
+    from facenoise.auditing.judging import audit_embeddings
     from facenoise.commands.align import align
     from facenoise.commands.audit import audit
     from facenoise.commands.benchmark import benchmark
@@ -43,7 +43,7 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "UserError": "errors", "audit_embeddings": "auditing.verdicts"}
+_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "UserError": "errors", "audit_embeddings": "auditing.judging"}
 
 
 def __getattr__(name: str) -> Any:

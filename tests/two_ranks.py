@@ -2,6 +2,7 @@
 
 from unittest import mock
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from helpers import noisy_vectors
@@ -9,12 +10,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from facenoise.devices import CPU
-from facenoise.distributed import all_sum, is_main, job, rank
+from facenoise.distributed import all_sum, alone, job, rank
 from facenoise.engine import segments
 from facenoise.engine.gradients import GradientSums
 from facenoise.models.head import ShardedHead
-from facenoise.noise.search import nearest
-from facenoise.noise.shared_search import serve_searches, shared_searcher
+from facenoise.noise.estimate import estimate_labels
+from facenoise.noise.store import EmbeddingStore
 from facenoise.plugin import Net
 from facenoise.recipe import Head
 
@@ -61,14 +62,21 @@ def buckets_leave_during_an_eager_backward_pass():
     assert events == ["sent", "sent", "first layer", "sent"], events
 
 
-def a_shared_search_is_a_local_one():
-    if not is_main():
-        serve_searches(CPU)
-        return
-    vectors = noisy_vectors(classes=5)[0]
-    with shared_searcher(CPU) as searcher:
-        for rows in (1, 5, 101):  # A rank may hold fewer than k, or none.
-            torch.testing.assert_close(searcher(vectors[:rows], 4)(vectors), nearest(vectors, vectors[:rows], 4))
+def a_shared_estimate_is_a_local_one():
+    def estimate(vectors, labels, classes):
+        with EmbeddingStore.by_class(labels, classes) as store:
+            store.append(vectors)
+            return estimate_labels(store, labels, classes, np.random.default_rng(0))
+
+    vectors, labels, _ = noisy_vectors(classes=20, spread=0.8)
+    labels[:12] = 20  # A second name of class 0, which is the other rank's.
+    for classes in (21, 60):  # With 60, the second rank has no image.
+        shared = estimate(vectors, labels, classes)
+        with alone():
+            local = estimate(vectors, labels, classes)
+        assert shared.main_class[20] == 0
+        torch.testing.assert_close(shared.probabilities, local.probabilities, atol=1e-3, rtol=0)
+        assert torch.equal(shared.nearest_other, local.nearest_other)
 
 
 if __name__ == "__main__":
@@ -76,4 +84,4 @@ if __name__ == "__main__":
     with job(CPU):
         gradients_are_summed_whichever_layers_a_step_uses()
         buckets_leave_during_an_eager_backward_pass()
-        a_shared_search_is_a_local_one()
+        a_shared_estimate_is_a_local_one()

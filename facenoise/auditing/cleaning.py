@@ -10,6 +10,7 @@ import numpy as np
 
 from facenoise.auditing.baseline import NOBODY
 from facenoise.auditing.edits import Edits, read_edits
+from facenoise.auditing.reasons import JUNK
 from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import csv_line
@@ -19,13 +20,14 @@ from facenoise.progress import log
 
 CHANGES = "changes.csv"
 _UNCHANGED = -1
+_JUNK_REASONS = {reason.text for reason in JUNK}
 _NAMED_IDENTITIES = 5  # In a warning.
 
 
 class _Change(NamedTuple):
     action: str
     reason: str
-    is_verdict: bool = False  # If so, the reason in the image's row is more exact.
+    is_verdict: bool = False  # If so, and the image is junk, the reason in its row is more exact.
 
 
 class Cleaning:
@@ -67,7 +69,7 @@ class Cleaning:
             _Change("drop", "manual drop of a duplicate"): is_copy & edits.copy_by_hand,
             _Change("drop", "near-duplicate"): is_copy,
             _Change("relabel", "manual relabel"): is_moved & samples.by_hand,
-            _Change("relabel", "it shows another identity", is_verdict=True): is_moved,
+            _Change("relabel", "it shows another identity"): is_moved,
             _Change("merge", "manual merge"): is_merged & edits.merged_by_hand[data.labels],
             _Change("merge", "two names of one person"): is_merged,
         }
@@ -120,8 +122,8 @@ class Cleaning:
         """(id, action, reason) of each image that changes."""
         for i in map(int, np.flatnonzero(self._change_of != _UNCHANGED)):
             change = self._changes[self._change_of[i]]
-            own_reason = self._edits.samples.reasons[i] if change.is_verdict else ""
-            yield i, change.action, own_reason or change.reason
+            own_reason = self._edits.samples.reasons[i]
+            yield i, change.action, own_reason if change.is_verdict and own_reason in _JUNK_REASONS else change.reason
 
     def _emptied_identities(self) -> np.ndarray:
         """The labels that had images and have none left, either under their own name or one they were merged into."""

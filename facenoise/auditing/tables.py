@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from facenoise.auditing.baseline import BASELINE, write_baseline
+from facenoise.auditing.reasons import Reason
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import csv_cell, csv_line
@@ -16,7 +17,6 @@ STAMP = "audit.json"
 SAMPLES = "samples.csv"
 IDENTITIES = "identities.csv"
 DUPLICATES = "duplicates.csv"
-TOO_FEW = "too few images to judge"
 _CHUNK = 1 << 14  # Rows that are turned into Python objects at once.
 
 
@@ -42,7 +42,9 @@ def _write_lines(path: Path, lines: Iterator[str]) -> None:
 
 
 def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
-    yield "id,path,label,verdict,suggested_label,p_clean,p_closed,p_open\n"
+    yield "id,path,label,verdict,suggested_label,p_clean,p_closed,p_open,"
+    yield "own_cosine,nearest_other,nearest_cosine,reason,borderline\n"
+    reason_cells = [csv_cell(reason.text) for reason in Reason]
     class_cells = [csv_cell(name) for name in audit.classes]
     for start in range(0, len(data), _CHUNK):
         ids = np.arange(start, min(start + _CHUNK, len(data)))
@@ -53,18 +55,24 @@ def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
             audit.noise_types[ids].tolist(),
             audit.nearest_other[ids].tolist(),
             audit.probabilities[ids].tolist(),
+            audit.own_scores[ids].tolist(),
+            audit.other_scores[ids].tolist(),
+            audit.reasons[ids].tolist(),
+            audit.borderline[ids].tolist(),
             strict=True,
         )
-        for i, path, label, noise_type, nearest_other, (p_clean, p_closed, p_open) in rows:
+        for i, path, label, noise_type, nearest_other, probabilities, own, other, reason, is_borderline in rows:
+            p_clean, p_closed, p_open = probabilities
             suggested = class_cells[nearest_other] if noise_type == CLOSED else ""
             yield (
                 f"{i},{csv_cell(prefix + path)},{class_cells[label]},{NOISE_TYPES[noise_type]},{suggested},"
-                f"{p_clean:.4f},{p_closed:.4f},{p_open:.4f}\n"
+                f"{p_clean:.4f},{p_closed:.4f},{p_open:.4f},{own:.3f},{class_cells[nearest_other]},{other:.3f},"
+                f"{reason_cells[reason]},{'yes' if is_borderline else 'no'}\n"
             )
 
 
 def _identities(audit: Audit) -> Iterator[str]:
-    yield "label,images,clean,closed,open,noise_rate,second_person,same_as,drop,note\n"
+    yield "label,images,clean,closed,open,noise_rate,second_person,same_as,drop,note,similarity,near_miss\n"
     for label, (name, counts) in enumerate(zip(audit.classes, audit.counts.tolist(), strict=True)):
         if audit.checked[label]:
             noise_rate = round(float(audit.noise_rate[label]), 4)
@@ -73,11 +81,15 @@ def _identities(audit: Audit) -> Iterator[str]:
         else:
             noise_rate = None
             second_person = None
-            note = TOO_FEW
+            note = Reason.TOO_FEW.text
         main_label = audit.same_as[label]
         same_as = audit.classes[main_label] if main_label >= 0 else None
         drop = "no"  # For the user to change.
-        yield csv_line([name, sum(counts), *counts, noise_rate, second_person, same_as, drop, note])
+        near_miss = audit.classes[audit.near_miss[label]] if audit.near_miss[label] >= 0 else None
+        similarity = None if same_as is None and near_miss is None else round(float(audit.similarity[label]), 3)
+        yield csv_line(
+            [name, sum(counts), *counts, noise_rate, second_person, same_as, drop, note, similarity, near_miss]
+        )
 
 
 def _duplicates(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:

@@ -94,10 +94,13 @@ def audit(summary: dict[str, Any], folder: Path) -> None:
         "another, {too_few_to_judge:,} have too few images to judge\n"
         "Near-duplicate images: {duplicates:,}".format(**summary)
     )
+    if summary["junk"]:
+        print("Junk among the open-set:", ", ".join(f"{reason} {count:,}" for reason, count in summary["junk"].items()))
+    print(
+        "To look at: {borderline:,} borderline images, {near_misses:,} identities much like another".format(**summary)
+    )
     if not summary["reliable"]:
-        print(
-            "These verdicts are unreliable: the model can hardly tell these people apart, or they have too few images."
-        )
+        print("These verdicts are unreliable.", summary["unreliable_because"])
     print("Report:", folder / "report.html")
 
 
@@ -125,7 +128,8 @@ def run(metrics: dict[str, Any]) -> None:
             parts = f"{rates['closed_rate']:.1%} closed-set, {rates['open_rate']:.1%} open-set"
             print(f"{title} noise: {rates['noise_rate']:.1%} ({parts})")
             if not rates.get("settled", True):
-                print("  That is unreliable: the model cannot yet tell hard faces from wrong labels.")
+                weak = "The model cannot yet tell hard faces from wrong labels."
+                print("  That is unreliable.", rates.get("unreliable_because") or weak)
     for title, name in (("Report:", "report.html"), ("Audit: ", "audit/report.html"), ("Model: ", "model.onnx")):
         if (path := Path(metrics["folder"], name)).exists():
             print(title, path)

@@ -6,6 +6,7 @@ from facenoise.errors import require
 from facenoise.files import StrPath, require_new
 from facenoise.models.backbone_files import load_backbone
 from facenoise.models.onnx_export import export_backbone
+from facenoise.models.provenance import trained_on
 
 
 def export(model: StrPath, output: StrPath) -> float:
@@ -27,4 +28,4 @@ def export(model: StrPath, output: StrPath) -> float:
     output = Path(output)
     require(output.suffix.lower() == ".onnx", f"{output} must end in .onnx.")
     require_new(output)
-    return export_backbone(load_backbone(Path(model)), output)
+    return export_backbone(load_backbone(Path(model)), output, trained_on(Path(model)))

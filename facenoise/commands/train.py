@@ -4,16 +4,20 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from facenoise.auditing.memorising import OwnTraining
+from facenoise.auditing.tables import STAMP
 from facenoise.auditing.verdicts import Audit
 from facenoise.auditing.whole_set import audit_set
+from facenoise.data.noise_types import noise_rates
 from facenoise.devices import all_cores, pick_device
-from facenoise.distributed import any_rank, is_main, job
+from facenoise.distributed import any_rank, gather_json, is_main, job
 from facenoise.experiments.audit_folder import write_audit
 from facenoise.experiments.experiment import Experiment, explain_faults
 from facenoise.experiments.run_folder import RunFolder
-from facenoise.files import StrPath, locked, staged, write_json
+from facenoise.files import StrPath, locked, read_json, staged, write_json
 from facenoise.models.embedders import TorchEmbedder
 from facenoise.models.onnx_export import export_backbone
+from facenoise.models.provenance import trained_on
 from facenoise.progress import log
 from facenoise.recipe import Recipe
 from facenoise.recipe.loading import resolve_recipe
@@ -60,9 +64,11 @@ def train(
         with folder.claim(recipe, experiment.run_data.train):
             metrics = experiment.run()
             if is_main():
-                with all_cores():
-                    _publish(experiment, metrics)
+                _export(experiment)  # First, so that a failing audit cannot cost the model.
             audit = _final_audit(experiment)
+            metrics["estimated_noise"] = _audited_noise(audit, experiment) or metrics["estimated_noise"]
+            if is_main():
+                _publish(experiment, metrics)
     if audit:  # On rank 0. The other ranks have nothing more to do, and have left.
         with locked(folder.path), staged(folder.audit) as scratch:
             scratch.mkdir()
@@ -71,30 +77,50 @@ def train(
 
 
 def _publish(experiment: Experiment, metrics: dict[str, Any]) -> None:
-    """Writes metrics.json, the report and the ONNX file."""
+    """Writes metrics.json and the report."""
     folder = experiment.folder
     method = experiment.method
     run_data = experiment.run_data
     write_json(folder.metrics, metrics)
     write_report(folder.report, metrics, experiment.results, run_data.train, method.noise_estimate(), run_data.truth)
+
+
+def _export(experiment: Experiment) -> None:
+    folder = experiment.folder
     if experiment.recipe.model.is_for_faces and not folder.onnx.exists():
         log.info("Exporting %s.", folder.onnx)
-        export_backbone(method.net.backbone, folder.onnx)
+        with all_cores():
+            export_backbone(experiment.method.net.backbone, folder.onnx, trained_on(folder.path))
 
 
 def _final_audit(experiment: Experiment) -> Audit | None:
-    """Audits every image with the finished model. The method's own verdicts stand, where it has any."""
+    """Audits every image with the finished model, or with what the method believed before it could memorise."""
     recipe = experiment.recipe
     method = experiment.method
     (exists,) = any_rank(experiment.folder.audit.exists())  # The user may have edited it.
     if exists or not (recipe.model.is_for_faces and recipe.method.noise_aware):
         return None
     log.info("Auditing the labels.")
+    training = OwnTraining(experiment.run_data.trained)
+    if estimate := method.noise_estimate():
+        training = OwnTraining(experiment.run_data.trained, estimate.kinds, estimate.settled)
     embedder = TorchEmbedder(method.net.backbone)
-    audit = audit_set(embedder, experiment.run_data.whole, experiment.device, experiment.folder.path)
-    if not audit:
+    return audit_set(embedder, experiment.run_data.whole, experiment.device, experiment.folder.path, training)
+
+
+def _audited_noise(audit: Audit | None, experiment: Experiment) -> dict[str, Any] | None:
+    """`estimated_noise` as the run's audit has it, be that new or from an earlier call. None leaves the method's."""
+    estimate = experiment.method.noise_estimate()
+    if estimate and estimate.kinds is None:  # The audit has taken nothing from this method, and cannot speak for it.
         return None
-    estimate = method.noise_estimate()
-    if estimate and estimate.kinds is not None:
-        audit.probabilities[experiment.run_data.trained] = estimate.kinds.float().cpu().numpy()
-    return audit
+    stamp = experiment.folder.audit / STAMP
+    summary = {}
+    if audit:
+        summary = audit.summary()
+    elif is_main() and stamp.is_file():
+        summary = read_json(stamp)
+    summary = gather_json(summary)[0]
+    if "unreliable_because" not in summary:  # No audit, or one that made no allowance for memorising.
+        return None
+    rates = noise_rates(summary["closed_rate"], summary["open_rate"])
+    return {**rates, "settled": summary["reliable"], "unreliable_because": summary["unreliable_because"]}

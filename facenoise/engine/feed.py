@@ -112,9 +112,7 @@ class Feed:
         """`function(images)` for each of `ids`, in a file in `scratch`. A rank keeps the rows of its own classes."""
         if ids is None:
             ids = np.arange(len(self.loader))
-        owned = own_span(classes)
-        labels = self.labels[ids]
-        store = EmbeddingStore((labels >= owned.start) & (labels < owned.stop), scratch)
+        store = EmbeddingStore.by_class(self.labels[ids], classes, scratch)
         for rows in self._in_order(lambda batch: function(batch.images), ids, "Scanning"):
             store.append(rows)
         return store

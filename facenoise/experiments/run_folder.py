@@ -11,6 +11,7 @@ from facenoise.distributed import barrier, is_main
 from facenoise.engine.outputs import Outputs
 from facenoise.errors import UserError, require
 from facenoise.files import is_unused, locked, read_json, remove_partials, write_json
+from facenoise.models.provenance import RECIPE, RUN_ONNX
 from facenoise.recipe import Recipe
 from facenoise.recipe.settings import flatten
 
@@ -25,10 +26,10 @@ _FREE_TO_CHANGE = (
 class RunFolder(Outputs):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.recipe = path / "recipe.json"
+        self.recipe = path / RECIPE
         self.report = path / "report.html"
         self.audit = path / "audit"
-        self.onnx = path / "model.onnx"
+        self.onnx = path / RUN_ONNX
 
     def check_recipe(self, recipe: Recipe) -> None:
         """The folder must be new, empty, or this recipe's own."""

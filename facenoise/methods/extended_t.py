@@ -32,7 +32,7 @@ from facenoise.plugin import (
     require,
     weighted_mean,
 )
-from facenoise.plugin.maths import MIN_CLASS_SIZE, cluster, estimate_labels, own_scores
+from facenoise.plugin.maths import MIN_CLASS_SIZE, LabelEstimate, cluster, estimate_labels
 
 log = logging.getLogger("facenoise")
 
@@ -162,7 +162,8 @@ class ExtendedTMethod(Method):
         run.restore_best("reweight")
         if self.settled:  # The matrices stay, but the finished network ranks the labels better.
             with run.scan(self.unit_embeddings) as embeddings:
-                self.trust.copy_(own_scores(embeddings, self.setup.labels, self.setup.classes, run.rng))
+                estimate = estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng)
+            self.trust.copy_(_trust(estimate))
         self.refresh(run)
 
     def unit_embeddings(self, images: Tensor) -> Tensor:
@@ -178,7 +179,7 @@ class ExtendedTMethod(Method):
             log.warning("No class has %d images, so no label can be judged and all are believed.", MIN_CLASS_SIZE)
         borrowed = self.matrices.count(labels, clusters, estimate.nearest_other, estimate.p_closed, estimate.p_open)
         self.cluster.copy_(clusters)
-        self.trust.copy_(estimate.own_scores)
+        self.trust.copy_(_trust(estimate))
         self.probabilities.copy_(estimate.probabilities)
         self.rates.copy_(torch.stack([estimate.p_closed.mean(), estimate.p_open.mean()]))
         self.estimated.fill_(True)
@@ -232,6 +233,11 @@ class ExtendedTMethod(Method):
             trust=self.trust,
             kinds=self.probabilities,
         )
+
+
+def _trust(estimate: LabelEstimate) -> Tensor:
+    """(N,) the own scores. A label that cannot be checked is not suspect."""
+    return estimate.own_scores.where(estimate.checked, 1)
 
 
 def _label_probability(likelihoods: Likelihoods, meta_logit: Tensor | float) -> Tensor:

@@ -22,9 +22,8 @@ from facenoise.plugin import (
     require,
     weighted_mean,
 )
-from facenoise.plugin.maths import CLEAN, CLOSED, estimate_labels
+from facenoise.plugin.maths import CLEAN, estimate_labels
 
-_MAX_OVERLAP = 0.2  # Past this share of right labels that score like wrong ones, the estimate is a guess.
 _MASKED = -1e4  # A logit that adds nothing to a softmax. Finite, so that no gradient is NaN.
 
 
@@ -34,7 +33,7 @@ class Triage(MethodOptions):
 
     1. Warm up, believing every label.
     2. Every few epochs, scan the set and estimate each sample's P(clean), P(closed-set) and P(open-set).
-    3. Move a label when P(closed-set) is high and two scans running name the same other class.
+    3. Move a label when the face is probably the nearest other class's, and two scans running name that class.
     4. Weight each sample's loss by P(clean)², or by 1 if its label has moved.
     5. Add the batch's faces with other labels to the softmax, as further classes.
 
@@ -42,7 +41,7 @@ class Triage(MethodOptions):
         warmup: The share of the schedule that believes every label.
         interval: Epochs between scans.
         memory: The weight of earlier scans in a sample's probabilities.
-        relabel: The P(closed-set) past which a label moves; 1 for never.
+        relabel: The probability of that class past which a label moves; 1 for never.
     """
 
     warmup: Share = 0.15
@@ -113,7 +112,7 @@ class TriageMethod(Method):
         """Steps 2 and 3."""
         given_labels = self.setup.labels
         with run.scan(lambda images: F.normalize(self.net.embed(images))) as embeddings:
-            estimate = estimate_labels(embeddings, given_labels, self.setup.classes, run.rng, whiten=True)
+            estimate = estimate_labels(embeddings, given_labels, self.setup.classes, run.rng)
         latest = estimate.probabilities
 
         # Training on a new label would confirm it, so a sample that has moved keeps its label and its probabilities.
@@ -122,17 +121,17 @@ class TriageMethod(Method):
         averaged = torch.lerp(latest, self.probabilities, memory)
         self.probabilities[~has_moved] = averaged[~has_moved]
 
-        is_closed_set = latest[:, CLOSED] > self.options.relabel
+        is_placed = estimate.p_nearest > self.options.relabel
         scans_agree = estimate.nearest_other == self.nearest_other
-        moves = ~has_moved & is_closed_set & scans_agree
+        moves = ~has_moved & is_placed & scans_agree
         self.targets[moves] = estimate.nearest_other[moves]
         self.probabilities[moves] = latest[moves]
 
         self.nearest_other.copy_(estimate.nearest_other)
         self.scanned.fill_(True)
-        self.settled.fill_(estimate.overlap <= _MAX_OVERLAP)
+        self.settled.fill_(estimate.reliable)
         moved_share = float((self.targets != given_labels).float().mean())
-        run.log({"noise_rate": estimate.noise_rate, "relabelled": moved_share})
+        run.log({"noise_rate": estimate.noise_rate, "overlap": estimate.overlap, "relabelled": moved_share})
 
     def noise_estimate(self) -> NoiseEstimate:
         _, closed_rate, open_rate = self.probabilities.mean(0).tolist()

@@ -15,6 +15,7 @@ from facenoise.data.synthetic import synthetic_faces
 from facenoise.errors import require
 from facenoise.files import staged
 from facenoise.models.embedders import OnnxEmbedder, TorchEmbedder, has_onnxruntime
+from facenoise.models.provenance import TrainedOn
 
 _TOLERANCE = 1e-3  # Of the embedding's length, which is a cosine over 0.999999.
 _OPSET = 18
@@ -22,8 +23,10 @@ _TRACED_BATCH = 2  # Not 1, which the exporter would take for a fixed size.
 _CHECKED_BATCHES = (1, _TRACED_BATCH, 7)  # The file must work at other sizes than the traced one.
 
 
-def export_backbone(backbone: nn.Module, path: Path) -> float:
+def export_backbone(backbone: nn.Module, path: Path, data: TrainedOn | None = None) -> float:
     """Write a face backbone as one ONNX file, for any batch size. `backbone` itself is left as it is.
+
+    The file's metadata names the `data` that it was trained on, by a fingerprint.
 
     Returns:
         The largest distance from PyTorch's embeddings on a few faces, relative to their length.
@@ -33,7 +36,7 @@ def export_backbone(backbone: nn.Module, path: Path) -> float:
     """
     backbone = copy.deepcopy(backbone).to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     with staged(path) as scratch:
-        _write_onnx(backbone, scratch)
+        _write_onnx(backbone, scratch, data.as_onnx_metadata() if data else {})
         difference = _difference(backbone, scratch)
         require(
             difference < _TOLERANCE,
@@ -43,7 +46,7 @@ def export_backbone(backbone: nn.Module, path: Path) -> float:
     return difference
 
 
-def _write_onnx(backbone: nn.Module, path: Path) -> None:
+def _write_onnx(backbone: nn.Module, path: Path, metadata: dict[str, str]) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):  # The exporter warns about its own internals.
         program = torch.onnx.export(
@@ -59,6 +62,7 @@ def _write_onnx(backbone: nn.Module, path: Path) -> None:
     assert program is not None
     for node in program.model.graph:
         node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported.
+    program.model.metadata_props.update(metadata)
     program.save(path, external_data=False)
 
 

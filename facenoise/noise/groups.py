@@ -1,105 +1,148 @@
-"""The largest group of like faces in each class, by pairwise votes. A centroid would blur two people into one."""
+"""Step 2 of docs/noise-model.md: copies, and the largest group of like faces in each class, from pairs of images.
 
+A centroid would blur two people into one.
+"""
+
+import math
 from collections.abc import Iterator
-from itertools import islice, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from facenoise.distributed import all_sum, from_main
 from facenoise.noise.store import EmbeddingStore
 
-# Two faces are *linked* if their cosine passes a level, between a random pair's (0) and a typical nearest classmate's
-# (1). A stricter level keeps look-alikes out of a group, and a looser one lets hard photos in.
-STRICT = 0.65
-LOOSE = 0.5
-
-_WINDOW = 256  # All pairs in a window are compared, so the cost for each image grows with this.
-_MEASURED_ON = 20_000  # About so many images fix the levels.
-_TYPICAL_QUANTILE = 0.6  # Above the median, which wrong labels pull down.
-# Membership rises from 0, for a face that links to 15% of the group, to 1 at 65%.
-_MEMBERSHIP_SLOPE = 2
-_MEMBERSHIP_OFFSET = 0.3
-
-
-def windows(labels: Tensor) -> Iterator[Tensor]:
-    """All ids by class, in runs of up to twice `_WINDOW`. Only a class longer than `_WINDOW` is cut, at random."""
-    shuffled = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    sorted_labels, by_class = labels[shuffled].sort(stable=True)
-    ids = shuffled[by_class]
-
-    # Each even mark moves back to the start of its class, or of one of a long class's equal pieces.
-    marks = torch.arange(0, len(labels), _WINDOW)
-    class_starts = torch.searchsorted(sorted_labels, sorted_labels[marks])
-    class_sizes = torch.searchsorted(sorted_labels, sorted_labels[marks], right=True) - class_starts
-    pieces = (class_sizes + _WINDOW - 1) // _WINDOW
-    piece_of_mark = (marks - class_starts) // _WINDOW
-    cuts = class_starts + piece_of_mark * class_sizes // pieces
-    return (ids[start:stop] for start, stop in pairwise([*cuts.unique().tolist(), len(labels)]))
+_PIECE = 256  # All pairs in a class are compared, so a larger class is cut at random into pieces of at most this.
+_WINDOWS = {"cpu": 256, "cuda": 2048}  # About so many images, in whole pieces, are compared at once.
+_PAIRS = 20_000  # Of each kind: enough to fit three numbers.
+_EM_STEPS = 20
+_SAME_PERSON_SHARES = (0.15, 0.9)  # The range of the share of classmates who are one person: (1 − noise rate)².
+_PAIR_SPREAD = 1.3  # Cosines of one person's photos spread so much wider than those of strangers.
+# Two faces are *linked* past this point between a random pair's cosine (0) and one person's (1). Past the middle, it
+# keeps look-alikes out of a group, and the later steps let the hard photos in.
+_LINK_LEVEL = 0.65
+_LONE_LINK = 0.1  # The least link of an image to itself, so that a class of faces that all differ has a centroid.
+_SAME_PICTURE = 0.999  # Such pairs say nothing of how alike two photos are.
+_COPY_DISTANCE = 0.15  # A copy's distance is under this share of that between two photos of a person.
+_MIN_COPY_COSINE = 0.9  # However far apart a weak embedder puts one person's photos.
 
 
 class FaceGroups:
-    """Finds groups of like faces. What counts as alike is measured on the set itself.
+    """Finds groups of like faces within the given classes. What counts as alike is measured on the set itself.
+
+    Args:
+        faces: N whitened embeddings, with each class's on one rank.
+        labels: (N,) the given labels.
+        rng: Cuts the large classes, and draws the pairs.
 
     Attributes:
-        classmate_cosine: Of a typical image to the nearest other image of its class.
         random_cosine: The median of random pairs.
-        softness: The width, in cosine, over which a link goes from absent to present.
+        deviation: Of those pairs.
+        same_person: By how much two photos of a person score higher.
+        signal: By how many standard errors classmates are more alike than random pairs. Without a signal in the
+            embeddings it is near 0, whatever groups chance may form.
+        copy_cosine: Past this, two images are one picture.
     """
 
-    def __init__(self, embeddings: EmbeddingStore, labels: Tensor) -> None:
-        self.embeddings = embeddings
-        to_classmates, to_random = _sample_cosines(embeddings, labels)
-        self.classmate_cosine = float(to_classmates.quantile(_TYPICAL_QUANTILE)) if len(to_classmates) else 1.0
-        self.random_cosine = float(to_random.median())
-        median_deviation = float((to_random - self.random_cosine).abs().median())
-        self.softness = max(median_deviation / 2, 1e-3)
+    def __init__(self, faces: EmbeddingStore, labels: Tensor, rng: np.random.Generator) -> None:
+        self.faces = faces
+        shuffled = torch.from_numpy(rng.permutation(len(labels))).to(labels.device)
+        by_class = shuffled[labels[shuffled].argsort(stable=True)]
+        self._pieces = _cut_into_pieces(labels, by_class)
+        measured = _measure_pairs(*_sample_pairs(faces, labels, by_class, rng))
+        self.random_cosine, self.deviation, self.same_person, self.signal = from_main(measured).tolist()
+        photo_distance = max(1 - self.random_cosine - self.same_person, 0.01)
+        self.copy_cosine = max(1 - _COPY_DISTANCE * photo_distance, _MIN_COPY_COSINE)
 
-    def cosine_at(self, level: float) -> float:
-        """The cosine at which two faces are linked, for a level such as `STRICT`."""
-        return self.random_cosine + level * (self.classmate_cosine - self.random_cosine)
+    def copies(self, allowed: Tensor) -> Tensor:
+        """(N,) how many `allowed` images of each one's class are its picture, itself among them; 0 if not allowed."""
+        counts = torch.zeros_like(allowed)
+        for ids, cosines, same_piece in self._windows(allowed):
+            is_copy = same_piece & (cosines > self.copy_cosine)
+            counts[ids] = (is_copy.float() @ allowed[ids]).clamp(min=1) * allowed[ids]
+        return all_sum(counts)
 
-    def largest(self, labels: Tensor, allowed: Tensor, level: float) -> Tensor:
+    def largest(self, allowed: Tensor, votes: Tensor) -> Tensor:
         """How far each image belongs to the largest group of its class.
 
         Args:
-            labels: (N,) the classes.
             allowed: (N,) from 0 to 1, how far each image may be in a group.
-            level: `STRICT` or `LOOSE`.
+            votes: (N,) how much each counts towards a group's size.
 
         Returns:
-            (N,) from 0 to `allowed`.
+            (N,) from 0 to `allowed`. If the embedder cannot tell a pair of one person, it is about even in a class.
         """
         membership = torch.zeros_like(allowed)
-        for ids in windows(labels):
-            if allowed[ids].any():
-                membership[ids] = self._largest_in_window(self.embeddings.rows(ids), labels[ids], allowed[ids], level)
-        return membership
+        for ids, cosines, same_piece in self._windows(allowed):
+            links = self._links(cosines, same_piece)
+            say = allowed[ids] * votes[ids]
+            best_linked = (same_piece * (allowed[ids] * (links @ say) + 1e-9)).argmax(1)
+            group = say * links.gather(1, best_linked[:, None])[:, 0]
+            # One link may be chance, so membership goes by the share of the group that a face links to.
+            membership[ids] = allowed[ids] * (links @ group) / (same_piece.float() @ group).clamp(min=1e-6)
+        return all_sum(membership)
 
-    def _largest_in_window(self, rows: Tensor, labels: Tensor, allowed: Tensor, level: float) -> Tensor:
-        same_class = labels[:, None] == labels
-        links = torch.sigmoid((rows @ rows.T - self.cosine_at(level)) / self.softness) * same_class
+    def _links(self, cosines: Tensor, same_piece: Tensor) -> Tensor:
+        """(n, n) from 0 to 1. An image's link to itself is its best to another picture, since it proves nothing."""
+        log_odds = _log_odds(cosines - self.random_cosine, self.same_person, self.deviation, _LINK_LEVEL)
+        is_copy = same_piece & (cosines > self.copy_cosine)
+        links = log_odds.sigmoid() * (same_piece & ~is_copy)
+        return torch.where(is_copy, links.amax(1, keepdim=True).clamp(min=_LONE_LINK), links)
 
-        # A class's group is the faces that link to its best-linked face.
-        votes = allowed * (links @ allowed)
-        best_linked = (same_class * (votes + 1e-9)).argmax(1)
-        group = allowed * links.gather(1, best_linked[:, None])[:, 0]
+    def _windows(self, allowed: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For this rank's images that are `allowed` at all: (n,) ids, (n, n) cosines, (n, n) whether in one piece."""
+        is_allowed = allowed > 0
+        sizes = self._pieces[is_allowed].bincount(minlength=int(self._pieces.max()) + 1)
+        window_of_piece = (sizes.cumsum(0) - sizes) // _WINDOWS[allowed.device.type]
+        for ids, rows in self.faces.own_groups(window_of_piece[self._pieces].where(is_allowed, -1)):
+            yield ids, rows @ rows.T, self._pieces[ids, None] == self._pieces[ids]
 
-        # One link may be chance, so membership goes by the share of the group that a face links to.
-        linked_share = (links @ group) / (same_class.float() @ group).clamp(min=1e-6)
-        return allowed * (_MEMBERSHIP_SLOPE * linked_share - _MEMBERSHIP_OFFSET).clamp(0, 1)
+
+def _cut_into_pieces(labels: Tensor, by_class: Tensor) -> Tensor:
+    """(N,) a number for each image's piece of its class. `by_class` is the ids, sorted by label."""
+    sizes = labels.bincount()
+    counts = (sizes + _PIECE - 1) // _PIECE
+    rank_in_class = by_class.argsort() - (sizes.cumsum(0) - sizes)[labels]
+    return (counts.cumsum(0) - counts)[labels] + rank_in_class % counts[labels]
 
 
-def _sample_cosines(embeddings: EmbeddingStore, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """For a sample of the images: the cosine to the nearest classmate, if there is one, and to a random image."""
-    generator = torch.Generator().manual_seed(0)
-    stride = len(labels) // _MEASURED_ON + 1
-    to_classmates = []
-    to_random = []
-    for ids in islice(windows(labels), 0, None, stride):
-        rows = embeddings.rows(ids)
-        is_classmate = (labels[ids, None] == labels[ids]).fill_diagonal_(False)
-        nearest = (rows @ rows.T).where(is_classmate, -1).amax(1)
-        to_classmates.append(nearest[is_classmate.any(1)])
-        random_rows = embeddings.rows(torch.randint(len(labels), ids.shape, generator=generator))
-        to_random.append((rows * random_rows).sum(1))
-    return torch.cat(to_classmates), torch.cat(to_random)
+def _sample_pairs(
+    faces: EmbeddingStore, labels: Tensor, by_class: Tensor, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """The cosines of random pairs of different readable pictures: of one class, and of two."""
+    count = len(labels)
+
+    def cosines(first: np.ndarray, second: np.ndarray, *, classmates: bool) -> Tensor:
+        first_ids, second_ids = by_class[torch.from_numpy(np.stack([first, second % count])).to(labels.device)]
+        values = (faces.rows(first_ids) * faces.rows(second_ids)).sum(1)
+        is_wanted = (labels[first_ids] == labels[second_ids]) == classmates
+        return values[is_wanted & (values != 0) & (values < _SAME_PICTURE)]
+
+    # In `by_class`, an image's next three are mostly its classmates. No pair is drawn twice.
+    first, step = np.divmod(rng.choice(3 * count, min(3 * count, _PAIRS), replace=False), 3)
+    of_one_class = cosines(first, first + step + 1, classmates=True)
+    return of_one_class, cosines(first, rng.integers(count, size=len(first)), classmates=False)
+
+
+def _measure_pairs(classmates: Tensor, random: Tensor) -> Tensor:
+    """(4,) the attributes of `FaceGroups`. Classmates are a mixture of random pairs and pairs of one person."""
+    if not len(classmates) or len(random) < 2:
+        return classmates.new_tensor([0, 1, 0.5, 0])
+    deviation = random.std().clamp(min=1e-3)
+    excess = classmates - random.median()
+    standard_error = deviation * math.sqrt(1 / len(classmates) + 1 / len(random))
+    signal = (classmates.mean() - random.mean()) / standard_error
+
+    share = excess.new_tensor(sum(_SAME_PERSON_SHARES) / 2)
+    same_person = (excess.mean() / share).minimum(excess.quantile(0.9)).clamp(min=0.01)
+    for _ in range(_EM_STEPS):
+        is_same = (_log_odds(excess, same_person, deviation, level=0.5) + share.logit()).sigmoid() + 1e-9
+        share = is_same.mean().clamp(*_SAME_PERSON_SHARES)
+        same_person = (is_same @ excess / is_same.sum()).clamp(min=0.01)
+    return torch.stack([random.median(), deviation, same_person, signal])
+
+
+def _log_odds(excess: Tensor, same_person: Tensor | float, deviation: Tensor | float, level: float) -> Tensor:
+    """That a pair is one person, from its cosine's `excess` over a random pair's. Two Gaussians give level 0.5."""
+    return (excess - level * same_person) * same_person / (_PAIR_SPREAD * deviation) ** 2

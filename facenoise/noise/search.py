@@ -16,8 +16,6 @@ _TILE_BASE_ROWS = 1 << 15
 
 # From (n, d) queries to their k best scores and those rows of the base, both (n, k) and best first.
 Search = Callable[[Tensor], tuple[Tensor, Tensor]]
-# From the (m, d) base and k to its search. It takes and gives tensors on the CPU.
-Searcher = Callable[[Tensor, int], Search]
 
 
 def nearest(queries: Tensor, base: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -56,18 +54,3 @@ def index(base: Tensor, k: int) -> Search:
         return torch.from_numpy(scores), torch.from_numpy(rows)
 
     return search
-
-
-def local_searcher(device: torch.device) -> Searcher:
-    """Searches on `device`, in this process alone."""
-
-    def searcher(base: Tensor, k: int) -> Search:
-        on_device = index(base.to(device), k)
-
-        def search(queries: Tensor) -> tuple[Tensor, Tensor]:
-            scores, rows = on_device(queries.to(device))
-            return scores.cpu(), rows.cpu()
-
-        return search
-
-    return searcher

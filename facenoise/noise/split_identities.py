@@ -1,81 +1,91 @@
-"""Split identities: one person listed as two or more classes."""
+"""Step 6 of docs/noise-model.md: classes that show one face, such as one person listed under two names."""
 
-import numpy as np
+from dataclasses import dataclass
+
 import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
-from facenoise.noise.search import Searcher
-from facenoise.noise.store import EmbeddingStore
+from facenoise.distributed import gather_rows, own_span
+from facenoise.noise.score_mixture import Mixture
+from facenoise.noise.scores import Centroids
+from facenoise.noise.search import index
 
-_MIN_WEIGHT = 1.2  # More than one image.
+_MIN_SIZE = 1.2  # More than one image.
 _PRIOR_PAIRS = 2  # A class's mean cosine starts from so many pairs' worth of the whole set's.
-_NEIGHBOURS = 4  # The classes that each is compared with, itself among them. Larger splits link up through chains.
-_LEVEL = 0.6  # Where two classes are linked: between a class's usual nearest other (0) and the same person (1).
-_MAX_USUAL_RATIO = 0.6  # Where most classes are split, the usual nearest other class is the same person.
+_NEIGHBOURS = 5  # The classes that each is compared with, itself among them. Larger splits link up through chains.
+_DOUBT = 2  # A similarity must pass its level by so many standard errors.
+_MAX_USUAL_SIMILARITY = 0.6  # Where most classes are split, the usual nearest other class is the same person.
+# Levels of similarity, between a class's usual nearest other (0) and the same person (1).
+_SAME_FACE = 0.5
+_NEAR_MISS = 0.25
 # A merge needs so many times the images that flips would explain, but never more than the cap. Higher values miss
 # more split identities, and lower ones merge more classes that flips have flooded.
 _FLIP_MARGIN = 2
 _MAX_NEEDED_RATIO = 0.31
 
 
-def find_shared_faces(
-    embeddings: EmbeddingStore, labels: Tensor, weights: Tensor, classes: int, searcher: Searcher
-) -> tuple[Tensor, Tensor]:
-    """Finds the classes whose main face is also that of a class with more images of it.
+@dataclass(frozen=True)
+class ClassNeighbours:
+    """The k nearest classes of each of c classes.
 
-    Args:
-        embeddings: N centred unit vectors.
-        labels: (N,) the classes.
-        weights: (N,) how far each image shows the main face of its class.
-        classes: c.
-        searcher: Finds the nearest classes.
-
-    Returns:
-        (n,) those *lesser* classes, and (n,) for each, the *greater*: the class with the most images of that face.
+    Attributes:
+        classes: (c, k) which they are.
+        similarity: (c, k) the mean cosine across the two classes over that within them. Two photos of one person
+            are as alike across two classes as within one, so it is near 1 however few the images.
+        level: (c, k) the least that it surely is, between the usual nearest other class (0) and one person (1).
+            It is −1 for the class itself.
     """
-    sizes = labels.bincount(weights, classes)
-    is_large_enough = sizes > _MIN_WEIGHT
-    means = _scaled_means(embeddings, labels, weights, sizes) * is_large_enough[:, None]
-    face_of_class = _link_classes(means, is_large_enough, searcher)
 
-    # A much-photographed person floods several classes. Each is weighed against that person's own, not the others.
-    by_size = sizes.argsort(stable=True)
-    top_rank_of_face = torch.zeros_like(face_of_class).scatter_reduce(0, face_of_class, by_size.argsort(), "amax")
-    greatest = by_size[top_rank_of_face][face_of_class]
-    lesser = (greatest != torch.arange(classes)).nonzero()[:, 0]
-    return lesser, greatest[lesser]
+    classes: Tensor
+    similarity: Tensor
+    level: Tensor
+
+    @classmethod
+    def of(cls, centroids: Centroids, mixture: Mixture) -> "ClassNeighbours":
+        """Searches the `centroids` among themselves. Each rank searches for its span of them."""
+        count = centroids.classes
+        queries = centroids.directions[own_span(count)]
+        cosines, neighbours = (gather_rows(part, count) for part in index(centroids.directions, _NEIGHBOURS)(queries))
+
+        fidelity = _fidelity(centroids, mixture.same_person)
+        if_one_person = fidelity[:, None] * fidelity[neighbours]
+        standard_error = mixture.impostor.deviation * (1 - if_one_person.square()).sqrt()
+        similarity = cosines / if_one_person
+        surely = (cosines - _DOUBT * standard_error) / if_one_person
+
+        is_large = centroids.sizes > _MIN_SIZE
+        is_pair = is_large[:, None] & is_large[neighbours] & (neighbours != _all(neighbours)[:, None])
+        to_nearest = similarity.where(is_pair, 0).amax(1)[is_large]
+        usual = to_nearest.median().clamp(0, _MAX_USUAL_SIMILARITY) if len(to_nearest) else 0
+        return cls(neighbours, similarity, ((surely - usual) / (1 - usual)).where(is_pair, -1))
+
+    def greatest_with_same_face(self, sizes: Tensor) -> tuple[Tensor, Tensor]:
+        """(c,) the class with the most images of each class's face, which may be itself; and (c,) their similarity.
+
+        A much-photographed person floods several classes. Each is weighed against that person's own.
+        """
+        ranks = sizes.argsort(stable=True).argsort()
+        is_greater = (self.level > _SAME_FACE) & (ranks[self.classes] > ranks[:, None])
+        column = ranks[self.classes].where(is_greater, -1).argmax(1, keepdim=True)
+        greater = self.classes.gather(1, column)[:, 0].where(is_greater.any(1), _all(sizes))
+        return follow_to_roots(greater), self.similarity.gather(1, column)[:, 0]
+
+    def near_misses(self) -> tuple[Tensor, Tensor]:
+        """(c,) the class that is unusually like each, or −1; and (c,) their similarity."""
+        level, column = self.level.max(1, keepdim=True)
+        nearest = self.classes.gather(1, column).where(level > _NEAR_MISS, -1)
+        return nearest[:, 0], self.similarity.gather(1, column)[:, 0]
 
 
-def _scaled_means(embeddings: EmbeddingStore, labels: Tensor, weights: Tensor, sizes: Tensor) -> Tensor:
-    """(c, d) class means, whose products are ratios: the mean cosine across two classes over that within them.
-
-    Two images of one person are as alike across two classes as within one. So the ratio is near 1 however few the
-    images, where a look-alike's is far lower.
-    """
-    sums = embeddings.own_sums(labels, weights, len(sizes))
-    self_pairs = labels.bincount(weights.square(), len(sizes))
-    pairs = sizes.square() - self_pairs
-    cosine_sums = sums.square().sum(1) - self_pairs
-    prior = _PRIOR_PAIRS * cosine_sums.sum() / pairs.sum().clamp(min=1e-6)
-    cosine_within = ((cosine_sums + prior) / (pairs + _PRIOR_PAIRS)).clamp(min=1e-3)
-    return sums / (sizes.clamp(min=1e-3) * cosine_within.sqrt())[:, None]
+def _fidelity(centroids: Centroids, same_person: Tensor) -> Tensor:
+    """(c,) each centroid's cosine to the one that endless photos of its person would give."""
+    pairs = centroids.sizes.square() - centroids.squares
+    cosine_sums = centroids.lengths.square() - centroids.squares
+    cosine_within = ((cosine_sums + _PRIOR_PAIRS * same_person) / (pairs + _PRIOR_PAIRS)).clamp(min=1e-3)
+    return (cosine_within.sqrt() * centroids.sizes / centroids.lengths.clamp(min=1e-6)).clamp(0.05, 1)
 
 
-def _link_classes(means: Tensor, is_large_enough: Tensor, searcher: Searcher) -> Tensor:
-    """(c,) a number for each class's main face, which linked classes share."""
-    classes = len(means)
-    ratios, neighbours = searcher(means, _NEIGHBOURS)(means)
-    to_nearest_other = ratios.where(neighbours != torch.arange(classes)[:, None], -1).amax(1)
-    usual = to_nearest_other[is_large_enough].median().nan_to_num(0).clamp(0, _MAX_USUAL_RATIO)
-    linked, columns = (ratios > usual + _LEVEL * (1 - usual)).nonzero().T
-    links = coo_array((np.ones(len(linked)), (linked, neighbours[linked, columns])), shape=(classes, classes))
-    _, components = connected_components(links, directed=False)
-    return torch.from_numpy(components).long()
-
-
-def is_split_identity(here: Tensor, elsewhere: Tensor, purity: Tensor, flip_odds: float) -> Tensor:
+def is_split_identity(here: Tensor, elsewhere: Tensor, purity: Tensor, flip_odds: Tensor) -> Tensor:
     """Whether each of n classes is a second name of a person: it is if flipped labels cannot explain its images.
 
     Args:
@@ -87,4 +97,15 @@ def is_split_identity(here: Tensor, elsewhere: Tensor, purity: Tensor, flip_odds
     Returns:
         (n,) bool.
     """
-    return here / elsewhere * purity > min(_FLIP_MARGIN * flip_odds, _MAX_NEEDED_RATIO)
+    return here / elsewhere * purity > (_FLIP_MARGIN * flip_odds).clamp(max=_MAX_NEEDED_RATIO)
+
+
+def follow_to_roots(parents: Tensor) -> Tensor:
+    """Where each chain ends, if position i points to `parents[i]` and an end points to itself."""
+    while not torch.equal(parents, parents[parents]):
+        parents = parents[parents]
+    return parents
+
+
+def _all(like: Tensor) -> Tensor:
+    return torch.arange(len(like), device=like.device)

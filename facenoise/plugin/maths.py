@@ -6,7 +6,8 @@ Each function gives the same result on every rank. All but `mix_images` are for 
 
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.noise.clustering import cluster
-from facenoise.noise.evidence import MIN_CLASS_SIZE, LabelEstimate, estimate_labels, own_scores
+from facenoise.noise.estimate import MIN_CLASS_SIZE, estimate_labels
+from facenoise.noise.label_estimate import LabelEstimate
 from facenoise.noise.outliers import outlier_factors
 from facenoise.noise.store import EmbeddingStore
 from facenoise.plugin.mixup import mix_images
@@ -22,5 +23,4 @@ __all__ = [
     "estimate_labels",
     "mix_images",
     "outlier_factors",
-    "own_scores",
 ]

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 import facenoise
 from facenoise import UserError, audit_embeddings
 from facenoise.data.formats.records import open_records
-from facenoise.data.noise_types import NOISE_TYPES
 
 
 def samples(folder):
@@ -21,7 +20,21 @@ def samples(folder):
 
 def test_the_tables_hold_what_was_planted(audited):
     rows = samples(audited / "audit")
-    assert list(rows[0]) == ["id", "path", "label", "verdict", "suggested_label", "p_clean", "p_closed", "p_open"]
+    assert list(rows[0]) == [
+        "id",
+        "path",
+        "label",
+        "verdict",
+        "suggested_label",
+        "p_clean",
+        "p_closed",
+        "p_open",
+        "own_cosine",
+        "nearest_other",
+        "nearest_cosine",
+        "reason",
+        "borderline",
+    ]
     flagged = {row["path"]: (row["verdict"], row["suggested_label"]) for row in rows if row["verdict"] != "clean"}
     assert len(flagged) == 12
     assert (flagged["Zoë/0.jpg"], flagged["Zoë/1.jpg"]) == (("closed", "p00"), ("open", ""))
@@ -29,11 +42,46 @@ def test_the_tables_hold_what_was_planted(audited):
     assert all(float(r["p_clean"]) + float(r["p_closed"]) + float(r["p_open"]) == pytest.approx(1, 1e-3) for r in rows)
 
     identities = read_csv(audited / "audit/identities.csv")
-    assert identities['say "hi"; ok, bye'] == ["8", "6", "1", "1", "0.25", "no", "", "no", ""]
+    assert identities['say "hi"; ok, bye'] == ["8", "6", "1", "1", "0.25", "no", "", "no", "", "", ""]
     assert identities["p00"][4:6] == ["0.25", "yes"]
-    assert identities["lone"] == ["1", "1", "0", "0", "", "", "", "no", "too few images to judge"]
+    assert identities["lone"] == ["1", "1", "0", "0", "", "", "", "no", "too few images to judge", "", ""]
     assert {name: row[6] for name, row in identities.items() if row[6]} == {"alias": "p01"}
     assert [row[0::3] for row in read_csv(audited / "audit/duplicates.csv").values()] == [["p02/7.jpg", "p02/6.jpg"]]
+
+
+def test_the_tables_show_the_evidence(audited):
+    rows = {row["path"]: row for row in samples(audited / "audit")}
+    right, flipped, stranger = rows["Zoë/2.jpg"], rows["Zoë/0.jpg"], rows["Zoë/1.jpg"]
+    # The fixture's photos have the cosine 0.67 to each other, and so 0.78 to the mean of five.
+    assert float(right["own_cosine"]) == pytest.approx(0.78, abs=0.12)
+    assert float(flipped["nearest_cosine"]) == pytest.approx(0.78, abs=0.12)
+    assert max(float(row["own_cosine"]) for row in (flipped, stranger)) < 0.25
+    assert flipped["nearest_other"] == "p00"
+    assert [row["reason"] for row in (right, flipped, stranger, rows["lone/0.jpg"])] == [
+        "",
+        "matches another identity",
+        "unlike the rest of its identity",
+        "too few images to judge",
+    ]
+    assert {row["borderline"] for row in (right, flipped, stranger)} == {"no"}
+    assert float(read_csv(audited / "audit/identities.csv")["alias"][9]) == pytest.approx(1, abs=0.1)
+
+
+def test_a_look_alike_is_a_near_miss_and_a_face_between_two_is_borderline():
+    rng = np.random.default_rng(0)
+    centres = rng.normal(size=(40, 256))
+    centres[1] = 0.52 * centres[0] + 0.85 * centres[1]
+    labels = np.arange(1200) // 30
+    vectors = centres[labels] + 0.7 * rng.normal(size=(1200, 256))
+    fading = np.linspace(0, 1, 40)[:, None]  # One image of each class, from a stranger to its person.
+    vectors[::30] = fading * vectors[::30] + (1 - fading**2) ** 0.5 * 1.2 * rng.normal(size=(40, 256))
+    audit = audit_embeddings(vectors, labels)
+    assert audit.same_as.max() == -1
+    assert audit.near_miss.tolist() == [1, 0] + [-1] * 38
+    assert audit.similarity[0] == pytest.approx(0.5, abs=0.12)
+    borderline = np.flatnonzero(audit.borderline)
+    assert len(borderline) > 0
+    assert ((borderline % 30 == 0) & (borderline > 200) & (borderline < 1000)).all()
 
 
 def test_no_cell_is_a_formula(audited):
@@ -57,18 +105,15 @@ def test_a_run_and_its_export_give_the_same_audit(finished_run, faces, tmp_path)
 def test_a_noise_aware_run_leaves_an_audit_that_pack_takes(finished_run, faces, tmp_path):
     rows = samples(finished_run / "audit")
     assert len(rows) == 70  # The validation split too.
-    probabilities = np.array([[float(row[f"p_{name}"]) for name in NOISE_TYPES] for row in rows])
-    verdicts = [NOISE_TYPES.index(row["verdict"]) for row in rows]
-    assert probabilities[np.arange(70), verdicts] == pytest.approx(probabilities.max(1))
-    assert any(verdicts)  # Or there would be nothing to clean.
+    assert any(row["verdict"] != "clean" for row in rows)  # Or there would be nothing to clean.
 
-    # The trained samples have the method's own probabilities, in order. `any` uses up the rows that it passes.
+    # The trained samples have what the method believed, in order. `any` uses up the rows that it passes.
     state, _ = final(finished_run)
-    remaining = iter(probabilities)
-    for wanted in state["probabilities"].float().numpy():
-        assert any(np.allclose(found, wanted, atol=1e-3) for found in remaining)
+    remaining = iter(float(row["p_clean"]) for row in rows)
+    for wanted in state["probabilities"][:, 0].tolist():
+        assert any(abs(found - wanted) < 1e-3 for found in remaining)
 
-    packed = facenoise.pack(faces, tmp_path / "cleaned", audit=finished_run / "audit")
+    packed = facenoise.pack(faces, tmp_path / "cleaned", audit=finished_run / "audit", force=True)
     kept = [row for row in rows if row["verdict"] != "open"]
     assert packed["images"] == len(kept)
     main_name = {name: row[6] or name for name, row in read_csv(finished_run / "audit/identities.csv").items()}
@@ -94,7 +139,8 @@ def test_embeddings_that_say_nothing_are_called_unreliable(vectors, each):
     audit = audit_embeddings(vectors, np.arange(60) // each)
     assert audit.probabilities.sum(1) == pytest.approx(np.ones(60), abs=1e-4)
     assert not audit.reliable
-    assert np.isnan(audit.noise_rate).all() == (each < 3)
+    is_one_picture = (vectors == 1).all()
+    assert np.isnan(audit.noise_rate).all() == (each < 3 or is_one_picture)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from launch import assert_succeeded, machines, ranks
 import facenoise
 from facenoise.engine.checkpoint import write_checkpoint
 from facenoise.engine.stepper import Stepper
-from facenoise.noise.evidence import _find_wrong_labels
+from facenoise.noise.whitening import whitened
 
 KILLS = int(os.environ.get("FACENOISE_TEST_KILLS", 2))
 
@@ -77,9 +77,7 @@ def test_sigkill_at_random_moments(faces, tmp_path, unbroken):
     rng, kills, run = random.Random(0), 0, tmp_path / "run"
     arguments = command(faces, run, "runtime.checkpoint_minutes=0")
     while kills < KILLS:
-        function, lines = (
-            (write_checkpoint, 60) if kills % 2 == 0 else rng.choice([(Stepper.step, 60), (_find_wrong_labels, 50)])
-        )
+        function, lines = (write_checkpoint, 60) if kills % 2 == 0 else rng.choice([(Stepper.step, 60), (whitened, 12)])
         results = ranks(2, *arguments, FAULT=f"{function.__name__}:{rng.randrange(1, lines)}", VICTIM=rng.randrange(2))
         if any(code == -signal.SIGKILL for code, _ in results):
             kills += 1

@@ -2,7 +2,6 @@ import pytest
 import torch
 from helpers import noisy_vectors
 
-from facenoise.devices import CPU
 from facenoise.noise import search
 
 VECTORS = noisy_vectors(classes=20)[0]
@@ -15,7 +14,7 @@ def test_search_finds_what_a_full_sort_does(monkeypatch, has_faiss, rows):
     monkeypatch.setattr(search, "_TILE_BASE_ROWS", 33)  # The last tile is shorter than k.
     monkeypatch.setattr(search, "_TILE_SCORES", 33 * 70)
     scores, order = (VECTORS @ VECTORS[:rows].T).sort(descending=True)
-    found = search.local_searcher(CPU)(VECTORS[:rows], 4)(VECTORS)
+    found = search.index(VECTORS[:rows], 4)(VECTORS)
     torch.testing.assert_close(found, (scores[:, :4], order[:, :4]))
 
 

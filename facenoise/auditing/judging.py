@@ -1,0 +1,182 @@
+"""From embeddings and labels to an `Audit`: the noise model's estimate, and what an audit adds to it."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from facenoise.auditing.duplicates import find_duplicates
+from facenoise.auditing.junk import likeness_to_no_face
+from facenoise.auditing.memorising import OwnTraining, allow_for_memorising
+from facenoise.auditing.reasons import JUNK, Reason
+from facenoise.auditing.verdicts import Audit
+from facenoise.data.dataset import distinct
+from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
+from facenoise.devices import pick_device
+from facenoise.distributed import alone
+from facenoise.errors import require
+from facenoise.noise.embedded_set import unit_batches
+from facenoise.noise.estimate import MAX_OVERLAP, MIN_CLASS_SIZE, Estimator
+from facenoise.noise.label_estimate import LabelEstimate
+from facenoise.noise.scores import class_totals
+from facenoise.noise.split_identities import ClassNeighbours
+from facenoise.noise.store import EmbeddingStore
+from facenoise.noise.whitening import whitened
+from facenoise.progress import log
+from facenoise.seeding import generator
+
+_MANY_NAMES = 3  # One picture under two names may still be right under one of them, even where that cannot be checked.
+
+
+def audit_embeddings(embeddings: Any, labels: Any) -> Audit:
+    """Finds the wrong labels in a set, from the embeddings of its images. It leaves no file.
+
+    Args:
+        embeddings: (N, d) numbers, of any length and type. A memory map is read a part at a time. A row of zeros
+            marks an unreadable image.
+        labels: (N,) each image's identity, as numbers or text.
+
+    Returns:
+        For each image: `verdict` ("clean", "closed" or "open"), `suggested_label`, `probabilities` of the three
+        verdicts, and `duplicate_of`. For each identity in `classes`: `noise_rate`, `second_person` and `same_as`.
+
+    Raises:
+        UserError: If the shapes do not match, an embedding is not finite, or fewer than 2 identities have a readable
+            image.
+    """
+    embeddings = np.asarray(embeddings)
+    labels = np.asarray(labels)
+    require(
+        embeddings.ndim == 2 and labels.shape == embeddings.shape[:1] and embeddings.dtype.kind in "fi",
+        f"An audit takes (N, d) numbers and (N,) labels, not {embeddings.shape} and {labels.shape}.",
+    )
+    classes, given = distinct(labels)
+    device = pick_device()
+    with alone(), stored(unit_batches(embeddings, device), given, len(classes), device) as store:
+        return audit_store(store, given, classes)
+
+
+def stored(
+    batches: Iterable[Tensor], given: np.ndarray, classes: int, device: torch.device, scratch: Path | None = None
+) -> EmbeddingStore:
+    """The unit embeddings in `batches`, in a store that is shared out by the (N,) labels `given`."""
+    require(classes >= 2, "An audit needs images of at least 2 identities.")
+    store = EmbeddingStore.by_class(torch.from_numpy(given.astype(np.int64)).to(device), classes, scratch)
+    for rows in batches:
+        require(rows.isfinite().all(), "Some embeddings are not finite. Check the model.")
+        store.append(rows)
+    return store
+
+
+def audit_store(
+    embeddings: EmbeddingStore,
+    given: np.ndarray,
+    classes: np.ndarray,
+    without_face: Tensor | None = None,
+    training: OwnTraining | None = None,
+) -> Audit:
+    """Audits N images. Every rank calls this, and gets the same result.
+
+    Args:
+        embeddings: From `stored`.
+        given: (N,) the labels, as positions in `classes`.
+        classes: (c,) their names.
+        without_face: (n, d) embeddings of pictures that hold no face, if any are known.
+        training: How the model was trained on these images, if it was.
+    """
+    labels = torch.from_numpy(given.astype(np.int64)).to(embeddings.device)
+    has_no_embedding = _has_no_embedding(embeddings, labels)
+    no_face = torch.zeros_like(labels, dtype=torch.float)
+    if without_face is not None:
+        no_face = likeness_to_no_face(embeddings, without_face)
+
+    log.info("Judging the labels.")
+    rng = generator(0, "audit")
+    with whitened(embeddings, labels, len(classes), rng) as faces:
+        estimator = Estimator(faces, labels, len(classes), rng, silenced=has_no_embedding | (no_face > 0))
+        estimate = estimator.run()
+        doubt = _weakness(estimate)
+        if training:
+            estimate, memorising = allow_for_memorising(estimate, training)
+            doubt = doubt or memorising
+
+        log.info("Looking for near-duplicates.")
+        duplicate_of = find_duplicates(faces, estimator.candidates[:, :2], estimator.groups.copy_cosine)
+        reasons = _reasons(estimate, estimator, duplicate_of, no_face).where(~has_no_embedding, Reason.NO_EMBEDDING)
+        is_junk = torch.isin(reasons, reasons.new_tensor(JUNK))
+        noise_types = estimate.noise_types.where(~is_junk, OPEN)
+        near_miss, similarity = ClassNeighbours.of(estimator.centroids(), estimator.mixture).near_misses()
+
+    is_second_name = estimate.main_class != torch.arange(len(classes), device=labels.device)
+    probabilities = estimate.probabilities.where(~is_junk[:, None], torch.eye(3, device=labels.device)[OPEN])
+    arrays = {
+        "same_as": estimate.main_class.where(is_second_name, -1),
+        "near_miss": near_miss.where(~is_second_name & estimate.reliable, -1),
+        "similarity": estimator.merge_similarity.where(is_second_name, similarity),
+        "checked": labels[estimate.checked].bincount(minlength=len(classes)) > 0,
+        "stranger_images": class_totals(labels, estimator.strangers * estimator.votes * ~is_junk, len(classes)),
+        "given": labels,
+        "noise_types": noise_types.byte(),
+        "reasons": reasons.byte(),
+        "probabilities": probabilities,
+        "own_scores": estimate.own_scores,
+        "nearest_other": estimate.nearest_other,
+        "other_scores": estimate.other_scores,
+        "duplicate_of": duplicate_of,
+    }
+    on_host = {name: tensor.cpu().numpy() for name, tensor in arrays.items()}
+    return Audit(classes=classes, overlap=estimate.overlap, unreliable_because=doubt, **on_host)
+
+
+def _has_no_embedding(embeddings: EmbeddingStore, labels: Tensor) -> Tensor:
+    """(N,) whether a row is zero, or one number throughout while others are not."""
+    spread, length = embeddings.for_each_row(
+        lambda _, rows: torch.stack([rows.diff().norm(dim=1), rows.norm(dim=1)], 1)
+    ).T
+    require(len(labels[length > 0].unique()) >= 2, "An audit needs readable images of at least 2 identities.")
+    return spread == 0 if spread.any() else length == 0
+
+
+def _weakness(estimate: LabelEstimate) -> str | None:
+    if estimate.reliable:
+        return None
+    if not estimate.checked.any():
+        return f"No identity has {MIN_CLASS_SIZE} different pictures, so there is nothing to check a label against."
+    if estimate.overlap == 1:
+        return "The model finds no more likeness within an identity than between two. Check the model and the labels."
+    return (
+        f"The model can hardly tell these people apart: {estimate.overlap:.0%} of the right labels score like wrong "
+        f"ones, and the limit is {MAX_OVERLAP:.0%}. Audit with a stronger model."
+    )
+
+
+def _reasons(estimate: LabelEstimate, estimator: Estimator, duplicate_of: Tensor, no_face: Tensor) -> Tensor:
+    """(N,) each image's `Reason`, as far as its embedding tells."""
+    noise_types = estimate.noise_types
+    is_open = noise_types == OPEN
+    is_confirmed = (noise_types == CLEAN) & estimate.checked
+    names = _names_of_picture(duplicate_of, estimator.labels, estimator.classes)
+    # Each overrules those before it.
+    applies = {
+        Reason.TOO_FEW: ~estimate.checked,
+        Reason.UNLIKE: is_open,
+        Reason.NO_AGREEMENT: is_open & (estimator.scores.support < 0.5),
+        Reason.PERHAPS_OTHER: is_open & (estimate.p_nearest > 0.5),
+        Reason.OTHER: noise_types == CLOSED,
+        Reason.MANY_NAMES: (is_open & (names > 1)) | (~is_confirmed & (names >= _MANY_NAMES)),
+        Reason.NO_FACE: (no_face > 0) & ~(is_confirmed & (estimate.own_scores > no_face)),
+    }
+    reasons = torch.full_like(noise_types, Reason.NONE)
+    for reason, mask in applies.items():
+        reasons.masked_fill_(mask, reason)
+    return reasons
+
+
+def _names_of_picture(duplicate_of: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """(N,) under how many labels each image and its copies stand."""
+    picture = duplicate_of.where(duplicate_of >= 0, torch.arange(len(labels), device=labels.device))
+    pictures_by_label = (picture * classes + labels).unique() // classes
+    return pictures_by_label.bincount(minlength=len(labels))[picture]

@@ -1,0 +1,88 @@
+"""Whether a model can judge the labels that it was trained on.
+
+A model that has memorised them passes wrong labels, and flags hard faces. Only images that it never saw can show that
+it has not: they must be flagged about as often as the others.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from facenoise.data.noise_types import CLEAN
+from facenoise.noise.label_estimate import LabelEstimate
+
+_MOST_EXCESS = 0.25  # By this share, held-out images may be flagged more often: memorising hides a fifth at most.
+_SLACK = 0.002  # And by this much in any case, since a good audit flags about so many of a clean set.
+_CURE = "Audit with a model that was trained on other data."
+
+
+@dataclass(frozen=True)
+class OwnTraining:
+    """How the model that judges N images was trained on them.
+
+    Attributes:
+        trained: The ids that it was trained on. The others were held out.
+        probabilities: (len(trained), 3) what its method believed of each as it trained, if it kept that.
+        settled: Whether the method relied on those.
+    """
+
+    trained: np.ndarray
+    probabilities: Tensor | None = None
+    settled: bool = True
+
+
+def allow_for_memorising(estimate: LabelEstimate, training: OwnTraining) -> tuple[LabelEstimate, str | None]:
+    """The best estimate that there is, and why it should not be acted on, if so.
+
+    That is the finished model's if it has not memorised the labels, and otherwise the one from during training.
+    """
+    trained = torch.from_numpy(training.trained).to(estimate.p_clean.device)
+    doubt = _held_out_doubt(estimate, trained)
+    if doubt is None:
+        return estimate, None
+    if training.probabilities is None:
+        return estimate, f"{doubt} {_CURE}"
+    unsettled = (
+        f"While it trained, the model could not yet tell hard faces from wrong labels. Train for longer. {_CURE}"
+    )
+    return _with_earlier(estimate, trained, training.probabilities), None if training.settled else unsettled
+
+
+def _held_out_doubt(estimate: LabelEstimate, trained: Tensor) -> str | None:
+    is_trained = torch.zeros_like(estimate.checked).index_fill_(0, trained, True)
+    is_flagged = estimate.noise_types != CLEAN
+    held_out = is_flagged[estimate.checked & ~is_trained].float()
+    if not len(held_out):
+        return "The model was trained on these labels, and no images were held out to show whether it memorised them."
+
+    trained_rate = float(is_flagged[estimate.checked & is_trained].float().mean())
+    # Agresti and Coull's upper bound, which holds for few images and for rates near 0.
+    count = len(held_out) + 4
+    rate = (float(held_out.sum()) + 2) / count
+    at_most = rate + 2 * math.sqrt(rate * (1 - rate) / count)
+    if at_most <= (1 + _MOST_EXCESS) * trained_rate + _SLACK:
+        return None
+    return (
+        f"The model was trained on these labels, and may have memorised them: it flags {trained_rate:.1%} of the "
+        f"images that it saw, and {float(held_out.mean()):.1%} of the {len(held_out):,} that were held out."
+    )
+
+
+def _with_earlier(estimate: LabelEstimate, trained: Tensor, earlier: Tensor) -> LabelEstimate:
+    """`estimate` with the `earlier` probabilities of the `trained` images. A label moves only if both doubt it."""
+    probabilities = estimate.probabilities
+    probabilities[trained] = earlier.to(probabilities)
+    p_clean, p_closed, p_open = probabilities.unbind(1)
+    p_nearest = estimate.p_nearest.minimum(1 - p_clean)
+    # The finished model may place a face that the earlier one could not.
+    newly_placed = (p_nearest - p_closed).clamp(min=0)
+    return replace(
+        estimate,
+        p_clean=p_clean,
+        p_closed=p_closed + newly_placed,
+        p_open=(p_open - newly_placed).clamp(min=0),
+        p_nearest=p_nearest,
+    )

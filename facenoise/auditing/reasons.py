@@ -1,0 +1,40 @@
+"""Why an image got its verdict."""
+
+from enum import IntEnum
+
+
+class Reason(IntEnum):
+    """A number for an array, whose `text` is what samples.csv says."""
+
+    NONE = 0
+    TOO_FEW = 1
+    OTHER = 2
+    PERHAPS_OTHER = 3
+    UNLIKE = 4
+    NO_AGREEMENT = 5
+    MANY_NAMES = 6
+    NO_FACE = 7
+    BLANK = 8
+    NO_EMBEDDING = 9
+    UNREADABLE = 10
+
+    @property
+    def text(self) -> str:
+        return _TEXTS[self]
+
+
+_TEXTS = {
+    Reason.NONE: "",
+    Reason.TOO_FEW: "too few images to judge",
+    Reason.OTHER: "matches another identity",
+    Reason.PERHAPS_OTHER: "may be the nearest other identity",
+    Reason.UNLIKE: "unlike the rest of its identity",
+    Reason.NO_AGREEMENT: "no two faces of its identity agree",
+    Reason.MANY_NAMES: "one picture under many names",
+    Reason.NO_FACE: "no face",
+    Reason.BLANK: "blank",
+    Reason.NO_EMBEDDING: "zero or constant embedding",
+    Reason.UNREADABLE: "unreadable",
+}
+# These say that the image is of no use under any label.
+JUNK = (Reason.MANY_NAMES, Reason.NO_FACE, Reason.BLANK, Reason.NO_EMBEDDING, Reason.UNREADABLE)
