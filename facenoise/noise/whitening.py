@@ -12,9 +12,9 @@ from facenoise.noise.store import EmbeddingStore
 _FITTED_ON = 20_000  # Enough for a mean and a d × d matrix, at a cost that does not grow with the set.
 # Of the mean variance, added to each. With less, whitening magnifies directions that hold only noise.
 _RIDGE = 0.3
-# A second person in a folder adds variance in the very direction that tells the two apart. Beside the mean variance,
-# that is about dimensions / classes, so the ridge grows by so many times this.
-_RIDGE_FOR_FEW_CLASSES = 2
+# A second person in a folder adds variance in the very direction that tells the two apart: up to a class's share of
+# the total. So directions with less than so many classes' shares are left alone.
+_CLASSES_TO_MATTER = 2
 
 
 def whitened(embeddings: EmbeddingStore, labels: Tensor, classes: int, rng: np.random.Generator) -> EmbeddingStore:
@@ -36,9 +36,9 @@ def whitened(embeddings: EmbeddingStore, labels: Tensor, classes: int, rng: np.r
     class_sums = embeddings.sums(labels, torch.ones_like(labels, dtype=torch.float), classes)
     deviations = sample - class_sums[labels[ids]] / sizes[labels[ids], None]
     variances, axes = torch.linalg.eigh(((deviations.T * weights) @ deviations).double())
-    dimensions_per_class = embeddings.width * class_totals(labels[ids], weights, classes).square().sum()
-    ridge = (_RIDGE + _RIDGE_FOR_FEW_CLASSES * dimensions_per_class) * variances.mean() + 1e-9
+    share_of_a_class = class_totals(labels[ids], weights, classes).square().sum()
+    variances = variances.maximum(_CLASSES_TO_MATTER * share_of_a_class * variances.sum()) + _RIDGE * variances.mean()
     # Symmetric, so that it does not depend on the axes' signs.
-    matrix = from_main(((axes * (variances + ridge).rsqrt()) @ axes.T).float())
+    matrix = from_main(((axes * (variances + 1e-9).rsqrt()) @ axes.T).float())
 
     return embeddings.transformed(lambda rows: F.normalize((rows - mean) @ matrix) * rows.any(1, keepdim=True))

@@ -85,7 +85,7 @@ def test_a_second_name_is_merged_and_a_flooded_class_keeps_its_owner():
 
 def test_copies_have_one_vote_between_them():
     given = torch.cat([torch.arange(240) // 12, torch.zeros(15), torch.ones(15)]).long()
-    vectors = torch.cat([photos(given[:240]), photos(torch.tensor([98]), seed=2).expand(30, -1)])
+    vectors = torch.cat([photos(given[:240]), photos(torch.tensor([99])).expand(30, -1)])
     estimate = estimate_of(vectors, given)
     assert (estimate.noise_types != CLEAN).tolist() == [False] * 240 + [True] * 30
     assert estimate.main_class.tolist() == list(range(20))
