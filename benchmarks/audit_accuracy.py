@@ -1,25 +1,42 @@
-"""The audit's accuracy on real embeddings with injected noise, beside cleanlab's (pip install cleanlab)."""
+"""The audit's accuracy on real embeddings with injected noise, from strong embedders to weak ones.
+
+If cleanlab is installed, it is measured too.
+"""
 
 import argparse
 from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import f1_score, roc_auc_score
+from sklearn.metrics import f1_score, precision_recall_curve, roc_auc_score
 from sklearn.model_selection import KFold
 
 from facenoise import audit_embeddings
 from facenoise.data.corruption.uniform import Truth, inject_noise
 from facenoise.data.corruption.web import inject_web_noise
 from facenoise.data.dataset import Dataset, remap
-from facenoise.data.images import MemoryImages
-from facenoise.data.noise_types import CLEAN, CLOSED
+from facenoise.data.images import TEXT, FileImages, MemoryImages
+from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
+from facenoise.devices import pick_device
+from facenoise.models.embedding import open_embedder
+from facenoise.noise.embedded_set import embed_set
 
 NOISE_RATE = 0.4
 OPEN_FRACTION = 0.5
 MIN_PHOTOS = 5  # LFW's people with fewer are the unlisted ones.
+# The length of the Gaussian noise that is added to unit vectors. The celebs' have four times the dimensions.
+BLURS = {"LFW": (1, 2, 3.5), "Celebs": (3.5, 7)}
+CALIBRATION_BINS = 10
+
+
+class FaceSet(NamedTuple):
+    data: Dataset  # Its "images" are row numbers.
+    rows: np.ndarray  # From a strong embedder, which also says who looks like whom.
+    paths: np.ndarray
+    listed: np.ndarray  # For each person. The others supply the open-set images.
 
 
 def load(path: Path) -> tuple[Dataset, np.ndarray, np.ndarray]:
@@ -29,7 +46,7 @@ def load(path: Path) -> tuple[Dataset, np.ndarray, np.ndarray]:
         rows = stored["embeddings"].astype(np.float32)
     people = np.array([name.replace("/frontal", "").replace("/profile", "").split("/")[-2] for name in paths])
     images = MemoryImages([b"%d" % row for row in range(len(paths))])
-    return Dataset(images, *remap(people)), rows / np.linalg.norm(rows, axis=1, keepdims=True), paths
+    return Dataset(images, *remap(people)), unit(rows), paths
 
 
 def row_numbers(data: Dataset) -> np.ndarray:
@@ -49,23 +66,57 @@ def corrupt(data: Dataset, rows: np.ndarray, listed: np.ndarray, noise: str, see
     return inject_noise(inside, outside.images, noise_rate=rate, open_fraction=OPEN_FRACTION, seed=seed)
 
 
+def plain_scores(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each image's cosine to the mean of the rest of its class, with no model of the noise."""
+    centred = unit(unit(rows) - unit(rows).mean(0))
+    sums = np.zeros((labels.max() + 1, rows.shape[1]))
+    np.add.at(sums, labels, centred)
+    return np.sum(centred * unit(sums[labels] - centred), axis=1)
+
+
+def unit(rows: np.ndarray) -> np.ndarray:
+    return rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1e-9)
+
+
+def best_f1(wrong: np.ndarray, scores: np.ndarray) -> float:
+    """At the threshold on `scores` that the truth would choose."""
+    precision, recall, _ = precision_recall_curve(wrong, -scores)
+    return np.max(2 * precision * recall / (precision + recall).clip(min=1e-9))
+
+
+def calibration_error(wrong: np.ndarray, p_wrong: np.ndarray) -> float:
+    bins = (p_wrong * CALIBRATION_BINS).astype(int).clip(0, CALIBRATION_BINS - 1)
+    return np.abs(np.bincount(bins, p_wrong - wrong)).sum() / len(wrong)
+
+
 def measure(rows: np.ndarray, labels: np.ndarray, truth: Truth) -> dict[str, float]:
     """Audits the set, and compares the result with the `truth`."""
     audit = audit_embeddings(rows, labels)
     flagged = audit.noise_types != CLEAN
     wrong = truth.noise_types != CLEAN
-    figures = {"flagged": np.mean(flagged), "three-way": np.mean(audit.noise_types == truth.noise_types)}
+    p_clean = audit.probabilities[:, CLEAN]
+    figures = {
+        "flagged": np.mean(flagged),
+        "calibration error": calibration_error(wrong, 1 - p_clean),
+        "overlap": audit.overlap,
+        "reliable": audit.reliable,
+    }
     person = np.arange(labels.max() + 1) if truth.person is None else truth.person
+    claimed = audit.same_as >= 0
+    right = np.sum(person[audit.classes[claimed]] == person[audit.classes[audit.same_as[claimed]]])
+    figures["false merges"] = claimed.sum() - right
     if wrong.any():
-        found_closed = (audit.noise_types == CLOSED) & (truth.noise_types == CLOSED)
+        moved = audit.noise_types == CLOSED
+        is_flipped = truth.noise_types == CLOSED
+        put_right = moved & is_flipped & (person[audit.suggested_label] == truth.labels)
         figures["F1"] = f1_score(wrong, flagged)
-        figures["AUC"] = roc_auc_score(wrong, -audit.probabilities[:, CLEAN])
-        figures["suggestion"] = np.mean(person[audit.suggested_label[found_closed]] == truth.labels[found_closed])
+        figures["best F1"] = max(best_f1(wrong, plain_scores(rows, labels)), best_f1(wrong, audit.own_scores))
+        figures["AUC"] = roc_auc_score(wrong, -p_clean)
+        figures["wrong believed"] = np.mean(p_clean[wrong] > 0.5)
+        figures["strangers moved"] = np.mean(moved[truth.noise_types == OPEN])
+        figures["flips put right"] = put_right.sum() / is_flipped.sum()
     if truth.person is not None:
-        claimed = audit.same_as >= 0
-        right = np.sum(person[audit.classes[claimed]] == person[audit.classes[audit.same_as[claimed]]])
         figures["split recall"] = right / np.sum(person != np.arange(len(person)))
-        figures["split precision"] = right / max(claimed.sum(), 1)
     return {name: float(value) for name, value in figures.items()}
 
 
@@ -87,14 +138,44 @@ def measure_cleanlab(rows: np.ndarray, labels: np.ndarray, truth: Truth) -> dict
     return figures
 
 
-def lfw_cases(path: Path, noise: str, seeds: list[int]) -> Iterator[tuple[np.ndarray, np.ndarray, Truth]]:
-    """For each seed: the embeddings, their noisy labels, and the truth."""
-    data, rows, _ = load(path)
+def open_lfw(path: Path) -> FaceSet:
+    data, rows, paths = load(path)
+    return FaceSet(data, rows, paths, data.class_sizes() >= MIN_PHOTOS)
+
+
+def open_celebs(path: Path, folder: Path) -> FaceSet:
+    """The images in `folder`'s train.txt are listed, and those in strangers.txt are not."""
+    data, rows, paths = load(path)
+
+    def is_in(name: str) -> np.ndarray:
+        lines = (folder / name).read_text(encoding="utf-8").splitlines()
+        return np.isin(paths, [line.split()[0].removeprefix("images/") for line in lines])
+
+    listed = np.isin(np.arange(len(data.classes)), data.labels[is_in("train.txt")])
+    return FaceSet(data.select(np.flatnonzero(is_in("train.txt") | is_in("strangers.txt"))), rows, paths, listed)
+
+
+def cases(
+    faces: FaceSet, noise: str, seeds: list[int], rows: np.ndarray | None = None, blur: float = 0
+) -> Iterator[tuple[np.ndarray, np.ndarray, Truth]]:
+    """For each seed: the embeddings, their noisy labels, and the truth. Other `rows` may replace the set's own."""
     if noise == "none":  # Then every seed gives the same set.
         seeds = seeds[:1]
     for seed in seeds:
-        noisy, truth = corrupt(data, rows, data.class_sizes() >= MIN_PHOTOS, noise, seed)
-        yield rows[row_numbers(noisy)], noisy.labels, truth
+        noisy, truth = corrupt(faces.data, faces.rows, faces.listed, noise, seed)
+        chosen = (faces.rows if rows is None else rows)[row_numbers(noisy)]
+        blurring = np.random.default_rng(seed).standard_normal(chosen.shape, np.float32) / chosen.shape[1] ** 0.5
+        yield chosen + blur * blurring, noisy.labels, truth
+
+
+def class_size_false_alarms(faces: FaceSet, seed: int) -> dict[str, float]:
+    """The share of right labels that are flagged, by the size of their class, beside uniform noise."""
+    rows, labels, truth = next(cases(faces, "uniform", [seed]))
+    flagged = audit_embeddings(rows, labels).noise_types != CLEAN
+    is_right = truth.noise_types == CLEAN
+    sizes = np.bincount(labels)[labels]
+    bands = {"under 10": sizes < 10, "10 to 99": (sizes >= 10) & (sizes < 100), "100 or more": sizes >= 100}
+    return {name: float(flagged[is_right & band].mean()) for name, band in bands.items()}
 
 
 def cfp_false_alarms(path: Path, noise: str, seed: int) -> dict[str, float]:
@@ -107,25 +188,54 @@ def cfp_false_alarms(path: Path, noise: str, seed: int) -> dict[str, float]:
     return {pose: float(flagged[(truth.noise_types == CLEAN) & shown].mean()) for pose, shown in poses.items()}
 
 
-def show(title: str, cases: list[dict[str, float]]) -> None:
+def show(title: str, results: list[dict[str, float]]) -> None:
     """Prints the mean of each figure."""
-    means = {name: np.mean([case[name] for case in cases]) for name in cases[0]}
-    print(f"{title}:", ", ".join(f"{name} {mean:.4f}" for name, mean in means.items()))
+    means = {name: np.mean([case[name] for case in results]) for name in results[0]}
+    print(f"{title}:", ", ".join(f"{name} {mean:.4f}" for name, mean in means.items()), flush=True)
+
+
+def measure_set(name: str, faces: FaceSet, weaker: dict[str, np.ndarray], seeds: list[int]) -> None:
+    """Prints the figures with the set's own embeddings, with those blurred, and with each of the `weaker`."""
+    for noise in ("uniform", "web", "none"):
+        strong = list(cases(faces, noise, seeds))
+        show(f"{name}, {noise}", [measure(*case) for case in strong])
+        if find_spec("cleanlab"):
+            show(f"{name}, {noise}, cleanlab", [measure_cleanlab(*case) for case in strong])
+        for blur in BLURS[name]:
+            show(f"{name}, {noise}, blur {blur}", [measure(*case) for case in cases(faces, noise, seeds, blur=blur)])
+        for model, rows in weaker.items():
+            show(f"{name}, {noise}, {model}", [measure(*case) for case in cases(faces, noise, seeds, rows)])
+
+
+def embed_with(models: list[Path], images: Path, faces: FaceSet) -> dict[str, np.ndarray]:
+    device = pick_device()
+    files = FileImages(images, faces.paths.astype(TEXT))
+    return {
+        model.name: np.array(embed_set(open_embedder(model, device), files, device), np.float32) for model in models
+    }
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lfw", type=Path, help="an .npz of LFW's paths and embeddings")
     parser.add_argument("cfp", type=Path, help="the same of CFP")
+    parser.add_argument("--celebs", type=Path, nargs=2, metavar=("NPZ", "FOLDER"), help="a set with 80 images a person")
+    parser.add_argument("--lfw-images", type=Path, default=Path("lfw-112/images"), help="for --weak-on-lfw")
+    parser.add_argument("--weak-on-lfw", type=Path, nargs="+", default=[], help="models that never saw LFW")
+    parser.add_argument("--weak-on-celebs", type=Path, nargs="+", default=[], help="models that never saw the celebs")
     parser.add_argument("--seeds", type=int, nargs="+", default=list(range(10, 20)), help="tune on 0 to 9 only")
+    parser.add_argument("--celebs-seeds", type=int, default=3, help="how many of those the larger set gets")
     options = parser.parse_args()
-    for noise in ("uniform", "web", "none"):
-        cases = list(lfw_cases(options.lfw, noise, options.seeds))
-        show(f"LFW, {noise}", [measure(*case) for case in cases])
-        if find_spec("cleanlab"):
-            show(f"LFW, {noise}, cleanlab", [measure_cleanlab(*case) for case in cases])
+
+    lfw = open_lfw(options.lfw)
+    measure_set("LFW", lfw, embed_with(options.weak_on_lfw, options.lfw_images, lfw), options.seeds)
+    show("LFW, right labels flagged, by class size", [class_size_false_alarms(lfw, seed) for seed in options.seeds])
     for noise, seeds in (("uniform", options.seeds), ("none", [0])):
         show(f"CFP, {noise}, right labels flagged", [cfp_false_alarms(options.cfp, noise, seed) for seed in seeds])
+    if options.celebs:
+        celebs = open_celebs(*options.celebs)
+        weaker = embed_with(options.weak_on_celebs, options.celebs[1] / "images", celebs)
+        measure_set("Celebs", celebs, weaker, options.seeds[: options.celebs_seeds])
 
 
 if __name__ == "__main__":

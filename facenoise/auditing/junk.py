@@ -17,7 +17,7 @@ from facenoise.noise.store import EmbeddingStore
 _PATTERN_CELLS = (1, 2, 3, 4, 6, 8, 14, 28)  # Along a side: from one flat colour to fine speckles.
 _PATTERNS_EACH = 2
 _LEVEL = 0.4  # An image has no face past this point, between a usual face's likeness to the patterns and their own.
-_DEVIATIONS = 4  # And it must stand out from the faces by so much. With a weak embedder, nothing does.
+_DEVIATIONS = 5  # And it must stand out from the faces by so much. With a weak embedder, nothing does.
 _MOST_BLANK_BYTES = 2000  # A blank JPEG crop takes under 1,000, and a face rarely under this. Others are not decoded.
 _BLANK_DEVIATION = 2  # Of a channel's levels, from 0 to 255: what compression leaves.
 _MOST_EXAMPLES = 1000

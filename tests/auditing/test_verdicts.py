@@ -157,15 +157,18 @@ def test_bad_arrays_get_a_clear_error(vectors, labels, message):
 
 
 @pytest.mark.parametrize(
-    ("noise", "least", "most_flagged"),
+    ("noise", "blur", "least", "most"),
     [
-        ("uniform", {"F1": 0.98, "three-way": 0.97, "suggestion": 0.99}, 0.41),
-        ("web", {"F1": 0.97, "split recall": 0.85, "split precision": 0.85}, 0.41),
-        ("none", {}, 0.005),
+        ("uniform", 0, {"F1": 0.99, "flips put right": 0.88}, {"strangers moved": 0.01, "calibration error": 0.01}),
+        ("web", 0, {"F1": 0.975, "split recall": 0.85}, {"strangers moved": 0.01, "false merges": 3}),
+        ("none", 0, {}, {"flagged": 0.0015, "false merges": 0}),
+        ("uniform", 2, {"F1": 0.86}, {"strangers moved": 0.01, "false merges": 0, "calibration error": 0.03}),
+        ("uniform", 3.5, {"F1": 0.65}, {"strangers moved": 0.01, "reliable": 0}),
     ],
 )
-def test_accuracy_on_real_embeddings(shared, noise, least, most_flagged):
+def test_accuracy_on_real_embeddings(shared, noise, blur, least, most):
     benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/audit_accuracy.py"))
-    figures = benchmark["measure"](*next(benchmark["lfw_cases"](shared / "embeddings/lfw.npz", noise, [0])))
-    assert figures["flagged"] < most_flagged
+    lfw = benchmark["open_lfw"](shared / "embeddings/lfw.npz")
+    figures = benchmark["measure"](*next(benchmark["cases"](lfw, noise, [0], blur=blur)))
     assert [name for name, floor in least.items() if figures[name] < floor] == []
+    assert [name for name, ceiling in most.items() if figures[name] > ceiling] == []
