@@ -169,7 +169,9 @@ class Estimator:
 
         probabilities = from_main(self.posterior.probabilities)
         self.p_closed = probabilities[:, CLOSED]
-        self.beliefs = (self.beliefs + probabilities[:, CLEAN]) / 2  # A whole step could swing to and fro.
+        # Where most faces are clear, a doubtful one is likely a look-alike, who would pull the centroid over.
+        target = probabilities[:, CLEAN].square() if self.reliable else probabilities[:, CLEAN]
+        self.beliefs = (self.beliefs + target) / 2  # A whole step could swing to and fro.
         surprises = self.mixture.surprises(sampled.scores)
         self.shifts = face_shifts(
             self.faces, self.labels, ids, self.sample_rows, surprises, weights * self.posterior.p_genuine[ids]
