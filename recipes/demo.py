@@ -1,11 +1,12 @@
 """Extended T-3 on synthetic faces with 40% wrong labels. It needs no download and no GPU."""
 
 from facenoise.methods import ExtendedT
-from facenoise.recipe import Augment, Data, Model, Recipe, Runtime, Schedule
+from facenoise.recipe import Augment, Data, Head, Model, Recipe, Runtime, Schedule
 
 recipe = Recipe(
     method=ExtendedT(clusters=3),
     model=Model(backbone="small", embedding_size=128, dropout=0.3),
+    head=Head(learn_scale=True),
     schedule=Schedule(epochs=20, batch_size=128, lr=0.03, decay="cosine", ramp=0.15),
     data=Data(
         source="synthetic",

@@ -1,11 +1,12 @@
 """Plain ArcFace on noisy-LFW: real faces with injected noise, small enough for a CPU. --data is aligned LFW."""
 
 from facenoise.methods import ArcFace
-from facenoise.recipe import Augment, Data, Model, Recipe, Runtime, Schedule
+from facenoise.recipe import Augment, Data, Head, Model, Recipe, Runtime, Schedule
 
 recipe = Recipe(
     method=ArcFace(),
     model=Model(backbone="small", embedding_size=128, dropout=0.3),
+    head=Head(learn_scale=True),
     schedule=Schedule(epochs=30, batch_size=128, lr=0.03, decay="cosine", ramp=0.15),
     data=Data(
         source="noisy-lfw",

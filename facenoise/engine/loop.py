@@ -15,6 +15,7 @@ from facenoise.devices import send, tensor_float_32
 from facenoise.distributed import any_rank, barrier, is_main, world_size
 from facenoise.engine.checkpoint import CheckpointWriter, load_checkpoint
 from facenoise.engine.feed import Feed
+from facenoise.engine.health import diagnose, measure_health
 from facenoise.engine.monitor import CostMeter, Monitor
 from facenoise.engine.outputs import Outputs
 from facenoise.engine.pacing import LOGGED_EVERY, Pauses, SaveTimer
@@ -24,6 +25,7 @@ from facenoise.engine.stepper import Stepper
 from facenoise.errors import Stopped, UserError
 from facenoise.models.checkpoint_files import latest_whole, list_checkpoints
 from facenoise.models.folding import folding
+from facenoise.models.net import Net, nets_of
 from facenoise.noise.store import EmbeddingStore
 from facenoise.plugin import Batch, Method, Round
 from facenoise.progress import log, shows_bars, track
@@ -77,6 +79,7 @@ class Trainer:
                 self.stepper.keep_only(self.rounds[state.round :])
                 self.save()
                 monitor.round_done()
+                monitor.warn(diagnose(state.history, self.recipe, self.method.setup.classes))
         barrier()
         return state.history
 
@@ -153,7 +156,10 @@ class Trainer:
         figures = {name: total.item() / state.step for name, total in state.totals.items()} | state.figures
         if round_.loss and not self.method.net.backbone.training:  # A helper's loss would spoil the curve.
             figures["peer_loss"] = figures.pop("loss")
+        trained_net = self._exported_net_in_training() if round_.loss else None
         self.method.eval()
+        if trained_net:
+            figures |= measure_health(trained_net, self.train, self.recipe.seed)
         following = self.rounds[state.round + 1 :]
         ends_epoch = not following or following[0].epoch != round_.epoch
         if self.validation and ends_epoch:
@@ -165,6 +171,11 @@ class Trainer:
         self._count_time()
         place = {"stage": round_.stage, "epoch": round_.epoch + 1, "steps": state.step}
         return {**place, "seconds": state.seconds, "figures": figures}
+
+    def _exported_net_in_training(self) -> Net | None:
+        """The network through which the round trained the exported backbone. Two heads may share that."""
+        exported = self.method.net.backbone
+        return next((net for net in nets_of(self.method) if net.training and net.backbone is exported), None)
 
     def _count_time(self) -> None:
         now = time.monotonic()

@@ -23,6 +23,7 @@ class Monitor:
         self.folder = folder
         self.history = history
         self.rounds = rounds
+        self._has_warned = False
         # Purging hides what a stopped run logged after its last checkpoint.
         self.writer = SummaryWriter(str(folder.events), purge_step=self._steps_done() + step + 1) if is_main() else None
 
@@ -56,6 +57,12 @@ class Monitor:
         left = duration((self.rounds - done) * sum(recent) / len(recent))
         figures = "  ".join(f"{name} {value:.4g}" for name, value in record["figures"].items())
         log.info("%d/%d %s  %s  (%s left)", done, self.rounds, record["stage"], figures, left)
+
+    def warn(self, problem: str | None) -> None:
+        """Logs the run's `problem` after the round in which it appears, and again if it lasts to the end."""
+        if problem and (not self._has_warned or len(self.history) == self.rounds):
+            log.warning("%s: %s", self.folder.path, problem)
+        self._has_warned = bool(problem)
 
 
 class CostMeter:

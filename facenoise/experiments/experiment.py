@@ -13,6 +13,7 @@ from facenoise.data.noise_types import noise_rates
 from facenoise.devices import reuse_freed_memory
 from facenoise.distributed import world_size
 from facenoise.engine.feed import Feed
+from facenoise.engine.health import diagnose
 from facenoise.engine.loop import Trainer
 from facenoise.errors import explain_memory
 from facenoise.evaluation.embedding import embed_pair_set
@@ -45,6 +46,7 @@ class Experiment:
     """Building one checks everything and writes nothing."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, device: torch.device) -> None:
+        recipe = folder.as_begun(recipe)
         folder.check_recipe(recipe)
         self.recipe = recipe
         self.folder = folder
@@ -144,6 +146,7 @@ class Experiment:
             "verification": [result.as_dict() for result in self.results],
             "estimated_noise": estimated_noise,
             "injected_noise": truth.rates() if truth else None,
+            "warning": diagnose(history, self.recipe, len(self.run_data.train.classes)),
             "skipped_images": sum(loader.bad.count for loader in loaders),
             "history": history,
         }

@@ -5,7 +5,7 @@ import multiprocessing
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
 from urllib.parse import quote
@@ -85,7 +85,11 @@ def plan_grid(
             is_first_seed=seed == seeds[0],
         )
         runs.append(run)
-    return runs
+    # If an earlier facenoise began the grid, its remaining runs train as the first did, or a mean would mix two kinds.
+    former = sorted({setting for run in runs for setting in RunFolder(run.folder).former_settings()})
+    if former:
+        log.info("%s was begun by an earlier facenoise, so all its runs keep %s.", out, " and ".join(former))
+    return [replace(run, settings=[*run.settings, *former]) for run in runs]
 
 
 def _points(axes: Iterable[str], settings: list[str]) -> list[tuple[str, ...]]:

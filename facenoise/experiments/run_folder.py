@@ -12,8 +12,9 @@ from facenoise.engine.outputs import Outputs
 from facenoise.errors import UserError, require
 from facenoise.files import is_unused, locked, read_json, remove_partials, write_json
 from facenoise.models.provenance import RECIPE, RUN_ONNX
+from facenoise.progress import log
 from facenoise.recipe import Recipe
-from facenoise.recipe.settings import flatten
+from facenoise.recipe.settings import apply_settings, flatten
 
 # Data is known by its fingerprint, so that it may move.
 _FREE_TO_CHANGE = (
@@ -21,6 +22,8 @@ _FREE_TO_CHANGE = (
     "eval",
     *(f"data.{name}" for name in ("path", "outside", "exclude", "human_labels", "look_alikes")),
 )
+# Fields that shipped recipes now set, each with the value that trains as facenoise did before it had the field.
+_FORMER_VALUES = {"head.learn_scale": "false"}
 
 
 class RunFolder(Outputs):
@@ -30,6 +33,24 @@ class RunFolder(Outputs):
         self.report = path / "report.html"
         self.audit = path / "audit"
         self.onnx = path / RUN_ONNX
+
+    def former_settings(self) -> list[str]:
+        """The settings that keep the folder's run as it began, if it began before their fields existed."""
+        return [f"{name}={_FORMER_VALUES[name]}" for name in self._absent_fields()]
+
+    def _absent_fields(self) -> list[str]:
+        if not self.recipe.is_file():
+            return []
+        stored = flatten(read_json(self.recipe).get("recipe", {}))
+        return [name for name in _FORMER_VALUES if name not in stored]
+
+    def as_begun(self, recipe: Recipe) -> Recipe:
+        """`recipe` with the `former_settings`, so that an older run carries on under the command that started it."""
+        settings = self.former_settings()
+        begun = apply_settings(recipe, settings) if settings else recipe
+        if begun.as_dict() != recipe.as_dict():
+            log.info("%s was begun by an earlier facenoise, so it keeps %s.", self.path, " and ".join(settings))
+        return begun
 
     def check_recipe(self, recipe: Recipe) -> None:
         """The folder must be new, empty, or this recipe's own."""
@@ -81,7 +102,11 @@ class RunFolder(Outputs):
         self.check_data(data)
         remove_partials(self.path)
         remove_partials(self.checkpoints)
-        write_json(self.recipe, {"recipe": recipe.as_dict(), "data": _describe(data)})
+        recorded = recipe.as_dict()
+        for name in self._absent_fields():  # They stay absent, which is how the next start knows the run's age.
+            group, _, field = name.partition(".")
+            del recorded[group][field]
+        write_json(self.recipe, {"recipe": recorded, "data": _describe(data)})
         if not (self.path / LABEL_MAP).exists():
             write_label_map(self.path, data.classes)
 

@@ -17,6 +17,8 @@ from facenoise.seeding import uniform_by_id
 
 _DRAWN_AT_ONCE = 4096  # Classes. It is part of what a seed means, so it must not change.
 _CENTRE_SPREAD = 0.01  # Of a margin head's first weights, as in arcface_torch.
+# Where a learned s starts. On noisy-celebs it stays near 4 for the first epoch, in which a fixed 16 collapses.
+_FIRST_SCALE = 4.0
 Sample = tuple[Columns, Tensor]  # Partial FC's columns for one step, and which of them are used.
 
 
@@ -31,7 +33,19 @@ class ShardedHead(nn.Module):
         self.embedding_size = embedding_size
         self.owned = own_span(classes)
         self.centres = nn.Parameter(self._first_centres())
+        # A parameter, so that it is saved, summed over ranks, and reset with its network like any other.
+        self.scale_logit: nn.Parameter | None = None
+        if options.learn_scale and options.kind != "linear":
+            first_share = min(_FIRST_SCALE / options.scale, 0.5)
+            self.scale_logit = nn.Parameter(torch.tensor(first_share).logit())
         self._sample: Sample | None = None
+
+    @property
+    def scale(self) -> Tensor | float:
+        """s as it is now: the recipe's, or a learned share of that."""
+        if self.scale_logit is None:
+            return self.options.scale
+        return self.options.scale * self.scale_logit.sigmoid()
 
     def _first_centres(self) -> Tensor:
         """Every rank draws every block and keeps its own, so the start does not depend on the number of ranks."""
@@ -50,11 +64,14 @@ class ShardedHead(nn.Module):
 
     def forward(self, embeddings: Tensor) -> Logits:
         """From the (B, d) `embeddings`, which must be the same on every rank."""
+        scale = self.scale
+        learned_scale = scale if isinstance(scale, Tensor) else None
         if self._sample and self.training:
             columns, is_used = self._sample
             centres = self.centres[columns.classes - self.owned.start]
-            return Logits(self._block(embeddings, centres).where(is_used, ABSENT), self.options, columns)
-        return Logits(self._block(embeddings, self.centres), self.options, self._all_columns())
+            block = self._block(embeddings, centres, scale).where(is_used, ABSENT)
+            return Logits(block, self.options, columns, learned_scale)
+        return Logits(self._block(embeddings, self.centres, scale), self.options, self._all_columns(), learned_scale)
 
     def _all_columns(self) -> Columns:
         owned = torch.arange(self.owned.start, self.owned.stop, device=self.centres.device)
@@ -66,10 +83,10 @@ class ShardedHead(nn.Module):
         centres = self.centres[rows].view(len(labels), -1, self.embedding_size)
         return all_sum(F.cosine_similarity(centres, embeddings[:, None], dim=2) * owned[:, None])
 
-    def _block(self, embeddings: Tensor, centres: Tensor) -> Tensor:
+    def _block(self, embeddings: Tensor, centres: Tensor, scale: Tensor | float) -> Tensor:
         if self.options.kind == "linear":
             return F.linear(embeddings, centres[:, :-1], centres[:, -1])
-        scaled = self.options.scale * F.normalize(embeddings, eps=1e-6)
+        scaled = scale * F.normalize(embeddings, eps=1e-6)
         rows = centres.view(-1, embeddings.shape[1])
         if len(scaled) < rows.shape[1]:  # Divide whichever is smaller, the logits or the centres.
             block = scaled @ rows.T / rows.norm(dim=1).clamp(min=1e-6)

@@ -23,6 +23,8 @@ class Head:
         kind: "arcface" adds `margin` to the angle of the given class, and "cosface" takes it off the cosine.
             "linear" is a plain classifier with a bias, and no scale or margin.
         scale: s, by which cosines are multiplied.
+        learn_scale: Whether s starts low and is trained, with `scale` as its upper limit. A fixed s that is too high
+            for the labels makes the embeddings collapse (docs/methods.md).
         margin: m. For ArcFace it is in radians.
         sub_centres: Centres for each class. A class's cosine is that of its nearest.
         sample_rate: Partial FC: the share of the classes that a step uses, besides the batch's own.
@@ -31,6 +33,7 @@ class Head:
 
     kind: Literal["arcface", "cosface", "linear"] = "arcface"
     scale: float = 32.0
+    learn_scale: bool = False
     margin: float = 0.5
     sub_centres: int = 1
     sample_rate: float = 1.0
@@ -92,6 +95,12 @@ class Logits:
     _block: Tensor
     _head: Head
     _columns: Columns
+    _learned_scale: Tensor | None = None
+
+    @property
+    def _scale(self) -> Tensor | float:
+        """s, outside autograd. A margin with a gradient would drive a learned s to 0."""
+        return self._head.scale if self._learned_scale is None else self._learned_scale.detach()
 
     def with_margin(self, labels: Tensor) -> "Logits":
         """The logits with the head's margin on each row's class, of the (B,) `labels`.
@@ -104,11 +113,11 @@ class Logits:
         block = self._block
         target, here, _ = self._columns.find(labels[:, None])
         if head.filter is not None:
-            too_close = block > head.scale * head.filter
+            too_close = block > self._scale * head.filter
             others_too_close = too_close.scatter(1, target, too_close.gather(1, target) & ~here)
             block = block.masked_fill(others_too_close, 0)
-        cosine = block.detach().gather(1, target) / head.scale
-        penalty = head.scale * head.penalty(cosine)
+        cosine = block.detach().gather(1, target) / self._scale
+        penalty = self._scale * head.penalty(cosine)
         return replace(self, _block=block.scatter_add(1, target, -penalty.where(here, 0)))
 
     def margin_loss(self, classes: Tensor) -> Tensor:
@@ -128,13 +137,13 @@ class Logits:
         same = classes[:, :, None] == classes[:, None, :]
         is_repeat = same.tril(-1).any(2)
         other_listed = self._filtered(taken)[:, None, :].where(~same & ~is_repeat[:, None, :], ABSENT)
-        target = taken - head.scale * head.penalty((taken.detach() / head.scale).clamp(min=-1))
+        target = taken - self._scale * head.penalty((taken.detach() / self._scale).clamp(min=-1))
         others = torch.logaddexp(other_listed.logsumexp(2), unlisted[:, None])
         return torch.logaddexp(others, target) - target
 
     def _filtered(self, values: Tensor) -> Tensor:
         head = self._head
-        return values if head.filter is None else values.masked_fill(values > head.scale * head.filter, 0)
+        return values if head.filter is None else values.masked_fill(values > self._scale * head.filter, 0)
 
     def rows(self, span: slice) -> "Logits":
         """The logits of the samples in `span`."""

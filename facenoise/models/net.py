@@ -17,6 +17,7 @@ class Net(nn.Module):
     Attributes:
         backbone: From images to embeddings. It is what is exported.
         head: The class centres. `head(features)` gives `Logits`, and `head.options` is the recipe's `Head`.
+            `head.scale` is the s in those logits: a scalar tensor if it is learned.
         bf16: Whether the backbone runs in bf16. The head is always fp32.
     """
 

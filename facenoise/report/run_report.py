@@ -68,12 +68,14 @@ def _training_figures(
     history = metrics["history"]
     accuracies = {f"accuracy/{name}": name for name in metrics["accuracy"]}
     validation = {"validation": "given labels"}
+    spread = {"directions": "training images"}
     noise_unit = "share of images (dashed: injected)" if injected else "share of images"
     injected_rates = metrics["injected_noise"] or {}
     return {
         "Loss by epoch": plots.curve_figure("Training loss", "loss", history, {"loss": "loss"}, {}),
         "Accuracy by epoch": plots.curve_figure("Test accuracy", "accuracy, %", history, accuracies, {}),
         "Validation by epoch": plots.curve_figure("Noisy validation", "share predicted", history, validation, {}),
+        "Directions by epoch": plots.curve_figure("Directions that the embeddings use", "count", history, spread, {}),
         "ROC curves": plots.roc_figure(results) if results else None,
         "Estimated noise by epoch": plots.curve_figure("Estimated noise", noise_unit, history, _RATES, injected_rates),
     }

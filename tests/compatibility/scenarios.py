@@ -106,11 +106,11 @@ def carry_on(name, run):
     return train(name, run)
 
 
-def train_example(name):
+def train_example(name, *settings):
     """Returns the metrics of a new, short run of one of the stored recipe files."""
     recipe = STORE / f"recipes/{name}.py"
     run = f"examples/{name}"
-    command_line("train", str(recipe), "--data", "faces", "--out", run, "--set", *SHORT_SETTINGS)
+    command_line("train", str(recipe), "--data", "faces", "--out", run, "--set", *SHORT_SETTINGS, *settings)
     return read_json(f"{run}/metrics.json")
 
 

@@ -95,6 +95,13 @@ def test_a_half_done_run_resumes_to_the_released_result(name):
         assert metrics["estimated_noise"]["noise_rate"] == read_json(Path(run, "audit/audit.json"))["noise_rate"]
 
 
+def test_a_released_run_keeps_its_fixed_scale_however_often_it_is_started():
+    assert facenoise.load_recipe(scenarios.RECIPES["arcface"]).head.learn_scale
+    for _ in range(2):
+        metrics = scenarios.carry_on("arcface", "half-done/arcface")
+        assert metrics["recipe"]["head"]["learn_scale"] is False
+
+
 @pytest.mark.parametrize("name", WITH_BUFFERS)
 def test_a_buffer_under_an_unknown_name_is_refused(name):
     """So a buffer that is renamed with no migration stops the test above, and is never left at its first value."""
@@ -150,7 +157,7 @@ def test_a_finished_run_exports_the_released_embedder(name):
 
 @pytest.mark.parametrize("name", scenarios.EXAMPLES)
 def test_a_released_example_trains_unchanged(name):
-    metrics = scenarios.train_example(name)
+    metrics = scenarios.train_example(name, "head.learn_scale=false")  # The shipped recipes under them now learn s.
     released = RESULTS["examples"][name]
     assert metrics["finished"]
     assert Path("examples", name, "model.onnx").is_file()
@@ -223,6 +230,15 @@ def test_a_half_done_comparison_resumes():
         for key in ("setting", "benchmark", "recipe", "seeds"):
             assert row[key] == released[key]
         assert row["last"] == pytest.approx(released["last"], abs=2.6)  # One pair of the 40.
+
+
+def test_a_comparison_s_unstarted_run_trains_as_its_released_runs_did():
+    unstarted = scenarios.comparison_run("ms1mv0_gce")
+    shutil.rmtree(unstarted)
+    for _ in range(2):
+        scenarios.compare()
+        first_round = read_json(unstarted / "metrics.json")["history"][:1]
+        assert_same_rounds({"history": first_round}, RESULTS["compared_rounds"][:1])
 
 
 def test_a_half_done_alignment_resumes():

@@ -35,7 +35,8 @@ def test_folding_batch_norm_changes_no_embedding(backbone):
 
 @pytest.mark.parametrize(("precision", "backbone", "error"), [("fp32", "mobilefacenet", 0.01), ("bf16", "tiny", 0.15)])
 def test_the_tuned_step_has_the_baseline_s_loss_and_gradients(precision, backbone, error):
-    recipe = load_recipe("ms1mv0_arcface", [f"model.backbone={backbone}", f"runtime.precision={precision}"])
+    settings = [f"model.backbone={backbone}", f"runtime.precision={precision}", "head.learn_scale=false"]
+    recipe = load_recipe("ms1mv0_arcface", settings)
     labels, plain = torch.arange(8), PlainTrainer(recipe, 50, CPU, bf16=False)
     net, images = build_method(recipe, labels.numpy(), 50, CPU).net, torch.rand(8, 3, 112, 112) - 0.5
     plain.backbone.load_state_dict(net.backbone.state_dict())

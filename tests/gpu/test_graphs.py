@@ -48,7 +48,7 @@ def test_no_graph_holds_memory_during_a_scan_or_validation(gpu, monkeypatch, tmp
     monkeypatch.setattr(Feed, "_in_order", lambda *args: alive.append(gpu.live_graphs()) or in_order(*args))
     gpu_runs.outcome(gpu_runs.trainer("triage-arcface", tmp_path, "cuda"))
     assert len(gpu.graphs) == 3
-    assert alive == [0] * 5  # Two scans, and three validations.
+    assert alive == [0] * 8  # Two scans; and each of three epochs is checked for collapse, and validated.
 
 
 def test_runtime_graph_false_captures_nothing(gpu, tmp_path):

@@ -58,6 +58,35 @@ def test_the_loss_matches_a_slow_version(kind, margin, seed):
         assert loss.item() == pytest.approx(expected, abs=5e-3)
 
 
+@pytest.mark.parametrize("options", [{}, {"kind": "cosface", "filter": 0.4, "sub_centres": 2}])
+@pytest.mark.parametrize("classes", [torch.arange(6) % 5, torch.arange(12).view(6, 2) % 5])
+def test_a_learned_scale_starts_at_4_and_gives_a_fixed_one_s_loss(options, classes):
+    learned = ShardedHead(Head(learn_scale=True, **options), 5, 3)
+    fixed = ShardedHead(Head(scale=4, **options), 5, 3)
+    fixed.centres.data.copy_(learned.centres)
+    embeddings = torch.randn(6, 3)
+    torch.testing.assert_close(learned(embeddings).margin_loss(classes), fixed(embeddings).margin_loss(classes))
+
+
+def test_a_learned_scale_gets_no_gradient_from_the_margin():
+    head = ShardedHead(Head(kind="cosface", learn_scale=True), 5, 3)
+    embeddings = torch.randn(5, 3)
+    head(embeddings).margin_loss(torch.arange(5)).sum().backward()
+
+    cosines = F.normalize(embeddings) @ F.normalize(head.centres.detach()).T
+    softmax = (4 * (cosines - 0.5 * torch.eye(5))).softmax(1)
+    by_scale = (softmax * cosines).sum() - cosines.trace()
+    torch.testing.assert_close(head.scale_logit.grad, by_scale * 4 * (1 - 4 / 32))
+
+
+@pytest.mark.parametrize("limit", [2, 32])
+def test_a_learned_scale_stays_under_its_limit(limit):
+    head = ShardedHead(Head(scale=limit, learn_scale=True), 5, 3)
+    assert 0 < head.scale < limit
+    head.scale_logit.data.fill_(100)
+    assert head.scale == limit
+
+
 def test_the_margin_is_never_a_reward():
     cosine = torch.linspace(0, math.pi, 1801, dtype=torch.double).cos()
     target = cosine - Head().penalty(cosine)

@@ -1,6 +1,7 @@
 """The product's training step beside the baseline's."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class SideBySide:
     """
 
     def __init__(self, recipe: Recipe, classes: int, device: torch.device) -> None:
+        recipe = replace(recipe, head=replace(recipe.head, learn_scale=False))  # The baseline's s is fixed.
         self.lr = recipe.schedule.lr
         self.method = build_method(recipe, np.zeros(recipe.schedule.batch_size, np.int64), classes, device)
         self.stepper = Stepper(self.method, recipe)
