@@ -61,7 +61,7 @@ def train(
         experiment = Experiment(recipe, folder, device)
         if dry_run:
             return experiment.summary
-        with folder.claim(recipe, experiment.run_data.train):
+        with folder.claim(experiment.recipe, experiment.run_data.train):
             metrics = experiment.run()
             if is_main():
                 _export(experiment)  # First, so that a failing audit cannot cost the model.

@@ -96,7 +96,7 @@ class TriageMethod(Method):
         labels = batch.labels
         features = self.net.features(batch.images)
         logits = self.net.head(features).with_margin(labels)
-        batch_logits = _logits_to_other_labels(features, labels, self.net.head.options.scale)
+        batch_logits = _logits_to_other_labels(features, labels, self.net.head.scale)
         log_partition = torch.logaddexp(logits.logsumexp(), batch_logits.logsumexp(dim=1))
         losses = log_partition - logits.take(labels)
 
@@ -144,7 +144,7 @@ class TriageMethod(Method):
         )
 
 
-def _logits_to_other_labels(features: Tensor, labels: Tensor, scale: float) -> Tensor:
+def _logits_to_other_labels(features: Tensor, labels: Tensor, scale: Tensor | float) -> Tensor:
     """(B, B) s·cos θ between the batch's faces, masked where two have the same label."""
     unit = F.normalize(features)
     return torch.where(labels[:, None] != labels, scale * unit @ unit.T, _MASKED)
