@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.data.corruption.uniform import Truth, inject_noise
+from facenoise.data.corruption.uniform import Truth, corrected, inject_noise
 from facenoise.data.corruption.web import inject_web_noise
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.records import open_records, samples_of, write_records
@@ -50,6 +50,8 @@ def open_run_data(recipe: Recipe) -> RunData:
         clean = np.flatnonzero(truth.noise_types == CLEAN)
         whole = whole.select(clean)
         truth = truth.select(clean)
+    if truth and options.correct_labels:
+        whole, truth = corrected(whole, truth)
 
     trained = np.arange(len(whole))
     held_out = np.arange(0)

@@ -28,6 +28,8 @@ class Data:
         look_alikes: A model or an .npz to find look-alikes with. It makes the noise web-like, not uniform.
         outside: Faces of people who are not in the data. For CIFAR: "cifar100", "svhn", "imagenet32" or a folder.
         clean_only: Drop every sample that was made wrong. That is the oracle that methods are measured against.
+        correct_labels: Give closed-set samples their true labels, merge split identities, and drop the open-set
+            samples. That is the corrected oracle: what perfect relabelling would give.
         exclude: A file of classes to leave out: of LFW, or of CIFAR's outside set.
         identities: How many people "synthetic" draws.
         human_labels: CIFAR-10N's file, whose labels replace any injected noise.
@@ -45,6 +47,7 @@ class Data:
     look_alikes: str | None = None
     outside: str | None = None
     clean_only: bool = False
+    correct_labels: bool = False
     exclude: str | None = None
     identities: int = 200
     human_labels: str | None = None
@@ -58,6 +61,10 @@ class Data:
         require(
             not self.exclude or self.source == "noisy-lfw" or self.is_cifar,
             "data.exclude is for noisy-LFW and CIFAR recipes only.",
+        )
+        require(
+            not (self.clean_only and self.correct_labels),
+            "data.clean_only drops the samples that data.correct_labels would correct. Set one of them to false.",
         )
         require(not self.look_alikes or not self.is_cifar, "data.look_alikes is for faces only.")
         require(not self.human_labels or self.is_cifar, "data.human_labels is for CIFAR recipes only.")

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from facenoise import UserError
-from facenoise.data.corruption.uniform import inject_noise
+from facenoise.data.corruption.uniform import corrected, inject_noise
 from facenoise.data.corruption.web import inject_web_noise
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import MemoryImages
@@ -82,3 +82,23 @@ def test_web_noise_has_look_alikes_uneven_rates_recurring_strangers_and_second_n
     assert noisy.classes[40:].tolist() == [f"{label} (alias)" for label in truth.person[40:]]
     assert truth.person[truth.labels[~strangers]].tolist() == data.labels[~strangers].tolist()
     assert (truth.labels[strangers] == -1).all()
+
+
+@pytest.mark.parametrize("is_web_like", [False, True])
+def test_correcting_gives_back_the_clean_set_less_the_replaced_images(is_web_like):
+    data = toy(400, 20)
+    options = {"noise_rate": 0.4, "open_fraction": 0.5, "seed": 0}
+    if is_web_like:
+        outside = Dataset(OUTSIDE, np.arange(100) // 5, np.arange(20).astype(str))
+        noisy, truth = inject_web_noise(data, outside, np.random.default_rng(0).normal(size=(400, 8)), **options)
+        assert len(noisy.classes) == 21
+    else:
+        noisy, truth = inject_noise(data, OUTSIDE, **options)
+
+    fixed, truth = corrected(noisy, truth)
+
+    origins = [int(image.removeprefix(b"in")) for image in read_all(fixed)]
+    assert len(origins) == 320
+    assert fixed.labels.tolist() == truth.labels.tolist() == data.labels[origins].tolist()
+    assert fixed.classes.tolist() == data.classes.tolist()
+    assert truth.rates()["noise_rate"] == 0

@@ -37,6 +37,16 @@ class Truth:
         return noise_rates(closed_rate, open_rate)
 
 
+def corrected(data: Dataset, truth: Truth) -> tuple[Dataset, Truth]:
+    """The samples that show a listed person, each under that person's first class; and the truth about them."""
+    listed = np.flatnonzero(truth.noise_types != OPEN)
+    person = np.arange(len(data.classes)) if truth.person is None else truth.person
+    labels = person[truth.labels[listed]].astype(np.int32)
+    first_names = data.classes[: person.max() + 1]  # Second names come last.
+    all_clean = np.full(len(listed), CLEAN, np.uint8)
+    return replace(data.select(listed), labels=labels, classes=first_names), Truth(all_clean, labels)
+
+
 def share_of(rate: float, count: int) -> int:
     """⌊rate · count⌋, as decimal arithmetic would have it."""
     return math.floor(round(rate * count, 6))  # 0.29 * 100 is 28.999999999999996.
