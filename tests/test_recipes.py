@@ -16,10 +16,12 @@ SOURCES = {
     "cifar100": "cifar100",
     "demo": "synthetic",
     "ms1mv0": "files",
+    "noisy_celebs": "files",
     "noisy_lfw": "noisy-lfw",
     "vggface2": "files",
 }
-METHODS = {name.lower(): getattr(methods, name) for name in methods.__all__} | {"oracle": methods.ArcFace}
+METHODS = {name.lower(): getattr(methods, name) for name in methods.__all__}
+METHODS |= dict.fromkeys(("oracle", "correctedoracle"), methods.ArcFace)
 CLUSTERS = {"extended_t": 1, "extended_t2": 2, "extended_t3": 3}
 
 
@@ -33,6 +35,8 @@ def test_every_recipe_loads_without_data_and_is_what_its_name_says(name):
     assert recipe.data.source == SOURCES[data]
     assert recipe.data.path is None
     assert recipe.data.clean_only == (method == "oracle")
+    assert recipe.data.correct_labels == (method == "corrected_oracle")
+    assert recipe.head.learn_scale == for_faces
     assert recipe.model.is_for_faces == for_faces
     assert recipe.head.kind == ("arcface" if for_faces or method == "sub_center" else "linear")
     if data in ("cpu", "ms1mv0", "vggface2"):  # Their noise is their own.

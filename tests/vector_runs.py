@@ -31,13 +31,14 @@ ANY_HEAD = {
     "ilon": m.ILON(per_class=3),
 }
 MARGIN_HEAD = {
+    "boundaryface": m.BoundaryFace(),
     "extended_t3": m.ExtendedT(clusters=3, revise_lr=1e-4),
     "sub_center": m.SubCenter(search=0.3),
     "triage": m.Triage(interval=1),
 }
 CHOICES = {
     "arcface": (
-        Head(),
+        Head(learn_scale=True),
         ANY_HEAD | MARGIN_HEAD | {
             "dmi": m.DMI(classes="batch", tune=0.3),
             "nlnl": m.NLNL(search=0.3, warmup=0.3, negatives=None, top_k=3, search_lr=1e-3),
@@ -63,6 +64,7 @@ CHOICES = {
         Head(kind="cosface", sub_centres=2, sample_rate=0.3, filter=0.3),
         {name: ANY_HEAD[name] for name in ("ce", "apl", "jocor", "forward")} | MARGIN_HEAD,
     ),
+    "sampled_learned": (Head(learn_scale=True, sample_rate=0.3, filter=0.3), {"ce": m.CE()}),
 }  # fmt: skip
 EVERY_STEP = Runtime(checkpoint_minutes=0, keep_checkpoints=999)
 CASES = {

@@ -2,6 +2,7 @@
 
 from facenoise.methods.apl import APL
 from facenoise.methods.arcface import CE, ArcFace
+from facenoise.methods.boundaryface import BoundaryFace
 from facenoise.methods.co_teaching import CoTeaching, CoTeachingPlus
 from facenoise.methods.dense_extended_t import DenseExtendedT
 from facenoise.methods.dividemix import DivideMix
@@ -27,6 +28,7 @@ __all__ = [
     "NLNL",
     "S2E",
     "ArcFace",
+    "BoundaryFace",
     "CoTeaching",
     "CoTeachingPlus",
     "DenseExtendedT",

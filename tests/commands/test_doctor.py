@@ -90,7 +90,7 @@ def test_full_on_two_processes():
     assert_succeeded(results)
     found = statuses(rows_in(results[0][1]))
     assert [found[name] for name in ("collectives", "tuned steps", "stop and resume")] == ["ok"] * 3
-    assert [status for name, status in found.items() if name.startswith("method")] == ["ok"] * 38
+    assert [status for name, status in found.items() if name.startswith("method")] == ["ok"] * 39
     assert results[1][1] == ""
 
 

@@ -1,4 +1,6 @@
-"""GCE, APL, DMI and NLNL against their formulas."""
+"""GCE, APL, DMI, NLNL and BoundaryFace against their formulas."""
+
+import math
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from torch.testing import assert_close
 from toy import batch_of, build, gradient, logits_of, passing_net, random_case
 
 from facenoise import UserError
-from facenoise.methods import APL, CE, DMI, GCE, NLNL
+from facenoise.methods import APL, CE, DMI, GCE, NLNL, BoundaryFace
 from facenoise.methods.dmi import dmi_loss
 from facenoise.methods.nlnl import negative_loss
 from facenoise.recipe import Head
@@ -95,3 +97,37 @@ def test_nlnl_pushes_the_negative_down_and_all_else_up(seed):
     assert_close(at(slopes, k), at(p, k))
     assert (slopes[F.one_hot(k, 6) == 0] < 0).all()
     assert_close(negative_loss(logits_of(z), y, None), -((1 - p).log() * (1 - F.one_hot(y, 6))).sum(1))
+
+
+def slow_boundaryface(cosines, label, scale, margin):
+    """One sample's loss, and the label that it trains on."""
+
+    def with_margin(cosine):
+        angle = math.acos(cosine.item())
+        target = math.cos(angle + margin) if angle + margin <= math.pi else cosine.item() - margin * math.sin(margin)
+        return cosine + (target - cosine.item())
+
+    def nearest_other(label):
+        return max((j for j in range(len(cosines)) if j != label), key=lambda j: cosines[j])
+
+    if with_margin(cosines[nearest_other(label)]) > max(cosines[label], 0):
+        label = nearest_other(label)
+    logits = scale * torch.stack([with_margin(cosine) if j == label else cosine for j, cosine in enumerate(cosines)])
+    hardness = max(max(cosines[nearest_other(label)], 0) - max(with_margin(cosines[label]), 0), 0)
+    return logits.logsumexp(0) - logits[label] + math.pi * hardness, label
+
+
+@pytest.mark.parametrize("head", [Head(scale=4), Head(learn_scale=True)])
+def test_boundaryface_matches_a_slow_version(head):
+    torch.manual_seed(0)
+    z = torch.randn(60, 6, requires_grad=True)
+    y = torch.arange(60) % 6
+    terms = BoundaryFace().loss(passing_net(6, head), batch_of(z, y))
+
+    slow = [slow_boundaryface(row, label, 4, 0.5) for row, label in zip(F.normalize(z), y.tolist(), strict=True)]
+    expected = torch.stack([sample_loss for sample_loss, _ in slow]).mean()
+    has_moved = torch.tensor([label for _, label in slow]) != y
+    assert 0 < has_moved.sum() < 60
+    assert_close(terms["relabelled"], has_moved.float().mean())
+    assert_close(terms["loss"], expected)
+    assert_close(gradient(terms["loss"], z), gradient(expected, z))
