@@ -22,8 +22,9 @@ from facenoise.plugin import (
     require,
     weighted_mean,
 )
-from facenoise.plugin.maths import CLEAN, estimate_labels
+from facenoise.plugin.maths import CLEAN, LabelEstimate, estimate_labels
 
+_UNDO_UNDER = 0.5  # Training on a new label pulls its face there, so one that falls under even odds was wrong.
 _MASKED = -1e4  # A logit that adds nothing to a softmax. Finite, so that no gradient is NaN.
 
 
@@ -33,7 +34,8 @@ class Triage(MethodOptions):
 
     1. Warm up, believing every label.
     2. Every few epochs, scan the set and estimate each sample's P(clean), P(closed-set) and P(open-set).
-    3. Move a label when the face is probably the nearest other class's, and two scans running name that class.
+    3. Move a label when the face is probably another class's, or is under a person's second name, and two scans
+       running name that class. Move it back if a later scan no longer finds that likely.
     4. Weight each sample's loss by P(clean)², or by 1 if its label has moved.
     5. Add the batch's faces with other labels to the softmax, as further classes.
 
@@ -41,7 +43,7 @@ class Triage(MethodOptions):
         warmup: The share of the schedule that believes every label.
         interval: Epochs between scans.
         memory: The weight of earlier scans in a sample's probabilities.
-        relabel: The probability of that class past which a label moves; 1 for never.
+        relabel: The probability of the other class past which a label moves; 1 for never.
     """
 
     warmup: Share = 0.15
@@ -59,7 +61,7 @@ class TriageMethod(Method):
     Attributes:
         probabilities: (N, 3) clean, closed-set and open-set, averaged over the scans. All start clean.
         targets: (N,) the labels to train on.
-        nearest_other: (N,) the nearest class other than the given one, in the last scan.
+        nearest_other: (N,) the likeliest class other than the given one, in the last scan.
         scanned: Whether there has been a scan.
         settled: Whether the last scan told right labels from wrong well enough to be relied on.
     """
@@ -114,20 +116,18 @@ class TriageMethod(Method):
         with run.scan(lambda images: F.normalize(self.net.embed(images))) as embeddings:
             estimate = estimate_labels(embeddings, given_labels, self.setup.classes, run.rng)
         latest = estimate.probabilities
+        other_class, p_other_class = _better_label(estimate, given_labels)
 
-        # Training on a new label would confirm it, so a sample that has moved keeps its label and its probabilities.
-        has_moved = self.targets != given_labels
+        # Training on a new label would confirm it, so a sample that stays moved keeps its probabilities.
+        stays_moved = (self.targets != given_labels) & (self.targets == other_class) & (p_other_class > _UNDO_UNDER)
         memory = self.options.memory * self.scanned  # The first scan has nothing to remember.
         averaged = torch.lerp(latest, self.probabilities, memory)
-        self.probabilities[~has_moved] = averaged[~has_moved]
+        scans_agree = other_class == self.nearest_other
+        moves = ~stays_moved & (p_other_class > self.options.relabel) & scans_agree
+        self.probabilities[~stays_moved] = torch.where(moves[:, None], latest, averaged)[~stays_moved]
+        self.targets.copy_(torch.where(stays_moved | moves, other_class, given_labels))
 
-        is_placed = estimate.p_nearest > self.options.relabel
-        scans_agree = estimate.nearest_other == self.nearest_other
-        moves = ~has_moved & is_placed & scans_agree
-        self.targets[moves] = estimate.nearest_other[moves]
-        self.probabilities[moves] = latest[moves]
-
-        self.nearest_other.copy_(estimate.nearest_other)
+        self.nearest_other.copy_(other_class)
         self.scanned.fill_(True)
         self.settled.fill_(estimate.reliable)
         moved_share = float((self.targets != given_labels).float().mean())
@@ -142,6 +142,16 @@ class TriageMethod(Method):
             trust=self.probabilities[:, CLEAN],
             kinds=self.probabilities,
         )
+
+
+def _better_label(estimate: LabelEstimate, given_labels: Tensor) -> tuple[Tensor, Tensor]:
+    """(N,) the likeliest class other than the given one, and (N,) its probability.
+
+    For a rightly labelled face under a person's second name, that is the person's main name.
+    """
+    main_class = estimate.main_class[given_labels]
+    is_merged = (main_class != given_labels) & (estimate.p_clean > estimate.p_nearest)
+    return main_class.where(is_merged, estimate.nearest_other), estimate.p_clean.where(is_merged, estimate.p_nearest)
 
 
 def _logits_to_other_labels(features: Tensor, labels: Tensor, scale: Tensor | float) -> Tensor:

@@ -63,3 +63,26 @@ def test_clean_labels_are_left_alone(tmp_path):
     method, labels, _ = scanned(tmp_path, scans=3, closed=0, outside=0)
     assert torch.equal(method.targets, labels)
     assert method.probabilities[:, CLEAN].min() > 0.99
+
+
+def test_a_wrong_move_is_undone_and_a_right_one_stays(tmp_path):
+    vectors, labels, true = noisy_vectors(spread=0.7)
+    run = trainer(Recipe(method=Triage()), tmp_path, (vectors, labels), torch.nn.Identity, 64)
+    method = run.method
+    right = (true == labels).nonzero()[:20, 0]
+    flipped = ((true != labels) & (true >= 0)).nonzero()[:20, 0]
+    method.targets[right] = (labels[right] + 1) % 100
+    method.targets[flipped] = true[flipped]
+    method.update_labels(run)
+    assert torch.equal(method.targets[right], labels[right])
+    assert torch.equal(method.targets[flipped], true[flipped])
+
+
+def test_two_names_of_one_person_become_one_class(tmp_path):
+    vectors, labels, true = noisy_vectors(spread=0.7, closed=0.05, outside=0.05)
+    labels[:14] = 100
+    run = trainer(Recipe(method=Triage()), tmp_path, (vectors, labels), torch.nn.Identity, 64)
+    for _ in range(2):
+        run.method.update_labels(run)
+    assert len(run.method.targets[true == 0].unique()) == 1
+    assert (run.method.targets == true)[true > 0].float().mean() > 0.99
