@@ -111,7 +111,8 @@ def _final_audit(experiment: Experiment) -> Audit | None:
 def _audited_noise(audit: Audit | None, experiment: Experiment) -> dict[str, Any] | None:
     """`estimated_noise` as the run's audit has it, be that new or from an earlier call. None leaves the method's."""
     estimate = experiment.method.noise_estimate()
-    if estimate and estimate.kinds is None:  # The audit has taken nothing from this method, and cannot speak for it.
+    # The audit cannot speak for a method that it has taken nothing from, and a plug-in's figures are its author's.
+    if estimate and (estimate.kinds is None or not experiment.recipe.method.is_shipped):
         return None
     stamp = experiment.folder.audit / STAMP
     summary = {}

@@ -137,12 +137,20 @@ class MethodOptions(ABC):
 
     Attributes:
         noise_aware: Whether a run on faces ends with an audit. A class attribute, not a field.
+        accepts_learned_scale: Set it in a plug-in that takes s from `net.head.scale`, or never reads it. Otherwise
+            the plug-in trains with a fixed s, whatever `head.learn_scale` says. Also a class attribute.
 
     Raises:
         UserError: If a field is outside the range of its annotation.
     """
 
     noise_aware: ClassVar[bool] = True
+    accepts_learned_scale: ClassVar[bool] = False
+
+    @property
+    def is_shipped(self) -> bool:
+        """Whether this is one of facenoise's own methods, and not a user's plug-in."""
+        return type(self).__module__.startswith("facenoise.methods.")
 
     def __post_init__(self) -> None:
         for name, allowed in annotated_ranges(type(self)):

@@ -12,6 +12,7 @@ from types import ModuleType
 from facenoise.errors import UserError, describe, require, suggest
 from facenoise.files import StrPath
 from facenoise.plugin import MethodOptions
+from facenoise.progress import warn_once
 from facenoise.recipe.fields import Recipe
 from facenoise.recipe.settings import apply_settings
 
@@ -65,7 +66,19 @@ def resolve_recipe(
         recipe = replace(recipe, data=replace(recipe.data, path=os.fspath(data)))
     if benchmarks:
         recipe = replace(recipe, eval=tuple(os.fspath(path) for path in benchmarks))
-    return apply_settings(recipe, settings)
+    return _with_scale_that_method_expects(apply_settings(recipe, settings))
+
+
+def _with_scale_that_method_expects(recipe: Recipe) -> Recipe:
+    """A plug-in may divide its logits by `head.options.scale`, which would be silently wrong if s were learned."""
+    method = recipe.method
+    if not recipe.head.learn_scale or method.is_shipped or method.accepts_learned_scale:
+        return recipe
+    warn_once(
+        f"{type(method).__name__} trains with a fixed s, which can collapse under noise. "
+        "Give its class `accepts_learned_scale = True` once it takes s from net.head.scale, or if it never reads s."
+    )
+    return replace(recipe, head=replace(recipe.head, learn_scale=False))
 
 
 def _find(source: StrPath) -> Path:

@@ -1,4 +1,5 @@
 import csv
+import re
 import runpy
 from pathlib import Path
 
@@ -73,21 +74,22 @@ def test_a_look_alike_is_a_near_miss_and_a_face_between_two_is_borderline():
     centres[1] = 0.52 * centres[0] + 0.85 * centres[1]
     labels = np.arange(1200) // 30
     vectors = centres[labels] + 0.7 * rng.normal(size=(1200, 256))
-    fading = np.linspace(0, 1, 40)[:, None]  # One image of each class, from a stranger to its person.
-    vectors[::30] = fading * vectors[::30] + (1 - fading**2) ** 0.5 * 1.2 * rng.normal(size=(40, 256))
+    fading = np.linspace(0, 1, 120)[:, None]  # Three images of each class, from a stranger to its person.
+    vectors[::10] = fading * vectors[::10] + (1 - fading**2) ** 0.5 * 1.2 * rng.normal(size=(120, 256))
     audit = audit_embeddings(vectors, labels)
     assert audit.same_as.max() == -1
     assert audit.near_miss.tolist() == [1, 0] + [-1] * 38
     assert audit.similarity[0] == pytest.approx(0.5, abs=0.12)
     borderline = np.flatnonzero(audit.borderline)
     assert len(borderline) > 0
-    assert ((borderline % 30 == 0) & (borderline > 200) & (borderline < 1000)).all()
+    assert ((borderline % 10 == 0) & (borderline > 200) & (borderline < 1000)).all()
 
 
 def test_no_cell_is_a_formula(audited):
     for table in (audited / "audit").glob("*.csv"):
         cells = [cell for row in csv.reader(table.read_text(encoding="utf-8").splitlines()) for cell in row]
-        assert [cell for cell in cells if cell.startswith(("=", "+", "-", "@"))] == []
+        texts = [cell for cell in cells if not re.fullmatch(r"-\d\.\d+", cell)]  # A cosine may be negative.
+        assert [cell for cell in texts if cell.startswith(("=", "+", "-", "@"))] == []
 
 
 def test_an_audit_is_never_overwritten(audited):

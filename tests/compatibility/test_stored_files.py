@@ -157,7 +157,8 @@ def test_a_finished_run_exports_the_released_embedder(name):
 
 @pytest.mark.parametrize("name", scenarios.EXAMPLES)
 def test_a_released_example_trains_unchanged(name):
-    metrics = scenarios.train_example(name, "head.learn_scale=false")  # The shipped recipes under them now learn s.
+    # A shipped method now learns s in its shipped recipe. A plug-in keeps its fixed s without being told to.
+    metrics = scenarios.train_example(name, *["head.learn_scale=false"] * (name == "own_recipe"))
     released = RESULTS["examples"][name]
     assert metrics["finished"]
     assert Path("examples", name, "model.onnx").is_file()

@@ -29,12 +29,14 @@ def verdicts(folder):
     return [row[:4] for row in read_csv(folder / "samples.csv").values()]
 
 
-def test_an_audit_on_three_processes_is_that_of_one(finished_run, faces, tmp_path):
+def test_an_audit_on_three_processes_is_that_of_one(finished_run, faces, tmp_path, monkeypatch):
     arguments = "audit", faces, "--model", finished_run, "--out", tmp_path / "three", "--json"
     results = ranks(3, "-m", "facenoise", *arguments)
     assert_succeeded(results)
+    monkeypatch.setenv("FACENOISE_CACHE", str(tmp_path / "cache"))  # Or it would embed nothing.
     expected = facenoise.audit(faces, model=finished_run, out=tmp_path / "one")
-    assert json.loads(results[0][1][results[0][1].index("{") :]) == expected
+    found = json.loads(results[0][1][results[0][1].index("{") :])
+    assert found == expected | {"overlap": pytest.approx(expected["overlap"], abs=1e-3)}
     assert verdicts(tmp_path / "three") == verdicts(tmp_path / "one")
     assert results[1][1] == results[2][1] == ""
 

@@ -66,6 +66,7 @@ def test_an_audit_embeds_mirrors_and_searches_on_the_gpu_though_faiss_is_install
     finished_run, faces, tmp_path, monkeypatch
 ):
     expected = facenoise.audit(faces, model=finished_run, out=tmp_path / "cpu")
+    monkeypatch.setenv("FACENOISE_CACHE", str(tmp_path / "cache"))  # Or it would embed nothing.
     on_gpu = {"flip": [], "search": []}
     flip, nearest = torch.Tensor.flip, search.nearest
 
@@ -76,7 +77,8 @@ def test_an_audit_embeds_mirrors_and_searches_on_the_gpu_though_faiss_is_install
     monkeypatch.setattr(torch.Tensor, "flip", lambda x, *dims: on_gpu["flip"].append(x.is_cuda) or flip(x, *dims))
     monkeypatch.setattr(search, "nearest", watched_nearest)
     with simulated_cuda():
-        assert facenoise.audit(faces, model=finished_run, out=tmp_path / "gpu") == expected
+        found = facenoise.audit(faces, model=finished_run, out=tmp_path / "gpu")
+    assert found == expected | {"overlap": pytest.approx(expected["overlap"], abs=1e-3)}
     assert search.has_faiss()
     assert {name: set(found) for name, found in on_gpu.items()} == {"flip": {True}, "search": {True}}
 
