@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from facenoise.commands.benchmark import benchmark
     from facenoise.commands.compare import compare
     from facenoise.commands.doctor import doctor
+    from facenoise.commands.embed import embed
     from facenoise.commands.export import export
     from facenoise.commands.import_msceleb import import_msceleb
     from facenoise.commands.import_pairs import import_pairs
     from facenoise.commands.import_vggface2 import import_vggface2
     from facenoise.commands.inspect import inspect
+    from facenoise.commands.overlap import overlap
     from facenoise.commands.pack import pack
     from facenoise.commands.train import train
     from facenoise.commands.verify import verify
@@ -32,12 +34,14 @@ __all__ = [
     "benchmark",
     "compare",
     "doctor",
+    "embed",
     "export",
     "import_msceleb",
     "import_pairs",
     "import_vggface2",
     "inspect",
     "load_recipe",
+    "overlap",
     "pack",
     "train",
     "verify",

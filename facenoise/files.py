@@ -20,14 +20,17 @@ StrPath = str | os.PathLike[str]
 
 
 @contextmanager
-def staged(target: Path) -> Iterator[Path]:
-    """Yield a scratch path for a file or folder, which becomes `target` if the block succeeds."""
+def staged(target: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a scratch path for a file or folder, which becomes `target` if the block succeeds.
+
+    A `durable` file reaches the disk first. That is too slow for millions of small ones.
+    """
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f"{_PARTIAL}{os.getpid()}-{target.name}")
     try:
         yield scratch
-        if scratch.is_file():
+        if durable and scratch.is_file():
             with scratch.open("rb+") as file:
                 os.fsync(file.fileno())
         scratch.replace(target)
@@ -121,3 +124,23 @@ def cache_folder() -> Path:
         return Path(chosen)
     user_cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(user_cache) / "facenoise"
+
+
+def cache_subfolder(*names: str) -> Path:
+    """A folder in the cache, which is made if it is absent.
+
+    Raises:
+        UserError: If it cannot be written.
+    """
+    folder = cache_folder().joinpath(*names)
+    require(is_writable(folder), f"Cannot write to the cache, {folder}. Set FACENOISE_CACHE to a writable folder.")
+    return folder
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether files can be put in `folder`. It is made if it is absent."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return False
+    return os.access(folder, os.W_OK)

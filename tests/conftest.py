@@ -1,12 +1,19 @@
 import os
 import tarfile
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
+import numpy as np
 import pytest
+from coded_faces import write_reader
 from helpers import TINY, write_cifar, write_folders
 from hypothesis import settings
 
 import facenoise
+from facenoise.alignment.detector import Faces
+from facenoise.alignment.warp import TEMPLATE
 from facenoise.data.synthetic import synthetic_faces
 
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
@@ -82,3 +89,41 @@ def train(faces, tmp_path, monkeypatch):
 def cifar(tmp_path_factory):
     """Read only."""
     return write_cifar(tmp_path_factory.mktemp("cifar"))
+
+
+@pytest.fixture(scope="session")
+def reader(tmp_path_factory):
+    """The model for the pictures of coded_faces.py."""
+    return write_reader(tmp_path_factory.mktemp("reader") / "reader.onnx")
+
+
+@pytest.fixture
+def tmp_url(tmp_path, monkeypatch):
+    """The address of a server on loopback that serves `tmp_path`."""
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as running:
+        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield f"http://127.0.0.1:{running.server_port}"
+        running.shutdown()
+
+
+class WholeFrame:
+    """Takes any image that is not black for a face that fills it."""
+
+    def __init__(self, *_):
+        pass
+
+    def detect(self, images, threshold):
+        return [self.faces_in(image) for image in images]
+
+    def faces_in(self, image):
+        count = int(image.any())
+        landmarks = TEMPLATE * len(image) / 112
+        return Faces(np.ones(count), np.tile([0, 0, 9, 9], (count, 1)), np.tile(landmarks, (count, 1, 1)))
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Stands in for RetinaFace, for tests of what happens around it."""
+    monkeypatch.setattr("facenoise.alignment.locator.RetinaFace", WholeFrame)
+    monkeypatch.setattr("facenoise.alignment.locator.load_weights", lambda _: None)

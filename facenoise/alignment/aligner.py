@@ -22,6 +22,7 @@ from facenoise.devices import cores, tensor_float_32
 # Photos that one thread aligns at a time. A detector's last bits depend on its batch, so batches never cross
 # chunks, and stopped work resumes on a chunk's edge.
 CHUNK = 32
+NO_FACE = "has no face that the detector could find"
 _HELD_BYTES = 3 * 16_000_000  # A thread holds 16 million decoded pixels, and one more photo, before it crops them.
 
 
@@ -108,7 +109,7 @@ class Aligner:
     def _crop(self, held: list[tuple[Photo, np.ndarray]]) -> None:
         for photo, pixels in held:
             if not photo.face:
-                photo.problem = "has no face that the detector could find"
+                photo.problem = NO_FACE
                 continue
             try:
                 crop = crop_face(pixels, photo.face.landmarks)

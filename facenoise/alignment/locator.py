@@ -17,6 +17,8 @@ from facenoise.errors import UserError, require
 from facenoise.files import StrPath
 from facenoise.progress import log
 
+NOT_LISTED = "is not in the landmark file"
+
 
 @dataclass(frozen=True)
 class Locator:
@@ -31,7 +33,7 @@ class Locator:
         if self.table:
             points = self.table.find(*names)
             if points is None:
-                photo.problem = "is not in the landmark file"
+                photo.problem = NOT_LISTED
             else:
                 photo.face = Face(points, score=1.0, others=0)
         return photo

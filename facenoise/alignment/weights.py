@@ -1,13 +1,13 @@
 """The detector's weights: a file of the user's, or one download."""
 
-import hashlib
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from facenoise.errors import UserError, require
+from facenoise.errors import require
 from facenoise.files import cache_folder
+from facenoise.models.downloads import download, sha256_of
 from facenoise.progress import log
 
 URL = (
@@ -25,11 +25,9 @@ def load_weights(path: Path | None) -> dict[str, Tensor]:
     """
     path = path or _download()
     require(path.is_file(), f"The weights {path} do not exist. Leave out --weights to download them.")
-    with path.open("rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
     # Other RetinaFace files have the same keys but other activations or anchors: they would load, and be wrong.
     require(
-        sha256 == SHA256,
+        sha256_of(path) == SHA256,
         f"{path} is damaged or is another RetinaFace: its SHA-256 is not {SHA256[:12]}…. Replace it with {URL}",
     )
     return torch.load(path, map_location="cpu", weights_only=True)
@@ -39,9 +37,5 @@ def _download() -> Path:
     path = cache_folder() / "retinaface_mnet025.pth"
     if not path.exists():
         log.info("Downloading RetinaFace's weights (1.8 MB) from %s", URL)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.hub.download_url_to_file(URL, str(path), hash_prefix=SHA256, progress=False)
-        except (OSError, RuntimeError) as error:
-            raise UserError(f"Cannot download {URL} ({error}). Get it another way, and give --weights FILE.") from None
+        download(URL, path, "Get it another way, and give --weights FILE.", SHA256)
     return path

@@ -10,10 +10,8 @@ import numpy as np
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import folded, printable
-from facenoise.data.images import Images
 from facenoise.data.noise_types import CLOSED
 from facenoise.errors import UserError
-from facenoise.progress import track
 
 BASELINE = "baseline.npz"
 NOBODY = -1  # In place of a label or an id, where there is none.
@@ -22,7 +20,7 @@ NOBODY = -1  # In place of a label or an id, where there is none.
 class Baseline(NamedTuple):
     """An audit of N images and c identities, before any edit."""
 
-    image_checksums: np.ndarray  # (N,) CRC-32 of the encoded bytes
+    image_checksums: np.ndarray  # (N,) as in `Images.contents`
     name_checksums: np.ndarray  # (c,) CRC-32 of each identity's name
     given: np.ndarray  # (N,) labels
     noise_types: np.ndarray  # (N,) verdicts
@@ -36,8 +34,8 @@ class Baseline(NamedTuple):
 def write_baseline(path: Path, audit: Audit, data: Dataset) -> None:
     """Store the `Baseline` of `audit`. It reads every image of `data`."""
     baseline = Baseline(
-        image_checksums=_image_checksums(data.images),
-        name_checksums=_name_checksums(data.classes),
+        image_checksums=data.images.contents.checksums,
+        name_checksums=name_checksums(data.classes),
         given=data.labels.astype(np.int32),
         noise_types=audit.noise_types.astype(np.uint8),
         suggested=np.where(audit.noise_types == CLOSED, audit.nearest_other, NOBODY).astype(np.int32),
@@ -75,19 +73,14 @@ def find_difference(baseline: Baseline, data: Dataset) -> str | None:
         example = data.images.source_name(int(changed.argmax()))
         return f"{what} changed for {changed.sum():,} of {images:,} images, such as {example}"
 
-    renamed = baseline.name_checksums != _name_checksums(data.classes)
+    renamed = baseline.name_checksums != name_checksums(data.classes)
     relabelled = (baseline.given != data.labels) | renamed[data.labels]
     if relabelled.any():
         return describe(relabelled, "the label")
-    replaced = baseline.image_checksums != _image_checksums(data.images)
+    replaced = baseline.image_checksums != data.images.contents.checksums
     return describe(replaced, "the bytes or the order") if replaced.any() else None
 
 
-def _image_checksums(images: Images) -> np.ndarray:
-    stream = track(images.stream(np.arange(len(images))), len(images), "Taking checksums")
-    return np.fromiter((zlib.crc32(encoded) for _, encoded in stream), np.uint32, len(images))
-
-
-def _name_checksums(classes: np.ndarray) -> np.ndarray:
-    # Folded, since a copy to another system may encode a folder's accents in another way.
+def name_checksums(classes: np.ndarray) -> np.ndarray:
+    """(c,) of the folded names, since a copy to another system may encode a folder's accents in another way."""
     return np.fromiter((zlib.crc32(folded(printable(name)).encode()) for name in classes), np.uint32, len(classes))

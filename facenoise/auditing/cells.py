@@ -7,10 +7,23 @@ import numpy as np
 
 from facenoise.auditing.baseline import NOBODY
 from facenoise.auditing.tables import IDENTITIES, SAMPLES
-from facenoise.data.formats.text import as_path, folded, from_cell, line_error, printable, read_columns, whole_number
+from facenoise.data.formats.text import (
+    TRUTHS,
+    as_path,
+    folded,
+    from_cell,
+    line_error,
+    printable,
+    read_columns,
+    whole_number,
+)
 from facenoise.data.images import Images
 from facenoise.errors import UserError, require
 
+# What a user may type in a column of yes and no.
+ANSWERS = TRUTHS | {"": False, "0": False, "n": False, "1": True, "y": True, "x": True, "drop": True}
+_AUDIT_COLUMNS = f"verdict and label in {SAMPLES}, or same_as and drop in {IDENTITIES}"
+_ADD_IDENTITY = f"A new identity needs a row in {IDENTITIES}"
 _SHEET_ROWS = 1_048_576  # Excel and LibreOffice cut a longer file there.
 _INT64_DIGITS = 18  # Any number of so many digits fits.
 _SHEET_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".numbers")
@@ -21,7 +34,8 @@ _ORDERS = ("verdict", "suggested_label", "new_label", "same_as", "merge", "drop"
 class Names:
     """Finds a class by what a spreadsheet makes of its name: 007 becomes 7, and true becomes TRUE."""
 
-    def __init__(self, classes: Iterable[str]) -> None:
+    def __init__(self, classes: Iterable[str], if_unknown: str = _ADD_IDENTITY) -> None:
+        self._if_unknown = if_unknown
         self.classes: list[str] = []
         self._exact: dict[str, int] = {}
         self._loose: dict[int | str, list[int]] = {}
@@ -51,7 +65,7 @@ class Names:
         if len(found) == 1:
             return found[0]
         problem = f"could be {' or '.join(self.classes[i] for i in found[:3])}" if found else "is no identity"
-        cure = f"A new identity needs a row in {IDENTITIES}. If a spreadsheet changed the name, import it as text"
+        cure = f"{self._if_unknown}. If a spreadsheet changed the name, import it as text"
         raise line_error(path, line, f"'{cell}' {problem}. {cure}")
 
     def find_edited(self, cell: str, written: int, path: Path, line: int) -> int:
@@ -67,14 +81,16 @@ class Names:
         return folded(name) if number is None else number
 
 
-def read_rows(path: Path, *wanted: str, optional: tuple[str, ...] = ()) -> Iterator[tuple[int, dict[str, str]]]:
-    """(line number, cells by heading) for each row of one of an audit's tables.
+def read_rows(
+    path: Path, *wanted: str, optional: tuple[str, ...] = (), instead: str = _AUDIT_COLUMNS
+) -> Iterator[tuple[int, dict[str, str]]]:
+    """(line number, cells by heading) for each row of a table that a user may have edited.
 
     Raises:
         UserError: If a `wanted` column is missing, or edits stand where they would not be read: in a later copy of
-            the table, or in an added column such as `keep`.
+            the table, or in an added column such as `keep`. The message then says what to use `instead`.
     """
-    require(path.is_file(), f"{path.parent} has no {path.name}. Give a folder that `facenoise audit` wrote.")
+    require(path.is_file(), f"{path.parent} has no {path.name}. Restore it.")
     _require_no_later_copy(path)
     headings = wanted + optional
     unread = tuple(heading for heading in _ORDERS if heading not in headings)
@@ -82,8 +98,7 @@ def read_rows(path: Path, *wanted: str, optional: tuple[str, ...] = ()) -> Itera
         orders = cells[len(headings) :]
         if "".join(orders).strip():
             heading = next(heading for heading, cell in zip(unread, orders, strict=True) if cell.strip())
-            cure = f"Use verdict and label in {SAMPLES}, or same_as and drop in {IDENTITIES}"
-            raise line_error(path, line, f"this table's column '{heading}' would have no effect. {cure}")
+            raise line_error(path, line, f"this table's column '{heading}' would have no effect. Use {instead}")
         yield line, dict(zip(headings, cells, strict=False))
 
 

@@ -19,7 +19,7 @@ def find_duplicates(faces: EmbeddingStore, nearest_classes: Tensor, threshold: f
 
     Args:
         faces: N whitened embeddings.
-        nearest_classes: (N, 2) each image's two nearest classes.
+        nearest_classes: (N, k) each image's nearest classes, the nearest first.
         threshold: The cosine past which two images are one picture.
 
     Returns:
@@ -31,7 +31,7 @@ def find_duplicates(faces: EmbeddingStore, nearest_classes: Tensor, threshold: f
     every_id = torch.arange(len(faces), device=faces.device)
     first_copy = every_id.clone()
     # A copy in a tiny folder is nearest to that folder, so the second sort goes by the lower of the two classes.
-    for classes in (nearest_classes[:, 0], nearest_classes.amin(1)):
+    for classes in (nearest_classes[:, 0], nearest_classes[:, :2].amin(1)):
         order = along_line[classes[along_line].argsort(stable=True)]
         for start in range(0, len(order), _STEP):
             ids = order[start : start + _BLOCK]

@@ -7,18 +7,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from facenoise.auditing.baseline import BASELINE, NOBODY, Baseline, find_difference, read_baseline
-from facenoise.auditing.cells import Names, parse_id, read_rows, require_all_rows, require_path
+from facenoise.auditing.cells import ANSWERS, Names, parse_id, read_rows, require_all_rows, require_path
 from facenoise.auditing.sample_edits import SampleEdits, read_samples
 from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES, STAMP
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.text import TRUTHS, from_cell, line_error
+from facenoise.data.formats.text import from_cell, line_error
 from facenoise.data.images import TEXT
 from facenoise.errors import UserError, require
 from facenoise.files import read_json
 from facenoise.progress import log
-
-# What a user may type in identities.csv's `drop`.
-_ANSWERS = TRUTHS | {"": False, "0": False, "n": False, "1": True, "y": True, "x": True, "drop": True}
 
 
 @dataclass(frozen=True)
@@ -62,9 +59,8 @@ def read_edits(folder: Path, data: Dataset, *, drop_duplicates: bool, force: boo
     Raises:
         UserError: If a file is missing, the audit is unreliable or not of `data`, or an edit cannot be obeyed.
     """
-    require((folder / STAMP).is_file(), f"{folder} has no {STAMP}. Give a folder that `facenoise audit` wrote.")
-    stamp = read_json(folder / STAMP)
-    _check_reliable(folder, stamp, force=force)
+    stamp = read_stamp(folder)
+    check_reliable("audit", folder, stamp, force=force)
     baseline = read_baseline(folder / BASELINE) if "baseline" in stamp else None  # Older audits have none.
     _require_same_data(folder, stamp, baseline, data)
 
@@ -85,12 +81,19 @@ def read_edits(folder: Path, data: Dataset, *, drop_duplicates: bool, force: boo
     )
 
 
-def _check_reliable(folder: Path, stamp: dict[str, Any], *, force: bool) -> None:
+def read_stamp(folder: Path) -> dict[str, Any]:
+    """An audit's audit.json."""
+    require((folder / STAMP).is_file(), f"{folder} has no {STAMP}. Give a folder that `facenoise audit` wrote.")
+    return read_json(folder / STAMP)
+
+
+def check_reliable(kind: str, folder: Path, stamp: dict[str, Any], *, force: bool) -> None:
+    """Refuses an unreliable "audit" or "overlap", or with `force` only warns of it."""
     if stamp.get("reliable"):
         return
     cause = stamp.get("unreliable_because")
-    problem = f'The audit in {folder} is unreliable: "{cause}"' if cause else f"The audit in {folder} is unreliable."
-    require(force, f"{problem} Applying it could ruin the set. Audit with another model, or give --force.")
+    problem = f'The {kind} in {folder} is unreliable: "{cause}"' if cause else f"The {kind} in {folder} is unreliable."
+    require(force, f"{problem} Applying it could ruin the set. Use another model, or give --force.")
     log.warning("%s It is applied because of --force.", problem)
 
 
@@ -117,14 +120,14 @@ def _read_identities(path: Path, names: Names, baseline: Baseline | None) -> dic
         if label in rows:
             raise line_error(path, line, f"'{name}' has a row already. If a spreadsheet changed it, import it as text")
 
-        dropped = _ANSWERS.get(cells["drop"].strip().lower())
+        dropped = ANSWERS.get(cells["drop"].strip().lower())
         if dropped is None:
             raise line_error(path, line, f"drop is yes or no, not '{cells['drop']}'")
         rows[label] = _IdentityRow(line, cells["same_as"], dropped)
 
         second_person = cells["second_person"].strip().lower()
         has_finding = second_person and label < audited_classes
-        if baseline and has_finding and _ANSWERS.get(second_person) != baseline.second_person[label]:
+        if baseline and has_finding and ANSWERS.get(second_person) != baseline.second_person[label]:
             raise line_error(path, line, f"changing second_person has no effect. Edit the images' rows in {SAMPLES}")
 
     seen = np.isin(np.arange(audited_classes), list(rows))

@@ -18,7 +18,7 @@ from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.devices import pick_device
 from facenoise.distributed import alone
 from facenoise.errors import require
-from facenoise.noise.embedded_set import unit_batches
+from facenoise.noise.embedded_set import NOT_FINITE, unit_batches
 from facenoise.noise.estimate import MAX_OVERLAP, MIN_CLASS_SIZE, Estimator
 from facenoise.noise.label_estimate import LabelEstimate
 from facenoise.noise.scores import class_totals
@@ -66,7 +66,7 @@ def stored(
     require(classes >= 2, "An audit needs images of at least 2 identities.")
     store = EmbeddingStore.by_class(torch.from_numpy(given.astype(np.int64)).to(device), classes, scratch)
     for rows in batches:
-        require(rows.isfinite().all(), "Some embeddings are not finite. Check the model.")
+        require(rows.isfinite().all(), NOT_FINITE)
         store.append(rows)
     return store
 
@@ -104,7 +104,7 @@ def audit_store(
             doubt = doubt or memorising
 
         log.info("Looking for near-duplicates.")
-        duplicate_of = find_duplicates(faces, estimator.candidates[:, :2], estimator.groups.copy_cosine)
+        duplicate_of = find_duplicates(faces, estimator.candidates, estimator.groups.copy_cosine)
         reasons = _reasons(estimate, estimator, duplicate_of, no_face).where(~has_no_embedding, Reason.NO_EMBEDDING)
         is_junk = torch.isin(reasons, reasons.new_tensor(JUNK))
         noise_types = estimate.noise_types.where(~is_junk, OPEN)

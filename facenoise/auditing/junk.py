@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.data.images import BadImage, Images, decode
-from facenoise.distributed import all_sum, from_main, own_span
+from facenoise.distributed import from_main, gather_rows, is_main
 from facenoise.models.embedders import ImageEmbedder
 from facenoise.noise.store import EmbeddingStore
 
@@ -38,14 +38,18 @@ def embed_patterns(embedder: ImageEmbedder) -> Tensor:
 
 def embed_blanks(embeddings: EmbeddingStore, images: Images) -> Tensor:
     """(n, d) the embeddings of some of the set's own blank images. They stand in for the patterns without a model."""
-    is_blank = torch.zeros(len(images))
-    for i, encoded in images.stream(np.arange(len(images))[own_span(len(images))]):
-        if len(encoded) < _MOST_BLANK_BYTES and describe(encoded) == "blank":
-            is_blank[i] = 1
-    ids = all_sum(is_blank).nonzero()[:, 0]
+    ids = _blank_ids(images) if is_main() else np.empty(0, np.int64)
     if len(ids) > len(images) / 2:  # Then the embeddings were not made from these pixels.
         ids = ids[:0]
-    return embeddings.rows(ids[:_MOST_EXAMPLES].to(embeddings.device))
+    return embeddings.rows(gather_rows(torch.from_numpy(ids[:_MOST_EXAMPLES])).to(embeddings.device))
+
+
+def _blank_ids(images: Images) -> np.ndarray:
+    checksums, sizes = images.contents
+    small = np.flatnonzero(sizes < _MOST_BLANK_BYTES)
+    _, firsts, picture = np.unique(checksums[small], return_index=True, return_inverse=True)
+    is_blank = np.fromiter((describe(encoded) == "blank" for _, encoded in images.stream(small[firsts])), bool)
+    return small[is_blank[picture]]
 
 
 def describe(encoded: bytes) -> str:

@@ -17,6 +17,7 @@ class Reason(IntEnum):
     BLANK = 8
     NO_EMBEDDING = 9
     UNREADABLE = 10
+    NO_LANDMARKS = 11
 
     @property
     def text(self) -> str:
@@ -35,6 +36,7 @@ _TEXTS = {
     Reason.BLANK: "blank",
     Reason.NO_EMBEDDING: "zero or constant embedding",
     Reason.UNREADABLE: "unreadable",
+    Reason.NO_LANDMARKS: "not in the landmark file",
 }
 # These say that the image is of no use under any label.
-JUNK = (Reason.MANY_NAMES, Reason.NO_FACE, Reason.BLANK, Reason.NO_EMBEDDING, Reason.UNREADABLE)
+JUNK = (Reason.MANY_NAMES, Reason.NO_FACE, Reason.BLANK, Reason.NO_EMBEDDING, Reason.UNREADABLE, Reason.NO_LANDMARKS)

@@ -20,7 +20,9 @@ DUPLICATES = "duplicates.csv"
 _CHUNK = 1 << 14  # Rows that are turned into Python objects at once.
 
 
-def write_tables(folder: Path, audit: Audit, data: Dataset, prefix: str = "") -> None:
+def write_tables(
+    folder: Path, audit: Audit, data: Dataset, prefix: str = "", aligned_with: dict[str, str] | None = None
+) -> None:
     """Write samples.csv, identities.csv, duplicates.csv, baseline.npz and audit.json.
 
     Args:
@@ -28,12 +30,14 @@ def write_tables(folder: Path, audit: Audit, data: Dataset, prefix: str = "") ->
         audit: The verdicts.
         data: The audited data set, for its images' names and checksums.
         prefix: Goes before each image's name. It leads from the path that the user gave to where the names start.
+        aligned_with: If the images are raw photos, the options that aligned them. `pack` makes the same crops.
     """
     _write_lines(folder / SAMPLES, _samples(audit, data, prefix))
     _write_lines(folder / IDENTITIES, _identities(audit))
     _write_lines(folder / DUPLICATES, _duplicates(audit, data, prefix))
     write_baseline(folder / BASELINE, audit, data)
-    write_json(folder / STAMP, {"fingerprint": data.fingerprint(), "baseline": BASELINE, **audit.summary()})
+    stamp = {"fingerprint": data.fingerprint(), "baseline": BASELINE, "aligned_with": aligned_with}
+    write_json(folder / STAMP, stamp | audit.summary())
 
 
 def _write_lines(path: Path, lines: Iterator[str]) -> None:

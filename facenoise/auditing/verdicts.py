@@ -79,6 +79,11 @@ class Audit:
         """(N,) the likely label where the verdict is "closed", and the given one elsewhere."""
         return self.classes[np.where(self.noise_types == CLOSED, self.nearest_other, self.given)]
 
+    @property
+    def person(self) -> np.ndarray:
+        """(c,) the position in `classes` of each identity's main name, which is mostly its own."""
+        return np.where(self.same_as >= 0, self.same_as, np.arange(len(self.classes)))
+
     @cached_property
     def counts(self) -> np.ndarray:
         """(c, 3) each identity's images by verdict."""

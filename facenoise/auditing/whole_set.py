@@ -1,10 +1,15 @@
 """Audits a data set with a model, using every process of the job."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from facenoise.alignment.aligner import NO_FACE
+from facenoise.alignment.locator import NOT_LISTED
+from facenoise.alignment.on_demand import AlignedPhotos
 from facenoise.auditing.judging import audit_store, stored
 from facenoise.auditing.junk import describe, embed_blanks, embed_patterns
 from facenoise.auditing.memorising import OwnTraining
@@ -12,38 +17,35 @@ from facenoise.auditing.reasons import JUNK, Reason
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import Images
-from facenoise.distributed import is_main
+from facenoise.distributed import gather_rows, is_main
 from facenoise.models.embedders import ImageEmbedder
-from facenoise.models.embedding import embed_batches
-from facenoise.models.precomputed import PrecomputedEmbeddings
-from facenoise.noise.embedded_set import embed_set, unit_batches
+from facenoise.noise.embedded_set import Embedder
+from facenoise.noise.store import EmbeddingStore
+
+_BY_PIXELS = {"blank": Reason.BLANK, "unreadable": Reason.UNREADABLE}
+_BY_ALIGNER = {NO_FACE: Reason.NO_FACE, NOT_LISTED: Reason.NO_LANDMARKS}
 
 
 def audit_set(
-    embedder: ImageEmbedder | PrecomputedEmbeddings | None,
+    embedder: Embedder,
+    batches: Iterable[Tensor],
     data: Dataset,
     device: torch.device,
     scratch: Path | None,
     training: OwnTraining | None = None,
 ) -> Audit | None:
-    """The audit on rank 0, and None on the others. Each embeds its part of the images, and judges its own classes.
+    """The audit on rank 0, and None on the others. Each judges its own classes.
 
     Args:
-        embedder: Precomputed embeddings are needed on rank 0 only. The others then give None.
+        embedder: The model.
+        batches: Its unit embeddings of all the images, in order and the same on every rank.
         data: The images and their given labels.
-        device: Where to embed and judge.
+        device: Where to judge.
         scratch: A folder for this rank's temporary files of embeddings. Default: the system's.
         training: How the model was trained on these images, if it was.
     """
-    if isinstance(embedder, ImageEmbedder):
-        batches = embed_batches(embedder, data.images, device)
-    else:
-        batches = unit_batches(embed_set(embedder, data.images, device) if embedder else None, device)
     with stored(batches, data.labels, len(data.classes), device, scratch) as embeddings:
-        if isinstance(embedder, ImageEmbedder):
-            without_face = embed_patterns(embedder)
-        else:
-            without_face = embed_blanks(embeddings, data.images)
+        without_face = examples_without_face(embedder, embeddings, data.images)
         audit = audit_store(embeddings, data.labels, data.classes, without_face, training)
     if not is_main():
         return None
@@ -51,8 +53,18 @@ def audit_set(
     return audit
 
 
+def examples_without_face(embedder: Embedder, embeddings: EmbeddingStore, images: Images) -> Tensor:
+    """(n, d) the model's embeddings of pictures that hold no face. There may be none."""
+    if isinstance(embedder, ImageEmbedder):
+        return embed_patterns(embedder)
+    in_file = embedder.without_face if embedder else None
+    examples = gather_rows(torch.empty(0, embeddings.width) if in_file is None else torch.from_numpy(in_file).float())
+    return examples if len(examples) else embed_blanks(embeddings, images)
+
+
 def _look_at_junk(reasons: np.ndarray, images: Images) -> None:
-    """Makes the (N,) `reasons` of the junk more exact, by its pixels."""
-    exact = {"blank": Reason.BLANK, "unreadable": Reason.UNREADABLE}
+    """Makes the (N,) `reasons` of the junk more exact, by its pixels or by what the aligner said."""
     for i, encoded in images.stream(np.flatnonzero(np.isin(reasons, JUNK))):
-        reasons[i] = exact.get(describe(encoded), reasons[i])
+        reasons[i] = _BY_PIXELS.get(describe(encoded), reasons[i])
+        if isinstance(images, AlignedPhotos) and (problem := images.problem(i)):
+            reasons[i] = _BY_ALIGNER.get(problem, Reason.UNREADABLE)

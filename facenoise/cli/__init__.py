@@ -11,7 +11,8 @@ from facenoise.cli.output import is_silent_rank
 from facenoise.errors import Stopped, UserError, describe
 from facenoise.progress import console, log
 
-_SHARED_COMMANDS = ("train", "verify", "compare", "audit", "doctor")  # Under torchrun, rank 0 runs the others alone.
+# Under torchrun, rank 0 runs the others alone.
+_SHARED_COMMANDS = ("train", "verify", "compare", "audit", "embed", "overlap", "doctor")
 
 
 class _ConsoleHandler(logging.Handler):

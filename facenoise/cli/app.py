@@ -21,13 +21,16 @@ app = typer.Typer(
 )
 
 _DATA = "A RecordIO folder or file, a folder of class folders, or a list file."
-_MODEL = "A run folder, a checkpoint, an ONNX embedder or an .npz."
+_PHOTOS = f"{_DATA} Raw photos are aligned."
+_MODEL = "A run folder, a checkpoint, an ONNX embedder, an .npz, or an InsightFace pack's name."
+_DEFAULT_MODEL = Path("buffalo_l")  # As in models/pretrained.py, which would bring in torch.
 Benchmarks = Annotated[list[Path] | None, Option("--eval", help="One or more benchmarks.")]
 Settings = Annotated[list[str] | None, Option("--set", help="One or more of a.b=value.")]
 AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
 Weights = Annotated[Path | None, Option(help="RetinaFace's weights. Default: download them once.")]
 Landmarks = Annotated[Path | None, Option(help="A landmark file in VGGFace2's format, in place of a detector.")]
 Detector = Annotated[str | None, Option(help="An InsightFace pack's name or folder, in place of RetinaFace.")]
+Judge = Annotated[Path, Option(help=f"{_MODEL} The default is downloaded once, for non-commercial research.")]
 Records = Annotated[Path, Argument(help="A new folder for the records.")]
 
 
@@ -88,17 +91,62 @@ def verify(
 
 @app.command()
 def audit(
-    data: Annotated[Path, Argument(help=_DATA)],
-    model: Annotated[Path, Option(help=_MODEL)],
+    data: Annotated[Path, Argument(help=_PHOTOS)],
     out: Annotated[Path, Option(help="A new folder for the verdicts and the report.")],
+    model: Judge = _DEFAULT_MODEL,
+    weights: Weights = None,
+    landmarks: Landmarks = None,
+    detector: Detector = None,
     as_json: AsJson = False,
 ) -> None:
-    """A verdict on every label, and a report."""
-    summary = facenoise.audit(data, model=model, out=out, distributed=True)
+    """A verdict on every label, and a report. If it is stopped, run it again to resume."""
+    with _resumable():
+        summary = facenoise.audit(
+            data, model=model, out=out, weights=weights, landmarks=landmarks, detector=detector, distributed=True
+        )
     if as_json:
         output.as_json(summary)
     else:
         output.audit(summary, out)
+
+
+@app.command()
+def embed(
+    data: Annotated[Path, Argument(help=_PHOTOS)],
+    file: Annotated[Path, Option("--output", "-o", help="The .npz file to write.")],
+    model: Judge = _DEFAULT_MODEL,
+    weights: Weights = None,
+    landmarks: Landmarks = None,
+    detector: Detector = None,
+) -> None:
+    """Write every image's embedding, in a file that serves as a model. Run it again to resume."""
+    with _resumable():
+        counts = facenoise.embed(
+            data, file, model=model, weights=weights, landmarks=landmarks, detector=detector, distributed=True
+        )
+    output.written(file, counts)
+
+
+@app.command()
+def overlap(
+    a: Annotated[Path, Argument(help="A data set or a benchmark. Raw photos are aligned.")],
+    b: Annotated[Path, Argument(help="Another.")],
+    out: Annotated[Path, Option(help="A new folder for the tables and the report.")],
+    model: Judge = _DEFAULT_MODEL,
+    weights: Weights = None,
+    landmarks: Landmarks = None,
+    detector: Detector = None,
+    as_json: AsJson = False,
+) -> None:
+    """The people and the pictures that two sets share. If it is stopped, run it again to resume."""
+    with _resumable():
+        summary = facenoise.overlap(
+            a, b, model=model, out=out, weights=weights, landmarks=landmarks, detector=detector, distributed=True
+        )
+    if as_json:
+        output.as_json(summary)
+    else:
+        output.overlap(summary, out)
 
 
 @app.command()
@@ -176,16 +224,31 @@ def export(
 @app.command()
 def pack(
     source: Annotated[Path, Argument(help=f"{_DATA} Or a benchmark.")],
-    destination: Annotated[Path, Argument(help="A new folder; for a benchmark, a new .bin file.")],
+    destination: Annotated[Path, Argument(help="A new folder or list; for a benchmark, a new .bin file.")],
     audit: Annotated[Path | None, Option(help="An audit's folder: drop, relabel and merge as it says.")] = None,
-    drop_duplicates: Annotated[bool, Option("--drop-duplicates", help="Also drop its near-duplicates.")] = False,
-    force: Annotated[bool, Option("--force", help="Apply the audit even if it is unreliable.")] = False,
+    drop_duplicates: Annotated[bool, Option("--drop-duplicates", help="Also drop near-duplicates.")] = False,
+    force: Annotated[bool, Option("--force", help="Apply an audit or overlap even if it is unreliable.")] = False,
+    layout: Annotated[str, Option(help="records; folders, with copies of the images; or list.")] = "records",
+    overlap: Annotated[Path | None, Option(help="An overlap's folder: leave out the other set's people.")] = None,
+    merge: Annotated[Path | None, Option(help="That other set: add it instead, with one label a person.")] = None,
 ) -> None:
-    """Write a data set as RecordIO, or a benchmark as a .bin file."""
-    counts = facenoise.pack(source, destination, audit=audit, drop_duplicates=drop_duplicates, force=force)
+    """Write a data set as RecordIO, folders or a list, cleaned or merged; or a benchmark as a .bin file."""
+    counts = facenoise.pack(
+        source,
+        destination,
+        audit=audit,
+        drop_duplicates=drop_duplicates,
+        force=force,
+        layout=layout,
+        overlap=overlap,
+        merge=merge,
+    )
     output.written(destination, counts)
-    if audit:
-        print(f"{destination / 'changes.csv'} lists every change.")
+    if audit or overlap:
+        from facenoise.data.formats.writing import note_path  # Brings in OpenCV, which --help need not wait for.
+
+        second = f", and {note_path(destination, layout, 'changes_merged.csv').name} those of {merge}" if merge else ""
+        print(f"{note_path(destination, layout, 'changes.csv')} lists every change{second}.")
 
 
 @app.command()

@@ -20,7 +20,8 @@ def as_json(result: Any) -> None:
 
 
 def written(destination: Path, counts: dict[str, int]) -> None:
-    print(f"Wrote {destination}: {', '.join(f'{count:,} {name}' for name, count in counts.items() if count)}.")
+    parts = [f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count]
+    print(f"Wrote {destination}: {', '.join(parts)}.")
     if counts.get("rejected"):
         print(f"{destination / 'rejects.csv'} lists the rejects, with reasons.")
 
@@ -101,6 +102,19 @@ def audit(summary: dict[str, Any], folder: Path) -> None:
     )
     if not summary["reliable"]:
         print("These verdicts are unreliable.", summary["unreliable_because"])
+    print("Report:", folder / "report.html")
+
+
+def overlap(summary: dict[str, Any], folder: Path) -> None:
+    for side in ("a", "b"):
+        shared = len({row[side] for row in summary["people"]})
+        print(
+            "{path}: {shared:,} of {classes:,} identities are in the other set".format(shared=shared, **summary[side])
+        )
+    print(f"Near misses to look at: {len(summary['near_misses']):,}")
+    print(f"Pictures in both sets: {summary['duplicates']:,}")
+    if not summary["reliable"]:
+        print("These matches are unreliable.", summary["unreliable_because"])
     print("Report:", folder / "report.html")
 
 

@@ -1,35 +1,47 @@
 """`facenoise audit`"""
 
-from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.auditing.memorising import OwnTraining
 from facenoise.auditing.whole_set import audit_set
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.sources import open_crops
-from facenoise.data.loading.loader import explain_dead_workers
+from facenoise.data.formats.sources import open_photos
 from facenoise.data.split import split_validation
 from facenoise.devices import pick_device
-from facenoise.distributed import alone, gather_json, is_main, job
-from facenoise.errors import explain_memory
+from facenoise.distributed import gather_json, is_main
 from facenoise.experiments.audit_folder import write_audit
-from facenoise.files import StrPath, require_new, staged
-from facenoise.models.embedding import is_precomputed, open_embedder
-from facenoise.models.provenance import trained_on
+from facenoise.experiments.shared_job import scratch_beside, shared_job
+from facenoise.files import StrPath
+from facenoise.models.pretrained import DEFAULT_PACK, find_model
+from facenoise.models.provenance import TrainedOn, trained_on
+from facenoise.noise.embedded_set import open_on_every_rank, set_batches
 
-_MEMORY_CURE = "Close other programs, or use a larger machine. CUDA_VISIBLE_DEVICES= keeps the audit off the GPU."
 
-
-def audit(data: StrPath, *, model: StrPath, out: StrPath, distributed: bool = False) -> dict[str, Any]:
+def audit(
+    data: StrPath,
+    *,
+    model: StrPath = DEFAULT_PACK,
+    out: StrPath,
+    weights: StrPath | None = None,
+    landmarks: StrPath | None = None,
+    detector: StrPath | None = None,
+    distributed: bool = False,
+) -> dict[str, Any]:
     """Give a verdict on every label of a data set, and write the tables and a report.
 
+    Crops and embeddings are cached, so a stopped audit resumes, and a second one computes neither again.
+
     Args:
-        data: Aligned crops: a RecordIO folder or file, a folder of class folders, or a list file.
-        model: A run folder, a checkpoint, an ONNX embedder, or an .npz of `paths` and `embeddings`.
+        data: A RecordIO folder or file, a folder of class folders, or a list file. Raw photos are aligned first.
+        model: A run folder, a checkpoint, an ONNX embedder, an .npz of `paths` and `embeddings`, or the name of an
+            InsightFace pack. A pack is downloaded once, and is for non-commercial research.
         out: A new folder.
+        weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
         distributed: Under torchrun, share the work. Every process must then make this call.
 
     Returns:
@@ -40,30 +52,28 @@ def audit(data: StrPath, *, model: StrPath, out: StrPath, distributed: bool = Fa
         UserError: If `out` exists, the data or the model cannot be read, or there are fewer than 2 identities.
     """
     source = Path(data)
+    align_options = AlignOptions(weights, landmarks, detector)
     device = pick_device()
-    with ExitStack() as stack:
-        processes = job(device) if distributed else alone()
-        with processes, explain_memory(_MEMORY_CURE), explain_dead_workers():
-            if is_main():
-                require_new(Path(out))
-            dataset = open_crops(source)
-            needs_model = is_main() or not is_precomputed(Path(model))
-            embedder = open_embedder(Path(model), device) if needs_model else None
-            scratch = stack.enter_context(staged(Path(out))) if is_main() else None
-            if scratch:
-                scratch.mkdir()
-            result = audit_set(embedder, dataset, device, scratch, _own_training(Path(model), dataset))
-            summary = gather_json(result.summary() if result else None)[0]
-        # The other ranks have nothing more to do, and have left.
-        if result and scratch:
-            write_audit(scratch, result, dataset, source)
+    with shared_job(device, distributed=distributed):
+        scratch = scratch_beside(Path(out))
+        photos = open_photos(source)
+        model = find_model(model)
+        embedder = open_on_every_rank(model, device)
+        crops = as_crops(photos, align_options)
+        batches = set_batches(embedder, crops.images, device)
+        result = audit_set(embedder, batches, crops, device, scratch, _own_training(model, crops))
+        summary: dict[str, Any] = gather_json(result.summary() if result else None)[0]
+    if result:  # On rank 0. The other ranks have nothing more to do, and have left.
+        write_audit(Path(out), result, crops, source, align_options)
     return summary
 
 
 def _own_training(model: Path, data: Dataset) -> OwnTraining | None:
     """Which of the images `model` was trained on, if it is known to come from a run on this data."""
-    run = trained_on(model)
-    if not run:
+    own_record = trained_on(model) if is_main() else None
+    record = gather_json(own_record and asdict(own_record))[0]
+    if not record:
         return None
+    run = TrainedOn(**record)
     trained = split_validation(data.labels, run.validation, run.seed)[0] if run.validation else np.arange(len(data))
     return OwnTraining(trained) if data.select(trained).fingerprint() == run.fingerprint else None

@@ -1,20 +1,17 @@
-"""`facenoise pack`: a data set to RecordIO, cleaned if an audit is given; or a benchmark to a .bin file."""
+"""`facenoise pack`: a data set to RecordIO, class folders or a list; or a benchmark to a .bin file."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from facenoise.data.dataset import Dataset
-from facenoise.data.formats.records import samples_of, write_records
-from facenoise.data.formats.sources import open_crops
-from facenoise.data.images import BadImage, decode
+from facenoise.data.formats.sources import open_crops, open_photos
+from facenoise.data.formats.writing import LAYOUTS, write_set
 from facenoise.errors import require
 from facenoise.evaluation.bins import write_bin
 from facenoise.evaluation.sources import open_for_bin
-from facenoise.files import StrPath, require_new, staged
-from facenoise.progress import log, track
+from facenoise.files import StrPath, require_new
+from facenoise.progress import log
 
-_SKIPPED = "skipped.txt"
+_LIST_SUFFIXES = (".csv", ".txt", ".lst", ".tsv")
 
 
 def pack(
@@ -24,74 +21,57 @@ def pack(
     audit: StrPath | None = None,
     drop_duplicates: bool = False,
     force: bool = False,
+    layout: str = "records",
+    overlap: StrPath | None = None,
+    merge: StrPath | None = None,
 ) -> dict[str, Any]:
-    """Write a data set as a RecordIO folder or, if `destination` ends in .bin, a benchmark as a .bin file.
+    """Write a data set anew, cleaned or merged if asked. If `destination` ends in .bin, write a benchmark.
 
-    Images keep their bytes. A data set's bad images are left out, and listed in skipped.txt.
+    Images keep their bytes. Records leave out bad images, and list them in skipped.txt.
 
     Args:
-        source: Aligned 112×112 crops, as RecordIO, class folders or a list; or a benchmark's pair list or folder.
-        destination: A new folder or .bin file, which appears only when it is complete.
+        source: Aligned 112×112 crops, as RecordIO, class folders or a list; raw photos that `audit` or `overlap`
+            has seen; or a benchmark's pair list or folder.
+        destination: A new folder or file, which appears only when it is complete.
         audit: The folder that `audit` wrote for this data set, edited or not. Images are dropped, relabelled and
             merged as its tables say, and changes.csv lists each change.
-        drop_duplicates: Also drop the near-duplicates that the audit lists.
-        force: Apply the audit even if it says that it is unreliable.
+        drop_duplicates: Also drop the near-duplicates that the audit lists, and those between merged sets.
+        force: Apply an audit or an overlap even if it says that it is unreliable.
+        layout: "records" of crops; class "folders" with copies of the source's own images; or a "list" of them.
+        overlap: The folder that `overlap` wrote for this set and another, edited or not. The people and pictures
+            that they share are left out.
+        merge: That other set. It is then added, with one label for each person, and nobody is left out.
 
     Returns:
-        For a data set, the numbers of `images`, `classes` and `skipped` images, and with an audit also of images
-        `dropped`, `relabelled` and `merged`. For a benchmark, the number of `pairs`.
+        For a data set, the numbers of `images`, `classes` and `skipped` images, and with an audit or an overlap also
+        of images `dropped`, `relabelled` and `merged`. For a benchmark, the number of `pairs`.
 
     Raises:
         UserError: If `destination` exists, `source` cannot be opened or is not aligned, the options do not go
-            together, or the audit is unreliable, is of other data, or has a bad edit.
+            together, or an audit or overlap is unreliable, is of other data, or has a bad edit.
     """
     source = Path(source)
     destination = Path(destination)
     require(destination.suffix != ".rec", f"Give a folder, not {destination}: pack writes train.rec inside it.")
     require_new(destination)
-    require(audit or not drop_duplicates, "--drop-duplicates needs --audit.")
-    require(audit or not force, "--force needs --audit: it applies one that is unreliable.")
+    require(layout in LAYOUTS, f"--layout is one of {', '.join(LAYOUTS)}, not '{layout}'.")
+    require(overlap or not merge, "--merge needs --overlap: the folder that `facenoise overlap` wrote for both sets.")
+    require(audit or merge or not drop_duplicates, "--drop-duplicates needs --audit or --merge.")
+    require(audit or overlap or not force, "--force needs --audit or --overlap: it applies one that is unreliable.")
     if destination.suffix == ".bin":
         require(not audit, "--audit cleans a data set, not a benchmark. Give a folder as the destination.")
+        require(not overlap and layout == "records", "--overlap and --layout are for a data set, not a .bin file.")
         return _pack_pairs(source, destination)
+    if layout != "list" and destination.suffix.lower() in _LIST_SUFFIXES:
+        log.warning("%s will be a folder. For a list, give --layout list.", destination)
 
-    data = open_crops(source)
-    with staged(destination) as scratch:
-        if audit:
-            counts = _pack_cleaned(data, scratch, Path(audit), drop_duplicates=drop_duplicates, force=force)
-        else:
-            counts = _pack_images(data, scratch)
-    if counts["skipped"]:
-        log.warning("Left out %d bad images. %s lists them.", counts["skipped"], destination / _SKIPPED)
-    return counts
+    if not (audit or overlap):
+        return write_set(open_crops(source) if layout == "records" else open_photos(source), destination, layout)
+    from facenoise.auditing.packing import Orders, pack_changed  # Brings in torch.
 
-
-def _pack_cleaned(data: Dataset, folder: Path, audit: Path, *, drop_duplicates: bool, force: bool) -> dict[str, int]:
-    from facenoise.auditing.cleaning import CHANGES, Cleaning  # Brings in torch.
-
-    cleaning = Cleaning(data, audit, drop_duplicates=drop_duplicates, force=force)
-    cleaning.announce()
-    counts = _pack_images(cleaning.cleaned(), folder)
-    with (folder / CHANGES).open("w", encoding="utf-8", newline="") as file:
-        file.writelines(cleaning.lines())
-    return counts | cleaning.counts()
-
-
-def _pack_images(data: Dataset, folder: Path) -> dict[str, int]:
-    images, classes = write_records(folder, _usable_samples(data, folder / _SKIPPED))
-    return {"images": images, "classes": classes, "skipped": len(data) - images}
-
-
-def _usable_samples(data: Dataset, skipped: Path) -> Iterator[tuple[bytes, str, str]]:
-    """The samples whose image decodes. The others are listed in the file `skipped`."""
-    for encoded, class_name, name in track(samples_of(data), len(data), "Packing"):
-        try:
-            decode(encoded)
-        except BadImage as error:
-            with skipped.open("a", encoding="utf-8") as file:
-                file.write(f"{name} {error}\n")
-        else:
-            yield encoded, class_name, name
+    audit_folder, overlap_folder, other_set = (Path(path) if path else None for path in (audit, overlap, merge))
+    orders = Orders(audit_folder, overlap_folder, other_set, drop_duplicates=drop_duplicates, force=force)
+    return pack_changed(source, destination, layout, orders)
 
 
 def _pack_pairs(source: Path, destination: Path) -> dict[str, int]:

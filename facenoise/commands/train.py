@@ -14,8 +14,9 @@ from facenoise.distributed import any_rank, gather_json, is_main, job
 from facenoise.experiments.audit_folder import write_audit
 from facenoise.experiments.experiment import Experiment, explain_faults
 from facenoise.experiments.run_folder import RunFolder
-from facenoise.files import StrPath, locked, read_json, staged, write_json
+from facenoise.files import StrPath, locked, read_json, write_json
 from facenoise.models.embedders import TorchEmbedder
+from facenoise.models.embedding import embed_batches
 from facenoise.models.onnx_export import export_backbone
 from facenoise.models.provenance import trained_on
 from facenoise.progress import log
@@ -70,9 +71,8 @@ def train(
             if is_main():
                 _publish(experiment, metrics)
     if audit:  # On rank 0. The other ranks have nothing more to do, and have left.
-        with locked(folder.path), staged(folder.audit) as scratch:
-            scratch.mkdir()
-            write_audit(scratch, audit, experiment.run_data.whole, Path(recipe.data.path or folder.path))
+        with locked(folder.path):
+            write_audit(folder.audit, audit, experiment.run_data.whole, Path(recipe.data.path or folder.path))
     return metrics
 
 
@@ -105,7 +105,9 @@ def _final_audit(experiment: Experiment) -> Audit | None:
     if estimate := method.noise_estimate():
         training = OwnTraining(experiment.run_data.trained, estimate.kinds, estimate.settled)
     embedder = TorchEmbedder(method.net.backbone)
-    return audit_set(embedder, experiment.run_data.whole, experiment.device, experiment.folder.path, training)
+    data = experiment.run_data.whole
+    batches = embed_batches(embedder, data.images, experiment.device)
+    return audit_set(embedder, batches, data, experiment.device, experiment.folder.path, training)
 
 
 def _audited_noise(audit: Audit | None, experiment: Experiment) -> dict[str, Any] | None:

@@ -57,6 +57,14 @@ def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return found, positions
 
 
+def positions_in(available: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Where each of `wanted` stands in `available`, or -1."""
+    keys, codes = distinct(np.concatenate([available, wanted]))
+    position_of_key = np.full(len(keys), -1)
+    position_of_key[codes[: len(available)]] = np.arange(len(available))
+    return position_of_key[codes[len(available) :]]
+
+
 def remap(given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Labels 0..c-1 in the sorted order of the given ones, and the given label of each as text."""
     classes, labels = distinct(given)

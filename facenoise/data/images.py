@@ -1,16 +1,22 @@
 """Encoded images: decoding them, and the places that they are kept."""
 
+import hashlib
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 from PIL import Image
 
+from facenoise.progress import track
+
 CROP = 112  # The side of an aligned face, in pixels.
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
+PHOTO_SUFFIXES = (*SUFFIXES, ".heic", ".heif", ".avif", ".gif", ".jfif", ".jp2")  # Only the aligner reads the rest.
 # One compact array instead of a Python object per image.
 TEXT = np.dtypes.StringDType()
 _STREAMED_AT_ONCE = 256  # Images. Trades memory against the cost of each call to `read`.
@@ -37,6 +43,15 @@ def size_of(data: bytes) -> tuple[int, int]:
         return Image.open(io.BytesIO(data)).size
     except (OSError, ValueError, Image.DecompressionBombError):
         raise BadImage("is not a readable image") from None
+
+
+def suffix_of(data: bytes) -> str:
+    """That of a file for an encoded image, by its header."""
+    try:
+        suffix = f".{Image.open(io.BytesIO(data)).format}".lower()
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return ".jpg"
+    return ".jpg" if suffix == ".jpeg" else suffix
 
 
 def decode(data: bytes, size: tuple[int, int] = (CROP, CROP)) -> np.ndarray:
@@ -69,6 +84,13 @@ def encode_png(rgb: np.ndarray) -> bytes:
     return encoded.tobytes()
 
 
+class Contents(NamedTuple):
+    """What one reading of N images shows."""
+
+    checksums: np.ndarray  # (N,) the first 64 bits of each one's SHA-256.
+    sizes: np.ndarray  # (N,) in bytes.
+
+
 class Images(ABC):
     """Encoded images, addressed by position."""
 
@@ -90,6 +112,27 @@ class Images(ABC):
     def source_name(self, position: int) -> str:
         """What tables and reports call the image: the file that it was packed from if that is known, or `name`."""
         return self.name(position)
+
+    def file(self, position: int) -> Path | None:
+        """The image's own file, if it has one."""
+        return None
+
+    def previews(self, positions: np.ndarray) -> list[bytes]:
+        """As `read`, for a page to show. Something else of a crop's size may stand in where there is no crop."""
+        return self.read(positions)
+
+    @cached_property
+    def contents(self) -> Contents:
+        """The first use reads every image."""
+        contents = Contents(np.empty(len(self), "<u8"), np.empty(len(self), np.int64))
+        starts = range(0, len(self), _STREAMED_AT_ONCE)
+        for start in track(starts, len(starts), "Taking checksums"):
+            positions = np.arange(start, min(start + _STREAMED_AT_ONCE, len(self)))
+            images = self.read(positions)
+            digests = b"".join([hashlib.sha256(image).digest()[:8] for image in images])
+            contents.checksums[positions] = np.frombuffer(digests, "<u8")
+            contents.sizes[positions] = list(map(len, images))
+        return contents
 
     def array(self) -> np.ndarray | None:
         """(N, H, W, 3) RGB, if the images are held decoded."""
@@ -130,6 +173,9 @@ class FileImages(Images):
 
     def names(self, positions: np.ndarray) -> np.ndarray:
         return self.paths[positions]
+
+    def file(self, position: int) -> Path:
+        return self.root / self.name(position)
 
     def missing(self) -> np.ndarray:
         """The positions whose file does not exist."""
@@ -201,6 +247,10 @@ class Selection(Images):
     def source_name(self, position: int) -> str:
         source, in_source = self._locate(position)
         return source.source_name(in_source)
+
+    def file(self, position: int) -> Path | None:
+        source, in_source = self._locate(position)
+        return source.file(in_source)
 
     def _locate(self, position: int) -> tuple[Images, int]:
         """The source that holds an image, and its position there."""

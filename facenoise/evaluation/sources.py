@@ -60,16 +60,25 @@ def _open(path: Path) -> list[PairSet]:
         return [_open_file(path)]
     if path.name in ("FP", "FF"):
         return [protocols.read_cfp(path.resolve().parents[1], path.name)]  # It is Protocol/Split/FP, or FF.
-    for protocol in (path, path / "Protocol"):
-        if (protocol / "Split").is_dir():
-            return [protocols.read_cfp(protocol, kind) for kind in ("FP", "FF")]
-    files = [file for file in sorted(path.glob("[!.]*")) if _is_protocol(file)]
+    if protocol := cfp_protocol(path):
+        return [protocols.read_cfp(protocol, kind) for kind in ("FP", "FF")]
+    files = protocol_files(path)
     require(
         files,
         f"{path} holds no benchmark: neither CFP's Protocol folder nor any of {', '.join(_PROTOCOL_FILES)}. "
         "Give the pair list itself.",
     )
     return [_open_file(file) for file in files]
+
+
+def cfp_protocol(folder: Path) -> Path | None:
+    """CFP's Protocol folder, if `folder` is that or holds it."""
+    return next((protocol for protocol in (folder, folder / "Protocol") if (protocol / "Split").is_dir()), None)
+
+
+def protocol_files(folder: Path) -> list[Path]:
+    """The files in `folder` that have a benchmark's name."""
+    return [file for file in sorted(folder.glob("[!.]*")) if _is_protocol(file)]
 
 
 def _is_protocol(file: Path) -> bool:

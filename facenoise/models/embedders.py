@@ -1,5 +1,6 @@
 """Runs a trained model on images, with PyTorch or onnxruntime."""
 
+import hashlib
 import os
 from abc import ABC, abstractmethod
 from importlib.util import find_spec
@@ -17,6 +18,7 @@ from facenoise.progress import log
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
 _FIRST_NODES = 8  # As many as InsightFace looks at, to tell how a model wants its pixels.
+_FINGERPRINT_DIGITS = 24
 
 
 class ImageEmbedder(ABC):
@@ -26,6 +28,14 @@ class ImageEmbedder(ABC):
     @abstractmethod
     def forward(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) RGB in [-1, 1] to (B, d) embeddings, not normalised."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Names what the model computes, wherever its file is and whatever that is called."""
+
+    def width(self) -> int:
+        """d, the numbers in an embedding."""
+        return self.forward(torch.zeros(1, 3, *self.size[::-1], device=self.device)).shape[1]
 
     def mirrored(self, images: Tensor) -> Tensor:
         """(B, d) each image's embedding plus its mirror image's."""
@@ -45,6 +55,12 @@ class TorchEmbedder(ImageEmbedder):
         with tensor_float_32(False):
             return self.backbone(images)
 
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr(self.backbone).encode())
+        for tensor in self.backbone.state_dict().values():
+            digest.update(tensor.cpu().numpy().tobytes())
+        return digest.hexdigest()[:_FINGERPRINT_DIGITS]
+
 
 def has_onnxruntime() -> bool:
     return find_spec("onnxruntime") is not None
@@ -60,6 +76,7 @@ class OnnxEmbedder(ImageEmbedder):
         import onnx
         import onnxruntime
 
+        self.path = path
         providers: list[object] = ["CPUExecutionProvider"]
         if gpu and CUDA_PROVIDER in onnxruntime.get_available_providers():
             providers.insert(0, (CUDA_PROVIDER, {"device_id": torch.cuda.current_device(), "use_tf32": 0}))
@@ -90,6 +107,12 @@ class OnnxEmbedder(ImageEmbedder):
         subtracts = any(name.startswith(("Sub", "_minus")) for name in names)
         multiplies = any(name.startswith(("Mul", "_mul")) for name in names)
         self.scales_itself = subtracts and multiplies
+
+    def fingerprint(self) -> str:
+        import onnx
+
+        model = onnx.load(self.path)  # With any weights that are in other files.
+        return hashlib.sha256(model.graph.SerializeToString()).hexdigest()[:_FINGERPRINT_DIGITS]
 
     def forward(self, images: Tensor) -> Tensor:
         if self.scales_itself:

@@ -16,6 +16,7 @@ from facenoise.models.backbone_files import load_backbone
 from facenoise.models.embedders import ImageEmbedder, OnnxEmbedder, TorchEmbedder
 from facenoise.models.folding import folded_copy
 from facenoise.models.precomputed import PrecomputedEmbeddings
+from facenoise.models.pretrained import PACKS, find_model
 from facenoise.models.small import Shrink
 from facenoise.progress import track
 
@@ -27,8 +28,10 @@ def is_precomputed(model: Path) -> bool:
 
 
 def open_embedder(model: Path, device: torch.device) -> ImageEmbedder | PrecomputedEmbeddings:
-    """`model` is a run folder, a checkpoint, an .onnx file, or an .npz of embeddings."""
-    require(model.exists(), f"The model {model} does not exist. Give a run folder, checkpoint, .onnx or .npz.")
+    """`model` is a run folder, a checkpoint, an .onnx file, an .npz of embeddings, or an InsightFace pack's name."""
+    model = find_model(model)
+    kinds = f"a run folder, checkpoint, .onnx or .npz, or one of {', '.join(PACKS)}"
+    require(model.exists(), f"The model {model} does not exist. Give {kinds}.")
     if is_precomputed(model):
         return PrecomputedEmbeddings(model)
     if model.suffix.lower() == ".onnx":
@@ -36,15 +39,18 @@ def open_embedder(model: Path, device: torch.device) -> ImageEmbedder | Precompu
     return TorchEmbedder(folded_copy(load_backbone(model)).to(device))
 
 
-def embed_batches(embedder: ImageEmbedder, images: Images, device: torch.device) -> Iterator[Tensor]:
-    """The unit embeddings of all `images` in order, a batch at a time. An unreadable image's row is zero.
+def embed_batches(
+    embedder: ImageEmbedder, images: Images, device: torch.device, chosen: np.ndarray | None = None
+) -> Iterator[Tensor]:
+    """The unit embeddings of the `chosen` images, or of all, a batch at a time. An unreadable image's row is zero.
 
     All ranks call this. Each embeds its part of every batch, and gets the whole.
     """
     require(embedder.size[0] == embedder.size[1], f"The model takes {embedder.size}, not square crops like {CROP}.")
     resize = Shrink(embedder.size[0])
     size = _BATCH_SIZES[device.type] * world_size()
-    batches = np.split(np.arange(len(images)), range(size, len(images), size))
+    chosen = np.arange(len(images)) if chosen is None else chosen
+    batches = [chosen[start : start + size] for start in range(0, len(chosen), size)]
     padded = [pad_for_ranks(batch) for batch in batches]
     own_parts = [batch[own_span(len(batch))] for batch in padded]
 

@@ -1,25 +1,68 @@
-"""Finds a data set's or a pair set's images among embeddings that were computed elsewhere."""
+"""Files of embeddings: writing one, and finding a data set's or a pair set's images in one."""
 
 import zipfile
 from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from facenoise.data.dataset import distinct
+from facenoise.data.dataset import positions_in
+from facenoise.data.formats.row_files import ChosenRows, open_npz_array, write_npz_array
 from facenoise.data.formats.text import as_path, is_image_path
-from facenoise.data.images import TEXT
+from facenoise.data.images import TEXT, Images
 from facenoise.errors import UserError, require
+from facenoise.files import staged
+from facenoise.models.provenance import NPZ_KEY, TrainedOn
+from facenoise.progress import log
 
 _Parts = tuple[str, ...]  # A path, split at its slashes.
 
 # Each guess at how two sets of paths correspond costs a sort of all of them, so only the likeliest are tried.
 _GUESSES_PER_ENDING = 4
 _GUESSES = 8
+_CHUNK = 1 << 14  # Rows that are held at once.
+
+
+def write_embeddings(
+    path: Path, images: Images, rows: ChosenRows, without_face: np.ndarray, trained_on: TrainedOn | None
+) -> None:
+    """Writes what `PrecomputedEmbeddings` reads, without holding all of it.
+
+    Args:
+        path: The .npz file.
+        images: The N images.
+        rows: (N, d) their embeddings.
+        without_face: (n, d) the same model's embeddings of pictures that hold no face.
+        trained_on: The model's training set, if it is known.
+    """
+    count = len(images)
+    parts = [slice(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK)]
+
+    def names() -> Iterator[np.ndarray]:
+        return (images.names(np.arange(part.start, part.stop)) for part in parts)
+
+    def unit(embeddings: np.ndarray) -> np.ndarray:
+        embeddings = embeddings.astype(np.float32)
+        return embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(min=1e-12)
+
+    longest_name = max(np.strings.str_len(part).max() for part in names())
+    small_arrays = {"checksums": images.contents.checksums, "without_face": without_face}
+    if trained_on:
+        small_arrays[NPZ_KEY] = np.array(trained_on.as_json())
+    with staged(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        write_npz_array(archive, "paths", np.dtype(f"<U{longest_name}"), (count,), names())
+        write_npz_array(archive, "embeddings", np.dtype("<f4"), rows.shape, (unit(rows[part]) for part in parts))
+        for name, array in small_arrays.items():
+            write_npz_array(archive, name, array.dtype, array.shape, [array])
 
 
 class PrecomputedEmbeddings:
     """An .npz of `paths` (M,) and `embeddings` (M, d). An image matches the path that ends the same way.
+
+    Attributes:
+        checksums: (M,) of the images, if `facenoise embed` wrote the file. An image then matches by its bytes.
+        without_face: (n, d) embeddings of pictures that hold no face, likewise.
 
     Raises:
         UserError: If the file lacks either array, or their shapes do not agree.
@@ -28,36 +71,65 @@ class PrecomputedEmbeddings:
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
+            self._paths = open_npz_array(path, "paths")
+            self.embeddings = open_npz_array(path, "embeddings")
             with np.load(path) as stored:
-                self.paths = stored["paths"].astype(str)
-                self.embeddings = np.asarray(stored["embeddings"], np.float32)
+                self.checksums = stored.get("checksums")
+                self.without_face = stored.get("without_face")
         except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
             raise UserError(
                 f"{path} must hold the arrays `paths` (text, not objects) and `embeddings` ({error}). Save it again."
             ) from None
+        shape = self.embeddings.shape
         require(
-            self.embeddings.ndim == 2 and self.paths.shape == self.embeddings.shape[:1],
-            f"{path} has paths of shape {self.paths.shape} and embeddings of {self.embeddings.shape}: give each a row.",
+            len(shape) == 2 and self._paths.shape == shape[:1],
+            f"{path} has paths of shape {self._paths.shape} and embeddings of {shape}: give each a row.",
+        )
+        require(self.embeddings.dtype.kind in "fiub", f"{path} has embeddings that are not numbers. Save it again.")
+        require(
+            (self.checksums is None or self.checksums.shape == shape[:1])
+            and (self.without_face is None or self.without_face.shape[1:] == shape[1:]),
+            f"{path} was changed after `facenoise embed` wrote it. Save only its `paths` and `embeddings`.",
         )
 
-    def rows_of(self, names: np.ndarray) -> np.ndarray:
-        """(N, d) for a whole data set's image names, with no Python object for each image.
+    def paths(self) -> np.ndarray:
+        """(M,) text."""
+        starts = range(0, max(self._paths.shape[0], 1), _CHUNK)
+        return np.concatenate([self._paths[start : start + _CHUNK].astype(str).astype(TEXT) for start in starts])
 
-        The stored paths and the names may start from different folders, as long as all differ in the same way.
+    def rows_of(self, images: Images) -> ChosenRows:
+        """(N, d) for a whole data set, with no Python object for each image.
 
         Raises:
             UserError: If an image has no embedding.
         """
-        stored = np.strings.replace(self.paths.astype(TEXT), "\\", "/")
+        if self.checksums is not None:
+            positions = positions_in(self.checksums, images.contents.checksums)
+            if positions.min() >= 0:
+                return ChosenRows(self.embeddings, positions)
+            example = images.name(int(positions.argmin()))
+            problem = (
+                f"{self.path} was made from other bytes than {(positions < 0).sum():,} images have, such as {example}."
+            )
+            # A path may name another copy of a picture, but a record's key says nothing about it.
+            require(is_image_path(example), f"{problem} Embed this data.")
+            log.warning("%s Images are matched by path.", problem)
+        return ChosenRows(self.embeddings, self._positions_by_path(images.names(np.arange(len(images)))))
+
+    def _positions_by_path(self, names: np.ndarray) -> np.ndarray:
+        """The stored paths and the names may start from different folders, as long as all differ in the same way."""
+        stored = self.paths()
+        if np.array_equal(stored, names):
+            return np.arange(len(names))
+        stored = np.strings.replace(stored, "\\", "/")
         best = np.full(len(names), -1)
         for name_prefix, stored_prefix in _guess_prefixes(str(names[0]), stored):
             renamed = (
                 np.strings.replace(stored, stored_prefix, name_prefix, 1) if stored_prefix else name_prefix + stored
             )
-            rows = _positions_in(renamed, names)
+            rows = positions_in(renamed, names)
             if rows.min() >= 0:
-                needs_no_copy = np.array_equal(rows, np.arange(len(stored)))
-                return self.embeddings if needs_no_copy else self.embeddings[rows]
+                return rows
             if (rows >= 0).sum() > (best >= 0).sum():
                 best = rows
         raise UserError(
@@ -73,7 +145,7 @@ class PrecomputedEmbeddings:
         """
         by_whole_path: dict[_Parts, int] = {}
         by_ending: defaultdict[_Parts, list[int]] = defaultdict(list)
-        for row, parts in enumerate(map(_parts, self.paths)):
+        for row, parts in enumerate(map(_parts, self.paths())):
             by_whole_path[parts] = row
             for ending in _endings(parts):
                 by_ending[ending].append(row)
@@ -96,7 +168,10 @@ class PrecomputedEmbeddings:
                 f"{self.path} has {len(found)} embeddings for {path}, and {name} needs exactly one.",
             )
             rows += found
-        return self.embeddings[rows]
+        embeddings = self.embeddings[np.array(rows)].astype(np.float32)
+        is_zero = ~embeddings.any(1)
+        require(not is_zero.any(), f"{self.path} has only zeros for {paths[is_zero.argmax()]}, and {name} needs it.")
+        return embeddings
 
 
 def _guess_prefixes(name: str, stored: np.ndarray) -> list[tuple[str, str]]:
@@ -109,14 +184,6 @@ def _guess_prefixes(name: str, stored: np.ndarray) -> list[tuple[str, str]]:
         alike = stored[(stored == ending) | np.strings.endswith(stored, "/" + ending)]
         guesses += [(name.removesuffix(ending), path.removesuffix(ending)) for path in alike[:_GUESSES_PER_ENDING]]
     return guesses[:_GUESSES]
-
-
-def _positions_in(available: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Where each of `wanted` stands in `available`, or -1."""
-    keys, codes = distinct(np.concatenate([available, wanted]))
-    position_of_key = np.full(len(keys), -1)
-    position_of_key[codes[: len(available)]] = np.arange(len(available))
-    return position_of_key[codes[len(available) :]]
 
 
 def _parts(path: str) -> _Parts:

@@ -4,12 +4,15 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+import numpy as np
+
 from facenoise.files import read_json
 from facenoise.models.checkpoint_files import CHECKPOINTS
 
 RECIPE = "recipe.json"  # In a run folder.
 RUN_ONNX = "model.onnx"
 _ONNX_KEY = "facenoise.trained_on"
+NPZ_KEY = "trained_on"
 
 
 @dataclass(frozen=True)
@@ -26,13 +29,19 @@ class TrainedOn:
     validation: float
     seed: int
 
+    def as_json(self) -> str:
+        return json.dumps(asdict(self))
+
     def as_onnx_metadata(self) -> dict[str, str]:
-        return {_ONNX_KEY: json.dumps(asdict(self))}
+        return {_ONNX_KEY: self.as_json()}
 
 
 def trained_on(model: Path) -> TrainedOn | None:
-    """What a run folder, a checkpoint in one or an ONNX file of ours was trained on. None for any other model."""
+    """What a run folder, a checkpoint in one, or an .onnx or .npz of ours was trained on. None for other models."""
     model = model.resolve()
+    if model.suffix.lower() == ".npz":
+        with np.load(model) as stored:
+            return TrainedOn(**json.loads(stored[NPZ_KEY].item())) if NPZ_KEY in stored else None
     if model.suffix.lower() == ".onnx":
         return _from_onnx(model) or (_from_run(model.parent) if model.name == RUN_ONNX else None)
     runs = [folder.parent for folder in model.parents[:2] if folder.name == CHECKPOINTS]

@@ -1,24 +1,32 @@
 """The embeddings of a whole data set."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from facenoise.data.formats.row_files import ChosenRows
 from facenoise.data.images import Images
-from facenoise.distributed import from_main, gather_json
+from facenoise.distributed import any_rank, from_main, gather_json, gather_rows, is_main
+from facenoise.errors import require
+from facenoise.files import cache_folder, cache_subfolder, is_writable
 from facenoise.models.embedders import ImageEmbedder
-from facenoise.models.embedding import embed_batches
+from facenoise.models.embedding import embed_batches, is_precomputed, open_embedder
+from facenoise.models.embedding_cache import EmbeddingCache
 from facenoise.models.precomputed import PrecomputedEmbeddings
 from facenoise.noise.store import EmbeddingStore
+from facenoise.progress import log
 
+Embedder = ImageEmbedder | PrecomputedEmbeddings | None  # From `open_on_every_rank`.
+NOT_FINITE = "Some embeddings are not finite. Check the model."
 _BATCH = 1 << 12
 
 
 def embed_set(embedder: ImageEmbedder | PrecomputedEmbeddings, images: Images, device: torch.device) -> np.ndarray:
-    """Embeds every image, or looks its embedding up. Every rank gets all of them.
+    """Embeds every image, or looks its embedding up. Every rank gets all of them, and nothing is cached.
 
     Args:
         embedder: A model, or embeddings that were computed before.
@@ -32,14 +40,67 @@ def embed_set(embedder: ImageEmbedder | PrecomputedEmbeddings, images: Images, d
         UserError: If precomputed embeddings lack an image.
     """
     if isinstance(embedder, PrecomputedEmbeddings):
-        return embedder.rows_of(images.names(np.arange(len(images))))
+        return embedder.rows_of(images)[:].astype(np.float32)
     with EmbeddingStore(torch.ones(len(images), dtype=torch.bool)) as store:
         for rows in embed_batches(embedder, images, device):
             store.append(rows)
         return store.own_array()
 
 
-def unit_batches(embeddings: np.ndarray | None, device: torch.device) -> Iterator[Tensor]:
+def open_on_every_rank(model: Path, device: torch.device) -> Embedder:
+    """As `open_embedder`. An .npz is opened on rank 0 alone, so the other machines need no copy."""
+    return open_embedder(model, device) if is_main() or not is_precomputed(model) else None
+
+
+def set_batches(embedder: Embedder, images: Images, device: torch.device) -> Iterator[Tensor]:
+    """The unit embeddings of all `images` in order, a batch at a time and the same on every rank.
+
+    Those that the model has computed before come from the cache. An unreadable image's row is zero.
+    """
+    if not isinstance(embedder, ImageEmbedder):
+        yield from unit_batches(embedder.rows_of(images) if embedder else None, device)
+    elif any_rank(is_main() and is_writable(cache_folder()))[0]:
+        yield from unit_batches(cached_embeddings(embedder, images, device), device)
+    else:
+        log.warning("Cannot write to %s, so embeddings are not kept. Set FACENOISE_CACHE.", cache_folder())
+        yield from embed_batches(embedder, images, device)
+
+
+def cached_embeddings(embedder: ImageEmbedder, images: Images, device: torch.device) -> ChosenRows | None:
+    """Embeds the images that the model has never seen into the cache, and finds the (N, d) rows of all there.
+
+    Every rank calls this and shares the work. Rank 0 keeps the cache and gets the rows, and the others get None.
+    """
+    cache = None
+    new_ids = np.empty(0, np.int64)
+    if is_main():
+        cache = EmbeddingCache(cache_subfolder("embeddings", embedder.fingerprint()), embedder.width())
+        new_ids = _not_yet_embedded(images, cache)
+        log.info(
+            "%s of %s images to embed. Embeddings are kept in %s", f"{len(new_ids):,}", f"{len(images):,}", cache.folder
+        )
+    new_ids = gather_rows(torch.from_numpy(new_ids)).numpy()
+
+    done = 0
+    for rows in embed_batches(embedder, images, device, new_ids):
+        require(rows.isfinite().all(), NOT_FINITE)
+        if cache is not None:
+            on_host = rows.cpu().numpy()
+            is_readable = on_host.any(1)
+            cache.add(images.contents.checksums[new_ids[done : done + len(rows)][is_readable]], on_host[is_readable])
+        done += len(rows)
+    return None if cache is None else cache.look_up(images.contents.checksums)
+
+
+def _not_yet_embedded(images: Images, cache: EmbeddingCache) -> np.ndarray:
+    """The ids of the images that `cache` lacks, in order. Of identical files only the first is there."""
+    checksums, sizes = images.contents
+    ids = np.flatnonzero((cache.look_up(checksums).positions < 0) & (sizes > 0))
+    _, firsts = np.unique(checksums[ids], return_index=True)
+    return np.sort(ids[firsts])
+
+
+def unit_batches(embeddings: np.ndarray | ChosenRows | None, device: torch.device) -> Iterator[Tensor]:
     """Rank 0's (N, d) `embeddings` as unit vectors on every rank, a batch at a time. The others give None."""
     count, width = gather_json(None if embeddings is None else embeddings.shape)[0]
     for start in range(0, count, _BATCH):

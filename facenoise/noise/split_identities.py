@@ -16,8 +16,8 @@ _NEIGHBOURS = 5  # The classes that each is compared with, itself among them. La
 _DOUBT = 2  # A similarity must pass its level by so many standard errors.
 _MAX_USUAL_SIMILARITY = 0.6  # Where most classes are split, the usual nearest other class is the same person.
 # Levels of similarity, between a class's usual nearest other (0) and the same person (1).
-_SAME_FACE = 0.5
-_NEAR_MISS = 0.25
+SAME_FACE = 0.5
+NEAR_MISS = 0.25
 # A merge needs so many times the images that flips would explain, but never more than the cap. Higher values miss
 # more split identities, and lower ones merge more classes that flips have flooded.
 _FLIP_MARGIN = 2
@@ -47,17 +47,14 @@ class ClassNeighbours:
         queries = centroids.directions[own_span(count)]
         cosines, neighbours = (gather_rows(part, count) for part in index(centroids.directions, _NEIGHBOURS)(queries))
 
-        fidelity = _fidelity(centroids, mixture.same_person)
-        if_one_person = fidelity[:, None] * fidelity[neighbours]
-        standard_error = mixture.impostor.deviation * (1 - if_one_person.square()).sqrt()
-        similarity = cosines / if_one_person
-        surely = (cosines - _DOUBT * standard_error) / if_one_person
+        fidelities = fidelity(centroids, mixture.same_person)
+        if_one_person = fidelities[:, None] * fidelities[neighbours]
+        similarity, surely = similarities(cosines, if_one_person, mixture.impostor.deviation)
 
         is_large = centroids.sizes > _MIN_SIZE
         is_pair = is_large[:, None] & is_large[neighbours] & (neighbours != _all(neighbours)[:, None])
         to_nearest = similarity.where(is_pair, 0).amax(1)[is_large]
-        usual = to_nearest.median().clamp(0, _MAX_USUAL_SIMILARITY) if len(to_nearest) else 0
-        return cls(neighbours, similarity, ((surely - usual) / (1 - usual)).where(is_pair, -1))
+        return cls(neighbours, similarity, levels(surely, to_nearest).where(is_pair, -1))
 
     def greatest_with_same_face(self, sizes: Tensor) -> tuple[Tensor, Tensor]:
         """(c,) the class with the most images of each class's face, which may be itself; and (c,) their similarity.
@@ -65,7 +62,7 @@ class ClassNeighbours:
         A much-photographed person floods several classes. Each is weighed against that person's own.
         """
         ranks = sizes.argsort(stable=True).argsort()
-        is_greater = (self.level > _SAME_FACE) & (ranks[self.classes] > ranks[:, None])
+        is_greater = (self.level > SAME_FACE) & (ranks[self.classes] > ranks[:, None])
         column = ranks[self.classes].where(is_greater, -1).argmax(1, keepdim=True)
         greater = self.classes.gather(1, column)[:, 0].where(is_greater.any(1), _all(sizes))
         return follow_to_roots(greater), self.similarity.gather(1, column)[:, 0]
@@ -73,11 +70,29 @@ class ClassNeighbours:
     def near_misses(self) -> tuple[Tensor, Tensor]:
         """(c,) the class that is unusually like each, or −1; and (c,) their similarity."""
         level, column = self.level.max(1, keepdim=True)
-        nearest = self.classes.gather(1, column).where(level > _NEAR_MISS, -1)
+        nearest = self.classes.gather(1, column).where(level > NEAR_MISS, -1)
         return nearest[:, 0], self.similarity.gather(1, column)[:, 0]
 
 
-def _fidelity(centroids: Centroids, same_person: Tensor) -> Tensor:
+def similarities(cosines: Tensor, if_one_person: Tensor, deviation: Tensor | float) -> tuple[Tensor, Tensor]:
+    """The similarity of pairs of classes, and the least that it surely is.
+
+    Args:
+        cosines: Between their centroids.
+        if_one_person: What those would be for one person: the product of the two classes' `fidelity`.
+        deviation: Of the cosines between strangers.
+    """
+    standard_error = deviation * (1 - if_one_person.square()).sqrt()
+    return cosines / if_one_person, (cosines - _DOUBT * standard_error) / if_one_person
+
+
+def levels(similarity: Tensor, to_nearest_other: Tensor) -> Tensor:
+    """`similarity` on a scale from the median of `to_nearest_other`, which is 0, to the same person, which is 1."""
+    usual = to_nearest_other.median().clamp(0, _MAX_USUAL_SIMILARITY) if len(to_nearest_other) else 0
+    return (similarity - usual) / (1 - usual)
+
+
+def fidelity(centroids: Centroids, same_person: Tensor | float) -> Tensor:
     """(c,) each centroid's cosine to the one that endless photos of its person would give."""
     pairs = centroids.sizes.square() - centroids.squares
     cosine_sums = centroids.lengths.square() - centroids.squares

@@ -4,20 +4,18 @@ A suspect is an image whose verdict is not clean. An identity's portrait is its 
 audit.js reads what is written here.
 """
 
-import base64
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset, rank_in_class
-from facenoise.data.images import BadImage, decode, encode_jpeg
 from facenoise.data.noise_types import CLEAN, CLOSED
 from facenoise.report.html import write_page
+from facenoise.report.thumbnails import thumbnails
 
 # These bound the report's size on disk, and what a browser has to load at once.
 _MOST_SUSPECTS = 200_000  # Past that, each identity shows its surest ones.
@@ -25,8 +23,6 @@ _MOST_FACES = 2 * _MOST_SUSPECTS  # Suspects and portraits. Identities past that
 _MOST_DUPLICATES = 200
 _FIRST_SHARD = 2000  # Faces.
 _SHARD = 300
-_THUMBNAIL_SIDE = 72
-_THUMBNAIL_QUALITY = 70
 
 
 def write_audit_report(folder: Path, name: str, audit: Audit, data: Dataset) -> None:
@@ -121,7 +117,7 @@ def _shard_contents(
     for number, labels, ids in shards:
         cards: dict[int, list[Any]] = {label: [] for label in labels.tolist()}
         mentioned = {*cards, *(other for other in audit.same_as[labels].tolist() if other >= 0)}
-        for i, face in zip(ids.tolist(), _thumbnails(data, ids), strict=True):
+        for i, face in zip(ids.tolist(), thumbnails(data, ids), strict=True):
             noise_type = int(audit.noise_types[i])
             suggested = int(audit.nearest_other[i]) if noise_type == CLOSED else -1
             if suggested >= 0:
@@ -129,7 +125,7 @@ def _shard_contents(
             probability = round(float(audit.probabilities[i, noise_type]), 2)
             cards[int(audit.given[i])].append([data.images.source_name(i), suggested, probability, face])
         new = [label for label in mentioned if label not in portraits]
-        portraits.update(zip(new, _thumbnails(data, portrait_ids[new]), strict=True))
+        portraits.update(zip(new, thumbnails(data, portrait_ids[new]), strict=True))
         yield number, {"cards": cards, "portraits": {label: portraits[label] for label in mentioned}}
 
 
@@ -138,20 +134,6 @@ def _duplicate_cards(audit: Audit, data: Dataset) -> list[Any]:
     copies = np.flatnonzero(audit.duplicate_of >= 0)[:_MOST_DUPLICATES]
 
     def cards(ids: np.ndarray) -> Iterator[tuple[str, int, str]]:
-        return zip(map(data.images.source_name, ids), audit.given[ids].tolist(), _thumbnails(data, ids), strict=True)
+        return zip(map(data.images.source_name, ids), audit.given[ids].tolist(), thumbnails(data, ids), strict=True)
 
     return list(zip(cards(copies), cards(audit.duplicate_of[copies]), strict=True))
-
-
-def _thumbnails(data: Dataset, ids: np.ndarray) -> list[str]:
-    return [_thumbnail(image) for image in data.images.read(ids)]
-
-
-def _thumbnail(image: bytes) -> str:
-    """A base64 JPEG, or "" for a bad image. It is encoded afresh, so that no bytes of the user's reach the browser."""
-    try:
-        pixels = decode(image)
-    except BadImage:
-        return ""
-    small = cv2.resize(pixels, (_THUMBNAIL_SIDE, _THUMBNAIL_SIDE), interpolation=cv2.INTER_LINEAR)
-    return base64.b64encode(encode_jpeg(small, _THUMBNAIL_QUALITY)).decode()

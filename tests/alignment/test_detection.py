@@ -1,6 +1,3 @@
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import cv2
 import numpy as np
@@ -100,13 +97,9 @@ def test_the_detector_runs_without_tf32_and_the_setting_comes_back():
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as running:
-        threading.Thread(target=running.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(weights_module, "URL", f"http://127.0.0.1:{running.server_port}/served.pth")
-        yield tmp_path / "served.pth"
-        running.shutdown()
+def server(tmp_path, tmp_url, monkeypatch):
+    monkeypatch.setattr(weights_module, "URL", f"{tmp_url}/served.pth")
+    return tmp_path / "served.pth"
 
 
 def test_the_weights_are_downloaded_once(server, weights):

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.text import is_image_path
-from facenoise.data.images import CROP, TEXT, BadImage, FileImages, size_of
+from facenoise.data.images import CROP, PHOTO_SUFFIXES, SUFFIXES, TEXT, BadImage, FileImages, size_of
 from facenoise.errors import UserError, require
 
 PROBED_PATHS = 8  # How many of a list's paths to give `find_root`: several, in case a file is missing.
@@ -43,11 +42,16 @@ def unwrap(root: Path) -> Path:
 
 def _count_loose(folder: Path) -> int:
     """The number of images directly in `folder`."""
-    return sum(is_image_path(entry.name) and not _is_junk(entry.name) for entry in os.scandir(folder))
+    names = (entry.name.lower() for entry in os.scandir(folder) if not _is_junk(entry.name))
+    return sum(name.endswith(PHOTO_SUFFIXES) for name in names)
 
 
-def open_class_folders(root: Path) -> Dataset:
+def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
     """Each folder in `root` is a class, and every image below it belongs to that class.
+
+    Args:
+        root: The folder of class folders, or one that wraps it.
+        suffixes: Those of the files that count as images.
 
     Raises:
         UserError: If no folder has an image, or a name is not UTF-8.
@@ -59,7 +63,7 @@ def open_class_folders(root: Path) -> Dataset:
     other_files = 0
     for folder in subfolders(root):
         files = list(walk_files(folder))
-        paths = [f"{folder.name}/{name}" for name in files if is_image_path(name)]
+        paths = [f"{folder.name}/{name}" for name in files if name.lower().endswith(suffixes)]
         other_files += len(files) - len(paths)
         if not paths:
             empty_folders.append(folder.name)

@@ -6,7 +6,7 @@ from facenoise.data.dataset import Dataset
 from facenoise.data.formats.folders import open_class_folders
 from facenoise.data.formats.lists import open_list
 from facenoise.data.formats.records import open_records
-from facenoise.data.images import BadImage, FileImages, Images, WrongSize, decode
+from facenoise.data.images import PHOTO_SUFFIXES, SUFFIXES, BadImage, FileImages, Images, WrongSize, decode
 from facenoise.errors import UserError, require
 from facenoise.progress import log
 
@@ -17,11 +17,12 @@ _SPOT_CHECKED = 64
 _MOST_BAD_SHARE = 0.25
 
 
-def open_dataset(path: Path) -> Dataset:
+def open_dataset(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
     """The data set at `path`, with no check of its images.
 
     Args:
         path: A RecordIO folder, a .rec or .idx file, a folder of class folders, or a list file.
+        suffixes: Those of the files in class folders that count as images.
 
     Raises:
         UserError: If it is none of those, or is damaged.
@@ -31,7 +32,7 @@ def open_dataset(path: Path) -> Dataset:
         return open_records(path) if path.suffix in _RECORD_SUFFIXES else open_list(path)
     stems = sorted({file.stem for suffix in _RECORD_SUFFIXES for file in path.glob(f"[!.]*{suffix}")})
     if not stems:
-        return open_class_folders(path)
+        return open_class_folders(path, suffixes)
     require("train" in stems or len(stems) == 1, f"{path} holds several .rec files. Give the path of one.")
     stem = "train" if "train" in stems else stems[0]
     return open_records(path / f"{stem}.rec")
@@ -45,10 +46,29 @@ def open_crops(path: Path) -> Dataset:
     """
     data = open_dataset(path)
     require_files(data.images)
-    _require_crops(data.images)
+    require_crops(data.images)
+    _log_faults(data)
+    return data
+
+
+def open_photos(path: Path) -> Dataset:
+    """As `open_crops`, but the images may also be raw photos, in any format that the aligner reads."""
+    data = open_dataset(path, PHOTO_SUFFIXES)
+    require_files(data.images)
+    if isinstance(data.images, FileImages) and not are_raw_photos(data.images):
+        has_other_formats = not all(map(_may_be_crop, data.images.paths))
+        data = open_dataset(path) if has_other_formats else data  # The same images as `open_crops` finds.
+    _log_faults(data)
+    return data
+
+
+def _may_be_crop(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def _log_faults(data: Dataset) -> None:
     for fault in data.faults:
         log.warning("%s", fault)
-    return data
 
 
 def missing_files(images: Images) -> str | None:
@@ -69,14 +89,33 @@ def require_files(images: Images) -> None:
         raise UserError(f"{missing} Put the list beside its images, or remove those lines.")
 
 
-def _require_crops(images: Images) -> None:
-    sample = images.spread(_SPOT_CHECKED)
+def are_raw_photos(images: FileImages) -> bool:
+    """Whether too many of the files have another size or format than crops do, for the set to be an aligned one."""
+    problems = _spot_check(images)
+    raw = [isinstance(error, WrongSize) or not _may_be_crop(name) for name, error in problems]
+    return _is_too_many(sum(raw), images)
+
+
+def require_crops(images: Images) -> None:
+    """Raise `UserError` if too many of the images are not aligned crops."""
+    problems = _spot_check(images)
+    if _is_too_many(len(problems), images):
+        name, error = problems[0]
+        cure = ALIGN_FIRST if isinstance(error, WrongSize) else "Run `facenoise inspect` on the data."
+        sampled = min(_SPOT_CHECKED, len(images))
+        raise UserError(f"{len(problems)} of {sampled} sampled images cannot be used: {name} {error}. {cure}")
+
+
+def _spot_check(images: Images) -> list[tuple[str, BadImage]]:
+    """The name and the fault of each sampled image that is no crop."""
     problems = []
-    for position, data in images.stream(sample):
+    for position, data in images.stream(images.spread(_SPOT_CHECKED)):
         try:
             decode(data)
         except BadImage as error:
-            cure = ALIGN_FIRST if isinstance(error, WrongSize) else "Run `facenoise inspect` on the data."
-            problems.append(f"{images.name(position)} {error}. {cure}")
-    if len(problems) > _MOST_BAD_SHARE * len(sample):
-        raise UserError(f"{len(problems)} of {len(sample)} sampled images cannot be used: {problems[0]}")
+            problems.append((images.name(position), error))
+    return problems
+
+
+def _is_too_many(problems: int, images: Images) -> bool:
+    return problems > _MOST_BAD_SHARE * min(_SPOT_CHECKED, len(images))

@@ -8,14 +8,14 @@ from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 
-from facenoise.data.images import SUFFIXES
+from facenoise.data.images import PHOTO_SUFFIXES
 from facenoise.errors import UserError, require
 
 MAX_LINE = 65_536  # Characters. A file with no line ends must not be read into memory whole.
 TOP_LINES = 200  # So many lines are read to recognise a list's form. Its header or first row must be among them.
 TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, "different": False, "-1": False}
 
-_SUFFIX = "(?:" + "|".join(map(re.escape, SUFFIXES)) + ")"
+_SUFFIX = "(?:" + "|".join(map(re.escape, PHOTO_SUFFIXES)) + ")"
 _PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)  # An image's suffix that ends a field.
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)  # With a point or a comma.
 _FORMULA = re.compile(r"'*[-=+@ ]")  # How a cell starts that a spreadsheet may run, behind any apostrophes.
@@ -59,12 +59,18 @@ def line_error(path: Path, number: int, problem: str) -> UserError:
 
 
 def is_image_path(field: str) -> bool:
-    return field.lower().endswith(SUFFIXES)
+    return field.lower().endswith(PHOTO_SUFFIXES)
 
 
 def names_image(line: str) -> bool:
     """Whether an image's path stands anywhere in `line`."""
     return bool(_PATH_END.search(line))
+
+
+def images_in_first_row(path: Path) -> int:
+    """How many images the first line that names any has. 0 if none near the top does."""
+    counts = (len(_PATH_END.findall(line)) for _, line in islice(read_lines(path), TOP_LINES))
+    return next(filter(None, counts), 0)
 
 
 def as_path(field: str) -> str:

@@ -1,0 +1,117 @@
+"""`facenoise overlap`"""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from facenoise.alignment.on_demand import AlignOptions, as_crops
+from facenoise.auditing.judging import audit_store, stored
+from facenoise.auditing.overlap import AuditedSet, Overlap, find_overlap
+from facenoise.auditing.overlap_tables import SIDES, digest, write_overlap_tables
+from facenoise.auditing.verdicts import Audit
+from facenoise.auditing.whole_set import examples_without_face
+from facenoise.data.dataset import Dataset
+from facenoise.devices import pick_device
+from facenoise.distributed import is_main
+from facenoise.evaluation.people import open_people
+from facenoise.experiments.shared_job import scratch_beside, shared_job
+from facenoise.files import StrPath, staged
+from facenoise.models.pretrained import DEFAULT_PACK
+from facenoise.noise.embedded_set import open_on_every_rank, set_batches
+from facenoise.report.overlap_report import PicturedSet, write_overlap_report
+
+
+def overlap(
+    a: StrPath,
+    b: StrPath,
+    *,
+    model: StrPath = DEFAULT_PACK,
+    out: StrPath,
+    weights: StrPath | None = None,
+    landmarks: StrPath | None = None,
+    detector: StrPath | None = None,
+    distributed: bool = False,
+) -> dict[str, Any]:
+    """Find the people and the pictures that two sets share, and write tables for `pack` and a report.
+
+    Args:
+        a: A data set or a benchmark. Its labels may be noisy, and its images raw photos.
+        b: Another.
+        model: As in `audit`. An .npz must hold the images of both.
+        out: A new folder.
+        weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
+        distributed: Under torchrun, share the work. Every process must then make this call.
+
+    Returns:
+        What `--json` prints. `people` has the labels `a` and `b` of each person in both sets, and a `score` that
+        is near 1 for one person and near 0 for two. `near_misses` is of the same form, `duplicates` counts pairs of
+        images, and `reliable` says whether the model is strong enough.
+
+    Raises:
+        UserError: If `out` exists, a set or the model cannot be read, or a set has fewer than 2 identities.
+    """
+    paths = (Path(a), Path(b))
+    align_options = AlignOptions(weights, landmarks, detector)
+    device = pick_device()
+    with shared_job(device, distributed=distributed), ExitStack() as stores:
+        scratch = scratch_beside(Path(out))
+        photos = [open_people(path) for path in paths]
+        embedder = open_on_every_rank(Path(model), device)
+        crops = [as_crops(data, align_options) for data in photos]
+        audited = []
+        for data in crops:
+            batches = set_batches(embedder, data.images, device)
+            embeddings = stores.enter_context(stored(batches, data.labels, len(data.classes), device, scratch))
+            without_face = examples_without_face(embedder, embeddings, data.images)
+            audited.append(AuditedSet(embeddings, audit_store(embeddings, data.labels, data.classes, without_face)))
+        found = find_overlap(audited[0], audited[1], scratch)
+        writes = is_main()
+
+    audits = [side.audit for side in audited]
+    summary = _summary(found, paths, audits)
+    if writes:
+        with staged(Path(out)) as folder:
+            folder.mkdir()
+            stamp = summary | _ties_to_data(summary, photos, crops, align_options)
+            write_overlap_tables(folder, found, photos[0], photos[1], stamp)
+            pictured_a, pictured_b = map(PicturedSet, crops, audits)
+            write_overlap_report(folder / "report.html", found, pictured_a, pictured_b, summary)
+    return summary
+
+
+def _summary(found: Overlap, paths: tuple[Path, Path], audits: list[Audit]) -> dict[str, Any]:
+    names_in_a, names_in_b = (audit.classes for audit in audits)
+    rows = [
+        {"a": str(names_in_a[in_a]), "b": str(names_in_b[in_b]), "score": round(similarity, 3)}
+        for (in_a, in_b), similarity in zip(found.people, found.similarity.tolist(), strict=True)
+    ]
+    sets = {
+        side: {"path": str(path.resolve()), "images": len(audit.given), "classes": len(audit.classes)}
+        for side, path, audit in zip(SIDES, paths, audits, strict=True)
+    }
+    doubt = _doubt(paths, audits)
+    return {
+        **sets,
+        "people": [row for row, is_same in zip(rows, found.is_same, strict=True) if is_same],
+        "near_misses": [row for row, is_same in zip(rows, found.is_same, strict=True) if not is_same],
+        "duplicates": len(found.duplicates),
+        "reliable": doubt is None,
+        "unreliable_because": doubt,
+    }
+
+
+def _doubt(paths: tuple[Path, Path], audits: list[Audit]) -> str | None:
+    """A set whose identities are all too small to check, as a benchmark's may be, says nothing about the model."""
+    judged = [(path, audit) for path, audit in zip(paths, audits, strict=True) if audit.checked.any()]
+    doubts = (f"In {path.name}: {audit.unreliable_because}" for path, audit in judged if not audit.reliable)
+    return next(doubts, None) if judged else audits[0].unreliable_because
+
+
+def _ties_to_data(
+    summary: dict[str, Any], photos: list[Dataset], crops: list[Dataset], options: AlignOptions
+) -> dict[str, Any]:
+    """Each set's part of the summary, with what `pack` needs to know it again, and to make the same crops."""
+    return {
+        side: summary[side] | {"digest": digest(data), "aligned_with": None if aligned is data else options.given()}
+        for side, data, aligned in zip(SIDES, photos, crops, strict=True)
+    }

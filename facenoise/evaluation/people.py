@@ -1,0 +1,82 @@
+"""A benchmark as a data set: its images, labelled by person."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from facenoise.data.dataset import Dataset, distinct, remap
+from facenoise.data.formats import text
+from facenoise.data.formats.folders import subfolders, unwrap
+from facenoise.data.formats.sources import open_photos
+from facenoise.data.images import TEXT, FileImages, Images
+from facenoise.errors import require
+from facenoise.evaluation.pair_set import PairSet
+from facenoise.evaluation.sources import cfp_protocol, open_pair_sets, protocol_files
+from facenoise.progress import log
+
+_MOST_ODD_PAIRS = 0.01  # Folders are people if all but this share of the pairs agree: a protocol has a few mistakes.
+_MOST_IMAGE_FOLDERS = 3  # A pair list lies beside so many folders of raw or aligned images. More are people.
+
+
+def open_people(path: Path) -> Dataset:
+    """The data set at `path` or, if that is only a benchmark, its images by person. Either may be raw photos.
+
+    Raises:
+        UserError: If it is neither, or holds several benchmarks with images of their own.
+    """
+    if not _is_benchmark(path):
+        return open_photos(path)
+    images, pairs, same = _pooled(open_pair_sets([path]), path)
+    folders = _folder_of_each(images)
+    if folders is not None and np.mean((folders[pairs[:, 0]] == folders[pairs[:, 1]]) != same) <= _MOST_ODD_PAIRS:
+        log.info("%s is a benchmark. Each of its folders is taken for a person.", path)
+        return Dataset(images, *remap(folders))
+
+    log.info("%s is a benchmark with no names. Its same-person pairs link images into people.", path)
+    links = coo_array((np.ones(same.sum()), tuple(pairs[same].T)), shape=(len(images), len(images)))
+    _, labels = connected_components(links, directed=False)
+    _, first_images = np.unique(labels, return_index=True)
+    return Dataset(images, labels.astype(np.int32), images.names(first_images))
+
+
+def _is_benchmark(path: Path) -> bool:
+    if path.is_dir():
+        has_records = any(path.glob("*.rec"))  # InsightFace's sets come with .bin files.
+        has_people = len(subfolders(unwrap(path))) > _MOST_IMAGE_FOLDERS
+        return bool(cfp_protocol(path)) or bool(protocol_files(path) and not (has_records or has_people))
+    if not path.is_file() or path.suffix.lower() in (".rec", ".idx"):
+        return False
+    return path.suffix.lower() in (".bin", ".mat") or text.images_in_first_row(path) != 1 or _is_one_a_line(path)
+
+
+def _is_one_a_line(path: Path) -> bool:
+    """CALFW's and CPLFW's pair lists have an image and a number on each line, as a training list does."""
+    return path in protocol_files(path.parent)
+
+
+def _pooled(pair_sets: Sequence[PairSet], path: Path) -> tuple[Images, np.ndarray, np.ndarray]:
+    """The images, (P, 2) pairs and (P,) `same` of pair sets that draw on one folder, as CFP's two do."""
+    first = pair_sets[0]
+    if len(pair_sets) == 1:
+        return first.images, first.pairs, first.same
+    roots = {each.images.root if isinstance(each.images, FileImages) else None for each in pair_sets}
+    root = roots.pop()
+    names = ", ".join(each.name for each in pair_sets)
+    require(root and not roots, f"{path} holds several benchmarks: {names}. Give the file of one.")
+    assert root is not None
+    paths, positions = distinct(np.concatenate([each.images.names(each.pairs.ravel()) for each in pair_sets]))
+    return FileImages(root, paths), positions.reshape(-1, 2), np.concatenate([each.same for each in pair_sets])
+
+
+def _folder_of_each(images: Images) -> np.ndarray | None:
+    """(N,) each image's first folder below the one that all share. None if some have none."""
+    if not isinstance(images, FileImages):
+        return None
+    paths = images.paths.tolist()
+    shared = os.path.commonprefix(paths).rpartition("/")[0]  # noqa: RUF071
+    parts = [path.removeprefix(f"{shared}/").split("/") for path in paths]
+    return np.array([part[0] for part in parts], TEXT) if min(map(len, parts)) > 1 else None

@@ -1,0 +1,31 @@
+"""The setting of a command that embeds a data set."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from facenoise.data.loading.loader import explain_dead_workers
+from facenoise.distributed import alone, is_main, job
+from facenoise.errors import explain_memory, require
+from facenoise.files import is_writable, require_new
+
+_MEMORY_CURE = "Close other programs, or use a larger machine. CUDA_VISIBLE_DEVICES= keeps the work off the GPU."
+
+
+@contextmanager
+def shared_job(device: torch.device, *, distributed: bool) -> Iterator[None]:
+    """Joins torchrun's processes if `distributed`, and words a lack of memory or a dead loader for the user."""
+    with job(device) if distributed else alone(), explain_memory(_MEMORY_CURE), explain_dead_workers():
+        yield
+
+
+def scratch_beside(out: Path) -> Path | None:
+    """Checks that rank 0 will be able to write the new `out`, and gives it that disk for its temporary files."""
+    if not is_main():
+        return None
+    require_new(out)
+    folder = out.resolve().parent
+    require(is_writable(folder), f"Cannot write to {folder}. Choose another place for {out.name}.")
+    return folder

@@ -1,0 +1,76 @@
+"""An overlap's report.html: the people and the pictures that two sets share, side by side."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from facenoise.auditing.overlap import Overlap
+from facenoise.auditing.verdicts import Audit
+from facenoise.data.dataset import Dataset
+from facenoise.data.noise_types import CLEAN
+from facenoise.report.html import write_page
+from facenoise.report.thumbnails import thumbnails
+
+_MOST_PAIRS = 300  # In each section, which keeps the page under 15 MB.
+_FACES = 4  # Of each person.
+
+
+class PicturedSet:
+    """The faces and captions of one of the two sets."""
+
+    def __init__(self, data: Dataset, audit: Audit) -> None:
+        self.data = data
+        self._by_class = np.lexsort((-audit.own_scores, audit.noise_types != CLEAN, audit.given))
+        self._sizes = data.class_sizes()
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        self._clean_counts = audit.counts[:, CLEAN]
+
+    def person(self, label: int) -> tuple[str, list[str]]:
+        """A caption, and a range of the identity's accepted faces from the most typical on."""
+        accepted = max(self._clean_counts[label], 1)
+        shown = min(_FACES, accepted)
+        ids = self._by_class[self._starts[label] + np.arange(shown) * accepted // shown]
+        return f"{self.data.classes[label]} ({self._sizes[label]:,})", thumbnails(self.data, ids)
+
+    def image(self, i: int) -> tuple[str, list[str]]:
+        return self.data.images.source_name(i), thumbnails(self.data, np.array([i]))
+
+
+class _Pair(NamedTuple):
+    sides: list[tuple[str, list[str]]]  # A's and B's caption and faces.
+    score: float | None = None
+
+
+def write_overlap_report(path: Path, overlap: Overlap, a: PicturedSet, b: PicturedSet, summary: dict[str, Any]) -> None:
+    """Writes the page. `summary` is as in overlap.json."""
+
+    def people(rows: np.ndarray) -> dict[str, Any]:
+        pairs = [
+            _Pair([a.person(overlap.people[row, 0]), b.person(overlap.people[row, 1])], overlap.similarity[row])
+            for row in rows[:_MOST_PAIRS]
+        ]
+        return {"total": len(rows), "pairs": pairs}
+
+    copies = [_Pair([a.image(in_a), b.image(in_b)]) for in_a, in_b in overlap.duplicates[:_MOST_PAIRS].tolist()]
+    sections = [
+        {
+            "title": "People in both sets",
+            "advice": "The least sure come first. A score is about 1 for one person, and about 0 for two. "
+            "Where these are two people, set same to no in people.csv.",
+            **people(np.flatnonzero(overlap.is_same)[::-1]),
+        },
+        {
+            "title": "Near misses",
+            "advice": "Unusually alike, but not surely the same. Where they are, set same to yes in people.csv.",
+            **people(np.flatnonzero(~overlap.is_same)),
+        },
+        {
+            "title": "Pictures in both sets",
+            "advice": "Where these are two pictures, delete their row in duplicates.csv.",
+            "total": len(overlap.duplicates),
+            "pairs": copies,
+        },
+    ]
+    names = " and ".join(Path(summary[side]["path"]).name for side in ("a", "b"))
+    write_page(path, "overlap", name=f"Overlap of {names}", summary=summary, sections=sections)
