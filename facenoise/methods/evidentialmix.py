@@ -157,7 +157,10 @@ class EvidentialMixMethod(Method):
     def _split_by_cosines(self, run: Run) -> Tensor:
         """Near the given class: clean. Near another only: closed-set. Near none: open-set."""
         with run.scan(lambda images: F.normalize(self.net_s.embed(images))) as embeddings:
-            return estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng).probabilities
+            estimate = estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng)
+        # A flip that cannot be placed counts as open-set. NetS would otherwise learn it under a wrong label.
+        p_unplaced = (1 - estimate.p_clean - estimate.p_nearest).clamp(min=0)
+        return torch.stack([estimate.p_clean, estimate.p_nearest, p_unplaced], dim=1)
 
     def net_d_streams(self, step: MixMatchStep) -> list[Stream]:
         """Step 2's samples."""

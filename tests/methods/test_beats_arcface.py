@@ -20,7 +20,9 @@ from facenoise.recipe import Head, Recipe, Schedule
 
 SEEDS = (0, 1)
 SCHEDULE = Schedule(epochs=20, batch_size=100, lr=0.05, milestones=(0.7, 0.9))
-HEAD = Head(scale=16, margin=0.3)  # Suits 20 classes.
+MARGIN = 0.3
+# These suit 20 classes. At 16, EvidentialMix's NetS collapses in its warm-up.
+SCALES = {"extended_t": 16, "triage": 16, "evidentialmix": 8}
 WIDTH = 32
 
 # Each method, and a patch that gives every sample the weight 1.
@@ -53,14 +55,14 @@ def d_prime(embeddings, people):
 
 
 @mock.patch.object(Trainer, "save", lambda _: None)
-def held_out_d_prime(method, folder):
+def held_out_d_prime(method, scale, folder):
     """Trains on 30 noisy samples of each of 20 classes, and tests on others by their true labels. Mean of the seeds."""
     scores = []
     for seed in SEEDS:
         vectors, labels, true = noisy_vectors(classes=20, each=40, closed=0.25, outside=0.25, spread=0.7, seed=seed)
         trained = torch.arange(len(labels)) % 40 < 30
         tested = ~trained & (true >= 0)
-        recipe = Recipe(method=method, head=HEAD, schedule=SCHEDULE)
+        recipe = Recipe(method=method, head=Head(scale=scale, margin=MARGIN), schedule=SCHEDULE)
         run = trainer(recipe, folder / str(seed), (vectors[trained], labels[trained]), backbone, WIDTH)
         run.validation = None  # It would be a part of the training set.
         run.run()
@@ -70,15 +72,16 @@ def held_out_d_prime(method, folder):
 
 @pytest.fixture(scope="module")
 def arcface(tmp_path_factory):
-    return held_out_d_prime(ArcFace(), tmp_path_factory.mktemp("arcface"))
+    """At the better of the scales."""
+    return max(held_out_d_prime(ArcFace(), scale, tmp_path_factory.mktemp("arcface")) for scale in {*SCALES.values()})
 
 
 @pytest.mark.parametrize("name", ["extended_t", "triage", pytest.param("evidentialmix", marks=pytest.mark.slow)])
 def test_it_beats_arcface_and_owes_that_to_its_weights(name, arcface, tmp_path):
     """Triage's in-batch negatives and EvidentialMix's further steps help too, so ArcFace alone is too low a bar."""
     method, all_weights_one = METHODS[name]
-    weighted = held_out_d_prime(method, tmp_path / "weighted")
+    weighted = held_out_d_prime(method, SCALES[name], tmp_path / "weighted")
     with all_weights_one:
-        unweighted = held_out_d_prime(method, tmp_path / "unweighted")
+        unweighted = held_out_d_prime(method, SCALES[name], tmp_path / "unweighted")
     assert weighted > arcface + 0.75
     assert weighted > unweighted + 0.2
