@@ -6,31 +6,34 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from facenoise.data.formats.records import open_records, write_records
+from facenoise.data.formats.row_files import write_npz_array
 from facenoise.data.synthetic import synthetic_faces
 
 EMBEDDING_SIZE = 128
 CLOSED_RATE = 0.2
 OPEN_RATE = 0.2
+CHUNK = 1 << 16
 VERDICT_COLUMN = 3  # Of samples.csv.
 
 
-def simulate_embeddings(labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
-    """(N, d) embeddings, each its person's centre plus noise of the same size, and (N,) whether the label is wrong."""
-    rng = np.random.default_rng(0)
-    draw = rng.random(len(labels))
-    is_closed = draw < CLOSED_RATE
-    is_open = draw > 1 - OPEN_RATE
+def simulate_embeddings(
+    labels: np.ndarray, classes: int, is_closed: np.ndarray, is_open: np.ndarray
+) -> Iterator[np.ndarray]:
+    """The (N, d) embeddings in parts: each is its person's centre plus noise of the same size."""
+    rng = np.random.default_rng(1)
     centres = rng.standard_normal((classes, EMBEDDING_SIZE), np.float32)
-    other_people = (labels + rng.integers(1, classes, len(labels))) % classes
-    embeddings = centres[np.where(is_closed, other_people, labels)]
-    embeddings[is_open] = rng.standard_normal((np.count_nonzero(is_open), EMBEDDING_SIZE), np.float32)
-    embeddings += rng.standard_normal(embeddings.shape, np.float32)
-    return embeddings, is_closed | is_open
+    people = np.where(is_closed, (labels + rng.integers(1, classes, len(labels))) % classes, labels)
+    for start in range(0, len(labels), CHUNK):
+        part = slice(start, start + CHUNK)
+        strangers, noise = rng.standard_normal((2, len(people[part]), EMBEDDING_SIZE), np.float32)
+        yield np.where(is_open[part, None], strangers, centres[people[part]]) + noise
 
 
 def write_set(folder: Path, images: int, classes: int) -> np.ndarray:
@@ -44,10 +47,15 @@ def write_set(folder: Path, images: int, classes: int) -> np.ndarray:
     samples = ((pictures[i % len(pictures)], f"{label:07d}", "") for i, label in enumerate(labels))
     write_records(folder / "records", samples)
 
-    embeddings, is_wrong = simulate_embeddings(labels, classes)
+    draw = np.random.default_rng(0).random(images)
+    is_closed = draw < CLOSED_RATE
+    is_open = draw > 1 - OPEN_RATE
     names = open_records(folder / "records/train.rec").images.names(np.arange(images))
-    np.savez(folder / "embeddings.npz", paths=np.array(names.tolist()), embeddings=embeddings)
-    return is_wrong
+    with zipfile.ZipFile(folder / "embeddings.npz", "w") as archive:
+        write_npz_array(archive, "paths", np.dtype("<U20"), (images,), np.array_split(names, images // CHUNK + 1))
+        embeddings = simulate_embeddings(labels, classes, is_closed, is_open)
+        write_npz_array(archive, "embeddings", np.dtype("<f4"), (images, EMBEDDING_SIZE), embeddings)
+    return is_closed | is_open
 
 
 def read_flagged(audit: Path) -> np.ndarray:

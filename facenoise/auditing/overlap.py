@@ -13,6 +13,7 @@ from facenoise.auditing.reasons import JUNK
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.noise_types import CLEAN
 from facenoise.distributed import from_main, gather_rows, own_span
+from facenoise.noise.candidates import SURE, nearest_classes
 from facenoise.noise.groups import FaceGroups
 from facenoise.noise.scores import Centroids
 from facenoise.noise.search import index
@@ -70,7 +71,8 @@ def find_overlap(a: AuditedSet, b: AuditedSet, scratch: Path | None = None) -> O
         groups = FaceGroups(faces, labels, rng)
         centroids = Centroids(faces, labels, classes, beliefs, votes)
         pairs, similarity, level = _match_people(centroids, groups, classes_of_a)
-        duplicate_of = find_duplicates(faces, centroids.nearest_classes(), groups.copy_cosine).cpu().numpy()
+        candidates = nearest_classes(centroids, wanted=beliefs < SURE)
+        duplicate_of = find_duplicates(faces, candidates, groups.copy_cosine).cpu().numpy()
 
     people, row_of_pair = _under_every_name(pairs, person)
     is_junk = np.isin(np.concatenate([a.audit.reasons, b.audit.reasons]), JUNK)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.distributed import from_main
+from facenoise.noise.candidates import SURE, is_exhaustive, nearest_classes
 from facenoise.noise.groups import FaceGroups
 from facenoise.noise.hard_faces import face_shifts
 from facenoise.noise.label_estimate import LabelEstimate
@@ -107,7 +108,7 @@ class Estimator:
 
     def run(self) -> LabelEstimate:
         """Takes the steps in order."""
-        self.candidates = self.centroids().nearest_classes()
+        self.candidates = nearest_classes(self.centroids(), self._worth_a_search(self.beliefs))
         if not self._can_judge():
             return self._believe_all()
         has_changed = False
@@ -115,8 +116,7 @@ class Estimator:
             self._judge()
             if self.reliable:
                 has_changed |= self._merge_or_reseed()
-        if has_changed:
-            self.candidates = self.centroids().nearest_classes()
+        self._search_again(has_changed=has_changed)
         self._judge()
         if self.reliable:
             self._find_main_faces_again()
@@ -145,6 +145,17 @@ class Estimator:
         """Whether there is a class to check, another to compare it with, and any sign that the labels mean anything."""
         has_two_classes = int((self.totals(self.beliefs) > 0).sum()) >= 2
         return has_two_classes and bool(self.checked[self.sample_ids].any()) and self.groups.signal > _MIN_SIGNAL
+
+    def _worth_a_search(self, p_placed: Tensor) -> Tensor:
+        """(N,) the images whose person is in doubt, and those that the mixture is fitted on."""
+        return (p_placed < SURE).index_fill_(0, self.sample_ids, True) & self.readable
+
+    def _search_again(self, *, has_changed: bool) -> None:
+        """For the classes that have changed, and in a large set for the images that have come into doubt."""
+        centroids = self.centroids()
+        if has_changed or not is_exhaustive(centroids):
+            p_placed = from_main(self.beliefs + self.posterior.p_nearest)
+            self.candidates = nearest_classes(centroids, self._worth_a_search(p_placed), self.candidates)
 
     # Steps 3 to 5.
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from facenoise.distributed import from_main
+from facenoise.distributed import from_main, gather_rows, own_span
 from facenoise.noise.search import index
 from facenoise.noise.store import EmbeddingStore
 
-_CANDIDATES = 4  # The search over all classes is the costly step, so a pass only scores so many classes again.
+_NEIGHBOURS = 5  # The classes that each is compared with, itself among them. Larger splits link up through chains.
 _IMPOSTOR_DRAWS = 4  # Random classes for each sampled image. They fix only a mean and a deviation.
 _LEAST_BELIEF = 1e-3  # So that a class whose labels all seem wrong still has a centroid.
 _MOST_BELIEF = 1 - 1e-4  # So that log(1 − belief) is finite.
@@ -88,10 +88,15 @@ class Centroids:
         """(c,) Σ belief². A centroid of doubtful images is as good as one of so many sure ones."""
         return self._totals(self.beliefs.square())
 
-    def nearest_classes(self) -> Tensor:
-        """(N, up to `_CANDIDATES`) each image's nearest classes, of all c."""
-        search = index(self.directions, _CANDIDATES)
-        return self.faces.for_each_row(lambda _, rows: search(rows)[1].int())
+    @cached_property
+    def neighbours(self) -> tuple[Tensor, Tensor]:
+        """(c, a few) the cosines of each class to its nearest, and which they are. Each rank searches for its span."""
+        cosines, classes = index(self.directions, _NEIGHBOURS)(self.directions[own_span(self.classes)])
+        return gather_rows(cosines, self.classes), gather_rows(classes, self.classes)
+
+    def cosines(self, rows: Tensor, classes: Tensor) -> Tensor:
+        """(n, k) of each of the (n, d) `rows` to its own k of the (n, k) `classes`."""
+        return torch.stack([(self.directions[column] * rows).sum(1) for column in classes.T], dim=1)
 
     def impostor_scores(self, ids: Tensor, rows: Tensor, rng: np.random.Generator) -> Tensor:
         """Cosines of the images `ids`, whose embeddings are `rows`, to the classes of random other images."""
@@ -111,8 +116,7 @@ class Centroids:
             # An image and its copies are left out of their own centroid, or a wrong label would confirm itself.
             rest = self.directions[labels] * self.lengths[labels, None] - self.beliefs[ids, None] * rows
             others = main_class[candidates[ids].long()]
-            cosines = torch.stack([(self.directions[column] * rows).sum(1) for column in others.T], dim=1)
-            best = cosines.where(others != labels[:, None], -1).max(1)
+            best = self.cosines(rows, others).where(others != labels[:, None], -1).max(1)
             return torch.stack(
                 [F.cosine_similarity(rows, rest), rest.norm(dim=1), best.values, best.indices.float()], 1
             )

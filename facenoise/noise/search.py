@@ -1,4 +1,4 @@
-"""Exact nearest neighbours by inner product: with PyTorch on a GPU, and with faiss on a CPU if it is installed."""
+"""Nearest neighbours by inner product: with PyTorch on a GPU, and with faiss on a CPU if it is installed."""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +13,10 @@ from facenoise.packages import warn_of_clash
 # base from memory would take longer than the products.
 _TILE_SCORES = 1 << 25
 _TILE_BASE_ROWS = 1 << 15
+# From so many rows, faiss first scans 4-bit codes of the base, and scores only a shortlist exactly.
+_CODED_FROM = 1 << 13
+_SHORTLIST = 4  # For each neighbour that is asked for.
+_MOST_CODES = 128  # Of a row. Each stands for 2 numbers, or for more in a longer row.
 
 # From (n, d) queries to their k best scores and those rows of the base, both (n, k) and best first.
 Search = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -40,17 +44,24 @@ def has_faiss() -> bool:
 
 
 def index(base: Tensor, k: int) -> Search:
-    """The search of `base` on its own device."""
+    """The search of `base` on its own device. On a CPU, that of a long base may miss a row that hardly stands out."""
     if base.is_cuda or not has_faiss() or not len(base):
         return partial(nearest, base=base, k=k)
     warn_of_clash("faiss")
     import faiss
 
-    flat = faiss.IndexFlatIP(base.shape[1])
-    flat.add(base.numpy())
+    count, width = base.shape
+    codes = min(width // 2, _MOST_CODES)
+    if count >= _CODED_FROM and codes and width % codes == 0:
+        searched = faiss.IndexRefineFlat(faiss.IndexPQFastScan(width, codes, 4, faiss.METRIC_INNER_PRODUCT))
+        searched.k_factor = _SHORTLIST
+        searched.train(base.numpy())
+    else:
+        searched = faiss.IndexFlatIP(width)
+    searched.add(base.numpy())
 
     def search(queries: Tensor) -> tuple[Tensor, Tensor]:
-        scores, rows = flat.search(queries.numpy(), min(k, len(base)))
+        scores, rows = searched.search(queries.numpy(), min(k, count))
         return torch.from_numpy(scores), torch.from_numpy(rows)
 
     return search

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from facenoise.distributed import gather_rows, own_span
 from facenoise.noise.score_mixture import Mixture
 from facenoise.noise.scores import Centroids
-from facenoise.noise.search import index
 
 _MIN_SIZE = 1.2  # More than one image.
 _PRIOR_PAIRS = 2  # A class's mean cosine starts from so many pairs' worth of the whole set's.
-_NEIGHBOURS = 5  # The classes that each is compared with, itself among them. Larger splits link up through chains.
 _DOUBT = 2  # A similarity must pass its level by so many standard errors.
 _MAX_USUAL_SIMILARITY = 0.6  # Where most classes are split, the usual nearest other class is the same person.
 # Levels of similarity, between a class's usual nearest other (0) and the same person (1).
@@ -42,11 +39,8 @@ class ClassNeighbours:
 
     @classmethod
     def of(cls, centroids: Centroids, mixture: Mixture) -> "ClassNeighbours":
-        """Searches the `centroids` among themselves. Each rank searches for its span of them."""
-        count = centroids.classes
-        queries = centroids.directions[own_span(count)]
-        cosines, neighbours = (gather_rows(part, count) for part in index(centroids.directions, _NEIGHBOURS)(queries))
-
+        """Compares the `centroids` among themselves. Every rank calls this."""
+        cosines, neighbours = centroids.neighbours
         fidelities = fidelity(centroids, mixture.same_person)
         if_one_person = fidelities[:, None] * fidelities[neighbours]
         similarity, surely = similarities(cosines, if_one_person, mixture.impostor.deviation)

@@ -17,9 +17,10 @@ from facenoise.data.noise_types import CLEAN, CLOSED
 from facenoise.report.html import write_page
 from facenoise.report.thumbnails import thumbnails
 
-# These bound the report's size on disk, and what a browser has to load at once.
-_MOST_SUSPECTS = 200_000  # Past that, each identity shows its surest ones.
-_MOST_FACES = 2 * _MOST_SUSPECTS  # Suspects and portraits. Identities past that are listed without faces.
+# These bound the time that the report takes, its size on disk, and what a browser has to load at once.
+_MOST_SUSPECTS = 15_000  # Past that, each identity shows its surest ones,
+_LEAST_SUSPECTS = 12  # but no fewer than this.
+_MOST_FACES = 20_000  # Suspects and portraits. Identities past that are listed without faces.
 _MOST_DUPLICATES = 200
 _FIRST_SHARD = 2000  # Faces.
 _SHARD = 300
@@ -77,8 +78,10 @@ def _suspects(audit: Audit, order: np.ndarray) -> np.ndarray:
     ids = np.flatnonzero(audit.noise_types != CLEAN)
     ids = ids[np.lexsort((audit.probabilities[ids, CLEAN], place[audit.given[ids]]))]
     # Every identity's first suspect, then every identity's second, and so on up to the limit.
-    in_turns = np.argsort(rank_in_class(audit.given[ids]), kind="stable")
-    return ids[np.sort(in_turns[:_MOST_SUSPECTS])]
+    turns = rank_in_class(audit.given[ids])
+    is_shown = turns < _LEAST_SUSPECTS
+    is_shown[np.argsort(turns, kind="stable")[:_MOST_SUSPECTS]] = True
+    return ids[is_shown]
 
 
 def _portraits(audit: Audit) -> np.ndarray:

@@ -9,12 +9,14 @@ from sklearn.metrics import adjusted_rand_score, f1_score, precision_recall_curv
 from torch.testing import assert_close
 
 from facenoise.data.noise_types import CLEAN, CLOSED
-from facenoise.noise import store
+from facenoise.noise import candidates, store
+from facenoise.noise.candidates import nearest_classes
 from facenoise.noise.clustering import cluster
 from facenoise.noise.estimate import estimate_labels
 from facenoise.noise.hard_faces import face_shifts
 from facenoise.noise.score_mixture import Mixture
 from facenoise.noise.scores import Centroids
+from facenoise.noise.search import index
 from facenoise.noise.whitening import whitened
 
 
@@ -109,7 +111,7 @@ def test_scores_are_those_of_a_slow_loop(monkeypatch):
     beliefs = torch.linspace(0.1, 0.9, 24)
     with rows_of(vectors) as faces:
         centroids = Centroids(faces, given, 4, beliefs, torch.ones(24))
-        scores = centroids.score(centroids.nearest_classes(), torch.arange(4))
+        scores = centroids.score(nearest_classes(centroids, beliefs > 0), torch.arange(4))
     for i, vector in enumerate(vectors):
         rest = (given == given[i]) & (torch.arange(24) != i)
         others = {
@@ -184,3 +186,26 @@ def test_planted_blobs_are_found():
     vectors, given, _ = noisy_vectors(classes=3, each=50, closed=0, outside=0, spread=0.3)
     with rows_of(vectors) as features:
         assert adjusted_rand_score(given, cluster(features, 3, np.random.default_rng(0))) == 1
+
+
+def test_a_large_set_is_searched_only_in_part_and_gets_the_same_verdicts(monkeypatch):
+    vectors, given, _ = noisy_vectors(classes=200, each=20, spread=0.8)
+    given[:10] = 200  # A second name.
+    monkeypatch.setattr("facenoise.noise.estimate._FITTED_ON", 500)
+    exhaustive = estimate_of(vectors, given)
+
+    searched = []
+
+    def counting_index(base, k):
+        search = index(base, k)
+        return lambda rows: searched.append(len(rows)) or search(rows)
+
+    monkeypatch.setattr(candidates, "index", counting_index)
+    monkeypatch.setitem(candidates._EXHAUSTIVE_UP_TO, "cpu", 0)
+    partial = estimate_of(vectors, given)
+    assert sum(searched) < len(given)  # Of two searches.
+    assert (partial.noise_types != exhaustive.noise_types).float().mean() < 0.002
+    moved = exhaustive.noise_types == CLOSED
+    assert torch.equal(partial.nearest_other[moved], exhaustive.nearest_other[moved])
+    assert torch.equal(partial.main_class, exhaustive.main_class)
+    assert partial.main_class[200] == partial.main_class[0]
