@@ -54,24 +54,23 @@ def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
         ids = np.arange(start, min(start + _CHUNK, len(data)))
         rows = zip(
             ids.tolist(),
-            map(data.images.source_name, ids.tolist()),
+            data.images.source_names(ids),
             audit.given[ids].tolist(),
             audit.noise_types[ids].tolist(),
             audit.nearest_other[ids].tolist(),
-            audit.probabilities[ids].tolist(),
+            *audit.probabilities[ids].T.tolist(),
             audit.own_scores[ids].tolist(),
             audit.other_scores[ids].tolist(),
             audit.reasons[ids].tolist(),
             audit.borderline[ids].tolist(),
             strict=True,
         )
-        for i, path, label, noise_type, nearest_other, probabilities, own, other, reason, is_borderline in rows:
-            p_clean, p_closed, p_open = probabilities
+        for i, path, label, noise_type, nearest_other, p_clean, p_closed, p_open, own, other, reason, is_unsure in rows:
             suggested = class_cells[nearest_other] if noise_type == CLOSED else ""
             yield (
                 f"{i},{csv_cell(prefix + path)},{class_cells[label]},{NOISE_TYPES[noise_type]},{suggested},"
                 f"{p_clean:.4f},{p_closed:.4f},{p_open:.4f},{own:.3f},{class_cells[nearest_other]},{other:.3f},"
-                f"{reason_cells[reason]},{'yes' if is_borderline else 'no'}\n"
+                f"{reason_cells[reason]},{'yes' if is_unsure else 'no'}\n"
             )
 
 

@@ -113,6 +113,10 @@ class Images(ABC):
         """What tables and reports call the image: the file that it was packed from if that is known, or `name`."""
         return self.name(position)
 
+    def source_names(self, positions: np.ndarray) -> list[str]:
+        """`source_name` for each of `positions`."""
+        return [self.source_name(position) for position in positions.tolist()]
+
     def file(self, position: int) -> Path | None:
         """The image's own file, if it has one."""
         return None

@@ -14,7 +14,7 @@ from facenoise.distributed import all_sum, from_main
 from facenoise.noise.store import EmbeddingStore
 
 _PIECE = 256  # All pairs in a class are compared, so a larger class is cut at random into pieces of at most this.
-_WINDOWS = {"cpu": 256, "cuda": 2048}  # About so many images, in whole pieces, are compared at once.
+_WINDOWS = {"cpu": 128, "cuda": 2048}  # About so many images, in whole pieces, are compared at once.
 _PAIRS = 20_000  # Of each kind: enough to fit three numbers.
 _EM_STEPS = 20
 _SAME_PERSON_SHARES = (0.15, 0.9)  # The range of the share of classmates who are one person: (1 − noise rate)².

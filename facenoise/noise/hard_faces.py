@@ -33,7 +33,7 @@ def face_shifts(
     surprises = surprises - weights @ surprises / weights.sum()
     folds = labels % _FOLDS
     slopes = from_main(_slopes_without_each_fold(rows - mean, surprises, weights, folds[ids]))
-    shifts = faces.for_each_row(lambda part, chunk: ((chunk - mean) * slopes[folds[part]]).sum(1))
+    shifts = faces.for_each_row(lambda part, chunk: ((chunk - mean) * slopes.index_select(0, folds[part])).sum(1))
 
     # The regression counts only as far as its forecasts come true.
     credit = weights @ (shifts[ids] * surprises) / (weights @ shifts[ids].square() + 1e-12)

@@ -5,7 +5,6 @@ from functools import cached_property
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.distributed import from_main, gather_rows, own_span
@@ -96,7 +95,7 @@ class Centroids:
 
     def cosines(self, rows: Tensor, classes: Tensor) -> Tensor:
         """(n, k) of each of the (n, d) `rows` to its own k of the (n, k) `classes`."""
-        return torch.stack([(self.directions[column] * rows).sum(1) for column in classes.T], dim=1)
+        return torch.stack([(self.directions.index_select(0, column) * rows).sum(1) for column in classes.T], dim=1)
 
     def impostor_scores(self, ids: Tensor, rows: Tensor, rng: np.random.Generator) -> Tensor:
         """Cosines of the images `ids`, whose embeddings are `rows`, to the classes of random other images."""
@@ -114,12 +113,12 @@ class Centroids:
         def score_chunk(ids: Tensor, rows: Tensor) -> Tensor:
             labels = self.labels[ids]
             # An image and its copies are left out of their own centroid, or a wrong label would confirm itself.
-            rest = self.directions[labels] * self.lengths[labels, None] - self.beliefs[ids, None] * rows
+            rest = self.directions.index_select(0, labels) * self.lengths[labels, None] - self.beliefs[ids, None] * rows
             others = main_class[candidates[ids].long()]
             best = self.cosines(rows, others).where(others != labels[:, None], -1).max(1)
-            return torch.stack(
-                [F.cosine_similarity(rows, rest), rest.norm(dim=1), best.values, best.indices.float()], 1
-            )
+            rest_length = rest.norm(dim=1)
+            own = (rows * rest).sum(1) / rest_length.clamp(min=1e-8)
+            return torch.stack([own, rest_length, best.values, best.indices.float()], dim=1)
 
         own, rest_length, other, column = self.faces.for_each_row(score_chunk).unbind(1)
         nearest_other = main_class[candidates.gather(1, column.long()[:, None])[:, 0].long()]

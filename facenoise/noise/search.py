@@ -16,6 +16,7 @@ _TILE_BASE_ROWS = 1 << 15
 # From so many rows, faiss first scans 4-bit codes of the base, and scores only a shortlist exactly.
 _CODED_FROM = 1 << 13
 _SHORTLIST = 4  # For each neighbour that is asked for.
+_KMEANS_STEPS = 5  # For a code's 16 values. faiss's 25 would take longer than many a search.
 _MOST_CODES = 128  # Of a row. Each stands for 2 numbers, or for more in a longer row.
 
 # From (n, d) queries to their k best scores and those rows of the base, both (n, k) and best first.
@@ -53,7 +54,9 @@ def index(base: Tensor, k: int) -> Search:
     count, width = base.shape
     codes = min(width // 2, _MOST_CODES)
     if count >= _CODED_FROM and codes and width % codes == 0:
-        searched = faiss.IndexRefineFlat(faiss.IndexPQFastScan(width, codes, 4, faiss.METRIC_INNER_PRODUCT))
+        coded = faiss.IndexPQFastScan(width, codes, 4, faiss.METRIC_INNER_PRODUCT)
+        coded.pq.cp.niter = _KMEANS_STEPS
+        searched = faiss.IndexRefineFlat(coded)
         searched.k_factor = _SHORTLIST
         searched.train(base.numpy())
     else:

@@ -36,7 +36,7 @@ class _File:
 
     def read(self, places: slice | np.ndarray) -> np.ndarray:
         if not isinstance(places, slice):
-            return self.as_array()[places]
+            return np.asarray(self.as_array()).take(places, axis=0)
         # Not through the map, whose pages would all count as this process's memory after one pass.
         count = places.stop - places.start
         block = np.empty(count * self.width, np.float16)

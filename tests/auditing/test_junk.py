@@ -16,6 +16,7 @@ from facenoise.data.images import MemoryImages, decode, encode_jpeg
 from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import CPU
 from facenoise.models.embedders import ImageEmbedder
+from facenoise.noise.embedded_set import set_batches
 
 PEOPLE, EACH = 20, 8
 FACES = PEOPLE * EACH
@@ -34,6 +35,13 @@ class Stripes(ImageEmbedder):
 
     def mirrored(self, images):
         return self.forward(images)
+
+    def fingerprint(self):
+        return "stripes"
+
+
+def audit_of(data):
+    return audit_set(Stripes(), set_batches(Stripes(), data.images, CPU), data, CPU, None)
 
 
 def picture(stripes, is_face=True):
@@ -68,7 +76,7 @@ CASES = {
 
 @pytest.mark.parametrize("reason", CASES)
 def test_junk_is_flagged_with_its_reason_and_outvotes_nobody(reason):
-    audit = audit_set(Stripes(), make_set(CASES[reason]), CPU, None)
+    audit = audit_of(make_set(CASES[reason]))
     assert audit.verdict.tolist() == ["clean"] * FACES + ["open"] * len(CASES[reason])
     assert set(audit.reasons[FACES:]) == {reason}
     assert audit.summary()["junk"] == {reason.text: len(CASES[reason])}
@@ -78,7 +86,7 @@ def test_junk_is_flagged_with_its_reason_and_outvotes_nobody(reason):
 
 
 def test_a_folder_of_placeholders_is_no_person():
-    audit = audit_set(Stripes(), make_set([(person, STRANGER) for person in (20, 21, 22) for _ in range(4)]), CPU, None)
+    audit = audit_of(make_set([(person, STRANGER) for person in (20, 21, 22) for _ in range(4)]))
     assert audit.reasons.tolist() == [Reason.NONE] * FACES + [Reason.MANY_NAMES] * 12
 
 

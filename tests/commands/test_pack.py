@@ -29,7 +29,7 @@ def test_bad_images_are_reported_then_left_out(faces, tmp_path):
     assert "person_0001/raw.jpg is 250×250" in found["faults"][1]
     assert facenoise.pack(source, tmp_path / "out") == {"images": 70, "classes": 7, "skipped": 2}
     assert (tmp_path / "out/skipped.txt").read_text(encoding="utf-8").splitlines() == [
-        "nobody/empty.jpg is not a readable image",
+        "nobody/empty.jpg is empty, or gave no crop",
         "person_0001/raw.jpg is 250×250, not an aligned 112×112 crop",
     ]
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from facenoise.progress import log
 
 LABEL_MAP = "label_map.json"
 _EXACT_IN_FLOAT32 = 1 << 24
+_LISTED_AT_ONCE = 1 << 14
 _RECORD_NAME = re.compile(r".*\.rec#\d+")
 
 
@@ -49,10 +50,13 @@ class RecordImages(Images):
         return f"{self.path.name}#" + self.keys[positions].astype(TEXT)
 
     def source_name(self, position: int) -> str:
-        source = "" if self._sources is None else str(self._sources[position])
-        # The key of a record in an earlier file would be mistaken for a key in this one.
-        is_file_name = source and not _RECORD_NAME.fullmatch(source)
-        return source if is_file_name else self.name(position)
+        return self.source_names(np.array([position]))[0]
+
+    def source_names(self, positions: np.ndarray) -> list[str]:
+        names = self.names(positions).tolist()
+        if self._sources is None:
+            return names
+        return [source or name for source, name in zip(self._sources[positions].tolist(), names, strict=True)]
 
     @cached_property
     def _sources(self) -> np.ndarray | None:
@@ -70,11 +74,17 @@ class RecordImages(Images):
 def _read_sources(listing: Path, keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """(N,) the last column of train.lst. Raises `ValueError` unless its lines have exactly these keys and labels."""
     sources = np.empty(len(keys), TEXT)
-    for position, (_, line) in zip(range(len(keys)), read_lines(listing), strict=True):
-        key, label, *source = line.split("\t", 2)
-        if int(key) != keys[position] or int(label) != labels[position]:
-            raise ValueError(line)
-        sources[position] = "".join(source)
+    lines = (line for _, line in read_lines(listing))
+    for start in range(0, len(keys), _LISTED_AT_ONCE):
+        part = slice(start, start + _LISTED_AT_ONCE)
+        rows = [line.split("\t", 2) for line in islice(lines, _LISTED_AT_ONCE)]
+        listed = [(int(key), int(label)) for key, label, *_ in rows]
+        if listed != list(zip(keys[part].tolist(), labels[part].tolist(), strict=True)):
+            raise ValueError(listing)
+        # The key of a record in an earlier file would be mistaken for a key in this one.
+        sources[part] = ["" if len(row) < 3 or _RECORD_NAME.fullmatch(row[2]) else row[2] for row in rows]
+    if next(lines, None):
+        raise ValueError(listing)
     return sources
 
 

@@ -19,6 +19,7 @@ _SUFFIX = "(?:" + "|".join(map(re.escape, PHOTO_SUFFIXES)) + ")"
 _PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)  # An image's suffix that ends a field.
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)  # With a point or a comma.
 _FORMULA = re.compile(r"'*[-=+@ ]")  # How a cell starts that a spreadsheet may run, behind any apostrophes.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\\\udc80-\udcff]")
 _SEPARATORS = "\t;,|"
 _BLANK = _SEPARATORS + '" \x1a'  # All that a spreadsheet's empty row holds, and DOS's end-of-file mark.
 
@@ -225,7 +226,7 @@ def _split_around_paths(line: str, leading: int) -> list[str]:
 
 def printable(name: str) -> str:
     """A name that fits on a line of UTF-8: control characters, stray bytes and backslashes are written as %XX."""
-    return re.sub(r"[\x00-\x1f\\\udc80-\udcff]", lambda found: f"%{ord(found[0]) & 0xFF:02X}", name)
+    return _UNPRINTABLE.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", name)
 
 
 def csv_cell(cell: str | float | None) -> str:
