@@ -68,12 +68,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=1_000_000)
     parser.add_argument("--classes", type=int, default=10_000)
-    parser.add_argument("--out", type=Path, help="keep the audit here")
+    parser.add_argument("--keep", type=Path, help="a new folder in which to keep the data and audit/")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+        folder = options.keep or Path(scratch)
         is_wrong = write_set(folder, options.images, options.classes)
-        out = options.out or folder / "audit"
+        out = folder / "audit"
         command = ["audit", folder / "records", "--model", folder / "embeddings.npz", "--out", out]
         start = time.perf_counter()
         subprocess.run([sys.executable, "-m", "facenoise", *command], check=True)

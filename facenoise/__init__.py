@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from facenoise.commands.inspect import inspect
     from facenoise.commands.overlap import overlap
     from facenoise.commands.pack import pack
+    from facenoise.commands.review import review
     from facenoise.commands.train import train
     from facenoise.commands.verify import verify
     from facenoise.errors import UserError
@@ -43,6 +44,7 @@ __all__ = [
     "load_recipe",
     "overlap",
     "pack",
+    "review",
     "train",
     "verify",
 ]

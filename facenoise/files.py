@@ -1,5 +1,6 @@
 """Writing files so that a crash loses nothing, and the version stamp of stored files."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -115,6 +116,11 @@ def read_json(path: Path) -> dict[str, Any]:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
     check_format(content, path)
     return content
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def cache_folder() -> Path:

@@ -16,6 +16,7 @@ from facenoise.alignment.detector import Faces
 from facenoise.alignment.warp import TEMPLATE
 from facenoise.data.synthetic import synthetic_faces
 
+pytest_plugins = ["audits"]
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

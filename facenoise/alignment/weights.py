@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from facenoise.errors import require
-from facenoise.files import cache_folder
-from facenoise.models.downloads import download, sha256_of
+from facenoise.files import cache_folder, sha256_of
+from facenoise.models.downloads import download
 from facenoise.progress import log
 
 URL = (

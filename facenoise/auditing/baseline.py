@@ -2,8 +2,9 @@
 
 import zipfile
 import zlib
+from dataclasses import fields
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,17 +19,36 @@ NOBODY = -1  # In place of a label or an id, where there is none.
 
 
 class Baseline(NamedTuple):
-    """An audit of N images and c identities, before any edit."""
+    """An audit of N images and c identities, before any edit. What has no comment is as in `Audit`."""
 
     image_checksums: np.ndarray  # (N,) as in `Images.contents`
     name_checksums: np.ndarray  # (c,) CRC-32 of each identity's name
-    given: np.ndarray  # (N,) labels
-    noise_types: np.ndarray  # (N,) verdicts
     suggested: np.ndarray  # (N,) labels, or NOBODY
-    probabilities: np.ndarray  # (N, 3)
-    duplicate_of: np.ndarray  # (N,) ids, or NOBODY
-    same_as: np.ndarray  # (c,) labels, or NOBODY
-    second_person: np.ndarray  # (c,) bool
+    second_person: np.ndarray
+    same_as: np.ndarray
+    near_miss: np.ndarray
+    similarity: np.ndarray
+    checked: np.ndarray
+    stranger_images: np.ndarray
+    given: np.ndarray
+    noise_types: np.ndarray
+    reasons: np.ndarray
+    probabilities: np.ndarray
+    own_scores: np.ndarray
+    nearest_other: np.ndarray
+    other_scores: np.ndarray
+    shows_stranger: np.ndarray
+    duplicate_of: np.ndarray
+
+    def audit(self, classes: np.ndarray, stamp: dict[str, Any]) -> Audit:
+        """The whole audit again, given its data's `classes` and its audit.json."""
+        arrays = {name: getattr(self, name) for name in _FROM_AUDIT}
+        return Audit(
+            classes=classes, overlap=stamp["overlap"], unreliable_because=stamp["unreliable_because"], **arrays
+        )
+
+
+_FROM_AUDIT = [field.name for field in fields(Audit) if field.name in Baseline._fields]
 
 
 def write_baseline(path: Path, audit: Audit, data: Dataset) -> None:
@@ -36,13 +56,9 @@ def write_baseline(path: Path, audit: Audit, data: Dataset) -> None:
     baseline = Baseline(
         image_checksums=data.images.contents.checksums,
         name_checksums=name_checksums(data.classes),
-        given=data.labels.astype(np.int32),
-        noise_types=audit.noise_types.astype(np.uint8),
         suggested=np.where(audit.noise_types == CLOSED, audit.nearest_other, NOBODY).astype(np.int32),
-        probabilities=audit.probabilities.astype(np.float16),
-        duplicate_of=audit.duplicate_of.astype(np.int32),
-        same_as=audit.same_as.astype(np.int32),
         second_person=audit.second_person,
+        **{name: getattr(audit, name) for name in _FROM_AUDIT},
     )
     np.savez(path, **baseline._asdict())
 

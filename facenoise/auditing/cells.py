@@ -90,8 +90,7 @@ def read_rows(
         UserError: If a `wanted` column is missing, or edits stand where they would not be read: in a later copy of
             the table, or in an added column such as `keep`. The message then says what to use `instead`.
     """
-    require(path.is_file(), f"{path.parent} has no {path.name}. Restore it.")
-    _require_no_later_copy(path)
+    require_table(path)
     headings = wanted + optional
     unread = tuple(heading for heading in _ORDERS if heading not in headings)
     for line, cells in read_columns(path, *wanted, optional=optional + unread):
@@ -102,8 +101,9 @@ def read_rows(
         yield line, dict(zip(headings, cells, strict=False))
 
 
-def _require_no_later_copy(path: Path) -> None:
-    """A spreadsheet offers to save samples.csv as samples.xlsx, which leaves the table itself unedited."""
+def require_table(path: Path) -> None:
+    """It must exist, with no later copy: a spreadsheet offers to save samples.csv as samples.xlsx."""
+    require(path.is_file(), f"{path.parent} has no {path.name}. Restore it.")
     for copy in path.parent.glob(f"{path.stem}*"):
         is_later = copy.suffix.lower() in _SHEET_SUFFIXES and copy.stat().st_mtime > path.stat().st_mtime
         require(

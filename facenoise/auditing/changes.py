@@ -94,8 +94,7 @@ class Changes:
             log.warning("Identities left with no image: %s, such as %s.", share, examples)
 
     def _tally(self) -> Counter[Change]:
-        numbers, counts = np.unique(self._change_of[self._change_of != _UNCHANGED], return_counts=True)
         tally: Counter[Change] = Counter()
-        for number, count in zip(numbers.tolist(), counts.tolist(), strict=True):
-            tally[self._changes[number]] += count
-        return tally
+        for number, change in enumerate(self._changes):
+            tally[change] += int(np.count_nonzero(self._change_of == number))
+        return +tally

@@ -6,6 +6,7 @@ import numpy as np
 
 from facenoise.auditing.baseline import NOBODY
 from facenoise.auditing.changes import Change, Changes
+from facenoise.auditing.decisions import DECISIONS, Decisions
 from facenoise.auditing.edits import Edits, read_edits
 from facenoise.auditing.reasons import JUNK
 from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES
@@ -16,7 +17,7 @@ from facenoise.progress import log
 
 
 def apply_audit(changes: Changes, audit: Path, *, drop_duplicates: bool = False, force: bool = False) -> None:
-    """Records what an audit's tables, as a user has left them, do to each image, and logs it.
+    """Records what an audit's tables and decisions, as a user has left them, do to each image, and logs it.
 
     Args:
         changes: Of the audited data set, with none recorded yet.
@@ -29,30 +30,49 @@ def apply_audit(changes: Changes, audit: Path, *, drop_duplicates: bool = False,
     """
     data = changes.source
     edits = read_edits(audit, data, drop_duplicates=drop_duplicates, force=force)
-    labels = _merged_labels(edits)
-    is_copy = (edits.originals != NOBODY) & (labels[edits.originals] == labels)
-    _require_edits_hold(audit, data, edits, labels, is_copy)
+    _require_edits_hold(audit, data, edits)
+    if edited := edits.samples.by_hand.sum():
+        log.info("Rows of %s that were edited by hand: %s.", SAMPLES, f"{edited:,}")
+    if (audit / DECISIONS).exists():
+        edits = _overruled(edits, Decisions(audit, data, data.images.contents.checksums))
 
-    changes.classes = edits.classes
-    changes.person = edits.person
-    changes.record(np.where(is_copy, NOBODY, labels), _reasons(edits, data.labels, labels, is_copy))
+    record_edits(changes, edits)
     require((changes.labels != NOBODY).any(), f"The audit in {audit} drops every image. Check its verdicts.")
-
     changes.announce("The audit")
-    if overruled := edits.samples.by_hand.sum():
-        log.info("Rows of %s that were edited by hand: %s.", SAMPLES, f"{overruled:,}")
     changes.warn_of_emptied(edits.dropped)
 
 
+def record_edits(changes: Changes, edits: Edits) -> None:
+    """Records in `changes`, which has none yet, what the `edits` do to each image."""
+    labels, is_copy = _outcome(edits)
+    changes.classes = edits.classes
+    changes.person = edits.person
+    changes.record(np.where(is_copy, NOBODY, labels), _reasons(edits, changes.source.labels, labels, is_copy))
+
+
+def _overruled(edits: Edits, decisions: Decisions) -> Edits:
+    """The edits after the decisions. It warns where a decision undoes what somebody typed in a table."""
+    decided = decisions.applied_to(edits)
+    log.info("Decisions from the review: %s.", f"{sum(map(len, decisions.steps)):,}")
+    undone = (
+        np.sum(edits.samples.by_hand & (decided.samples.labels != edits.samples.labels))
+        + np.sum(edits.merged_by_hand & (decided.same_as != edits.same_as))
+        + np.sum(edits.dropped & ~decided.dropped)
+    )
+    if undone:
+        log.warning("Edits of the tables that a decision in %s overrules: %s.", decisions.path, f"{undone:,}")
+    return decided
+
+
 def _reasons(edits: Edits, given: np.ndarray, labels: np.ndarray, is_copy: np.ndarray) -> dict[Change, np.ndarray]:
-    """(N,) where each kind of change applies. `labels` is from `_merged_labels`."""
+    """(N,) where each kind of change applies. `labels` and `is_copy` are the `_outcome`."""
     samples = edits.samples
     is_open_set = (samples.noise_types == OPEN) & (samples.labels == NOBODY)
     is_moved = samples.labels != given
     is_merged = labels != given
     return {
         Change("drop", "manual drop"): samples.by_hand & (samples.labels == NOBODY),
-        **{Change("drop", junk.text): is_open_set & (samples.reasons == junk.text) for junk in JUNK},
+        **{Change("drop", junk.text): is_open_set & (samples.reasons == junk) for junk in JUNK},
         Change("drop", "open-set"): is_open_set,
         Change("drop", "closed-set, with no suggested label"): samples.labels == NOBODY,
         Change("drop", "its identity is dropped"): labels == NOBODY,
@@ -65,16 +85,18 @@ def _reasons(edits: Edits, given: np.ndarray, labels: np.ndarray, is_copy: np.nd
     }
 
 
-def _merged_labels(edits: Edits) -> np.ndarray:
-    """(N,) each image's label once identities are merged, or `NOBODY` if it or its identity is dropped."""
+def _outcome(edits: Edits) -> tuple[np.ndarray, np.ndarray]:
+    """(N,) each image's label after merges, or `NOBODY` if it or its identity is dropped; (N,) if it goes as a copy."""
     labels = edits.samples.labels
     person = edits.person[labels]
     dropped = (labels == NOBODY) | edits.dropped[labels] | edits.dropped[person]
-    return np.where(dropped, NOBODY, person)
+    labels = np.where(dropped, NOBODY, person)
+    return labels, (edits.originals != NOBODY) & (labels[edits.originals] == labels)
 
 
-def _require_edits_hold(audit: Path, data: Dataset, edits: Edits, labels: np.ndarray, is_copy: np.ndarray) -> None:
-    """Refuses an edit in one table that another table would undo. `labels` is from `_merged_labels`."""
+def _require_edits_hold(audit: Path, data: Dataset, edits: Edits) -> None:
+    """Refuses an edit in one table that another table would undo."""
+    labels, is_copy = _outcome(edits)
     kept_in_vain = edits.samples.by_hand & (edits.samples.labels != NOBODY) & (labels == NOBODY)
     if kept_in_vain.any():
         name = data.images.source_name(int(kept_in_vain.argmax()))

@@ -1,20 +1,21 @@
 """Reads an audit back, after a person has edited it and a spreadsheet has saved it. No edit is ignored."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from facenoise.auditing.baseline import BASELINE, NOBODY, Baseline, find_difference, read_baseline
-from facenoise.auditing.cells import ANSWERS, Names, parse_id, read_rows, require_all_rows, require_path
-from facenoise.auditing.sample_edits import SampleEdits, read_samples
+from facenoise.auditing.cells import ANSWERS, Names, parse_id, read_rows, require_all_rows, require_path, require_table
+from facenoise.auditing.sample_edits import SampleEdits, read_samples, unedited_samples
 from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES, STAMP
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import from_cell, line_error
 from facenoise.data.images import TEXT
 from facenoise.errors import UserError, require
-from facenoise.files import read_json
+from facenoise.files import read_json, sha256_of
 from facenoise.progress import log
 
 
@@ -25,7 +26,7 @@ class Edits:
     Attributes:
         classes: (c,) the data's, then any that the user added.
         samples: Where each image is to go, before identities are merged or dropped.
-        person: (c,) the class that each is merged into, or itself.
+        same_as: (c,) the class that each is to be merged into, or `NOBODY`.
         merged_by_hand: (c,) bool, whether a user typed its `same_as`.
         dropped: (c,) bool, whether the whole identity is to go.
         originals: (N,) the image that each is a copy of, if copies are to be dropped. Otherwise `NOBODY`.
@@ -34,11 +35,16 @@ class Edits:
 
     classes: np.ndarray
     samples: SampleEdits
-    person: np.ndarray
+    same_as: np.ndarray
     merged_by_hand: np.ndarray
     dropped: np.ndarray
     originals: np.ndarray
     copy_by_hand: np.ndarray
+
+    @cached_property
+    def person(self) -> np.ndarray:
+        """(c,) the class that each ends up in, after any chain of merges."""
+        return _merge_identities(self.same_as, self.merged_by_hand)
 
 
 class _IdentityRow(NamedTuple):
@@ -63,17 +69,27 @@ def read_edits(folder: Path, data: Dataset, *, drop_duplicates: bool, force: boo
     check_reliable("audit", folder, stamp, force=force)
     baseline = read_baseline(folder / BASELINE) if "baseline" in stamp else None  # Older audits have none.
     _require_same_data(folder, stamp, baseline, data)
+    return read_tables(folder, stamp, baseline, data, drop_duplicates=drop_duplicates)
 
+
+def read_tables(
+    folder: Path, stamp: dict[str, Any], baseline: Baseline | None, data: Dataset, *, drop_duplicates: bool
+) -> Edits:
+    """As `read_edits`, without the checks of the audit and its data."""
     names = Names(data.classes)
     rows = _read_identities(folder / IDENTITIES, names, baseline)
     same_as, merged_by_hand = _read_same_as(folder / IDENTITIES, rows, names, baseline)
-    samples = read_samples(folder / SAMPLES, data, names, baseline)
+    require_table(folder / SAMPLES)
+    if baseline and sha256_of(folder / SAMPLES) == stamp["samples_sha256"]:  # A million rows take long to parse.
+        samples = unedited_samples(baseline)
+    else:
+        samples = read_samples(folder / SAMPLES, data, names, baseline)
     _require_added_are_used(folder / IDENTITIES, rows, names, len(data.classes), samples.labels, same_as)
     originals, copy_by_hand = _copies(folder / DUPLICATES, data, names, baseline, drop_duplicates=drop_duplicates)
     return Edits(
         classes=np.array(names.classes, TEXT),
         samples=samples,
-        person=_merge_identities(same_as, merged_by_hand),
+        same_as=same_as,
         merged_by_hand=merged_by_hand,
         dropped=np.array([rows[label].dropped for label in range(len(names.classes))], bool),
         originals=originals,
@@ -163,7 +179,9 @@ def _merge_identities(same_as: np.ndarray, by_hand: np.ndarray) -> np.ndarray:
     by_audit = (same_as != NOBODY) & ~by_hand
     for label in (*np.flatnonzero(by_hand), *np.flatnonzero(by_audit)):
         parent[root(label)] = root(same_as[label])
-    return np.array([root(label) for label in range(len(parent))])
+    merged = np.flatnonzero(parent != np.arange(len(parent)))
+    parent[merged] = [root(label) for label in merged.tolist()]
+    return parent
 
 
 def _require_added_are_used(

@@ -125,6 +125,7 @@ def audit_store(
         "own_scores": estimate.own_scores,
         "nearest_other": estimate.nearest_other,
         "other_scores": estimate.other_scores,
+        "shows_stranger": (estimator.strangers > 0.5) & (noise_types == OPEN) & ~is_junk,
         "duplicate_of": duplicate_of,
     }
     on_host = {name: tensor.cpu().numpy() for name, tensor in arrays.items()}

@@ -8,9 +8,9 @@ import numpy as np
 
 from facenoise.auditing.baseline import NOBODY, Baseline
 from facenoise.auditing.cells import Names, parse_id, read_rows, require_all_rows, require_path
+from facenoise.auditing.reasons import Reason
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.text import from_cell, line_error
-from facenoise.data.images import TEXT
+from facenoise.data.formats.text import line_error
 from facenoise.data.noise_types import CLEAN, CLOSED, NOISE_TYPES, OPEN
 
 # What a user may type as a verdict.
@@ -30,7 +30,7 @@ class SampleEdits:
         noise_types: (N,) the verdict in the table: CLEAN, CLOSED or OPEN.
         labels: (N,) the class that each image shows, or `NOBODY`.
         by_hand: (N,) whether a user overruled the audit. All false for an audit with no baseline.
-        reasons: (N,) text: why the audit flagged the image, or "".
+        reasons: (N,) the audit's `Reason` for each. An audit with no baseline gives none.
     """
 
     noise_types: np.ndarray
@@ -56,10 +56,9 @@ def read_samples(path: Path, data: Dataset, names: Names, baseline: Baseline | N
     noise_types = np.zeros(len(data), np.uint8)
     labels = np.full(len(data), NOBODY)
     by_hand = np.zeros(len(data), bool)
-    reasons = np.empty(len(data), TEXT)
     seen = np.zeros(len(data), bool)
     columns = ("id", "path", "label", "verdict", "suggested_label")
-    for line, cells in read_rows(path, *columns, optional=(*_PROBABILITIES, "reason")):
+    for line, cells in read_rows(path, *columns, optional=_PROBABILITIES):
         i = parse_id(cells["id"], len(data), path, line)
         if seen[i]:
             raise line_error(path, line, f"the id {i} has a row already")
@@ -81,10 +80,15 @@ def read_samples(path: Path, data: Dataset, names: Names, baseline: Baseline | N
         labels[i] = _destination(row, written, path, line)
         if by_hand[i] and row.noise_type == CLOSED and labels[i] == NOBODY:  # It could mean "leave it", or "drop it".
             raise line_error(path, line, "a closed image needs a suggested_label. Or make its verdict clean, or drop")
-        if row == written and row.noise_type != CLEAN:
-            reasons[i] = from_cell(cells["reason"]).strip()
     require_all_rows(path, seen, data.images.source_name, "To drop an image, make its verdict drop.")
+    reasons = baseline.reasons if baseline else np.full(len(data), Reason.NONE)
     return SampleEdits(noise_types, labels, by_hand, reasons)
+
+
+def unedited_samples(baseline: Baseline) -> SampleEdits:
+    """What `read_samples` gives for the table as the audit wrote it."""
+    labels = np.where(baseline.noise_types == CLEAN, baseline.given, baseline.suggested)
+    return SampleEdits(baseline.noise_types, labels, np.zeros(len(labels), bool), baseline.reasons)
 
 
 def _parse_row(cells: dict[str, str], given: int, suggested: int, names: Names, path: Path, line: int) -> _Row:

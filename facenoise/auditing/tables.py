@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import csv_cell, csv_line
 from facenoise.data.noise_types import CLOSED, NOISE_TYPES
-from facenoise.files import write_json
+from facenoise.files import sha256_of, write_json
 
 STAMP = "audit.json"
 SAMPLES = "samples.csv"
@@ -20,24 +21,24 @@ DUPLICATES = "duplicates.csv"
 _CHUNK = 1 << 14  # Rows that are turned into Python objects at once.
 
 
-def write_tables(
-    folder: Path, audit: Audit, data: Dataset, prefix: str = "", aligned_with: dict[str, str] | None = None
-) -> None:
-    """Write samples.csv, identities.csv, duplicates.csv, baseline.npz and audit.json.
+def write_tables(folder: Path, audit: Audit, data: Dataset, prefix: str, facts: dict[str, Any]) -> dict[str, Any]:
+    """Write samples.csv, identities.csv, duplicates.csv, baseline.npz and audit.json. Returns what the last holds.
 
     Args:
         folder: Where they go.
         audit: The verdicts.
         data: The audited data set, for its images' names and checksums.
         prefix: Goes before each image's name. It leads from the path that the user gave to where the names start.
-        aligned_with: If the images are raw photos, the options that aligned them. `pack` makes the same crops.
+        facts: On the data and the model, for audit.json.
     """
     _write_lines(folder / SAMPLES, _samples(audit, data, prefix))
     _write_lines(folder / IDENTITIES, _identities(audit))
     _write_lines(folder / DUPLICATES, _duplicates(audit, data, prefix))
     write_baseline(folder / BASELINE, audit, data)
-    stamp = {"fingerprint": data.fingerprint(), "baseline": BASELINE, "aligned_with": aligned_with}
-    write_json(folder / STAMP, stamp | audit.summary())
+    ties = {"fingerprint": data.fingerprint(), "baseline": BASELINE, "samples_sha256": sha256_of(folder / SAMPLES)}
+    stamp = ties | facts | audit.summary()
+    write_json(folder / STAMP, stamp)
+    return stamp
 
 
 def _write_lines(path: Path, lines: Iterator[str]) -> None:

@@ -35,6 +35,7 @@ class Audit:
         own_scores: (N,) the cosine to the rest of the given person's images.
         nearest_other: (N,) the nearest other person's position in `classes`.
         other_scores: (N,) the cosine to that person's images.
+        shows_stranger: (N,) whether it is open-set, and of that one person.
         duplicate_of: (N,) the first image of which this is a near-copy, or −1.
         overlap: The share of right labels that score like wrong ones.
         unreliable_because: Why the verdicts should not be acted on, and the cure; or None.
@@ -53,6 +54,7 @@ class Audit:
     own_scores: np.ndarray
     nearest_other: np.ndarray
     other_scores: np.ndarray
+    shows_stranger: np.ndarray
     duplicate_of: np.ndarray
     overlap: float
     unreliable_because: str | None

@@ -97,17 +97,39 @@ def audit(
     weights: Weights = None,
     landmarks: Landmarks = None,
     detector: Detector = None,
+    decisions: Annotated[Path | None, Option(help="An earlier audit, whose review is to be carried over.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """A verdict on every label, and a report. If it is stopped, run it again to resume."""
     with _resumable():
         summary = facenoise.audit(
-            data, model=model, out=out, weights=weights, landmarks=landmarks, detector=detector, distributed=True
+            data,
+            model=model,
+            out=out,
+            weights=weights,
+            landmarks=landmarks,
+            detector=detector,
+            decisions=decisions,
+            distributed=True,
         )
     if as_json:
         output.as_json(summary)
     else:
         output.audit(summary, out)
+
+
+@app.command()
+def review(
+    audit: Annotated[Path, Argument(help="An audit's folder.")],
+    data: Annotated[Path | None, Option(help="Its data set, if that has moved.")] = None,
+    port: Annotated[int, Option(help="Default: any that is free.", show_default=False)] = 0,
+) -> None:
+    """Look at an audit in the browser, and keep, drop, move and merge. Each decision is saved at once."""
+
+    def announce(address: str) -> None:
+        print(f"Open {address}\nCtrl+C stops the review.", flush=True)
+
+    facenoise.review(audit, data=data, port=port, on_ready=announce)
 
 
 @app.command()

@@ -69,9 +69,11 @@ def verification(results: list[dict[str, Any]]) -> None:
     columns |= {"balanced": "{balanced_accuracy:.2f}", "threshold": "{threshold:.3f}", "AUC": "{auc:.5f}"}
     rows = [[*columns, *(f"TAR@{far}" for far in results[0]["tar_at_far"])]]
     for result in results:
-        tars = (f"{tar:.2f}" for tar in result["tar_at_far"].values())
+        tars = (f"{tar:.2f}{'*' * (far in result['unsupported_fars'])}" for far, tar in result["tar_at_far"].items())
         rows.append([*(cell.format(**result) for cell in columns.values()), *tars])
     _table(rows)
+    if any(result["unsupported_fars"] for result in results):
+        print("* Too few pairs of two people to measure this rate.")
     for result in results:
         if result["sha256"]:
             print(f"{result['name']}: sha256 {result['sha256']}")
@@ -103,6 +105,7 @@ def audit(summary: dict[str, Any], folder: Path) -> None:
     if not summary["reliable"]:
         print("These verdicts are unreliable.", summary["unreliable_because"])
     print("Report:", folder / "report.html")
+    print("To overrule it: facenoise review", folder)
 
 
 def overlap(summary: dict[str, Any], folder: Path) -> None:

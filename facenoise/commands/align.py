@@ -46,6 +46,6 @@ def align(
     journal = align_folder(source, destination, locator, ".png" if png else ".jpg")
     remove_partials(destination)
     counts = write_lists(journal, destination)
-    write_contact_sheet(destination, journal, counts)
+    write_contact_sheet(source, destination, journal, counts)
     require(counts["aligned"], f"No photo could be aligned. {destination / 'rejects.csv'} says why.")
     return counts

@@ -1,5 +1,6 @@
 """`facenoise audit`"""
 
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
+from facenoise.auditing.decisions import DECISIONS, read_steps
+from facenoise.auditing.edits import read_stamp
 from facenoise.auditing.memorising import OwnTraining
 from facenoise.auditing.whole_set import audit_set
 from facenoise.data.dataset import Dataset
@@ -14,12 +17,14 @@ from facenoise.data.formats.sources import open_photos
 from facenoise.data.split import split_validation
 from facenoise.devices import pick_device
 from facenoise.distributed import gather_json, is_main
-from facenoise.experiments.audit_folder import write_audit
+from facenoise.errors import UserError, require
+from facenoise.experiments.audit_folder import Origin, write_audit
 from facenoise.experiments.shared_job import scratch_beside, shared_job
 from facenoise.files import StrPath
 from facenoise.models.pretrained import DEFAULT_PACK, find_model
 from facenoise.models.provenance import TrainedOn, trained_on
 from facenoise.noise.embedded_set import open_on_every_rank, set_batches
+from facenoise.progress import log
 
 
 def audit(
@@ -30,6 +35,7 @@ def audit(
     weights: StrPath | None = None,
     landmarks: StrPath | None = None,
     detector: StrPath | None = None,
+    decisions: StrPath | None = None,
     distributed: bool = False,
 ) -> dict[str, Any]:
     """Give a verdict on every label of a data set, and write the tables and a report.
@@ -42,6 +48,7 @@ def audit(
             InsightFace pack. A pack is downloaded once, and is for non-commercial research.
         out: A new folder.
         weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
+        decisions: An earlier audit's folder. What was decided in its `review` is carried over.
         distributed: Under torchrun, share the work. Every process must then make this call.
 
     Returns:
@@ -55,17 +62,38 @@ def audit(
     align_options = AlignOptions(weights, landmarks, detector)
     device = pick_device()
     with shared_job(device, distributed=distributed):
+        earlier = _earlier_decisions(decisions, Path(out), source) if is_main() else None
         scratch = scratch_beside(Path(out))
         photos = open_photos(source)
+        model_name = Path(model).resolve().name
         model = find_model(model)
         embedder = open_on_every_rank(model, device)
         crops = as_crops(photos, align_options)
         batches = set_batches(embedder, crops.images, device)
-        result = audit_set(embedder, batches, crops, device, scratch, _own_training(model, crops))
+        training = _own_training(model, crops)
+        result = audit_set(embedder, batches, crops, device, scratch, training)
         summary: dict[str, Any] = gather_json(result.summary() if result else None)[0]
     if result:  # On rank 0. The other ranks have nothing more to do, and have left.
-        write_audit(Path(out), result, crops, source, align_options)
+        write_audit(Path(out), result, crops, Origin(source, model_name, training is not None, align_options, earlier))
     return summary
+
+
+def _earlier_decisions(folder: StrPath | None, out: Path, source: Path) -> Path | None:
+    """The checked file of decisions in `folder`. With none, it says if a review would be left behind."""
+    if folder:
+        path = Path(folder) if Path(folder).name == DECISIONS else Path(folder, DECISIONS)
+        require(path.is_file(), f"{folder} has no {DECISIONS}. Give an audit that has been reviewed.")
+        read_steps(path)
+        return path
+    require(
+        not (out / DECISIONS).exists(),
+        f"{out} already exists, with the decisions of a review. Choose another --out, and give --decisions {out}.",
+    )
+    for path in out.resolve().parent.glob(f"*/{DECISIONS}"):
+        with suppress(UserError):
+            if read_stamp(path.parent).get("source") == str(source.resolve()):
+                log.warning("%s has a review of this data. To carry it over, give it with --decisions.", path.parent)
+    return None
 
 
 def _own_training(model: Path, data: Dataset) -> OwnTraining | None:

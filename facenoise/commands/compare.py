@@ -81,16 +81,16 @@ def compare(
             write_json(out / _MARK, {})
         failures = train_all(waiting, jobs)
         barrier()
-        rows = _write_tables(out, runs) if is_main() else []
+        rows = _write_tables(out, runs, failures) if is_main() else []
         if failures:
             raise UserError(f"{len(failures)} of {len(runs)} runs failed, and are not in the tables. {failures[0]}")
     return rows
 
 
-def _write_tables(out: Path, runs: list[GridRun]) -> list[dict[str, Any]]:
+def _write_tables(out: Path, runs: list[GridRun], failures: list[str]) -> list[dict[str, Any]]:
     finished = [
         FinishedRun(run.name, run.setting, read_json(RunFolder(run.folder).metrics), run.diagnostics)
         for run in runs
         if run.is_finished()
     ]
-    return write_comparison(out, finished) if finished else []
+    return write_comparison(out, finished, failures) if finished else []

@@ -11,7 +11,7 @@ from facenoise.auditing.whole_set import audit_set
 from facenoise.data.noise_types import noise_rates
 from facenoise.devices import all_cores, pick_device
 from facenoise.distributed import any_rank, gather_json, is_main, job
-from facenoise.experiments.audit_folder import write_audit
+from facenoise.experiments.audit_folder import Origin, write_audit
 from facenoise.experiments.experiment import Experiment, explain_faults
 from facenoise.experiments.run_folder import RunFolder
 from facenoise.files import StrPath, locked, read_json, write_json
@@ -66,23 +66,27 @@ def train(
             metrics = experiment.run()
             if is_main():
                 _export(experiment)  # First, so that a failing audit cannot cost the model.
+            metrics["accuracy_before"] = experiment.accuracy_before_training()
             audit = _final_audit(experiment)
             metrics["estimated_noise"] = _audited_noise(audit, experiment) or metrics["estimated_noise"]
             if is_main():
-                _publish(experiment, metrics)
+                _publish(experiment, metrics, has_audit=bool(audit) or folder.audit.exists())
     if audit:  # On rank 0. The other ranks have nothing more to do, and have left.
         with locked(folder.path):
-            write_audit(folder.audit, audit, experiment.run_data.whole, Path(recipe.data.path or folder.path))
+            model = f"the run {folder.path.resolve().name}"
+            origin = Origin(Path(recipe.data.path or folder.path), model, is_own_model=True)
+            write_audit(folder.audit, audit, experiment.run_data.whole, origin)
     return metrics
 
 
-def _publish(experiment: Experiment, metrics: dict[str, Any]) -> None:
+def _publish(experiment: Experiment, metrics: dict[str, Any], *, has_audit: bool) -> None:
     """Writes metrics.json and the report."""
     folder = experiment.folder
     method = experiment.method
     run_data = experiment.run_data
     write_json(folder.metrics, metrics)
-    write_report(folder.report, metrics, experiment.results, run_data.train, method.noise_estimate(), run_data.truth)
+    estimate = method.noise_estimate()
+    write_report(folder.report, metrics, experiment.results, run_data.train, estimate, run_data.truth, has_audit)
 
 
 def _export(experiment: Experiment) -> None:

@@ -84,10 +84,15 @@ def encode_png(rgb: np.ndarray) -> bytes:
     return encoded.tobytes()
 
 
+def checksum_of(encoded: bytes) -> bytes:
+    """The first 64 bits of an image's SHA-256."""
+    return hashlib.sha256(encoded).digest()[:8]
+
+
 class Contents(NamedTuple):
     """What one reading of N images shows."""
 
-    checksums: np.ndarray  # (N,) the first 64 bits of each one's SHA-256.
+    checksums: np.ndarray  # (N,) each one's `checksum_of`, as a little-endian number.
     sizes: np.ndarray  # (N,) in bytes.
 
 
@@ -133,7 +138,7 @@ class Images(ABC):
         for start in track(starts, len(starts), "Taking checksums"):
             positions = np.arange(start, min(start + _STREAMED_AT_ONCE, len(self)))
             images = self.read(positions)
-            digests = b"".join([hashlib.sha256(image).digest()[:8] for image in images])
+            digests = b"".join(map(checksum_of, images))
             contents.checksums[positions] = np.frombuffer(digests, "<u8")
             contents.sizes[positions] = list(map(len, images))
         return contents

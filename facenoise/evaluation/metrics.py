@@ -26,6 +26,7 @@ class Verification:
         threshold: The mean of the folds' thresholds, as a cosine.
         auc: The area under the ROC curve, from 0 to 1.
         tar_at_far: The true accept rate in percent, at the false accept rates "0.1", "0.01" and "0.001".
+        unsupported_fars: Those keys that the pairs of two people are too few to measure: not one may be accepted.
         balanced_accuracy: Percent, at the best threshold for all pairs, with no folds.
         sha256: Of the file, if the benchmark is a .bin.
         roc: The false and the true accept rate at every threshold, from 0 to 1.
@@ -38,6 +39,7 @@ class Verification:
     threshold: float
     auc: float
     tar_at_far: dict[str, float]
+    unsupported_fars: list[str]
     balanced_accuracy: float
     sha256: str | None
     roc: tuple[np.ndarray, np.ndarray]
@@ -61,6 +63,7 @@ def score(pair_set: PairSet, embeddings: np.ndarray) -> Verification:
         auc=float(auc(far, tar)),
         # A threshold that exists, not a point between two: interpolation fails on ties.
         tar_at_far={str(limit): 100 * float(tar[far <= limit].max()) for limit in FARS},
+        unsupported_fars=[str(limit) for limit in FARS if limit * np.sum(~pair_set.same) < 1],
         balanced_accuracy=100 * float((tar + 1 - far).max()) / 2,
         sha256=pair_set.sha256,
         roc=(far, tar),

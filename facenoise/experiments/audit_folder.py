@@ -1,9 +1,11 @@
 """Writes an audit's folder, for `audit` and at the end of a run."""
 
-from dataclasses import replace
+import shutil
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from facenoise.alignment.on_demand import AlignedPhotos, AlignOptions
+from facenoise.auditing.decisions import DECISIONS, Decisions
 from facenoise.auditing.tables import write_tables
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
@@ -11,25 +13,36 @@ from facenoise.data.images import FileImages
 from facenoise.files import staged
 from facenoise.progress import log
 from facenoise.report.audit_report import write_audit_report
+from facenoise.report.html import name_of_set
 
 
-def write_audit(
-    folder: Path, result: Audit, crops: Dataset, source: Path, align_options: AlignOptions | None = None
-) -> None:
-    """Writes the tables and the report in the new `folder`, which appears when all are whole.
+@dataclass(frozen=True)
+class Origin:
+    """What an audit was made from.
 
-    Args:
-        folder: The audit's.
-        result: The verdicts.
-        crops: The audited data set.
-        source: Where the user has it. The tables' paths start from there.
+    Attributes:
+        source: Where the user has the data. The tables' paths start from there.
+        model: What the pages call the model.
+        is_own_model: Whether it was trained on this data.
         align_options: Those that made the crops, if the user's images are raw photos.
+        decisions: A decisions.json from the review of an earlier audit, to carry over.
     """
+
+    source: Path
+    model: str
+    is_own_model: bool
+    align_options: AlignOptions = field(default_factory=AlignOptions)
+    decisions: Path | None = None
+
+
+def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin) -> None:
+    """Writes the tables and the report on `crops` in the new `folder`, which appears when all are whole."""
     data = crops
-    aligned_with = None
+    source = origin.source
+    facts = {"source": str(source.resolve()), "model": origin.model, "own_model": origin.is_own_model}
     if isinstance(crops.images, AlignedPhotos):  # The tables are about the user's own photos.
         data = replace(crops, images=crops.images.photos)
-        aligned_with = (align_options or AlignOptions()).given()
+        facts["aligned_with"] = origin.align_options.given()
     base = source if source.is_dir() else source.parent
     prefix = ""
     if isinstance(data.images, FileImages) and base in data.images.root.parents:
@@ -38,5 +51,10 @@ def write_audit(
     log.info("Writing the tables and the report.")
     with staged(folder) as scratch:
         scratch.mkdir()
-        write_tables(scratch, result, data, prefix, aligned_with)
-        write_audit_report(scratch, source.resolve().name, result, crops)
+        stamp = write_tables(scratch, result, data, prefix, facts)
+        write_audit_report(scratch, name_of_set(source), result, crops, stamp)
+        if origin.decisions:
+            shutil.copyfile(origin.decisions, scratch / DECISIONS)
+    if origin.decisions:
+        carried = sum(map(len, Decisions(folder, data, data.images.contents.checksums).steps))
+        log.info("Decisions carried over from %s: %s.", origin.decisions.parent, f"{carried:,}")

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import nn
 
 from facenoise.data.dataset import Dataset
 from facenoise.data.loading.dali import DaliLoader, dali_problem, has_dali
@@ -19,7 +20,7 @@ from facenoise.models.net import Net
 from facenoise.models.small import Shrink
 from facenoise.plugin import Method, Setup
 from facenoise.progress import rank_log
-from facenoise.recipe import Head, Recipe
+from facenoise.recipe import Head, Model, Recipe
 from facenoise.seeding import derive
 
 
@@ -47,9 +48,7 @@ def build_method(
     initialise = fresh
 
     def new_net(head: Head | None = None) -> Net:
-        backbone = recipe.model.build()
-        if initialise and recipe.model.init:
-            initialise_backbone(backbone, Path(recipe.model.init))
+        backbone = first_backbone(recipe.model) if initialise else recipe.model.build()
         backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
         sharded_head = ShardedHead(head or recipe.head, classes, recipe.model.embedding_size)
         return Net(backbone, sharded_head, bf16=bf16).to(device)
@@ -66,6 +65,14 @@ def build_method(
     method = recipe.method.build(setup).to(device)
     initialise = True  # A network that is reset later starts as the first did.
     return method
+
+
+def first_backbone(model: Model) -> nn.Module:
+    """A backbone as training starts: with the weights of `model.init`, or else from torch's global generator."""
+    backbone = model.build()
+    if model.init:
+        initialise_backbone(backbone, Path(model.init))
+    return backbone
 
 
 def pick_loader(recipe: Recipe, device: torch.device) -> type[ImageLoader]:

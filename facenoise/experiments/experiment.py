@@ -7,6 +7,7 @@ from itertools import groupby
 from typing import Any
 
 import torch
+from torch import nn
 
 from facenoise.data.loading.loader import ImageLoader, explain_dead_workers
 from facenoise.data.noise_types import noise_rates
@@ -15,16 +16,17 @@ from facenoise.distributed import world_size
 from facenoise.engine.feed import Feed
 from facenoise.engine.health import diagnose
 from facenoise.engine.loop import Trainer
-from facenoise.errors import explain_memory
+from facenoise.errors import UserError, explain_memory
 from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.metrics import Verification, score
-from facenoise.experiments.build import build_feed, build_method, pick_loader
+from facenoise.experiments.build import build_feed, build_method, first_backbone, pick_loader
 from facenoise.experiments.run_data import open_run_data, through_records
 from facenoise.experiments.run_folder import RunFolder
 from facenoise.models.checkpoint_files import list_checkpoints
 from facenoise.models.embedders import TorchEmbedder
 from facenoise.progress import log
 from facenoise.recipe import Recipe
+from facenoise.seeding import derive
 
 _ACCURACY = "accuracy/"  # Starts the name of each test figure in the history.
 _CPU_BACKBONES = ("small", "tiny", "small32")
@@ -122,13 +124,27 @@ class Experiment:
         """The accuracy in percent on a classifier's test set, or on each pair set."""
         if test := self.feeds.get("test"):
             return {_ACCURACY + self.recipe.data.source: 100 * test.accuracy(self.method.predict)}
-        embedder = TorchEmbedder(self.method.net.backbone)
+        self.results, accuracies = self._verify(self.method.net.backbone)
+        return {_ACCURACY + name: accuracy for name, accuracy in accuracies.items()}
+
+    def accuracy_before_training(self) -> dict[str, float]:
+        """On each pair set, of the backbone as the run began. It is empty if that can no longer be made."""
+        if not self.run_data.pair_sets:
+            return {}
+        torch.manual_seed(derive(self.recipe.seed, "weights"))
+        try:
+            return self._verify(first_backbone(self.recipe.model).to(self.device))[1]
+        except (UserError, ValueError):  # `model.init` has gone, or a deep untrained network overflows.
+            return {}
+
+    def _verify(self, backbone: nn.Module) -> tuple[list[Verification], dict[str, float]]:
+        """The result on each pair set, and its accuracy by name."""
         pair_sets = self.run_data.pair_sets
-        self.results = [score(pair_set, embed_pair_set(embedder, pair_set)) for pair_set in pair_sets]
+        results = [score(pair_set, embed_pair_set(TorchEmbedder(backbone), pair_set)) for pair_set in pair_sets]
         # Where most pairs are of one kind, always answering with that kind would look accurate.
-        return {
-            _ACCURACY + result.name: result.accuracy if pair_set.same.mean() == 0.5 else result.balanced_accuracy
-            for pair_set, result in zip(pair_sets, self.results, strict=True)
+        return results, {
+            result.name: result.accuracy if pair_set.same.mean() == 0.5 else result.balanced_accuracy
+            for pair_set, result in zip(pair_sets, results, strict=True)
         }
 
     def _metrics(self, history: list[dict[str, Any]], figures: dict[str, float]) -> dict[str, Any]:

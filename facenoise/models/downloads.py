@@ -1,6 +1,5 @@
 """Fetches a model's file, and checks that it is the expected one."""
 
-import hashlib
 from pathlib import Path
 
 import torch
@@ -20,8 +19,3 @@ def download(url: str, path: Path, cure: str, sha256: str | None = None) -> None
         torch.hub.download_url_to_file(url, str(path), hash_prefix=sha256, progress=shows_bars())
     except (OSError, RuntimeError) as error:
         raise UserError(f"Cannot download {url} ({error}). {cure}") from None
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from facenoise.errors import UserError, require
-from facenoise.files import StrPath, cache_subfolder, staged
-from facenoise.models.downloads import download, sha256_of
+from facenoise.files import StrPath, cache_subfolder, sha256_of, staged
+from facenoise.models.downloads import download
 from facenoise.progress import log
 
 DEFAULT_PACK = "buffalo_l"

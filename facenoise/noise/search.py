@@ -53,11 +53,12 @@ def index(base: Tensor, k: int) -> Search:
 
     count, width = base.shape
     codes = min(width // 2, _MOST_CODES)
+    searched: faiss.Index
     if count >= _CODED_FROM and codes and width % codes == 0:
         coded = faiss.IndexPQFastScan(width, codes, 4, faiss.METRIC_INNER_PRODUCT)
         coded.pq.cp.niter = _KMEANS_STEPS
-        searched = faiss.IndexRefineFlat(coded)
-        searched.k_factor = _SHORTLIST
+        searched = refined = faiss.IndexRefineFlat(coded)
+        refined.k_factor = _SHORTLIST
         searched.train(base.numpy())
     else:
         searched = faiss.IndexFlatIP(width)

@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import mean, stdev
@@ -65,8 +66,8 @@ class FinishedRun:
 _Recipes = dict[str, list[FinishedRun]]  # Each recipe's runs, one for each seed.
 
 
-def write_comparison(folder: Path, runs: list[FinishedRun]) -> list[_Row]:
-    """Write results.csv, results.md and results.html in `folder`.
+def write_comparison(folder: Path, runs: list[FinishedRun], failures: Sequence[str] = ()) -> list[_Row]:
+    """Write results.csv, results.md and results.html in `folder`. The page also lists the `failures` of other runs.
 
     Returns:
         The rows of results.csv: one for each setting, benchmark and recipe. Its p-value is against the first recipe.
@@ -85,13 +86,16 @@ def write_comparison(folder: Path, runs: list[FinishedRun]) -> list[_Row]:
             title = f"{benchmark}, {setting}" if setting else benchmark
             tables[title] = _cells(table_rows)
             rows += table_rows
-        sections.append({"tables": tables, "figures": _figure_urls(recipes, benchmarks[0])})
+        headline = _MEAN_OF_ALL if len(benchmarks) > 1 else benchmarks[0]
+        figures = _figure_urls(recipes, benchmarks[0])
+        sections.append({"setting": setting, **_findings(recipes, headline), "tables": tables, "figures": figures})
 
     lines = [csv_line(rows[0].keys()), *(csv_line(row.values()) for row in rows)]
     _write_text(folder / "results.csv", "".join(lines))
     markdown = [_markdown(title, cells) for section in sections for title, cells in section["tables"].items()]
     _write_text(folder / "results.md", "\n".join(markdown))
-    write_page(folder / "results.html", "comparison", name=folder.resolve().name, sections=sections)
+    name = f"Comparison {folder.resolve().name}"
+    write_page(folder / "results.html", "comparison", name=name, sections=sections, failures=failures)
     return rows
 
 
@@ -104,6 +108,25 @@ def _benchmarks(recipes: _Recipes) -> list[str]:
     """Those that any recipe was tested on, and their mean if there are several."""
     names = list(dict.fromkeys(name for runs in recipes.values() for name in runs[0].metrics["accuracy"]))
     return [*names, _MEAN_OF_ALL] if len(names) > 1 else names
+
+
+def _findings(recipes: _Recipes, benchmark: str) -> dict[str, Any]:
+    """What the page says above a setting's tables: the two leading recipes, the noise, and the oracles."""
+    data = {name: runs[0].metrics["recipe"]["data"] for name, runs in recipes.items()}
+    oracles = {name: kind for name in recipes for kind in ("clean_only", "correct_labels") if data[name].get(kind)}
+    # An oracle is told the truth, so it is a yardstick and cannot win.
+    contenders = [name for name in recipes if name not in oracles] or list(recipes)
+    last = {name: [run.curve(benchmark)[-1].accuracy for run in recipes[name]] for name in contenders}
+    leaders = sorted(contenders, key=lambda name: -mean(last[name]))[:2]
+    noises = {(each["noise_rate"], each["open_fraction"], bool(each.get("look_alikes"))) for each in data.values()}
+    return {
+        "benchmark": benchmark,
+        "leaders": [{"name": name, "accuracy": mean(last[name])} for name in leaders],
+        "p_value": _p_value(last[leaders[0]], last[leaders[-1]]),
+        "seeds": min(len(last[name]) for name in leaders),
+        "noises": sorted(noises),
+        "oracles": oracles,
+    }
 
 
 def _figure_urls(recipes: _Recipes, benchmark: str) -> dict[str, str]:

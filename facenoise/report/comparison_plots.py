@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from itertools import cycle
+from itertools import cycle, product
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +11,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from facenoise.data.noise_types import NOISE_TYPES
+from facenoise.report.html import COLOURS, OTHER_COLOURS
 
 _PAGE_INCHES = 11
 _PANELS_ACROSS = 4
-_NOISE_TYPE_COLOURS = ("tab:green", "tab:blue", "tab:orange")
-_DARK_THEN_LIGHT = np.r_[0:20:2, 1:20:2]  # "tab20" alternates the dark and the light shade of ten hues.
+_LINE_STYLES = ("-", "--", ":")  # For when the colours run out.
 
 
 class CurvePoint(NamedTuple):
@@ -40,7 +40,9 @@ def draw_all(curves: dict[str, list[Curve]], arrays: dict[str, list[Arrays]]) ->
     with_losses = {name: seeds[0] for name, seeds in arrays.items() if "losses" in seeds[0]}
     with_points = {name: seeds[0] for name, seeds in arrays.items() if "points" in seeds[0]}
     with_errors = {name: seeds for name, seeds in arrays.items() if "transition_errors" in seeds[0]}
-    figures = {"Test accuracy by epoch": _accuracy(curves)}
+    figures = {}
+    if any(len(curve) > 1 for seeds in curves.values() for curve in seeds):  # One dot is no curve.
+        figures["Test accuracy by epoch"] = _accuracy(curves)
     if with_losses:
         figures["Final loss by kind of noise"] = _losses(with_losses)
     if with_points:
@@ -70,13 +72,13 @@ def _panels(figure: Figure, runs: dict[str, Arrays]) -> Iterator[tuple[Axes, Arr
 def _accuracy(curves: dict[str, list[Curve]]) -> Figure:
     """Each recipe's mean over seeds, in a band of one deviation."""
     figure, axes = _wide("epoch", "accuracy, %")
-    colours = cycle(colormaps["tab20"](_DARK_THEN_LIGHT))
-    for (name, seeds), colour in zip(curves.items(), colours, strict=False):
+    looks = cycle(product(_LINE_STYLES, OTHER_COLOURS))
+    for (name, seeds), (style, colour) in zip(curves.items(), looks, strict=False):
         alike = [curve for curve in seeds if len(curve) == len(seeds[0])]
         points = np.array([[(point.epoch, point.accuracy) for point in curve] for curve in alike])
         epochs, mean = points.mean(0).T
         std = points[..., 1].std(0)
-        axes.plot(epochs, mean, marker=".", color=colour, label=name)
+        axes.plot(epochs, mean, marker=".", linestyle=style, color=colour, label=name)
         axes.fill_between(epochs, mean - std, mean + std, color=colour, alpha=0.2, linewidth=0)
     axes.grid(alpha=0.25)
     legend = figure.legend(axes.lines, curves, loc="outside right center", frameon=False, fontsize="small")
@@ -90,9 +92,9 @@ def _losses(runs: dict[str, Arrays]) -> Figure:
     for axes, arrays in _panels(figure, runs):
         losses = arrays["losses"]
         edges = np.histogram_bin_edges(losses, bins=50)
-        for noise_type, (label, colour) in enumerate(zip(NOISE_TYPES, _NOISE_TYPE_COLOURS, strict=True)):
+        for noise_type, label in enumerate(NOISE_TYPES):
             counts, _ = np.histogram(losses[arrays["kinds"] == noise_type], edges)
-            axes.stairs(counts, edges, fill=True, alpha=0.5, color=colour, label=label)
+            axes.stairs(counts, edges, fill=True, alpha=0.5, color=COLOURS[label], label=label)
     figure.axes[0].legend(frameon=False, fontsize="small")
     return figure
 
@@ -116,8 +118,8 @@ def _transition_errors(runs: dict[str, list[Arrays]]) -> Figure:
     for place, seeds in enumerate(runs.values()):
         errors = np.ma.masked_invalid([arrays["transition_errors"] for arrays in seeds])  # (seeds, rows of T)
         bars = (
-            ("classes' rows", errors[:, :-1], place - width / 2, "tab:blue"),
-            ("outsiders' row", errors[:, -1:], place + width / 2, "tab:orange"),
+            ("classes' rows", errors[:, :-1], place - width / 2, OTHER_COLOURS[0]),
+            ("outsiders' row", errors[:, -1:], place + width / 2, COLOURS["open"]),
         )
         for label, rows, x, colour in bars:
             if rows.count():

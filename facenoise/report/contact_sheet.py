@@ -1,37 +1,52 @@
 """contact_sheet.html: a quick look at what `align` made."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
+
 from facenoise.alignment.journal import Entry, Journal
-from facenoise.report.html import data_url, write_page
+from facenoise.alignment.photos import read_photo
+from facenoise.data.images import BadImage, encode_jpeg
+from facenoise.report.html import data_url, name_of_set, write_page
 
 # Few enough crops to take in at a glance.
 _SPREAD = 80
-_FLAGGED = 30  # Of the least sure, and of those chosen from several faces.
+_FLAGGED = 30  # Of the rejects, of the least sure, and of those chosen from several faces.
 _BEYOND_DOUBT = 0.99  # A face with this score is never shown among the least sure.
 _MEDIA_TYPES = {"jpg": "image/jpeg", "png": "image/png"}
+_PHOTO_SIDE = 224
+_PHOTO_QUALITY = 80
+_RING_RGB = (0, 200, 255)
 
 
-def write_contact_sheet(folder: Path, journal: Journal, counts: dict[str, int]) -> None:
-    """Write contact_sheet.html in `folder`, beside the crops. `counts` has the numbers `aligned` and `rejected`."""
+def write_contact_sheet(source: Path, folder: Path, journal: Journal, counts: dict[str, int]) -> None:
+    """Write contact_sheet.html in `folder`, beside the crops of the photos in `source`.
+
+    `counts` has the numbers `aligned` and `rejected`.
+    """
 
     def crops() -> Iterable[Entry]:
         return (entry for entry in journal.entries() if entry.landmarks and (folder / entry.crop).is_file())
 
-    step = counts["aligned"] // _SPREAD + 1
-    unsure = (entry for entry in crops() if _score(entry) < _BEYOND_DOUBT)
-    from_crowds = (entry for entry in crops() if entry.others)
-    shown = {
-        "A spread of the crops": islice(crops(), 0, None, step),
-        "The detector's least sure": heapq.nsmallest(_FLAGGED, unsure, key=_score),
-        "Chosen from several faces": islice(from_crowds, _FLAGGED),
+    def flagged(entries: Callable[[], Iterable[Entry]]) -> dict[str, Any]:
+        shown = heapq.nsmallest(_FLAGGED, entries(), key=_score)
+        cards = [_card(folder, entry) | {"photo": _photo_url(source, entry)} for entry in shown]
+        return {"cards": cards, "total": sum(1 for _ in entries())}
+
+    spread = islice(crops(), 0, None, counts["aligned"] // _SPREAD + 1)
+    sections = {
+        "Rejected": flagged(lambda: (entry for entry in journal.entries() if not entry.landmarks)),
+        "Chosen from several faces": flagged(lambda: (entry for entry in crops() if entry.others)),
+        "The detector's least sure": flagged(lambda: (entry for entry in crops() if _score(entry) < _BEYOND_DOUBT)),
+        "A spread of the crops": {"cards": [_card(folder, entry) for entry in spread], "total": counts["aligned"]},
     }
-    sections = {title: [_card(folder, entry) for entry in entries] for title, entries in shown.items()}
-    write_page(folder / "contact_sheet.html", "contact_sheet", name="Contact sheet", counts=counts, sections=sections)
+    name = f"Crops of {name_of_set(source)}"
+    write_page(folder / "contact_sheet.html", "contact_sheet", name=name, counts=counts, sections=sections)
 
 
 def _score(entry: Entry) -> float:
@@ -39,5 +54,23 @@ def _score(entry: Entry) -> float:
 
 
 def _card(folder: Path, entry: Entry) -> dict[str, Any]:
+    if not entry.landmarks:
+        return entry._asdict()
     media_type = _MEDIA_TYPES[entry.crop.rpartition(".")[2]]
     return {"url": data_url(media_type, (folder / entry.crop).read_bytes()), **entry._asdict()}
+
+
+def _photo_url(source: Path, entry: Entry) -> str | None:
+    """The photo, made small, with a ring around the face that was taken. None if it cannot be read."""
+    try:
+        pixels = read_photo(source / entry.source)
+    except BadImage:
+        return None
+    scale = _PHOTO_SIDE / max(pixels.shape[:2])
+    size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
+    small = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
+    if entry.landmarks:
+        points = scale * np.reshape(entry.landmarks, (-1, 2))
+        radius = 1.3 * np.ptp(points, axis=0).max()
+        cv2.circle(small, points.mean(0).astype(int).tolist(), int(radius), _RING_RGB, 2, cv2.LINE_AA)
+    return data_url("image/jpeg", encode_jpeg(small, _PHOTO_QUALITY))

@@ -8,11 +8,11 @@ import numpy as np
 from facenoise.auditing.overlap import Overlap
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
-from facenoise.data.noise_types import CLEAN
+from facenoise.report.audit_views import AuditViews
 from facenoise.report.html import write_page
 from facenoise.report.thumbnails import thumbnails
 
-_MOST_PAIRS = 300  # In each section, which keeps the page under 15 MB.
+_MOST_PAIRS = 300  # In each section, which keeps the page under 25 MB.
 _FACES = 4  # Of each person.
 
 
@@ -21,17 +21,14 @@ class PicturedSet:
 
     def __init__(self, data: Dataset, audit: Audit) -> None:
         self.data = data
-        self._by_class = np.lexsort((-audit.own_scores, audit.noise_types != CLEAN, audit.given))
-        self._sizes = data.class_sizes()
-        self._starts = np.cumsum(self._sizes) - self._sizes
-        self._clean_counts = audit.counts[:, CLEAN]
+        self._views = AuditViews(audit, data)
 
     def person(self, label: int) -> tuple[str, list[str]]:
         """A caption, and a range of the identity's accepted faces from the most typical on."""
-        accepted = max(self._clean_counts[label], 1)
-        shown = min(_FACES, accepted)
-        ids = self._by_class[self._starts[label] + np.arange(shown) * accepted // shown]
-        return f"{self.data.classes[label]} ({self._sizes[label]:,})", thumbnails(self.data, ids)
+        members = self._views.members(label)
+        accepted = self._views.accepted(label, _FACES)
+        faces = thumbnails(self.data, accepted if len(accepted) else members[:1])
+        return f"{self.data.classes[label]} ({len(members):,})", faces
 
     def image(self, i: int) -> tuple[str, list[str]]:
         return self.data.images.source_name(i), thumbnails(self.data, np.array([i]))

@@ -10,6 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from facenoise.evaluation.metrics import Verification
+from facenoise.report.html import COLOURS, OTHER_COLOURS
+
+_LINE_COLOURS = {"closed_rate": COLOURS["closed"], "open_rate": COLOURS["open"]}
 
 
 def _axes(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
@@ -18,6 +21,7 @@ def _axes(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
     axes.set_title(title, loc="left", fontweight="bold", pad=14)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
+    axes.set_prop_cycle(color=OTHER_COLOURS)
     return figure, axes
 
 
@@ -44,7 +48,7 @@ def roc_figure(results: Sequence[Verification]) -> Figure:
 def curve_figure(
     title: str, unit: str, history: Sequence[dict[str, Any]], lines: Mapping[str, str], levels: Mapping[str, float]
 ) -> Figure | None:
-    """Logged figures by epoch, or None if the run logged none of them.
+    """Logged figures by epoch, or None if the run logged none of them twice: one dot is no curve.
 
     Args:
         title: Stands above the plot.
@@ -56,11 +60,11 @@ def curve_figure(
     figure, axes = _axes(title, "epoch", unit)
     for name, label in lines.items():
         records = [record for record in history if name in record["figures"]]
-        if not records:
+        if len(records) < 2:
             continue
         epochs = [record["epoch"] for record in records]
         values = [record["figures"][name] for record in records]
-        (line,) = axes.plot(epochs, values, marker=".", label=label)
+        (line,) = axes.plot(epochs, values, marker=".", label=label, color=_LINE_COLOURS.get(name))
         if name in levels:
             axes.axhline(levels[name], color=line.get_color(), linestyle="--", linewidth=1)
     if not axes.lines:
@@ -81,13 +85,12 @@ def _mark_stages(axes: Axes, history: Sequence[dict[str, Any]]) -> None:
             axes.text(x, 1, f" {record['stage']}", transform=axes.get_xaxis_transform(), color="grey", fontsize="small")
 
 
-def trust_figure(groups: Mapping[str, np.ndarray]) -> Figure:
-    """A histogram for each named group of cosines. No group may be empty."""
-    figure, axes = _axes("Trust in each label", "cosine to the rest of its class", "images")
-    lowest = min(cosines.min() for cosines in groups.values())
-    edges = np.linspace(lowest - 1e-3, 1, 50)
-    for label, cosines in groups.items():
-        counts, _ = np.histogram(cosines, edges)
-        axes.stairs(counts, edges, fill=True, alpha=0.5, label=label)
+def trust_figure(groups: Mapping[str, np.ndarray], unit: str) -> Figure:
+    """A histogram of each noise type's scores, or of "all". No group may be empty."""
+    figure, axes = _axes("Trust in each label", unit, "images")
+    edges = np.histogram_bin_edges(np.concatenate(list(groups.values())), bins=50)
+    for label, scores in groups.items():
+        counts, _ = np.histogram(scores, edges)
+        axes.stairs(counts, edges, fill=True, alpha=0.5, label=label, color=COLOURS.get(label, OTHER_COLOURS[0]))
     _legend(axes)
     return figure

@@ -10,8 +10,10 @@ from matplotlib.figure import Figure
 from facenoise.data.corruption.uniform import Truth
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import BadImage, decode, encode_jpeg, size_of
-from facenoise.data.noise_types import NOISE_TYPES
+from facenoise.data.noise_types import CLEAN, NOISE_TYPES
 from facenoise.evaluation.metrics import Verification
+from facenoise.evaluation.pair_set import FOLDS
+from facenoise.models.provenance import RUN_ONNX
 from facenoise.plugin import NoiseEstimate
 from facenoise.progress import duration
 from facenoise.recipe.settings import flatten
@@ -30,6 +32,7 @@ def write_report(
     data: Dataset,
     estimate: NoiseEstimate | None,
     truth: Truth | None,
+    has_audit: bool = False,
 ) -> None:
     """Write a run's curves, results, least trusted images and recipe as one page.
 
@@ -40,12 +43,15 @@ def write_report(
         data: The training set.
         estimate: What the method made of each label, if it estimates noise.
         truth: What was done to each training sample, if noise was injected.
+        has_audit: Whether the run has, or is about to get, the folder audit/.
     """
     figures = _training_figures(metrics, results, injected=truth is not None)
     gallery = []
+    trust_unit = None
     if estimate:
+        trust_unit = _unit_of_trust(estimate, metrics)
         trust = estimate.trust.float().cpu().numpy()
-        figures["Trust in each label"] = plots.trust_figure(_by_noise_type(trust, truth))
+        figures["Trust in each label"] = plots.trust_figure(_by_noise_type(trust, truth), trust_unit)
         gallery = _gallery(data, trust, truth)
 
     write_page(
@@ -57,8 +63,31 @@ def write_report(
         rates=_RATES,
         figures={title: figure_url(figure) for title, figure in figures.items() if figure},
         gallery=gallery,
+        trust_unit=trust_unit,
+        outcome=_outcome(metrics),
+        has_model=(path.parent / RUN_ONNX).exists(),
+        has_audit=has_audit,
         recipe=flatten(metrics["recipe"]),
     )
+
+
+def _outcome(metrics: dict[str, Any]) -> str:
+    """Whether training worked: "faulty", "untested", "tested" with nothing to compare, "better" or "no better"."""
+    if metrics["warning"]:
+        return "faulty"
+    before = metrics.get("accuracy_before")
+    if not before:
+        return "tested" if metrics["accuracy"] else "untested"
+    gain = np.mean([metrics["accuracy"][name] - before[name] for name in before])
+    # The folds' deviation, over the root of their number, is an accuracy's standard error.
+    error = np.mean([row["std"] for row in metrics["verification"]]) / np.sqrt(FOLDS)
+    return "better" if gain > 2 * error else "no better"
+
+
+def _unit_of_trust(estimate: NoiseEstimate, metrics: dict[str, Any]) -> str:
+    if estimate.kinds is not None and estimate.trust.equal(estimate.kinds[:, CLEAN]):
+        return "P(clean)"
+    return "cosine" if metrics["recipe"]["method"]["class"] == "ExtendedT" else "trust"
 
 
 def _training_figures(

@@ -287,14 +287,12 @@ def test_duplicates_that_cannot_be_dropped_are_refused(editable, cleaned, pairs,
         cleaned(drop_duplicates=True)
 
 
-def test_an_unedited_verdict_is_logged_with_the_reason_in_its_row(editable, cleaned, tmp_path):
-    header, *rows = (row[:8] for row in table(editable / "samples.csv"))
-    save(editable / "samples.csv", [[*header, "reason"], *([*row, "blank"] for row in rows)])
+def test_changes_tell_the_audits_verdicts_from_a_users(editable, cleaned, tmp_path):
     edit(editable / "samples.csv", CLOSED, verdict="drop")
     cleaned()
     changes = changes_of(tmp_path / "cleaned")
     reasons = [changes[path][1] for path in (OPEN, CLOSED, "alias/0.jpg")]
-    assert reasons == ["blank", "manual drop", "two names of one person"]
+    assert reasons == ["open-set", "manual drop", "two names of one person"]
 
 
 def test_an_unreliable_audit_needs_force(editable, cleaned, tmp_path, caplog):

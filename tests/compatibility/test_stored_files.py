@@ -12,6 +12,8 @@ from compatibility import scenarios
 from compatibility.scenarios import read_checkpoint, read_files, read_json
 
 import facenoise
+from facenoise.auditing.reviewing import Review
+from facenoise.report.review_server import make_app
 
 RESULTS = read_json(scenarios.RESULTS)
 METHODS = list(scenarios.RECIPES)
@@ -205,6 +207,15 @@ def test_an_edited_audit_cleans_as_it_did():
 def test_the_audit_that_a_run_left_cleans_as_it_did():
     counts = facenoise.pack("faces", "cleaned-by-run", audit="finished/triage/audit")
     assert RESULTS["cleaned_by_run"].items() <= counts.items()
+
+
+def test_an_audit_can_be_reviewed():
+    folder = Path("finished/triage/audit")
+    client = make_app(Review(folder, Path("faces")), "token").test_client()
+    cards = client.post("/token/images", json={"list": "identity", "label": 0, "start": 0, "count": 1}).json["items"]
+    counts = client.post("/token/decide", json={"step": [["image", cards[0][0], "move", 1]]}).json["counts"]
+    assert counts["relabelled"]
+    assert counts.items() <= facenoise.pack("faces", "reviewed", audit=folder).items()
 
 
 def test_cleaned_records_open_with_their_names():

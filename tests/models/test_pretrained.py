@@ -7,9 +7,8 @@ from helpers import write
 
 import facenoise
 from facenoise import UserError
-from facenoise.files import cache_folder
+from facenoise.files import cache_folder, sha256_of
 from facenoise.models import pretrained
-from facenoise.models.downloads import sha256_of
 from facenoise.models.pretrained import Pretrained, find_model
 
 

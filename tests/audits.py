@@ -1,3 +1,5 @@
+"""Fixtures: an audit with planted faults."""
+
 import shutil
 from itertools import pairwise
 

@@ -1,0 +1,121 @@
+"""What the audit's pages show, and in which order. The report stores some of it, and the review serves all.
+
+A *suspect* is an image whose verdict is not clean, and the others are *accepted*. audit.js reads what is made here.
+"""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from facenoise.auditing.reasons import Reason
+from facenoise.auditing.verdicts import Audit
+from facenoise.data.dataset import Dataset
+from facenoise.data.noise_types import CLEAN, CLOSED, NOISE_TYPES
+
+ACCEPTED_SHOWN = 6  # Of an identity, beside its suspects.
+SUSPECTS_SHOWN = 48  # Of an identity in a list. Its own view has the rest.
+_CARD_FIELDS = ("id", "path", "label", "verdict", "reason", "pClean", "own", "nearest", "other", "stranger")
+
+
+class AuditViews:
+    """Lists of an audit's images, as ids. `data` is the audited set, as crops."""
+
+    def __init__(self, audit: Audit, data: Dataset) -> None:
+        self.audit = audit
+        self.data = data
+        self._by_class = np.lexsort((-audit.own_scores, audit.noise_types != CLEAN, audit.given))
+        self._starts = np.concatenate([[0], audit.counts.sum(1).cumsum()])
+
+    @cached_property
+    def worst_first(self) -> np.ndarray:
+        """The labels that have images: by noise rate, then by number of suspects, then split identities first."""
+        audit = self.audit
+        wrong = audit.counts[:, 1:].sum(1)
+        nothing_to_say = ~audit.checked & (wrong == 0)  # These go to the very end.
+        # `lexsort` sorts by its last key first.
+        order = np.lexsort((audit.same_as < 0, -wrong, -np.nan_to_num(audit.noise_rate), nothing_to_say))
+        return order[audit.counts.sum(1)[order] > 0]
+
+    @cached_property
+    def portraits(self) -> np.ndarray:
+        """(c,) each identity's most typical image."""
+        return self._by_class[self._starts[:-1].clip(max=len(self._by_class) - 1)]
+
+    def members(self, label: int) -> np.ndarray:
+        """All of an identity's images, from the most typical to the least."""
+        return self._by_class[self._starts[label] : self._starts[label + 1]]
+
+    def accepted(self, label: int, count: int = ACCEPTED_SHOWN) -> np.ndarray:
+        """A range of an identity's accepted images, from the most typical on."""
+        total = self.audit.counts[label, CLEAN]
+        shown = min(count, total)
+        return self.members(label)[np.arange(shown) * total // max(shown, 1)]
+
+    def suspects(self, label: int) -> np.ndarray:
+        """An identity's suspects. Those that show one other person stand together, the most numerous first."""
+        audit = self.audit
+        ids = self.members(label)[audit.counts[label, CLEAN] :][::-1]
+        nobody_in_particular = -2 - np.arange(len(ids))
+        strangers = np.where(audit.shows_stranger[ids], -1, nobody_in_particular)
+        person = np.where(audit.noise_types[ids] == CLOSED, audit.nearest_other[ids], strangers)
+        _, group, sizes = np.unique(person, return_inverse=True, return_counts=True)
+        return ids[np.lexsort((-person, -sizes[group]))]
+
+    @cached_property
+    def borderline(self) -> np.ndarray:
+        """The images that a person should look at, the most doubtful first."""
+        ids = np.flatnonzero(self.audit.borderline)
+        return ids[np.argsort(np.abs(self.audit.probabilities[ids, CLEAN] - 0.5), kind="stable")]
+
+    @cached_property
+    def copies(self) -> np.ndarray:
+        """(m, 2) each near-duplicate and its original. Those under two people's names come first."""
+        audit = self.audit
+        ids = np.flatnonzero(audit.duplicate_of >= 0)
+        pairs = np.stack([ids, audit.duplicate_of[ids]], axis=1)
+        labels = audit.given[pairs]
+        people = audit.person[labels]
+        return pairs[np.lexsort((labels[:, 0] == labels[:, 1], people[:, 0] == people[:, 1]))]
+
+    def cards(self, ids: np.ndarray) -> list[tuple[Any, ...]]:
+        """What a page says of each image, as `_CARD_FIELDS`."""
+        audit = self.audit
+        columns = (
+            ids.tolist(),
+            self.data.images.source_names(ids),
+            audit.given[ids].tolist(),
+            audit.noise_types[ids].tolist(),
+            audit.reasons[ids].tolist(),
+            _rounded(audit.probabilities[ids, CLEAN]),
+            _rounded(audit.own_scores[ids]),
+            audit.nearest_other[ids].tolist(),
+            _rounded(audit.other_scores[ids]),
+            audit.shows_stranger[ids].astype(int).tolist(),
+        )
+        return list(zip(*columns, strict=True))
+
+    def index(self) -> dict[str, Any]:
+        """What a page knows of every identity, and how to read a card."""
+        audit = self.audit
+        return {
+            "names": audit.classes.tolist(),
+            "order": self.worst_first.tolist(),
+            "counts": audit.counts.T.tolist(),
+            "portraits": self.portraits.tolist(),
+            "sameAs": audit.same_as.tolist(),
+            "nearMiss": audit.near_miss.tolist(),
+            "similarity": _rounded(audit.similarity),
+            "second": audit.second_person.astype(int).tolist(),
+            "checked": audit.checked.astype(int).tolist(),
+            "cardFields": _CARD_FIELDS,
+            "verdicts": NOISE_TYPES,
+            "reasons": [reason.text for reason in Reason],
+        }
+
+
+def _rounded(values: np.ndarray) -> list[float | None]:
+    """JSON has no NaN, which stands for a score that an older audit lacks."""
+    rounded = values.astype(float).round(2).astype(object)
+    rounded[np.isnan(values)] = None
+    return rounded.tolist()

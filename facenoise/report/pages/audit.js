@@ -1,0 +1,190 @@
+// The views of an audit, with their search, filters and pages. Only one page is ever built.
+// The address holds the view, as #show=…&q=…&page=… or #identity=…, so Back and reloading keep it.
+//
+// `start` takes the `source` of images, whose functions return promises:
+//   face(id)           The picture's URL, or null.
+//   sections(labels)   For each label, the cards of some accepted faces and of its first suspects.
+//   images(asked)      { total, items }: `count` cards from `start`, of the `list` "borderline", "search" or
+//                      "identity" (of `label`). An image matches if its path has the `text`, or it is under one of `labels`.
+//   copies(asked)      The same, of pairs of a near-duplicate and its original.
+// It also has `home`, the first view; `limit(list)`, a sentence if it lacks some of that list; and `shown()`, which
+// is called after each page is built.
+
+const IDENTITIES_A_PAGE = 20;
+const PAIRS_A_PAGE = 10;
+const IMAGES_A_PAGE = 60;
+
+const identityFilters = {
+  all: () => true,
+  wrong: (label) => wrongCount(label) > 0,
+  closed: (label) => closedCounts[label] > 0,
+  open: (label) => openCounts[label] > 0,
+  second: (label) => audit.second[label],
+  small: (label) => !audit.checked[label],
+};
+const searchableNames = audit.names.map((name) => words(name).join(""));
+let latestRequest = 0;
+
+// Searching
+
+// Without letter case, accents and punctuation.
+function words(text) {
+  return text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? [];
+}
+
+// A test of labels: the name has every word of the query, in any order.
+function nameMatcher(query) {
+  const wanted = words(query);
+  if (!wanted.length) return (label) => audit.names[label].includes(query);
+  return (label) => wanted.every((word) => searchableNames[label].includes(word));
+}
+
+// Its last folder and its file, since a pasted path may start anywhere.
+function pathText(query) {
+  return query.replace(/^["']|["']$/g, "").split(/[\\/]/).slice(-2).join("/");
+}
+
+// The parts of a view. Each promises { title, total, pages, content }.
+
+function slice(items, page, size) {
+  return items.slice(page * size, (page + 1) * size);
+}
+
+async function loadSections(labels) {
+  const all = [...new Set(labels.flatMap((label) => [label, ...pairsOf(label).flatMap((pair) => [pair.lesser, pair.greater])]))];
+  const found = await source.sections(all);
+  return new Map(found.map(([accepted, suspects], place) => (
+    [all[place], { accepted: accepted.map(readCard), suspects: suspects.map(readCard) }]
+  )));
+}
+
+async function identitiesPart({ show, query, page }) {
+  const labels = audit.order.filter(identityFilters[show] ?? identityFilters.all).filter(nameMatcher(query));
+  const shown = slice(labels, page, IDENTITIES_A_PAGE);
+  const sections = await loadSections(shown);
+  const content = shown.map((label) => identitySection(label, sections));
+  return { title: "Identities", total: labels.length, pages: labels.length / IDENTITIES_A_PAGE, content };
+}
+
+async function pairsPart({ query, page }) {
+  const matches = nameMatcher(query);
+  const found = pairs.filter((pair) => matches(pair.lesser) || matches(pair.greater));
+  const shown = slice(found, page, PAIRS_A_PAGE);
+  const sections = await loadSections(shown.map((pair) => pair.lesser));
+  const content = shown.map((pair) => pairPanel(pair, sections));
+  return { title: "Merges and near misses", total: found.length, pages: found.length / PAIRS_A_PAGE, content };
+}
+
+function asking({ query, page }, more) {
+  const labels = query ? audit.order.filter(nameMatcher(query)) : [];
+  return { text: pathText(query), labels, start: page * IMAGES_A_PAGE, count: IMAGES_A_PAGE, ...more };
+}
+
+function cardsPart(title, list, total, cards) {
+  const limit = source.limit(list);
+  return { title, total, pages: total / IMAGES_A_PAGE, content: cards.length ? [row(cards)] : [], limit };
+}
+
+async function imagesPart(view, list, title) {
+  const { total, items } = await source.images(asking(view, { list }));
+  return cardsPart(title, list, total, items.map(readCard).map(looseCard));
+}
+
+async function copiesPart(view) {
+  const { total, items } = await source.copies(asking(view));
+  return cardsPart("Near-duplicates", "copies", total, items.map((pair) => copiesCard(pair.map(readCard))));
+}
+
+async function oneIdentityPart(view, label) {
+  const [sections, { total, items }] = await Promise.all([
+    loadSections([label]),
+    source.images(asking(view, { list: "identity", label })),
+  ]);
+  const images = items.map(readCard);
+  const clean = images.filter((image) => image.verdict === "clean");
+  const section = element("section", {}, ...identityHead(label, sections));
+  section.append(...suspectGroups(label, images.filter((image) => image.verdict !== "clean")));
+  if (clean.length) section.append(element("h4", {}, "Accepted, from the least typical on"), row(clean.map(memberCard)));
+  return { ...cardsPart("", "identity", total, []), content: [section] };
+}
+
+function partsOf(view) {
+  const label = audit.names.indexOf(view.identity);
+  if (view.identity !== null) return label < 0 ? [] : [oneIdentityPart(view, label)];
+  const searchesAll = view.query && ["all", "decide"].includes(view.show);
+  if (searchesAll) return [identitiesPart(view), imagesPart(view, "search", "Images")];
+  if (view.show === "decide") return [pairsPart(view), imagesPart(view, "borderline", "Borderline images")];
+  if (view.show === "split") return [pairsPart(view)];
+  if (view.show === "borderline") return [imagesPart(view, "borderline", "Borderline images")];
+  if (view.show === "copies") return [copiesPart(view)];
+  return [identitiesPart(view)];
+}
+
+// The address and the page
+
+function currentView() {
+  const address = new URLSearchParams(location.hash.slice(1));
+  const isKnown = [...byId("filter").options].some((option) => option.value === address.get("show"));
+  return {
+    show: isKnown ? address.get("show") : source.home,
+    query: address.get("q")?.trim() ?? "",
+    page: Math.max((parseInt(address.get("page"), 10) || 1) - 1, 0),
+    identity: address.get("identity"),
+  };
+}
+
+function addressOf({ show, query, page, identity }) {
+  const fields = identity === null ? { show, q: query } : { identity };
+  const given = Object.entries({ ...fields, page: page && page + 1 }).filter(([, value]) => value);
+  return `#${new URLSearchParams(given)}`;
+}
+
+function go(changes, { replace = false } = {}) {
+  const address = addressOf({ ...currentView(), ...changes });
+  if (replace) location.replace(address);
+  else location.hash = address;
+}
+
+function nothingFound(view) {
+  if (!view.query || ["all", "decide"].includes(view.show)) return [note("There is nothing to show here.")];
+  const everywhere = element("a", { href: addressOf({ ...view, show: "all", page: 0 }) }, "Search everything");
+  return [note("Nothing matches in this view. ", everywhere)];
+}
+
+async function render() {
+  const view = currentView();
+  const request = ++latestRequest;
+  byId("filter").value = view.show;
+  if (byId("search").value.trim() !== view.query) byId("search").value = view.query;
+  byId("overview").hidden = Boolean(view.query) || view.identity !== null; // So that a phone shows the results.
+  byId("list").ariaBusy = true;
+
+  const parts = await Promise.all(partsOf(view));
+  if (request !== latestRequest) return;
+  const filled = parts.filter((part) => part.content.length);
+  const heading = (part) => (part.title ? [element("h2", {}, `${part.title}: ${part.total.toLocaleString("en")}`)] : []);
+  byId("list").replaceChildren(
+    ...(filled.length ? filled.flatMap((part) => [...heading(part), ...part.content]) : nothingFound(view)),
+    ...parts.filter((part) => part.limit).map((part) => note(part.limit)),
+  );
+
+  const pages = Math.ceil(Math.max(filled.length && 1, ...parts.map((part) => part.pages)));
+  byId("status").textContent = pages ? `Page ${view.page + 1} of ${pages.toLocaleString("en")}` : "Nothing matches";
+  byId("back").disabled = view.page === 0;
+  byId("next").disabled = view.page + 1 >= pages;
+  await source.shown();
+  byId("list").ariaBusy = false;
+}
+
+function start(chosenSource) {
+  source = chosenSource;
+  // Only the first letter of a search makes an entry in the history.
+  byId("search").oninput = (event) => (
+    go({ query: event.target.value.trim(), page: 0, identity: null }, { replace: Boolean(currentView().query) })
+  );
+  byId("filter").onchange = (event) => go({ show: event.target.value, page: 0, identity: null });
+  byId("back").onclick = () => go({ page: currentView().page - 1 });
+  byId("next").onclick = () => go({ page: currentView().page + 1 });
+  onhashchange = () => render().then(() => scrollTo(0, 0));
+  render();
+}
