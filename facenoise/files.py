@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,9 @@ from facenoise.errors import UserError, require
 
 FORMAT = 1  # Of all stored files but checkpoints: what this code writes, and the highest that it reads.
 _PARTIAL = ".partial-"
-_LOCK = ".lock"
+LOCK = ".lock"
 _LOCK_SECONDS = 10  # The loader processes of a killed job hold its lock for a moment longer.
+_ABANDONED_SECONDS = 24 * 3600
 StrPath = str | os.PathLike[str]
 
 
@@ -29,6 +31,8 @@ def staged(target: Path, *, durable: bool = True) -> Iterator[Path]:
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = target.with_name(f"{_PARTIAL}{os.getpid()}-{target.name}")
+    if durable:
+        _remove_abandoned(target)
     try:
         yield scratch
         if durable and scratch.is_file():
@@ -52,6 +56,30 @@ def _is_partial(path: Path) -> bool:
     return path.name.startswith(_PARTIAL)
 
 
+def _remove_abandoned(target: Path) -> None:
+    """Deletes what killed commands left beside `target`: for this target, or for another and long ago.
+
+    The age protects a job on another machine that shares the folder, whose process cannot be seen from here.
+    """
+    for leftover in target.parent.glob(f"{_PARTIAL}*"):
+        process, _, name = leftover.name.removeprefix(_PARTIAL).partition("-")
+        with suppress(OSError):
+            is_old = time.time() - leftover.stat().st_mtime > _ABANDONED_SECONDS
+            if process.isdecimal() and (name == target.name or is_old) and not _is_other_running(int(process)):
+                remove(leftover)
+
+
+def _is_other_running(process: int) -> bool:
+    """In a container every run may have the same number, so a leftover with this process's own is an earlier one's."""
+    if os.name != "posix":  # There, the test below would end the process.
+        return True
+    try:
+        os.kill(process, 0)
+    except (ProcessLookupError, OverflowError):
+        return False
+    return process != os.getpid()
+
+
 def remove_partials(folder: Path) -> None:
     """Delete what a killed `staged` left in `folder`."""
     for leftover in filter(_is_partial, folder.glob("*")):
@@ -62,7 +90,7 @@ def is_unused(folder: Path) -> bool:
     """Whether `folder` is absent, or holds nothing but what a killed `staged` or `locked` left."""
     if not folder.exists():
         return True
-    return folder.is_dir() and all(_is_partial(path) or path.name == _LOCK for path in folder.iterdir())
+    return folder.is_dir() and all(_is_partial(path) or path.name == LOCK for path in folder.iterdir())
 
 
 @contextmanager
@@ -74,7 +102,7 @@ def locked(folder: Path) -> Iterator[None]:
     """
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / _LOCK).acquire(timeout=_LOCK_SECONDS)
+        lock = FileLock(folder / LOCK).acquire(timeout=_LOCK_SECONDS)
     except Timeout:
         raise UserError(f"Another job is writing to {folder}. Stop it, or choose another folder.") from None
     with lock:

@@ -1,17 +1,23 @@
 """Aligns a folder of photos into a folder of crops with the same layout."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 from facenoise.alignment.aligner import Aligner, Photo
 from facenoise.alignment.journal import Entry, Journal
 from facenoise.alignment.landmarks import HEADER
 from facenoise.alignment.locator import Locator
 from facenoise.data.formats.folders import walk_files
-from facenoise.data.formats.text import csv_line, printable
+from facenoise.data.formats.text import csv_line, new_csv, printable
 from facenoise.errors import require
 from facenoise.files import staged
-from facenoise.progress import track
+from facenoise.progress import log, track
+
+_SAME_LANDMARKS = 0.25  # Pixels. A detector's last bits depend on its batch.
 
 
 def check_folders(source: Path, destination: Path) -> None:
@@ -62,7 +68,44 @@ def align_folder(source: Path, destination: Path, locator: Locator, suffix: str)
     for chunk in aligner.chunks(photos()):
         # Crops first: a chunk that the journal lacks is done again, over any crop that was cut short.
         journal.add([_save(photo, source, destination) for photo in chunk])
+    _follow_moves(source, destination, journal)
     return journal
+
+
+def _follow_moves(source: Path, destination: Path, journal: Journal) -> None:
+    """Removes the old crop of a photo that has moved. That of a photo that is gone may be its last trace, and stays."""
+    gone = defaultdict(list)
+    for entry in journal.entries():
+        if not (source / entry.source).exists():
+            gone[entry.size].append(entry)
+    moved = {
+        old.source: old
+        for entry in (journal.entries() if gone else ())
+        if entry.size in gone and (source / entry.source).exists()
+        for old in gone[entry.size]
+        if _is_same_photo(old, entry)
+    }
+    for crop in (destination / old.crop for old in moved.values() if old.landmarks):
+        crop.unlink(missing_ok=True)
+        with suppress(OSError):  # Only an empty folder goes.
+            crop.parent.rmdir()
+    if moved:
+        journal.forget(moved)
+        log.info("Photos that have moved, and whose old crops were removed: %s.", f"{len(moved):,}")
+    orphans = [
+        old.crop for entries in gone.values() for old in entries if old.landmarks and (destination / old.crop).exists()
+    ]
+    if orphans:
+        log.warning(
+            "Crops whose photo is not in %s: %s, such as %s. They are kept.", source, f"{len(orphans):,}", orphans[0]
+        )
+
+
+def _is_same_photo(old: Entry, new: Entry) -> bool:
+    """For two entries of one size. A landmark file lacks a photo's new path, so then its file name counts."""
+    if old.landmarks and new.landmarks:
+        return bool(np.allclose(old.landmarks, new.landmarks, rtol=0, atol=_SAME_LANDMARKS))
+    return not new.landmarks and Path(old.source).name == Path(new.source).name
 
 
 def _size(path: Path) -> int:
@@ -81,14 +124,14 @@ def _save(photo: Photo, source: Path, destination: Path) -> Entry:
     return entry._replace(landmarks=face.landmarks.ravel().tolist(), score=round(face.score, 4), others=face.others)
 
 
-def write_lists(journal: Journal, destination: Path) -> dict[str, int]:
+def write_lists(journal: Journal, destination: Path, *, bom: bool = False) -> dict[str, int]:
     """Write landmarks.csv and rejects.csv, and return their numbers of rows as `aligned` and `rejected`."""
     counts = {"aligned": 0, "rejected": 0}
     with (
         staged(destination / "landmarks.csv") as landmarks_path,
         staged(destination / "rejects.csv") as rejects_path,
-        landmarks_path.open("w", encoding="utf-8", newline="") as landmarks,
-        rejects_path.open("w", encoding="utf-8", newline="") as rejects,
+        new_csv(landmarks_path, bom=bom) as landmarks,
+        new_csv(rejects_path, bom=bom) as rejects,
     ):
         landmarks.write(",".join(HEADER) + "\n")
         rejects.write(csv_line(["source", "reason"]))

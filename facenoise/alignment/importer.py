@@ -13,7 +13,7 @@ from facenoise.data.formats.recordio import frame_record
 from facenoise.data.formats.records import describe_records
 from facenoise.data.formats.text import csv_line, printable
 from facenoise.errors import UserError, require
-from facenoise.files import read_json, remove, remove_partials, require_new, write_json
+from facenoise.files import LOCK, is_unused, locked, read_json, remove, remove_partials, require_new, write_json
 from facenoise.progress import log
 
 _STATE = "import.json"
@@ -49,9 +49,10 @@ def import_records(
     require_new(destination)
     resolved = destination.resolve()
     work = resolved.with_name(resolved.name + ".unfinished")
-    state = _start_or_resume(work, job)
+    require(is_unused(work) or (work / _STATE).is_file(), f"{work} already exists. Choose another name, or remove it.")
 
-    with ExitStack() as stack:
+    with locked(work), ExitStack() as stack:
+        state = _start_or_resume(work, job)
         files = {name: stack.enter_context((work / name).open("ab+")) for name in _GROWING}
         writer = _Writer(work, files, state)
         writer.add_all(aligner.chunks(photos_after(state["position"])))
@@ -60,6 +61,7 @@ def import_records(
         remove(work)
         raise UserError(f"No photo could be imported. The first reject: {reject}.")
     describe_records(work, list(writer.labels))
+    (work / LOCK).unlink(missing_ok=True)
     work.replace(destination)
     return _counts(state)
 
@@ -68,7 +70,6 @@ def _start_or_resume(work: Path, job: dict[str, Any]) -> dict[str, Any]:
     """The last commit in `work`, which is an empty one if the folder is new."""
     remove_partials(work)
     if not (work / _STATE).is_file():
-        require_new(work)
         counts = {"position": 0, "images": 0, "classes": 0, "rejected": 0}
         write_json(work / _STATE, {"job": job, "lengths": dict.fromkeys(_GROWING, 0), **counts})
     state = _load_state(work, job)

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -25,15 +25,21 @@ class Entry(NamedTuple):
     others: int | None = None  # How many more faces were found.
 
 
+def require_own(folder: Path) -> None:
+    """Raise `UserError` unless `folder` is new, or `align` made it."""
+    is_own = (folder / NAME).exists() or is_unused(folder)
+    require(is_own, f"{folder} exists, and is not the output of `align`. Choose a new folder.")
+
+
 class Journal:
     """The photos that are done, and the names that their crops have taken.
 
     Args:
-        folder: The destination of `align`. If it is new, an empty journal is started there.
+        folder: The destination of `align`, past `require_own`. If it is new, an empty journal is started there.
         options: Plain values that a later run must repeat.
 
     Raises:
-        UserError: If the folder holds something else, was aligned with other options, or has a damaged journal.
+        UserError: If the folder was aligned with other options, or has a damaged journal.
     """
 
     def __init__(self, folder: Path, options: dict[str, Any]) -> None:
@@ -60,6 +66,14 @@ class Journal:
         with self.path.open("a", newline="\n") as file:
             file.write(json.dumps(entries) + "\n")
 
+    def forget(self, sources: Container[str]) -> None:
+        """Drops these photos' entries, so that they would be done again if they came back."""
+        with self.path.open("rb") as old, staged(self.path) as scratch, scratch.open("wb") as new:
+            new.write(old.readline())
+            for line in old:
+                kept = [entry for entry in self._parse(line) if Entry(*entry).source not in sources]
+                new.write(json.dumps(kept).encode() + b"\n")
+
     def size_when_done(self, source: str) -> int | None:
         """The photo's size in bytes when an earlier run did it, or None if none has."""
         row = self.index.execute("SELECT size FROM done WHERE source = ?", (ascii(source),)).fetchone()
@@ -83,8 +97,6 @@ class Journal:
         return crop
 
     def _start(self, options: dict[str, Any]) -> None:
-        folder = self.path.parent
-        require(is_unused(folder), f"{folder} exists, and is not the output of `align`. Choose a new folder.")
         with staged(self.path) as scratch:
             scratch.write_text(json.dumps({"format": FORMAT, "options": options}) + "\n")
 

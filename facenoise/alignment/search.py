@@ -7,6 +7,8 @@ import cv2
 import numpy as np
 
 from facenoise.alignment.detector import Detector, Faces
+from facenoise.alignment.retinaface import RetinaFace
+from facenoise.alignment.settling import settled
 
 MIN_SCORE = 0.3  # With `_PADDED`, this misses 6 of CFP's 7,000 tight crops.
 _CANDIDATE_SCORE = 0.5  # Weaker faces count only where there is no such face.
@@ -41,8 +43,12 @@ _CLOSE = _View(shortest=128, longest=1600, border=0)  # For a small face in a la
 
 def find_faces(detector: Detector, photos: Sequence[np.ndarray], min_score: float = MIN_SCORE) -> list[Face | None]:
     """The main face of each (height, width, 3) uint8 RGB photo, or None where no face scores over `min_score`."""
-    faces = _search(detector, photos, min_score)
-    return [_look_closer(detector, photo, face) if face else None for photo, face in zip(photos, faces, strict=True)]
+    found = _search(detector, photos, min_score)
+    faces = {i: _look_closer(detector, photos[i], face) for i, face in enumerate(found) if face}
+    if isinstance(detector, RetinaFace):  # Whoever chooses an InsightFace pack expects its own landmarks.
+        landmarks = settled(detector, [photos[i] for i in faces], [face.landmarks for face in faces.values()])
+        faces = {i: face._replace(landmarks=points) for (i, face), points in zip(faces.items(), landmarks, strict=True)}
+    return [faces.get(i) for i in range(len(photos))]
 
 
 def _search(detector: Detector, photos: Sequence[np.ndarray], min_score: float) -> list[Face | None]:

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from facenoise.data.images import BadImage, Images, decode
+from facenoise.data.images import CROP, BadImage, Images, decode
 from facenoise.distributed import from_main, gather_rows, is_main
 from facenoise.models.embedders import ImageEmbedder
 from facenoise.noise.store import EmbeddingStore
@@ -31,7 +31,7 @@ def embed_patterns(embedder: ImageEmbedder) -> Tensor:
     for cells in _PATTERN_CELLS:
         colours = torch.rand(_PATTERNS_EACH, 3, cells, cells, generator=generator)
         greys = torch.rand(_PATTERNS_EACH, 1, cells, cells, generator=generator).expand_as(colours)
-        soft = F.interpolate(torch.cat([colours, greys]), embedder.size, mode="bicubic").clamp(0, 1)
+        soft = F.interpolate(torch.cat([colours, greys]), CROP, mode="bicubic").clamp(0, 1)
         patterns += [soft, soft.round()]
     return F.normalize(embedder.mirrored((2 * torch.cat(patterns) - 1).to(embedder.device)))
 

@@ -11,7 +11,7 @@ from facenoise.auditing.baseline import name_checksums
 from facenoise.auditing.cells import ANSWERS, Names, parse_id, read_rows, require_path
 from facenoise.auditing.overlap import Overlap
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.text import csv_line, line_error
+from facenoise.data.formats.text import csv_line, line_error, new_csv
 from facenoise.errors import UserError, require
 from facenoise.files import read_json, write_json
 
@@ -19,6 +19,7 @@ STAMP = "overlap.json"
 PEOPLE = "people.csv"
 DUPLICATES = "duplicates.csv"
 SIDES = ("a", "b")
+_SIDE_KEYS = ("path", "digest", "aligned_with")
 
 
 def digest(data: Dataset) -> str:
@@ -27,11 +28,13 @@ def digest(data: Dataset) -> str:
     return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
 
-def write_overlap_tables(folder: Path, overlap: Overlap, a: Dataset, b: Dataset, stamp: dict[str, Any]) -> None:
+def write_overlap_tables(
+    folder: Path, overlap: Overlap, a: Dataset, b: Dataset, stamp: dict[str, Any], *, bom: bool = False
+) -> None:
     """Writes people.csv, duplicates.csv, and `stamp` as overlap.json."""
     sizes_in_a = a.class_sizes()
     sizes_in_b = b.class_sizes()
-    with (folder / PEOPLE).open("w", encoding="utf-8", newline="") as file:
+    with new_csv(folder / PEOPLE, bom=bom) as file:
         file.write("a,b,same,score,a_images,b_images\n")
         for (in_a, in_b), is_same, similarity in zip(overlap.people, overlap.is_same, overlap.similarity, strict=True):
             names = (a.classes[in_a], b.classes[in_b])
@@ -41,7 +44,7 @@ def write_overlap_tables(folder: Path, overlap: Overlap, a: Dataset, b: Dataset,
     def cells(data: Dataset, i: int) -> list[str | float]:
         return [i, data.images.source_name(i), data.classes[data.labels[i]]]
 
-    with (folder / DUPLICATES).open("w", encoding="utf-8", newline="") as file:
+    with new_csv(folder / DUPLICATES, bom=bom) as file:
         file.write("a_id,a_path,a_label,b_id,b_path,b_label\n")
         for in_a, in_b in overlap.duplicates:
             file.write(csv_line([*cells(a, int(in_a)), *cells(b, int(in_b))]))
@@ -58,7 +61,10 @@ class OverlapFolder:
     @classmethod
     def open(cls, path: Path) -> "OverlapFolder":
         require((path / STAMP).is_file(), f"{path} has no {STAMP}. Give a folder that `facenoise overlap` wrote.")
-        return cls(path, read_json(path / STAMP))
+        stamp = read_json(path / STAMP)
+        is_whole = all(isinstance(stamp.get(side), dict) and set(_SIDE_KEYS) <= set(stamp[side]) for side in SIDES)
+        require(is_whole, f"{path / STAMP} is not as `facenoise overlap` wrote it. Restore it.")
+        return cls(path, stamp)
 
     def side_of(self, data: Dataset, source: Path, sides: tuple[str, ...] = SIDES) -> str:
         """Which of `sides` the set at `source` is. It reads every image."""

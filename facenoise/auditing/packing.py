@@ -29,6 +29,7 @@ class Orders:
     merge: Path | None
     drop_duplicates: bool
     force: bool
+    bom: bool
 
 
 @dataclass
@@ -63,7 +64,7 @@ def pack_changed(source: Path, destination: Path, layout: str, orders: Orders) -
         data = joined(data, second.kept(layout))
         notes[_SECOND_CHANGES] = second.changes.lines()
         counts.update(second.changes.counts())
-    return write_set(data, destination, layout, notes) | counts
+    return write_set(data, destination, layout, notes, bom=orders.bom) | counts
 
 
 def _apply_overlap(first: _Part, source: Path, folder: Path, orders: Orders) -> _Part | None:

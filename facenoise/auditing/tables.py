@@ -10,7 +10,7 @@ from facenoise.auditing.baseline import BASELINE, write_baseline
 from facenoise.auditing.reasons import Reason
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.text import csv_cell, csv_line
+from facenoise.data.formats.text import csv_cell, csv_line, new_csv
 from facenoise.data.noise_types import CLOSED, NOISE_TYPES
 from facenoise.files import sha256_of, write_json
 
@@ -21,7 +21,9 @@ DUPLICATES = "duplicates.csv"
 _CHUNK = 1 << 14  # Rows that are turned into Python objects at once.
 
 
-def write_tables(folder: Path, audit: Audit, data: Dataset, prefix: str, facts: dict[str, Any]) -> dict[str, Any]:
+def write_tables(
+    folder: Path, audit: Audit, data: Dataset, prefix: str, facts: dict[str, Any], *, bom: bool = False
+) -> dict[str, Any]:
     """Write samples.csv, identities.csv, duplicates.csv, baseline.npz and audit.json. Returns what the last holds.
 
     Args:
@@ -30,20 +32,21 @@ def write_tables(folder: Path, audit: Audit, data: Dataset, prefix: str, facts: 
         data: The audited data set, for its images' names and checksums.
         prefix: Goes before each image's name. It leads from the path that the user gave to where the names start.
         facts: On the data and the model, for audit.json.
+        bom: As for `new_csv`.
     """
-    _write_lines(folder / SAMPLES, _samples(audit, data, prefix))
-    _write_lines(folder / IDENTITIES, _identities(audit))
-    _write_lines(folder / DUPLICATES, _duplicates(audit, data, prefix))
+    tables = {
+        SAMPLES: _samples(audit, data, prefix),
+        IDENTITIES: _identities(audit),
+        DUPLICATES: _duplicates(audit, data, prefix),
+    }
+    for name, lines in tables.items():
+        with new_csv(folder / name, bom=bom) as file:
+            file.writelines(lines)
     write_baseline(folder / BASELINE, audit, data)
     ties = {"fingerprint": data.fingerprint(), "baseline": BASELINE, "samples_sha256": sha256_of(folder / SAMPLES)}
     stamp = ties | facts | audit.summary()
     write_json(folder / STAMP, stamp)
     return stamp
-
-
-def _write_lines(path: Path, lines: Iterator[str]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
-        file.writelines(lines)
 
 
 def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:

@@ -20,9 +20,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_DATA = "A RecordIO folder or file, a folder of class folders, or a list file."
+_DATA = "A RecordIO folder or file, a folder of class folders, a list file, or WebDataset or Parquet shards."
 _PHOTOS = f"{_DATA} Raw photos are aligned."
-_MODEL = "A run folder, a checkpoint, an ONNX embedder, an .npz, or an InsightFace pack's name."
+_MODEL = (
+    "A run folder, a checkpoint, arcface_torch's weights, an ONNX embedder, an .npz, or an InsightFace pack's name."
+)
 _DEFAULT_MODEL = Path("buffalo_l")  # As in models/pretrained.py, which would bring in torch.
 Benchmarks = Annotated[list[Path] | None, Option("--eval", help="One or more benchmarks.")]
 Settings = Annotated[list[str] | None, Option("--set", help="One or more of a.b=value.")]
@@ -31,6 +33,10 @@ Weights = Annotated[Path | None, Option(help="RetinaFace's weights. Default: dow
 Landmarks = Annotated[Path | None, Option(help="A landmark file in VGGFace2's format, in place of a detector.")]
 Detector = Annotated[str | None, Option(help="An InsightFace pack's name or folder, in place of RetinaFace.")]
 Judge = Annotated[Path, Option(help=f"{_MODEL} The default is downloaded once, for non-commercial research.")]
+Channels = Annotated[str | None, Option(help="An ONNX model's order of colours: rgb or bgr. Default: rgb.")]
+Scaling = Annotated[str | None, Option(help="Its pixels: -1..1, 0..1, 0..255 or imagenet. Default: try each.")]
+Embedding = Annotated[str | None, Option(help="Its output to use, if several could be the embedding.")]
+Bom = Annotated[bool, Option("--bom", help="Start CSV files with the mark that Excel needs to read accents.")]
 Records = Annotated[Path, Argument(help="A new folder for the records.")]
 
 
@@ -81,10 +87,14 @@ def verify(
     model: Annotated[Path, Argument(help=_MODEL)],
     benchmarks: Annotated[list[Path], Argument(help=".bin files, pair lists or benchmark folders.")],
     roc: Annotated[Path | None, Option(help="Draw the ROC curves in this .png, .svg or .pdf.")] = None,
+    channels: Channels = None,
+    scaling: Scaling = None,
+    embedding: Embedding = None,
     as_json: AsJson = False,
 ) -> None:
     """Pair verification: ten-fold accuracy, AUC and TAR at FAR."""
-    results = [result.as_dict() for result in facenoise.verify(model, *benchmarks, roc=roc)]
+    verified = facenoise.verify(model, *benchmarks, roc=roc, channels=channels, scaling=scaling, embedding=embedding)
+    results = [result.as_dict() for result in verified]
     show = output.as_json if as_json else output.verification
     show(results)
 
@@ -94,10 +104,14 @@ def audit(
     data: Annotated[Path, Argument(help=_PHOTOS)],
     out: Annotated[Path, Option(help="A new folder for the verdicts and the report.")],
     model: Judge = _DEFAULT_MODEL,
+    channels: Channels = None,
+    scaling: Scaling = None,
+    embedding: Embedding = None,
     weights: Weights = None,
     landmarks: Landmarks = None,
     detector: Detector = None,
     decisions: Annotated[Path | None, Option(help="An earlier audit, whose review is to be carried over.")] = None,
+    bom: Bom = False,
     as_json: AsJson = False,
 ) -> None:
     """A verdict on every label, and a report. If it is stopped, run it again to resume."""
@@ -110,6 +124,10 @@ def audit(
             landmarks=landmarks,
             detector=detector,
             decisions=decisions,
+            channels=channels,
+            scaling=scaling,
+            embedding=embedding,
+            bom=bom,
             distributed=True,
         )
     if as_json:
@@ -137,6 +155,9 @@ def embed(
     data: Annotated[Path, Argument(help=_PHOTOS)],
     file: Annotated[Path, Option("--output", "-o", help="The .npz file to write.")],
     model: Judge = _DEFAULT_MODEL,
+    channels: Channels = None,
+    scaling: Scaling = None,
+    embedding: Embedding = None,
     weights: Weights = None,
     landmarks: Landmarks = None,
     detector: Detector = None,
@@ -144,7 +165,16 @@ def embed(
     """Write every image's embedding, in a file that serves as a model. Run it again to resume."""
     with _resumable():
         counts = facenoise.embed(
-            data, file, model=model, weights=weights, landmarks=landmarks, detector=detector, distributed=True
+            data,
+            file,
+            model=model,
+            weights=weights,
+            landmarks=landmarks,
+            detector=detector,
+            channels=channels,
+            scaling=scaling,
+            embedding=embedding,
+            distributed=True,
         )
     output.written(file, counts)
 
@@ -155,15 +185,30 @@ def overlap(
     b: Annotated[Path, Argument(help="Another.")],
     out: Annotated[Path, Option(help="A new folder for the tables and the report.")],
     model: Judge = _DEFAULT_MODEL,
+    channels: Channels = None,
+    scaling: Scaling = None,
+    embedding: Embedding = None,
     weights: Weights = None,
     landmarks: Landmarks = None,
     detector: Detector = None,
+    bom: Bom = False,
     as_json: AsJson = False,
 ) -> None:
     """The people and the pictures that two sets share. If it is stopped, run it again to resume."""
     with _resumable():
         summary = facenoise.overlap(
-            a, b, model=model, out=out, weights=weights, landmarks=landmarks, detector=detector, distributed=True
+            a,
+            b,
+            model=model,
+            out=out,
+            weights=weights,
+            landmarks=landmarks,
+            detector=detector,
+            channels=channels,
+            scaling=scaling,
+            embedding=embedding,
+            bom=bom,
+            distributed=True,
         )
     if as_json:
         output.as_json(summary)
@@ -235,7 +280,7 @@ def doctor(
 
 @app.command()
 def export(
-    model: Annotated[Path, Argument(help="A run folder or a checkpoint.")],
+    model: Annotated[Path, Argument(help="A run folder, a checkpoint, or arcface_torch's weights.")],
     file: Annotated[Path, Option("--output", "-o", help="The .onnx file to write.")],
 ) -> None:
     """Write an ONNX embedder, checked against PyTorch."""
@@ -253,6 +298,7 @@ def pack(
     layout: Annotated[str, Option(help="records; folders, with copies of the images; or list.")] = "records",
     overlap: Annotated[Path | None, Option(help="An overlap's folder: leave out the other set's people.")] = None,
     merge: Annotated[Path | None, Option(help="That other set: add it instead, with one label a person.")] = None,
+    bom: Bom = False,
 ) -> None:
     """Write a data set as RecordIO, folders or a list, cleaned or merged; or a benchmark as a .bin file."""
     counts = facenoise.pack(
@@ -264,6 +310,7 @@ def pack(
         layout=layout,
         overlap=overlap,
         merge=merge,
+        bom=bom,
     )
     output.written(destination, counts)
     if audit or overlap:
@@ -292,10 +339,13 @@ def align(
     landmarks: Landmarks = None,
     detector: Detector = None,
     png: Annotated[bool, Option("--png", help="Write lossless PNG, not JPEG.")] = False,
+    bom: Bom = False,
 ) -> None:
     """Photos to aligned 112×112 crops. Run it again to resume."""
     with _resumable():
-        counts = facenoise.align(source, destination, weights=weights, landmarks=landmarks, detector=detector, png=png)
+        counts = facenoise.align(
+            source, destination, weights=weights, landmarks=landmarks, detector=detector, png=png, bom=bom
+        )
     output.written(destination, counts)
     print(f"Have a look: {destination / 'contact_sheet.html'}")
 

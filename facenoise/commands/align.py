@@ -3,9 +3,10 @@
 from pathlib import Path
 
 from facenoise.alignment.folder import align_folder, check_folders, write_lists
+from facenoise.alignment.journal import require_own
 from facenoise.alignment.locator import open_locator
 from facenoise.errors import require
-from facenoise.files import StrPath, remove_partials
+from facenoise.files import StrPath, locked, remove_partials
 from facenoise.report.contact_sheet import write_contact_sheet
 
 
@@ -17,6 +18,7 @@ def align(
     landmarks: StrPath | None = None,
     detector: StrPath | None = None,
     png: bool = False,
+    bom: bool = False,
 ) -> dict[str, int]:
     """Crop the main face of every photo below `source` to 112×112. Call it again to resume, or to add new photos.
 
@@ -31,6 +33,7 @@ def align(
         landmarks: A file of five points for each photo, in VGGFace2's format, in place of a detector.
         detector: An InsightFace pack, in place of RetinaFace: a folder, or a name such as "buffalo_l".
         png: Write lossless PNG crops, not JPEG at quality 95.
+        bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.
 
     Returns:
         The numbers of photos `aligned` and `rejected`, those of earlier calls included.
@@ -41,11 +44,13 @@ def align(
     source = Path(source)
     destination = Path(destination)
     check_folders(source, destination)
+    require_own(destination)
     locator = open_locator(weights, detector, landmarks)
     locator.require_match(source)
-    journal = align_folder(source, destination, locator, ".png" if png else ".jpg")
-    remove_partials(destination)
-    counts = write_lists(journal, destination)
-    write_contact_sheet(source, destination, journal, counts)
+    with locked(destination):
+        journal = align_folder(source, destination, locator, ".png" if png else ".jpg")
+        remove_partials(destination)
+        counts = write_lists(journal, destination, bom=bom)
+        write_contact_sheet(source, destination, journal, counts)
     require(counts["aligned"], f"No photo could be aligned. {destination / 'rejects.csv'} says why.")
     return counts

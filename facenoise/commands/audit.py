@@ -21,8 +21,10 @@ from facenoise.errors import UserError, require
 from facenoise.experiments.audit_folder import Origin, write_audit
 from facenoise.experiments.shared_job import scratch_beside, shared_job
 from facenoise.files import StrPath
+from facenoise.models.conventions import ModelOptions
 from facenoise.models.pretrained import DEFAULT_PACK, find_model
 from facenoise.models.provenance import TrainedOn, trained_on
+from facenoise.models.scaling_trial import settle_scaling
 from facenoise.noise.embedded_set import open_on_every_rank, set_batches
 from facenoise.progress import log
 
@@ -32,10 +34,14 @@ def audit(
     *,
     model: StrPath = DEFAULT_PACK,
     out: StrPath,
+    channels: str | None = None,
+    scaling: str | None = None,
+    embedding: str | None = None,
     weights: StrPath | None = None,
     landmarks: StrPath | None = None,
     detector: StrPath | None = None,
     decisions: StrPath | None = None,
+    bom: bool = False,
     distributed: bool = False,
 ) -> dict[str, Any]:
     """Give a verdict on every label of a data set, and write the tables and a report.
@@ -47,8 +53,10 @@ def audit(
         model: A run folder, a checkpoint, an ONNX embedder, an .npz of `paths` and `embeddings`, or the name of an
             InsightFace pack. A pack is downloaded once, and is for non-commercial research.
         out: A new folder.
+        channels: As in `verify`, for an ONNX model. So are `scaling` and `embedding`.
         weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
         decisions: An earlier audit's folder. What was decided in its `review` is carried over.
+        bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.
         distributed: Under torchrun, share the work. Every process must then make this call.
 
     Returns:
@@ -67,14 +75,16 @@ def audit(
         photos = open_photos(source)
         model_name = Path(model).resolve().name
         model = find_model(model)
-        embedder = open_on_every_rank(model, device)
+        embedder = open_on_every_rank(model, device, ModelOptions(channels, scaling, embedding))
         crops = as_crops(photos, align_options)
+        settle_scaling(embedder, crops.images, crops.labels)
         batches = set_batches(embedder, crops.images, device)
         training = _own_training(model, crops)
         result = audit_set(embedder, batches, crops, device, scratch, training)
         summary: dict[str, Any] = gather_json(result.summary() if result else None)[0]
     if result:  # On rank 0. The other ranks have nothing more to do, and have left.
-        write_audit(Path(out), result, crops, Origin(source, model_name, training is not None, align_options, earlier))
+        origin = Origin(source, model_name, training is not None, align_options, earlier)
+        write_audit(Path(out), result, crops, origin, bom=bom)
     return summary
 
 

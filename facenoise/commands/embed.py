@@ -10,11 +10,13 @@ from facenoise.distributed import gather_json
 from facenoise.errors import require
 from facenoise.experiments.shared_job import scratch_beside, shared_job
 from facenoise.files import StrPath
+from facenoise.models.conventions import ModelOptions
 from facenoise.models.embedders import ImageEmbedder
 from facenoise.models.embedding import is_precomputed, open_embedder
 from facenoise.models.precomputed import write_embeddings
 from facenoise.models.pretrained import DEFAULT_PACK, find_model
 from facenoise.models.provenance import trained_on
+from facenoise.models.scaling_trial import settle_scaling
 from facenoise.noise.embedded_set import cached_embeddings
 from facenoise.progress import log
 
@@ -24,6 +26,9 @@ def embed(
     file: StrPath,
     *,
     model: StrPath = DEFAULT_PACK,
+    channels: str | None = None,
+    scaling: str | None = None,
+    embedding: str | None = None,
     weights: StrPath | None = None,
     landmarks: StrPath | None = None,
     detector: StrPath | None = None,
@@ -36,6 +41,7 @@ def embed(
         file: A new .npz file. It gets `paths` (N,) and `embeddings` (N, d): each image's plus its mirror's, as a
             unit vector. An image that is unreadable or has no face gets zeros.
         model: A run folder, a checkpoint, an ONNX embedder, or the name of an InsightFace pack.
+        channels: As in `verify`, for an ONNX model. So are `scaling` and `embedding`.
         weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
         distributed: Under torchrun, share the work. Every process must then make this call.
 
@@ -53,9 +59,10 @@ def embed(
         scratch_beside(file)
         photos = open_photos(Path(data))
         model = find_model(model)
-        embedder = open_embedder(model, device)
+        embedder = open_embedder(model, device, ModelOptions(channels, scaling, embedding))
         assert isinstance(embedder, ImageEmbedder)
         images = as_crops(photos, AlignOptions(weights, landmarks, detector)).images
+        settle_scaling(embedder, images, photos.labels)
         rows = cached_embeddings(embedder, images, device)
         counts = {}
         if rows is not None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from facenoise.data.formats.plausibility import misreading
 from facenoise.data.formats.sources import missing_files, open_dataset
 from facenoise.data.images import BadImage, Images, decode
 from facenoise.files import StrPath
@@ -33,6 +34,8 @@ def inspect(data: StrPath, *, every_image: bool = False) -> dict[str, Any]:
     sizes = dataset.class_sizes()
     decoded = np.arange(len(images)) if every_image else images.spread(SAMPLED)
     faults = list(dataset.faults)
+    if Path(data).is_dir() and (problem := misreading(dataset)):
+        faults.insert(0, problem)
     missing = missing_files(images)
     if missing:
         faults.append(missing)

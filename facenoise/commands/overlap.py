@@ -16,7 +16,9 @@ from facenoise.distributed import is_main
 from facenoise.evaluation.people import open_people
 from facenoise.experiments.shared_job import scratch_beside, shared_job
 from facenoise.files import StrPath, staged
+from facenoise.models.conventions import ModelOptions
 from facenoise.models.pretrained import DEFAULT_PACK
+from facenoise.models.scaling_trial import settle_scaling
 from facenoise.noise.embedded_set import open_on_every_rank, set_batches
 from facenoise.report.overlap_report import PicturedSet, write_overlap_report
 
@@ -27,9 +29,13 @@ def overlap(
     *,
     model: StrPath = DEFAULT_PACK,
     out: StrPath,
+    channels: str | None = None,
+    scaling: str | None = None,
+    embedding: str | None = None,
     weights: StrPath | None = None,
     landmarks: StrPath | None = None,
     detector: StrPath | None = None,
+    bom: bool = False,
     distributed: bool = False,
 ) -> dict[str, Any]:
     """Find the people and the pictures that two sets share, and write tables for `pack` and a report.
@@ -39,7 +45,9 @@ def overlap(
         b: Another.
         model: As in `audit`. An .npz must hold the images of both.
         out: A new folder.
+        channels: As in `verify`, for an ONNX model. So are `scaling` and `embedding`.
         weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
+        bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.
         distributed: Under torchrun, share the work. Every process must then make this call.
 
     Returns:
@@ -56,8 +64,10 @@ def overlap(
     with shared_job(device, distributed=distributed), ExitStack() as stores:
         scratch = scratch_beside(Path(out))
         photos = [open_people(path) for path in paths]
-        embedder = open_on_every_rank(Path(model), device)
+        embedder = open_on_every_rank(Path(model), device, ModelOptions(channels, scaling, embedding))
         crops = [as_crops(data, align_options) for data in photos]
+        deepest = max(crops, key=lambda data: len(data) / len(data.classes))
+        settle_scaling(embedder, deepest.images, deepest.labels)
         audited = []
         for data in crops:
             batches = set_batches(embedder, data.images, device)
@@ -73,7 +83,7 @@ def overlap(
         with staged(Path(out)) as folder:
             folder.mkdir()
             stamp = summary | _ties_to_data(summary, photos, crops, align_options)
-            write_overlap_tables(folder, found, photos[0], photos[1], stamp)
+            write_overlap_tables(folder, found, photos[0], photos[1], stamp, bom=bom)
             pictured_a, pictured_b = map(PicturedSet, crops, audits)
             write_overlap_report(folder / "report.html", found, pictured_a, pictured_b, summary)
     return summary

@@ -24,6 +24,7 @@ def pack(
     layout: str = "records",
     overlap: StrPath | None = None,
     merge: StrPath | None = None,
+    bom: bool = False,
 ) -> dict[str, Any]:
     """Write a data set anew, cleaned or merged if asked. If `destination` ends in .bin, write a benchmark.
 
@@ -41,6 +42,7 @@ def pack(
         overlap: The folder that `overlap` wrote for this set and another, edited or not. The people and pictures
             that they share are left out.
         merge: That other set. It is then added, with one label for each person, and nobody is left out.
+        bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.
 
     Returns:
         For a data set, the numbers of `images`, `classes` and `skipped` images, and with an audit or an overlap also
@@ -66,11 +68,12 @@ def pack(
         log.warning("%s will be a folder. For a list, give --layout list.", destination)
 
     if not (audit or overlap):
-        return write_set(open_crops(source) if layout == "records" else open_photos(source), destination, layout)
+        data = open_crops(source) if layout == "records" else open_photos(source)
+        return write_set(data, destination, layout, bom=bom)
     from facenoise.auditing.packing import Orders, pack_changed  # Brings in torch.
 
     audit_folder, overlap_folder, other_set = (Path(path) if path else None for path in (audit, overlap, merge))
-    orders = Orders(audit_folder, overlap_folder, other_set, drop_duplicates=drop_duplicates, force=force)
+    orders = Orders(audit_folder, overlap_folder, other_set, drop_duplicates=drop_duplicates, force=force, bom=bom)
     return pack_changed(source, destination, layout, orders)
 
 

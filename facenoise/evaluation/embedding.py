@@ -29,7 +29,7 @@ def embed_pair_set(embedder: ImageEmbedder | PrecomputedEmbeddings, pair_set: Pa
 
     own = own_span(len(pair_set.images))
     span = slice(own.start, max(own.stop, own.start + 1))  # Even an idle rank must learn the width.
-    decoded = pair_set.decode(embedder.size, span)
+    decoded = pair_set.decode(embedder.size_for(pair_set.images), span)
     starts = range(span.start, span.stop, _BATCH)
     parts = []
     for _ in track(starts, len(starts), f"Embedding {pair_set.name}"):

@@ -6,6 +6,8 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from facenoise.data.dataset import distinct
 from facenoise.data.formats.folders import PROBED_PATHS, find_root
@@ -29,6 +31,7 @@ class ListedImages:
 
     def find(self) -> Images:
         """The files, in `folder` or in a folder just below it. Raises `UserError` if any is missing."""
+        require(self.folder.is_dir(), f"{self.folder}, which should hold the listed images, does not exist.")
         suffixes = [""] if is_image_path(self.paths[0]) else [*SUFFIXES, ".JPG", ".PNG"]
         for suffix in suffixes:
             root = find_root(self.folder, [path + suffix for path in self.paths[:PROBED_PATHS]])
@@ -86,16 +89,22 @@ class PairSet:
 
 
 def from_paths(
-    name: str, file: Path, pairs: Sequence[tuple[str, str]], same: Sequence[bool], folds: Sequence[int] | None = None
+    name: str,
+    file: Path,
+    pairs: Sequence[tuple[str, str]],
+    same: Sequence[bool],
+    folds: Sequence[int] | None = None,
+    folder: Path | None = None,
 ) -> PairSet:
     """The pair set that a protocol lists.
 
     Args:
         name: What results call it.
-        file: The protocol, beside which the images lie.
+        file: The protocol.
         pairs: The two paths of each pair.
         same: Whether each pair shows one person.
         folds: Each pair's fold, if the protocol defines them.
+        folder: Where the images are. Default: beside `file`.
 
     Raises:
         UserError: If there are too few pairs for ten folds.
@@ -103,7 +112,7 @@ def from_paths(
     is_same = np.array(same, bool)
     default_folds = assign_folds(is_same, file)  # Also refuses too few pairs.
     paths, positions = distinct(np.array(pairs, TEXT).ravel())
-    source = ListedImages(file.parent, paths.tolist())
+    source = ListedImages(folder or file.parent, paths.tolist())
     return PairSet(name, source, positions.reshape(-1, 2), is_same, default_folds if folds is None else np.array(folds))
 
 
@@ -135,3 +144,9 @@ def _tenths(count: int) -> np.ndarray:
     """(count,) contiguous folds. The first ones take the remainder."""
     sizes = count // FOLDS + (np.arange(FOLDS) < count % FOLDS)
     return np.repeat(np.arange(FOLDS), sizes)
+
+
+def linked_people(pairs: np.ndarray, same: np.ndarray, images: int) -> np.ndarray:
+    """(images,) a number for each one's person, as far as the (P, 2) `pairs` that are (P,) `same` link them."""
+    links = coo_array((np.ones(same.sum()), tuple(pairs[same].T)), shape=(images, images))
+    return connected_components(links, directed=False)[1]

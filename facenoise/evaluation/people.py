@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from facenoise.data.dataset import Dataset, distinct, remap
 from facenoise.data.formats import text
 from facenoise.data.formats.folders import subfolders, unwrap
+from facenoise.data.formats.shards import find_shards
 from facenoise.data.formats.sources import open_photos
 from facenoise.data.images import TEXT, FileImages, Images
 from facenoise.errors import require
-from facenoise.evaluation.pair_set import PairSet
+from facenoise.evaluation.pair_set import PairSet, linked_people
 from facenoise.evaluation.sources import cfp_protocol, open_pair_sets, protocol_files
 from facenoise.progress import log
 
@@ -37,8 +36,7 @@ def open_people(path: Path) -> Dataset:
         return Dataset(images, *remap(folders))
 
     log.info("%s is a benchmark with no names. Its same-person pairs link images into people.", path)
-    links = coo_array((np.ones(same.sum()), tuple(pairs[same].T)), shape=(len(images), len(images)))
-    _, labels = connected_components(links, directed=False)
+    labels = linked_people(pairs, same, len(images))
     _, first_images = np.unique(labels, return_index=True)
     return Dataset(images, labels.astype(np.int32), images.names(first_images))
 
@@ -48,7 +46,7 @@ def _is_benchmark(path: Path) -> bool:
         has_records = any(path.glob("*.rec"))  # InsightFace's sets come with .bin files.
         has_people = len(subfolders(unwrap(path))) > _MOST_IMAGE_FOLDERS
         return bool(cfp_protocol(path)) or bool(protocol_files(path) and not (has_records or has_people))
-    if not path.is_file() or path.suffix.lower() in (".rec", ".idx"):
+    if not path.is_file() or path.suffix.lower() in (".rec", ".idx") or find_shards(path):
         return False
     return path.suffix.lower() in (".bin", ".mat") or text.images_in_first_row(path) != 1 or _is_one_a_line(path)
 

@@ -1,5 +1,6 @@
 """Reads each benchmark's own protocol files. Every reader raises `UserError` for a file that is cut or malformed."""
 
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -7,25 +8,31 @@ import numpy as np
 from facenoise.data.formats import text
 from facenoise.errors import UserError, require
 from facenoise.evaluation.pair_set import FOLDS, PairSet, from_paths
+from facenoise.progress import log
 
 _LABEL_HEADINGS = ("label", "same", "issame", "is_same", "same_person", "match")
+_ONE_LABEL = "a label. If there are other columns, name it 'label' in a header"
 
 _Pair = tuple[str, str]
 _Label = tuple[int, str]  # line number, lower-cased text
 
 
 def read_lfw(path: Path) -> PairSet:
-    """LFW's pairs.txt: a line of `folds count`, then lines of `name i j` (one person) or `name i other j` (two)."""
+    """LFW's pairs.txt: a line of `folds count`, then lines of `name i j` (one person) or `name i other j` (two).
+
+    RFW's lists are the same, without the first line.
+    """
     pairs: list[_Pair] = []
     same = []
     promised = None
     for number, line in text.read_lines(path):
-        match [_number_or_word(word) for word in text.split_words(line)]:
-            case [str(name), int(first), int(second)]:
-                pairs.append((_lfw_image(name, first), _lfw_image(name, second)))
+        words = text.split_words(line)  # A name may be a number too.
+        match [text.whole_number(word) for word in words]:
+            case [_, int(first), int(second)]:
+                pairs.append((_lfw_image(words[0], first), _lfw_image(words[0], second)))
                 same.append(True)
-            case [str(name), int(first), str(other), int(second)]:
-                pairs.append((_lfw_image(name, first), _lfw_image(other, second)))
+            case [_, int(first), _, int(second)]:
+                pairs.append((_lfw_image(words[0], first), _lfw_image(words[2], second)))
                 same.append(False)
             case _ if pairs:
                 raise text.line_error(path, number, "expected `name i j` or `name i other j`, as in LFW's pairs.txt")
@@ -38,12 +45,10 @@ def read_lfw(path: Path) -> PairSet:
         promised in (None, len(pairs)),
         f"{path} has {len(pairs)} pairs, but its first line promises {promised}. Get a whole copy.",
     )
+    group = path.resolve().parent
+    if group.parent.name == "txts":  # RFW has txts/GROUP/GROUP_pairs.txt beside data/GROUP/.
+        return from_paths(group.name, path, pairs, same, folder=group.parents[1] / "data" / group.name)
     return from_paths("lfw" if path.stem == "pairs" else path.stem, path, pairs, same)
-
-
-def _number_or_word(word: str) -> int | str:
-    number = text.whole_number(word)
-    return word if number is None else number
 
 
 def _lfw_image(name: str, index: int) -> str:
@@ -51,8 +56,13 @@ def _lfw_image(name: str, index: int) -> str:
 
 
 def read_image_list(path: Path) -> PairSet:
-    """Two images and a label on each line; or, as CALFW and CPLFW have it, one image and the label twice."""
+    """Two images and a label on each line; or, as CALFW and CPLFW have it, one image and the label twice.
+
+    With no labels at all, as in SLLFW, a pair is one person if its images are in one folder.
+    """
     images, labels = _read_images_and_labels(path)
+    if not labels:
+        return _by_folder(path, images)
     one_image_a_line = len(images) == len(labels)
     if one_image_a_line:
         labels = _one_label_a_pair(path, labels)
@@ -66,31 +76,47 @@ def read_image_list(path: Path) -> PairSet:
     return from_paths(name, path, pairs, same)
 
 
+def _by_folder(path: Path, images: list[str]) -> PairSet:
+    require(len(images) % 2 == 0, f"{path} has no labels, and an odd number of images, so it lists no pairs.")
+    pairs = list(zip(images[::2], images[1::2], strict=True))
+    same = [first.rpartition("/")[0] == second.rpartition("/")[0] for first, second in pairs]
+    log.info("%s has no labels, so the %s pairs within one folder are taken for one person.", path, f"{sum(same):,}")
+    return from_paths(path.stem, path, pairs, same)
+
+
 def _read_images_and_labels(path: Path) -> tuple[list[str], list[_Label]]:
-    """Every image in order, and each line's label. All lines have one image, or all have two."""
+    """Every image in order, and each line's label. All lines have as many images and labels as the first."""
     header, rows = text.read_table(path)
     images: list[str] = []
     labels: list[_Label] = []
-    per_line = 0
+    per_line = labels_a_line = 0
     for number, fields in rows:
         found = [text.as_path(field) for field in fields if text.is_image_path(field)]
         candidates = _label_fields(header, fields)
-        per_line = per_line or len(found)
-        if len(found) != per_line or per_line > 2 or len(candidates) != 1:
+        if not images:
+            per_line = len(found)
+            labels_a_line = min(len(candidates), 1)
+        if len(found) != per_line or per_line > 2 or len(candidates) != labels_a_line:
             expected = "an image" if per_line == 1 else "two images"
-            raise text.line_error(path, number, f"expected {expected} and a label")
+            raise text.line_error(
+                path, number, f"expected {expected} and {_ONE_LABEL if labels_a_line else 'no label'}"
+            )
         images += found
-        labels.append((number, candidates[0].lower()))
+        labels += [(number, label.lower()) for label in candidates]
     return images, labels
 
 
 def _label_fields(header: list[str], fields: list[str]) -> list[str]:
-    """The fields under a label's heading or, failing that, all that are not images."""
-    if len(header) == len(fields):
-        headed = [field for heading, field in zip(header, fields, strict=True) if heading in _LABEL_HEADINGS]
-        if headed:
-            return headed
-    return [field for field in fields if not text.is_image_path(field)]
+    """The fields under a label's heading or, failing that, all that are neither images nor the row's number."""
+    if len(fields) > len(header):
+        return [field for field in fields if not text.is_image_path(field)]
+    cells = [
+        (heading, field)
+        for heading, field in zip_longest(header, fields, fillvalue="")
+        if not text.is_image_path(field)
+    ]
+    headed = [field for heading, field in cells if heading in _LABEL_HEADINGS]
+    return headed or [field for heading, field in cells if heading not in text.ROW_NUMBERS]
 
 
 def _one_label_a_pair(path: Path, labels: list[_Label]) -> list[_Label]:

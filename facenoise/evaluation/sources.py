@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from facenoise.data.formats import text
+from facenoise.data.formats.shards import find_shards
 from facenoise.errors import UserError, require
 from facenoise.evaluation import protocols
 from facenoise.evaluation.bins import read_bin
@@ -13,6 +14,7 @@ from facenoise.evaluation.pair_set import PairSet
 from facenoise.files import StrPath
 
 _PROTOCOL_FILES = ("*.bin", "pairs.txt", "pairs_c[ap]lfw.txt", "pairs_label.txt", "*_ann.txt", "*protocol_30_years.mat")
+_RFW_LISTS = ("txts/*/[!.]*_pairs.txt", "test/txts/*/[!.]*_pairs.txt")
 
 
 def open_pair_sets(paths: Iterable[StrPath]) -> list[PairSet]:
@@ -77,8 +79,9 @@ def cfp_protocol(folder: Path) -> Path | None:
 
 
 def protocol_files(folder: Path) -> list[Path]:
-    """The files in `folder` that have a benchmark's name."""
-    return [file for file in sorted(folder.glob("[!.]*")) if _is_protocol(file)]
+    """The files in `folder` that have a benchmark's name, or else RFW's lists below it."""
+    files = [file for file in sorted(folder.glob("[!.]*")) if _is_protocol(file)]
+    return files or sorted(file for pattern in _RFW_LISTS for file in folder.glob(pattern))
 
 
 def _is_protocol(file: Path) -> bool:
@@ -87,6 +90,7 @@ def _is_protocol(file: Path) -> bool:
 
 
 def _open_file(path: Path) -> PairSet:
+    require(not find_shards(path), f"{path} is a data set, not a benchmark of pairs.")
     if path.suffix.lower() == ".bin":
         return read_bin(path)
     if path.suffix.lower() == ".mat":

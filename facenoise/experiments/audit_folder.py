@@ -35,7 +35,7 @@ class Origin:
     decisions: Path | None = None
 
 
-def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin) -> None:
+def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin, *, bom: bool = False) -> None:
     """Writes the tables and the report on `crops` in the new `folder`, which appears when all are whole."""
     data = crops
     source = origin.source
@@ -51,7 +51,7 @@ def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin) -> 
     log.info("Writing the tables and the report.")
     with staged(folder) as scratch:
         scratch.mkdir()
-        stamp = write_tables(scratch, result, data, prefix, facts)
+        stamp = write_tables(scratch, result, data, prefix, facts, bom=bom)
         write_audit_report(scratch, name_of_set(source), result, crops, stamp)
         if origin.decisions:
             shutil.copyfile(origin.decisions, scratch / DECISIONS)

@@ -19,6 +19,7 @@ from facenoise.evaluation.sources import distinctly_named, open_pair_sets
 from facenoise.experiments.sources import SourceData, open_source
 from facenoise.files import staged
 from facenoise.models.embedding import open_embedder
+from facenoise.models.scaling_trial import settle_scaling
 from facenoise.noise.embedded_set import embed_set
 from facenoise.recipe import Recipe
 
@@ -82,7 +83,9 @@ def _with_noise(source: SourceData, recipe: Recipe) -> tuple[Dataset, Truth | No
         return source.data, source.truth
     if options.look_alikes:
         device = pick_device(recipe.runtime.device)
-        embeddings = embed_set(open_embedder(Path(options.look_alikes), device), source.data.images, device)
+        embedder = open_embedder(Path(options.look_alikes), device)
+        settle_scaling(embedder, source.data.images, source.data.labels)
+        embeddings = embed_set(embedder, source.data.images, device)
         rates = {"noise_rate": options.noise_rate, "open_fraction": options.open_fraction}
         return inject_web_noise(source.data, source.outside, embeddings, **rates, seed=recipe.seed)
     return inject_noise(

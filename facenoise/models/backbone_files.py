@@ -1,6 +1,7 @@
-"""Takes the backbone out of a run folder, a checkpoint or an InsightFace model.pt."""
+"""Takes the backbone out of a run folder, a checkpoint or a file of arcface_torch's."""
 
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -12,9 +13,13 @@ from facenoise.models.checkpoint_files import (
     CHECKPOINTS,
     STATE,
     latest_whole,
-    read_state,
     read_tensors,
 )
+from facenoise.models.foreign_weights import load_matching, recognise
+from facenoise.models.pretrained import PACKS
+from facenoise.progress import log
+
+_CONVERT = "Export it to ONNX with the code that trained it, and give that file."
 
 
 def _find(model: Path) -> Path:
@@ -29,36 +34,47 @@ def _find(model: Path) -> Path:
 
 
 def load_backbone(model: Path) -> nn.Module:
-    """The face embedder in a run folder or checkpoint, on the CPU and in evaluation mode.
+    """The face embedder in a run folder, a checkpoint or arcface_torch's file, on the CPU and in evaluation mode.
 
     Raises:
-        UserError: If `model` holds no whole checkpoint, or holds a CIFAR classifier.
+        UserError: If `model` holds no whole checkpoint, a CIFAR classifier, or a network that is none of ours.
     """
-    state = read_state(_find(model))
-    options = Model(**state["recipe"]["model"])
+    weights, options = _read(model)
+    if not options:
+        raise UserError(f"{model} holds none of the backbones that facenoise knows. {_CONVERT}")
     require(options.is_for_faces, f"{model} is a CIFAR classifier, and this command needs a face embedder.")
     backbone = options.build()
-    backbone.load_state_dict(state["backbone"])
+    require(load_matching(backbone, weights), f"{model} does not have the layers of {options.backbone}. Restore it.")
     return backbone.eval()
 
 
 def initialise_backbone(backbone: nn.Module, source: Path) -> None:
-    """Copy into `backbone` the weights in a run folder, a checkpoint or an InsightFace model.pt.
+    """Copy into `backbone` the weights in a run folder, a checkpoint or arcface_torch's file.
 
     Raises:
         UserError: If `source` cannot be read, or its layers have other shapes.
     """
-    path = _find(source)
+    weights, options = _read(source)
+    cure = "It is none of the backbones that facenoise knows."
+    if options:
+        cure = f"Set model.backbone={options.backbone} and model.embedding_size={options.embedding_size}."
+    require(load_matching(backbone, weights), f"The backbone in {source} has other layers than this recipe's. {cure}")
+
+
+def _read(model: Path) -> tuple[Any, Model | None]:
+    """What holds the backbone's weights, and which backbone that is."""
+    require(
+        model.suffix.lower() not in (".onnx", ".npz") and (model.exists() or str(model).lower() not in PACKS),
+        f"{model} has no PyTorch weights, so it cannot be trained or exported. "
+        "Give a run folder, a checkpoint, or a model.pt from arcface_torch.",
+    )
+    path = _find(model)
     content = read_tensors(path)
     if isinstance(content, dict) and "format" in content:
         check_format(content, path, CHECKPOINT_FORMAT)
-        content = content["backbone"]
-    # InsightFace's layers have other names than ours, but the same order.
-    ours = backbone.state_dict()
-    theirs = list(content.values()) if isinstance(content, dict) else []
-    require(
-        [getattr(tensor, "shape", None) for tensor in theirs] == [tensor.shape for tensor in ours.values()],
-        f"The backbone in {path} has other layers than this recipe's. "
-        "Set model.backbone and model.embedding_size to what it was trained with.",
-    )
-    backbone.load_state_dict(dict(zip(ours, theirs, strict=True)))
+        require("backbone" in content, f"{path} is a part of a head. Give its folder, or the {STATE} there.")
+        return content["backbone"], Model(**content["recipe"]["model"])
+    options = recognise(content)
+    if options:
+        log.info("%s holds %s, with %d dimensions.", path, options.backbone, options.embedding_size)
+    return content, options

@@ -1,6 +1,7 @@
 """Opens any kind of model, and embeds a whole data set with it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,16 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from facenoise.data.images import CROP, Images
+from facenoise.data.images import Images
 from facenoise.data.loading.loader import ImageLoader, default_workers, pad_for_ranks
 from facenoise.distributed import gather_rows, own_span, world_size
 from facenoise.errors import require
 from facenoise.models.backbone_files import load_backbone
-from facenoise.models.embedders import ImageEmbedder, OnnxEmbedder, TorchEmbedder
+from facenoise.models.conventions import USUAL_SCALING, ModelOptions
+from facenoise.models.embedders import ImageEmbedder, TorchEmbedder
 from facenoise.models.folding import folded_copy
+from facenoise.models.onnx_embedder import OnnxEmbedder
 from facenoise.models.precomputed import PrecomputedEmbeddings
-from facenoise.models.pretrained import PACKS, find_model
-from facenoise.models.small import Shrink
+from facenoise.models.pretrained import PACKS, find_model, is_pretrained
 from facenoise.progress import track
 
 _BATCH_SIZES = {"cpu": 64, "cuda": 512}  # For each process.
@@ -27,15 +29,24 @@ def is_precomputed(model: Path) -> bool:
     return model.suffix.lower() == ".npz"
 
 
-def open_embedder(model: Path, device: torch.device) -> ImageEmbedder | PrecomputedEmbeddings:
-    """`model` is a run folder, a checkpoint, an .onnx file, an .npz of embeddings, or an InsightFace pack's name."""
+def open_embedder(
+    model: Path, device: torch.device, options: ModelOptions | None = None
+) -> ImageEmbedder | PrecomputedEmbeddings:
+    """Opens a run folder, a checkpoint, arcface_torch's weights, an .onnx or .npz file, or an InsightFace pack by name.
+
+    Then give it to `settle_scaling`, with the data.
+    """
+    options = options or ModelOptions()
     model = find_model(model)
     kinds = f"a run folder, checkpoint, .onnx or .npz, or one of {', '.join(PACKS)}"
     require(model.exists(), f"The model {model} does not exist. Give {kinds}.")
+    if model.suffix.lower() == ".onnx":
+        if is_pretrained(model):
+            options = replace(options, scaling=options.scaling or USUAL_SCALING)
+        return OnnxEmbedder(model, options, gpu=device.type == "cuda")
+    require(options == ModelOptions(), f"--channels, --scaling and --embedding are for an .onnx file, not for {model}.")
     if is_precomputed(model):
         return PrecomputedEmbeddings(model)
-    if model.suffix.lower() == ".onnx":
-        return OnnxEmbedder(model, gpu=device.type == "cuda")
     return TorchEmbedder(folded_copy(load_backbone(model)).to(device))
 
 
@@ -46,8 +57,6 @@ def embed_batches(
 
     All ranks call this. Each embeds its part of every batch, and gets the whole.
     """
-    require(embedder.size[0] == embedder.size[1], f"The model takes {embedder.size}, not square crops like {CROP}.")
-    resize = Shrink(embedder.size[0])
     size = _BATCH_SIZES[device.type] * world_size()
     chosen = np.arange(len(images)) if chosen is None else chosen
     batches = [chosen[start : start + size] for start in range(0, len(chosen), size)]
@@ -56,6 +65,6 @@ def embed_batches(
 
     loaded = ImageLoader(images, embedder.device, default_workers(device)).load(own_parts)
     for number, (ids, inputs) in enumerate(track(loaded, len(batches), "Embedding")):
-        rows = F.normalize(embedder.mirrored(resize(inputs)))
+        rows = F.normalize(embedder.mirrored(inputs))
         readable = torch.from_numpy(ids == own_parts[number]).to(rows.device)
         yield gather_rows(rows * readable[:, None], len(padded[number]))[: len(batches[number])]

@@ -14,7 +14,9 @@ from facenoise.data.loading.augment import to_inputs
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.errors import require
 from facenoise.files import staged
-from facenoise.models.embedders import OnnxEmbedder, TorchEmbedder, has_onnxruntime
+from facenoise.models.conventions import own_metadata
+from facenoise.models.embedders import TorchEmbedder
+from facenoise.models.onnx_embedder import OnnxEmbedder, has_onnxruntime
 from facenoise.models.provenance import TrainedOn
 
 _TOLERANCE = 1e-3  # Of the embedding's length, which is a cosine over 0.999999.
@@ -26,7 +28,7 @@ _CHECKED_BATCHES = (1, _TRACED_BATCH, 7)  # The file must work at other sizes th
 def export_backbone(backbone: nn.Module, path: Path, data: TrainedOn | None = None) -> float:
     """Write a face backbone as one ONNX file, for any batch size. `backbone` itself is left as it is.
 
-    The file's metadata names the `data` that it was trained on, by a fingerprint.
+    The file's metadata says how it takes its pixels, and names the `data` that it was trained on, by a fingerprint.
 
     Returns:
         The largest distance from PyTorch's embeddings on a few faces, relative to their length.
@@ -36,7 +38,7 @@ def export_backbone(backbone: nn.Module, path: Path, data: TrainedOn | None = No
     """
     backbone = copy.deepcopy(backbone).to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     with staged(path) as scratch:
-        _write_onnx(backbone, scratch, data.as_onnx_metadata() if data else {})
+        _write_onnx(backbone, scratch, own_metadata("images") | (data.as_onnx_metadata() if data else {}))
         difference = _difference(backbone, scratch)
         require(
             difference < _TOLERANCE,

@@ -51,6 +51,11 @@ def find_model(model: StrPath) -> Path:
     return next((file for file in in_pack_folder if file.is_file()), path)
 
 
+def is_pretrained(path: Path) -> bool:
+    """Whether the file is a pack's embedder. Those take RGB from -1 to 1."""
+    return any(path.name == embedder.file and sha256_of(path) == embedder.sha256 for embedder in set(PACKS.values()))
+
+
 def _embedder_of(pack: str) -> Path:
     embedder = PACKS[pack]
     installed = (_INSIGHTFACE_FOLDER / pack / embedder.file).expanduser()

@@ -13,6 +13,7 @@ from facenoise.data.images import Images
 from facenoise.distributed import any_rank, from_main, gather_json, gather_rows, is_main
 from facenoise.errors import require
 from facenoise.files import cache_folder, cache_subfolder, is_writable
+from facenoise.models.conventions import ModelOptions
 from facenoise.models.embedders import ImageEmbedder
 from facenoise.models.embedding import embed_batches, is_precomputed, open_embedder
 from facenoise.models.embedding_cache import EmbeddingCache
@@ -47,9 +48,9 @@ def embed_set(embedder: ImageEmbedder | PrecomputedEmbeddings, images: Images, d
         return store.own_array()
 
 
-def open_on_every_rank(model: Path, device: torch.device) -> Embedder:
+def open_on_every_rank(model: Path, device: torch.device, options: ModelOptions | None = None) -> Embedder:
     """As `open_embedder`. An .npz is opened on rank 0 alone, so the other machines need no copy."""
-    return open_embedder(model, device) if is_main() or not is_precomputed(model) else None
+    return open_embedder(model, device, options) if is_main() or not is_precomputed(model) else None
 
 
 def set_batches(embedder: Embedder, images: Images, device: torch.device) -> Iterator[Tensor]:

@@ -8,6 +8,7 @@ import facenoise
 from facenoise import UserError
 from facenoise.alignment.landmarks import HEADER, LandmarkTable
 from facenoise.data.images import decode
+from facenoise.files import locked
 
 pytestmark = pytest.mark.usefixtures("no_weights")
 
@@ -110,3 +111,35 @@ def test_forms_of_a_landmark_file(tmp_path, content):
 def test_a_bad_landmark_file(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         LandmarkTable(write(tmp_path / "l.csv", content))
+
+
+def test_a_photo_that_moves_takes_its_crop_along(no_weights, tmp_path, caplog):
+    photos = tmp_path / "photos"
+    for number, path in enumerate(("ann/1.jpg", "ann/2.jpg", "bob/1.jpg", "typo/9.jpg")):
+        write(photos / path, picture(size=200 + 20 * number))
+
+    def crops():
+        counts = facenoise.align(photos, tmp_path / "crops")
+        found = sorted(path.as_posix() for path in snapshot(tmp_path / "crops") if path.suffix == ".jpg")
+        assert [f"{name}.jpg" for name in sorted(read_csv(tmp_path / "crops/landmarks.csv"))] == found
+        assert counts["aligned"] == len(found)
+        return found
+
+    crops()
+    (photos / "ann/2.jpg").rename(photos / "bob/renamed.jpg")
+    (photos / "typo").rename(photos / "cy")
+    assert crops() == ["ann/1.jpg", "bob/1.jpg", "bob/renamed.jpg", "cy/9.jpg"]
+    assert not (tmp_path / "crops/typo").exists()
+    (photos / "bob/renamed.jpg").rename(photos / "ann/2.jpg")
+    (photos / "cy/9.jpg").unlink()
+    assert crops() == ["ann/1.jpg", "ann/2.jpg", "bob/1.jpg", "cy/9.jpg"]
+    assert "such as cy/9.jpg. They are kept" in caplog.text
+
+
+def test_a_second_job_in_one_destination_is_refused(no_weights, tmp_path, monkeypatch):
+    monkeypatch.setattr("facenoise.files._LOCK_SECONDS", 0)
+    write(tmp_path / "photos/ann/1.jpg", picture(size=200))
+    with locked(tmp_path / "crops"), pytest.raises(UserError, match="Another job"):
+        facenoise.align(tmp_path / "photos", tmp_path / "crops")
+    with locked(tmp_path / "records.unfinished"), pytest.raises(UserError, match="Another job"):
+        facenoise.import_vggface2(tmp_path / "photos", tmp_path / "records")

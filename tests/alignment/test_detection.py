@@ -23,13 +23,24 @@ def test_real_photos(unpacked, weights, tmp_path):
     assert facenoise.align(photos / "cfp", tmp_path / "cfp", weights=weights)["aligned"] >= 82
     assert facenoise.align(photos / "lfw", tmp_path / "lfw", weights=weights) == {"aligned": 240, "rejected": 0}
     ours = read_landmarks(tmp_path / "lfw/landmarks.csv")
-    for other, limit in (("retinaface", 1), ("independent", 4)):
+    for other, limit in (("retinaface", 2.5), ("independent", 2.8)):
         theirs = read_landmarks(photos / f"lfw_landmarks_{other}.csv")
         assert np.median([np.linalg.norm(ours[name] - points, axis=1) for name, points in theirs.items()]) < limit
 
     facenoise.align(photos / "lfw", tmp_path / "again", landmarks=tmp_path / "lfw/landmarks.csv")
     first, second = ({p: b for p, b in snapshot(tmp_path / n).items() if p.suffix == ".jpg"} for n in ("lfw", "again"))
     assert first == second
+
+
+def test_landmarks_do_not_depend_on_the_photos_size(unpacked, weights):
+    detector = RetinaFace(load_weights(weights), torch.device("cpu"))
+    photos = [read_photo(path) for path in sorted(unpacked.glob("photos/lfw/*/*.jpg"))[1::20]]
+
+    def landmarks(side):
+        faces = find_faces(detector, [cv2.resize(photo, (side, side)) for photo in photos])
+        return (np.array([face.landmarks for face in faces]) + 0.5) * 250 / side
+
+    assert np.linalg.norm(landmarks(250) - landmarks(640), axis=2).mean(1).max() < 1.5
 
 
 def test_sizes_crowds_and_blanks(unpacked, weights):

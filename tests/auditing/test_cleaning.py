@@ -375,3 +375,11 @@ def test_swapped_names_are_other_data_and_no_edit(packed):
     label_map.write_text(label_map.read_text().replace("p03", "?").replace("p04", "p03").replace("?", "p04"))
     with pytest.raises(UserError, match="the label changed for 16 of 246"):
         facenoise.pack(packed / "records", packed / "cleaned", audit=packed / "audit")
+
+
+def test_tables_for_excel_have_a_mark_and_still_apply(audited, tmp_path):
+    facenoise.audit(audited / "data", model=audited / "model.npz", out=tmp_path / "audit", bom=True)
+    for name in ("samples.csv", "identities.csv", "duplicates.csv"):
+        assert (tmp_path / "audit" / name).read_bytes() == b"\xef\xbb\xbf" + (audited / "audit" / name).read_bytes()
+    assert facenoise.pack(audited / "data", tmp_path / "cleaned", audit=tmp_path / "audit", bom=True)["dropped"] == 7
+    assert (tmp_path / "cleaned/changes.csv").read_bytes().startswith(b"\xef\xbb\xbfid,")

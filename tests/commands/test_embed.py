@@ -10,8 +10,8 @@ import facenoise
 from facenoise import UserError
 from facenoise.data.images import decode
 from facenoise.files import cache_folder
-from facenoise.models.embedders import OnnxEmbedder
 from facenoise.models.embedding_cache import EmbeddingCache
+from facenoise.models.onnx_embedder import OnnxEmbedder
 
 IMAGES = 25 * 6
 

@@ -16,7 +16,8 @@ from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.sources import open_pair_sets
 from facenoise.models import onnx_export
 from facenoise.models.backbone_files import load_backbone
-from facenoise.models.embedders import OnnxEmbedder, TorchEmbedder
+from facenoise.models.embedders import TorchEmbedder
+from facenoise.models.onnx_embedder import OnnxEmbedder
 from facenoise.recipe import Model
 
 

@@ -1,4 +1,6 @@
+import os
 import shutil
+import subprocess
 
 import pytest
 from helpers import picture, read_all, snapshot, write
@@ -70,3 +72,13 @@ def test_records_are_named_by_key_unless_their_own_list_names_files(faces, tmp_p
     listing = tmp_path / "again/train.lst"
     listing.write_text(listing.read_text().replace("train.rec#1\n", "train.rec#9\n"))
     assert first_name("again") == "train.rec#1"
+
+
+def test_what_a_killed_command_left_goes_with_the_next(faces, tmp_path):
+    with subprocess.Popen(["true"]) as ended:
+        pass
+    names = [f"{ended.pid}-out", f"{ended.pid}-long-ago", f"{ended.pid}-on-another-machine", f"{os.getppid()}-out"]
+    leftovers = [write(tmp_path / f".partial-{name}/train.rec", "half").parent for name in names]
+    os.utime(leftovers[1], (0, 0))
+    facenoise.pack(faces, tmp_path / "out")
+    assert [path.exists() for path in leftovers] == [False, False, True, True]

@@ -1,6 +1,10 @@
+import json
+import shutil
+
 import pytest
 from helpers import picture, read_all, write
 
+import facenoise
 from facenoise import UserError
 from facenoise.data.formats.sources import open_crops, open_dataset
 
@@ -16,6 +20,13 @@ FORMS = {
     "windows": ("\ufeff", "{windows}\t{label}\r\n\r\n"),
     "csv": ("Path,Label\n", '"{path}",{label}\n,\n'),
     "semicolons under a title": ("My faces;\n;\nfile;class\n", "{path};{label},0\n"),
+    "pandas": (",split,label,path\n", '{i},train,{label},"{path}"\n'),
+    "pandas with tabs": ("\tsplit\tlabel\tpath\n", "{i}\ttrain\t{label}\t{path}\n"),
+    "pandas read and saved again": ("Unnamed: 0,who,file\n", '{i},{label},"{path}"\n'),
+    "R": ('"split"\t"Person ID"\t"path"\n', '"{i}"\t"train"\t{label}\t"{path}"\n'),
+    "a table that starts in column B": (";path;label\n", ";{path};{label}\n"),
+    "column B with no header": ("", ";{path};{label}\n"),
+    "an empty first cell": ("note;label;path;class\n", ";{label};{path};0\n"),
     "named columns": ("id,note,file,LABEL,age\n", '{i},,"{path}",{label},30\n'),
 }
 
@@ -52,7 +63,21 @@ def test_images_are_found_one_folder_down(tmp_path):
     [
         ("a.jpg 1\nb.jpg 2.5\n", "line 2: the label 2.5"),
         ("a.jpg 1\nb.jpg -1\n", "line 2: the label -1"),
-        ("a.jpg 1\nb.jpg n/a\nc.jpg 2\n", "the labels are numbers, but b.jpg has 'n/a'"),
+        ("a.jpg 1\nb.jpg unsure\nc.jpg 2\n", "the labels are numbers, but b.jpg has 'unsure'"),
+        *(
+            (f"a.jpg,Jo\nb.jpg,{cell}\n", "line 2: .* missing value")
+            for cell in ("#N/A", "#REF!", "####", "NaN", "n/a")
+        ),
+        ("a.jpg,1\nb.jpg,1.23E+15\n", "line 2: .* lost its last digits"),
+        ("a.jpg,Jo\nb.jpg,Smith, Al\n", "line 2: there are 3 fields, not 2"),
+        ("path,label\na.jpg,Smith, Al\n", "line 2: there are 3 fields, not 2"),
+        ("Jo,a.jpg\nSmith, Al,b.jpg\n", "line 2: expected an image in column 2"),
+        ("Smith, Al,b.jpg\n", "line 1: cannot tell which column"),
+        ("label,path,age\nJo,a.jpg,3\n,b.jpg,4\n", "line 3: expected an image in column 2 and a label"),
+        ("name,gender,path\nJo,f,a.jpg\n", "Those that could: 'name', 'gender'"),
+        ("path,class,person\na.jpg,1,2\n", "Those that could: 'class', 'person'"),
+        (",path,split\n0,a.jpg,train\n", "cannot tell which column has the person"),
+        ("0,train,Jo,a.jpg\n", "cannot tell which column is the label"),
         ("a.jpg 1\nb.jpg\n", "line 2: expected an image"),
         ("a.jpg 1\nb.jp", "line 2: expected an image"),
         ("a.jpg\n", "there is no label"),
@@ -90,3 +115,42 @@ def test_class_folders_ignore_stray_files(tmp_path):
         "Images outside any class folder, left out: 1.",
         "Files that are not images, left out: 2.",
     )
+
+
+@pytest.mark.parametrize("twin", ["zoë b", "Zoe\u0308 B", "Zoë\u00a0B", "Zoë  B"])
+def test_one_name_in_two_spellings_is_pointed_out(tmp_path, twin):
+    (fault,) = open_dataset(write(tmp_path / "list.csv", f"a.jpg,Zoë B\nb.jpg,{twin}\nc.jpg,Nan\n")).faults
+    assert "Names that differ only in" in fault
+
+
+def test_folders_of_splits_are_not_taken_for_people(tmp_path):
+    for path in ("train/a/1.jpg", "train/b/1.jpg", "Test/c/1.jpg"):
+        write(tmp_path / path, picture())
+    with pytest.raises(UserError, match=f"Give {tmp_path / 'Test'} or {tmp_path / 'train'}"):
+        open_crops(tmp_path)
+    assert "groups of people" in facenoise.inspect(tmp_path)["faults"][0]
+    assert open_crops(tmp_path / "train").classes.tolist() == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("p{person}/{i}.jpg,{gender}\n", "lie in 20 folders"), ("{i}.jpg,{i}\n", "Every image has a label of its own")],
+)
+def test_labels_that_can_hardly_be_people_are_pointed_out(tmp_path, line, message):
+    lines = [line.format(i=i, person=i % 20, gender="fm"[i % 2]) for i in range(100)]
+    (fault,) = open_dataset(write(tmp_path / "list.csv", "".join(lines))).faults
+    assert message in fault
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+def test_an_archive_is_called_one(faces, tmp_path, kind):
+    with pytest.raises(UserError, match="is an archive"):
+        facenoise.inspect(shutil.make_archive(tmp_path / "faces", kind, faces))
+
+
+@pytest.mark.parametrize("classes", [None, 7, "ab", {"0": "a"}, [["a"]] * 7, [None] * 7])
+def test_a_label_map_of_another_shape_is_refused(faces, tmp_path, classes):
+    facenoise.pack(faces, tmp_path / "records")
+    write(tmp_path / "records/label_map.json", json.dumps({"format": 1, "classes": classes}))
+    with pytest.raises(UserError, match="must have `classes`"):
+        open_dataset(tmp_path / "records")

@@ -5,6 +5,7 @@ import pickle
 
 import numpy as np
 import pytest
+from coded_faces import photo
 from helpers import picture, write
 from scipy.io import savemat
 
@@ -73,6 +74,7 @@ def test_the_real_lists_give_ten_balanced_folds(shared, name):
         ("", "{a} {b} {same}\n"),
         ("\ufeffMy pairs\r\nfirst;second;same\r\n", "{a};{b};{word}\r\n;;\r\n"),
         ("id,label,a,b\n", '{i},{same},"{a}","{b}"\n'),
+        (",a,b,y\n", '{i},"{a}","{b}",{same}\n'),
         ("", "{a} {fold}\n{b} {fold}\n"),
     ],
 )
@@ -103,6 +105,35 @@ def test_pair_lists_with_all_positives_first(tmp_path, head, line):
 def test_a_bad_pair_list_gets_a_clear_error(tmp_path, content, message):
     with pytest.raises(UserError, match=message):
         only(write(tmp_path / "pairs.txt", content))
+
+
+LFW_STYLE = "".join(f"{i:03}\t1\t2\n{i:03}\t1\t{i + 1:03}\t2\n" for i in range(10))
+
+
+def test_people_may_be_named_by_numbers(tmp_path):
+    pair_set = only(write(tmp_path / "pairs.txt", f"10\t1\n{LFW_STYLE}"))
+    assert named_pairs(pair_set)[:2] == [["000/000_0001", "000/000_0002"], ["000/000_0001", "001/001_0002"]]
+    assert pair_set.same.tolist() == [True, False] * 10
+
+
+@pytest.mark.parametrize("between", ["\n", " "])
+def test_a_list_with_no_labels_goes_by_folder(tmp_path, between, caplog):
+    caplog.set_level("INFO", "facenoise")
+    lines = [f"p{i}/1.jpg{between}p{other}/2.jpg\n" for i in range(10) for other in (i, i + 1)]
+    assert only(write(tmp_path / "pairs.txt", "".join(lines))).same.tolist() == [True, False] * 10
+    assert "the 10 pairs within one folder" in caplog.text
+
+
+def test_rfw_has_a_result_for_each_group(reader, tmp_path):
+    for number, group in enumerate(("African", "Asian")):
+        write(tmp_path / f"test/txts/{group}/{group}_pairs.txt", LFW_STYLE)
+        write(tmp_path / f"test/txts/{group}/{group}_people.txt", "000 2\n")
+        for i, j in np.ndindex(11, 2):
+            write(tmp_path / f"test/data/{group}/{i:03}/{i:03}_{j + 1:04}.png", photo(100 * number + i, j))
+    results = facenoise.verify(reader, tmp_path)
+    assert [(result.name, result.auc) for result in results] == [("African", 1), ("Asian", 1)]
+    assert results[0].unsupported_fars == ["0.01", "0.001"]
+    assert only(tmp_path / "test/txts/Asian/Asian_pairs.txt").name == "Asian"
 
 
 def test_agedb(tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 
 from facenoise.data.dataset import Dataset, distinct
 from facenoise.data.formats.lists import open_list
-from facenoise.data.formats.text import csv_line
+from facenoise.data.formats.text import csv_line, new_csv
 from facenoise.data.images import PHOTO_SUFFIXES, suffix_of
 from facenoise.errors import UserError, require
 from facenoise.progress import log, track
@@ -62,14 +62,14 @@ def _unused(path: Path) -> Path:
     return candidate
 
 
-def write_list(path: Path, data: Dataset) -> None:
+def write_list(path: Path, data: Dataset, *, bom: bool = False) -> None:
     """Writes a CSV file of `path` and `label`. The paths lead from its folder to the images, which are not copied.
 
     Raises:
         UserError: If an image has no file of its own, or the list would not read back as this set.
     """
     folder = path.parent.resolve()
-    with path.open("w", encoding="utf-8", newline="") as file:
+    with new_csv(path, bom=bom) as file:
         file.write("path,label\n")
         for position, label in enumerate(data.labels):
             image = data.images.file(position)

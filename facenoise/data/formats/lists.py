@@ -6,13 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.data.dataset import Dataset, distinct, remap
+from facenoise.data.dataset import Dataset, distinct
 from facenoise.data.formats import text
 from facenoise.data.formats.folders import PROBED_PATHS, find_root
+from facenoise.data.formats.labels import label_column, number_labels, parse_label
 from facenoise.data.images import TEXT, FileImages
-from facenoise.errors import UserError
 
-_LABEL_HEADINGS = ("label", "class", "class_id", "identity", "person", "person_id", "subject")
 _CHUNK = 1 << 16  # Rows held as Python objects before they go into an array.
 _INSIGHTFACE_TAILS = (1, 5, 11, 15)  # Columns after the path: the label, then 4 of a box, 10 of landmarks, or both.
 
@@ -24,13 +23,7 @@ def open_list(path: Path) -> Dataset:
         UserError: If the columns cannot be told apart, or a line is bad.
     """
     paths, given = _read_arrays(path)
-    numeric = np.strings.isdecimal(given)
-    if numeric.all():
-        given = given.astype(np.int64)  # So that 2 sorts before 10.
-    elif numeric.mean() >= 0.5:  # The rest are such as n/a or #REF!, which would become one person.
-        odd = numeric.argmin()
-        raise UserError(f"{path}: the labels are numbers, but {paths[odd]} has '{given[odd]}'. Correct that line.")
-    labels, classes = remap(given)
+    labels, classes = number_labels(path, given, paths)
 
     distinct_paths, _ = distinct(paths)
     repeats = len(paths) - len(distinct_paths)
@@ -54,41 +47,52 @@ def _read_rows(path: Path) -> Iterator[tuple[str, str]]:
     header, rows = text.read_table(path)
     first = next(rows)
     path_at, label_at = _columns(path, header, *first)
+    width = len(header or first[1])
     for number, fields in chain([first], rows):
         if len(fields) <= max(path_at, label_at) or not fields[label_at] or not text.is_image_path(fields[path_at]):
             raise text.line_error(
                 path, number, f"expected an image in column {path_at + 1} and a label in column {label_at + 1}"
             )
-        label = fields[label_at]
-        if text.is_number(label):
-            whole = text.whole_number(label)
-            if whole is None:
-                raise text.line_error(path, number, f"the label {label} is not a whole number from 0 up")
-            label = str(whole)
-        yield text.as_path(fields[path_at]), label
+        # Only InsightFace's lines differ in length: some have a box and landmarks.
+        if len(fields) > width and (header or path_at != 1 or not all(map(text.is_number, fields[width:]))):
+            raise text.line_error(path, number, _too_many(fields, width))
+        try:
+            yield text.as_path(fields[path_at]), parse_label(fields[label_at])
+        except ValueError as error:
+            raise text.line_error(path, number, str(error)) from None
+
+
+def _too_many(fields: list[str], width: int) -> str:
+    return f"there are {len(fields)} fields, not {width}. If a name holds the separator, put it in quotes"
 
 
 def _columns(path: Path, header: list[str], number: int, fields: list[str]) -> tuple[int, int]:
-    """Which columns hold the path and the label, judging by the header and the first row."""
+    """Which columns hold the path and the label: by the header or, with none, by the form of the first row."""
     images = [i for i, field in enumerate(fields) if text.is_image_path(field)]
     if len(images) != 1:
         raise text.line_error(
             path, number, f"a training list has one image a line, not {len(images)} (pair lists go to `verify`)"
         )
     (path_at,) = images
-    named = [header.index(heading) for heading in _LABEL_HEADINGS if heading in header]
-    if named and len(header) == len(fields) and named[0] != path_at:
-        return path_at, named[0]
+    if not header:
+        return path_at, _label_by_position(path, number, fields, path_at)
+    if len(fields) > len(header):
+        raise text.line_error(path, number, _too_many(fields, len(header)))
+    columns = [i for i in range(len(header)) if i != path_at]
+    heading = label_column(path, [header[i] for i in columns])
+    return path_at, next(i for i in columns if header[i] == heading)
 
+
+def _label_by_position(path: Path, number: int, fields: list[str], path_at: int) -> int:
     columns_after = len(fields) - path_at - 1
-    if path_at == 0 and columns_after == 1:  # path label
-        return path_at, 1
-    if path_at == 1 and columns_after in _INSIGHTFACE_TAILS:  # aligned path label …
-        return path_at, 2
-    if columns_after:
-        raise text.line_error(path, number, "cannot tell which column is the label: name it 'label' in a header")
-    if path_at == 0:
+    if len(fields) == 1:
         raise text.line_error(path, number, "there is no label")
-    if path_at == 1:  # label path
-        return path_at, 0
-    return path_at, 1  # im2rec's index label … path
+    if len(fields) == 2:  # path label, or label path
+        return 1 - path_at
+    if text.is_number(fields[0]):
+        if path_at == 1 and columns_after in _INSIGHTFACE_TAILS:  # aligned path label …
+            return 2
+        if not columns_after and all(map(text.is_number, fields[2:path_at])):  # im2rec's index label … path
+            return 1
+    cure = "Name it 'label' in a header, or put quotes around a name that holds the separator"
+    raise text.line_error(path, number, f"cannot tell which column is the label. {cure}")

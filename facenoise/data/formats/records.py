@@ -1,10 +1,12 @@
 """RecordIO data sets: opening and writing them."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -113,7 +115,12 @@ def _class_names(rec: Path, stored_labels: np.ndarray) -> np.ndarray:
     if not _has_label_map(rec):
         return stored_labels.astype(TEXT)
     label_map = rec.with_name(LABEL_MAP)
-    names = np.array(read_json(label_map).get("classes", []), TEXT)
+    listed = read_json(label_map).get("classes")
+    require(
+        isinstance(listed, list) and all(isinstance(name, str | int) for name in listed),
+        f"{label_map} must have `classes`, a list of each label's name. Restore it, or remove it to go by numbers.",
+    )
+    names = np.array(listed, TEXT)
     require(
         stored_labels[-1] < len(names),
         f"{label_map} names {len(names)} classes, but {rec.name} has the label {stored_labels[-1]}. "
@@ -157,28 +164,16 @@ def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tu
     Raises:
         UserError: If there are no samples.
     """
-    folder.mkdir(parents=True, exist_ok=True)
     classes: list[str] = []
     first_keys: list[int] = []
-    with (
-        (folder / "train.rec").open("wb") as rec,
-        (folder / "train.idx").open("w", newline="\n") as idx,
-        (folder / "train.lst").open("w", encoding="utf-8", newline="\n") as lst,
-    ):
-
-        def append(key: int, label: float | list[int], payload: bytes = b"") -> None:
-            idx.write(f"{key}\t{rec.tell()}\n")
-            rec.write(recordio.frame_record(key, label, payload))
-
+    with _new_records(folder) as (append, rec):
         append(0, [0, 0])  # Filled in below, once the counts are known.
         key = 1
         for encoded, class_name, source in samples:
             if not classes or classes[-1] != class_name:
                 classes.append(class_name)
                 first_keys.append(key)
-            label = len(classes) - 1
-            append(key, label, encoded)
-            lst.write(f"{key}\t{label}\t{printable(source)}\n")
+            append(key, len(classes) - 1, encoded, source)
             key += 1
         require(classes, "There is no usable image to pack. Run `facenoise inspect` on the source.")
 
@@ -189,6 +184,35 @@ def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tu
         rec.write(recordio.frame_record(0, [_round_down(images_end), images_end + len(classes)]))
     describe_records(folder, classes)
     return images_end - 1, len(classes)
+
+
+def write_flat_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> None:
+    """As `write_records`, in the flat layout, for samples in any order. Classes are numbered as they come."""
+    labels: dict[str, int] = {}
+    with _new_records(folder) as (append, _):
+        for key, (encoded, class_name, source) in enumerate(samples):
+            append(key, labels.setdefault(class_name, len(labels)), encoded, source)
+    require(labels, "The data set holds no images.")
+    describe_records(folder, list(labels))
+
+
+@contextmanager
+def _new_records(folder: Path) -> Iterator[tuple[Callable[..., None], BinaryIO]]:
+    """Opens train.rec, train.idx and train.lst. Yields a function that appends a record, and train.rec."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (
+        (folder / "train.rec").open("wb") as rec,
+        (folder / "train.idx").open("w", newline="\n") as idx,
+        (folder / "train.lst").open("w", encoding="utf-8", newline="\n") as lst,
+    ):
+
+        def append(key: int, label: int | list[int], encoded: bytes = b"", source: str = "") -> None:
+            idx.write(f"{key}\t{rec.tell()}\n")
+            rec.write(recordio.frame_record(key, label, encoded))
+            if isinstance(label, int):  # Not an index record.
+                lst.write(f"{key}\t{label}\t{printable(source)}\n")
+
+        yield append, rec
 
 
 def describe_records(folder: Path, classes: list[str]) -> None:

@@ -1,11 +1,14 @@
 """Recognises what kind of data set a path holds, and checks that it can be trained on."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.folders import open_class_folders
 from facenoise.data.formats.lists import open_list
+from facenoise.data.formats.plausibility import misreading, oddities
 from facenoise.data.formats.records import open_records
+from facenoise.data.formats.shards import find_shards, open_shards
 from facenoise.data.images import PHOTO_SUFFIXES, SUFFIXES, BadImage, FileImages, Images, WrongSize, decode
 from facenoise.errors import UserError, require
 from facenoise.progress import log
@@ -21,16 +24,24 @@ def open_dataset(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
     """The data set at `path`, with no check of its images.
 
     Args:
-        path: A RecordIO folder, a .rec or .idx file, a folder of class folders, or a list file.
+        path: A RecordIO folder, a .rec or .idx file, a folder of class folders, a list file, or WebDataset or
+            Parquet shards.
         suffixes: Those of the files in class folders that count as images.
 
     Raises:
         UserError: If it is none of those, or is damaged.
     """
+    data = _open(path, suffixes)
+    return replace(data, faults=data.faults + oddities(data))
+
+
+def _open(path: Path, suffixes: tuple[str, ...]) -> Dataset:
     require(path.exists(), f"{path} does not exist. Give a RecordIO folder, a folder of class folders, or a list.")
+    stems = sorted({file.stem for suffix in _RECORD_SUFFIXES for file in path.glob(f"[!.]*{suffix}")})
+    if not stems and (shards := find_shards(path)):
+        return open_shards(path, shards)
     if path.is_file():
         return open_records(path) if path.suffix in _RECORD_SUFFIXES else open_list(path)
-    stems = sorted({file.stem for suffix in _RECORD_SUFFIXES for file in path.glob(f"[!.]*{suffix}")})
     if not stems:
         return open_class_folders(path, suffixes)
     require("train" in stems or len(stems) == 1, f"{path} holds several .rec files. Give the path of one.")
@@ -45,6 +56,7 @@ def open_crops(path: Path) -> Dataset:
         UserError: Also if a listed file is missing, or the images are not aligned 112×112 crops.
     """
     data = open_dataset(path)
+    _refuse_misreading(path, data)
     require_files(data.images)
     require_crops(data.images)
     _log_faults(data)
@@ -54,12 +66,18 @@ def open_crops(path: Path) -> Dataset:
 def open_photos(path: Path) -> Dataset:
     """As `open_crops`, but the images may also be raw photos, in any format that the aligner reads."""
     data = open_dataset(path, PHOTO_SUFFIXES)
+    _refuse_misreading(path, data)
     require_files(data.images)
     if isinstance(data.images, FileImages) and not are_raw_photos(data.images):
         has_other_formats = not all(map(_may_be_crop, data.images.paths))
         data = open_dataset(path) if has_other_formats else data  # The same images as `open_crops` finds.
     _log_faults(data)
     return data
+
+
+def _refuse_misreading(path: Path, data: Dataset) -> None:
+    if path.is_dir() and (problem := misreading(data)):
+        raise UserError(problem)
 
 
 def _may_be_crop(name: str) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
+from typing import TextIO
 
 from facenoise.data.images import PHOTO_SUFFIXES
 from facenoise.errors import UserError, require
@@ -14,6 +15,8 @@ from facenoise.errors import UserError, require
 MAX_LINE = 65_536  # Characters. A file with no line ends must not be read into memory whole.
 TOP_LINES = 200  # So many lines are read to recognise a list's form. Its header or first row must be among them.
 TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, "different": False, "-1": False}
+# Headings of a column that only counts the rows, as pandas and others write them.
+ROW_NUMBERS = ("", "unnamed:_0", "index", "idx", "row", "#", "no", "__index_level_0__")
 
 _SUFFIX = "(?:" + "|".join(map(re.escape, PHOTO_SUFFIXES)) + ")"
 _PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)  # An image's suffix that ends a field.
@@ -109,27 +112,51 @@ def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
     ends, so paths may hold spaces and commas without quotes.
 
     Returns:
-        The lower-cased fields of the line above the first row, or [] if there is none; and the rows.
+        Each column's heading from `as_heading`, or [] if there is no header; and the rows, without empty last fields.
 
     Raises:
         UserError: If no line near the top names an image.
     """
-    top = [line for _, line in islice(read_lines(path), TOP_LINES)]
-    sample = [line for line in top if names_image(line)]
+    top = list(islice(_lines_with_indent(path), TOP_LINES))
+    sample = [line for _, line in top if names_image(line)]
     require(sample, f"{path} lists no images: no line has a path that ends in .jpg, .png or the like.")
-    first_row = top.index(sample[0])
-    separator = _separator(sample[0])
+    first_row = next(place for place, (_, line) in enumerate(top) if names_image(line))
+    separator = _separator(sample[0].strip())
     # In "50 Cent/1.jpg 3" the 50 is no column, as other lines show.
     leading = min(map(_leading_numbers, sample))
-    header_line = top[first_row - 1] if first_row else ""
+    header_line = top[first_row - 1][1] if first_row else ""
+    first_fields = _split_row(sample[0], separator, leading)
+    header = _header(header_line, separator, first_fields)
+    # A sheet's table may start in a later column.
+    indent = min(next(i for i, cell in enumerate(cells) if cell) for cells in (first_fields, header or first_fields))
 
     def rows() -> Iterator[Row]:
-        for number, line in islice(read_lines(path), first_row, None):
+        for number, line in islice(_lines_with_indent(path), first_row, None):
             if line != header_line:  # Joined files repeat their header.
-                yield number, _split_row(line, separator, leading)
+                fields = _split_row(line, separator, leading)
+                yield number, fields if any(fields[:indent]) else fields[indent:]
 
-    header = _split_row(header_line.lower(), separator, leading) if header_line else []
-    return header, rows()
+    return header[indent:], rows()
+
+
+def _lines_with_indent(path: Path) -> Iterator[tuple[int, str]]:
+    """As `read_lines`, but a line keeps the tabs of any empty first fields."""
+    lines = read_lines(path, whole=True)
+    return ((number, line.rstrip()) for number, line in lines if not _is_blank(line) and not line.startswith("# "))
+
+
+def _header(line: str, separator: str, first_row: list[str]) -> list[str]:
+    """The headings in the `line` above the first row, or [] if that is a title."""
+    header = [as_heading(cell) for cell in _split_row(line, separator, 0)] if line else []
+    if sum(map(bool, header)) < 2 or (separator == " " and len(header) != len(first_row)):
+        return []
+    has_row_names = len(first_row) == len(header) + 1 and is_number(first_row[0]) and header[0]  # As R writes them.
+    return ["", *header] if has_row_names else header
+
+
+def as_heading(cell: str) -> str:
+    """In lower case, with underscores between its words."""
+    return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
 def read_columns(path: Path, *wanted: str, optional: tuple[str, ...] = ()) -> Iterator[Row]:
@@ -175,7 +202,7 @@ def _find_header(path: Path, lines: Iterator[tuple[int, str]], wanted: tuple[str
 
 
 def _headings(line: str, separator: str) -> list[str]:
-    return [re.sub(r"[\s-]+", "_", cell.strip().lower()) for cell in _split_csv(line, separator)]
+    return [as_heading(cell) for cell in _split_csv(line, separator)]
 
 
 def _split_csv(line: str, separator: str) -> list[str]:
@@ -183,16 +210,15 @@ def _split_csv(line: str, separator: str) -> list[str]:
 
 
 def _split_row(line: str, separator: str, leading: int) -> list[str]:
-    """A row's fields, without empty ones at either end. `leading` columns of numbers stand before its first path."""
+    """A row's fields, without empty ones at its end. `leading` columns of numbers stand before its first path."""
     if separator == " ":
+        line = line.strip()
         if '"' not in line and names_image(line):
             return _split_around_paths(line, leading)
         line = line.replace("\t", " ")
     fields = [field.strip() for field in _split_csv(line, separator)]
-    while not fields[-1]:
+    while fields and not fields[-1]:
         fields.pop()
-    while not fields[0]:
-        fields.pop(0)
     return fields
 
 
@@ -243,6 +269,11 @@ def csv_cell(cell: str | float | None) -> str:
 def csv_line(cells: Iterable[str | float | None]) -> str:
     """One row of a CSV file, with its line end. None is an empty cell."""
     return ",".join(map(csv_cell, cells)) + "\n"
+
+
+def new_csv(path: Path, *, bom: bool = False) -> TextIO:
+    """Opens a CSV file to write. Excel needs the `bom` to read it as UTF-8, and many programs trip over one."""
+    return path.open("w", encoding="utf-8-sig" if bom else "utf-8", newline="")
 
 
 def from_cell(cell: str) -> str:

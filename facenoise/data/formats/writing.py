@@ -9,6 +9,7 @@ import numpy as np
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.file_sets import write_class_folders, write_list
 from facenoise.data.formats.records import samples_of, write_records
+from facenoise.data.formats.text import new_csv
 from facenoise.data.images import BadImage, decode
 from facenoise.files import require_new, staged
 from facenoise.progress import log, track
@@ -18,7 +19,12 @@ _SKIPPED = "skipped.txt"
 
 
 def write_set(
-    data: Dataset, destination: Path, layout: str, notes: Mapping[str, Iterable[str]] | None = None
+    data: Dataset,
+    destination: Path,
+    layout: str,
+    notes: Mapping[str, Iterable[str]] | None = None,
+    *,
+    bom: bool = False,
 ) -> dict[str, int]:
     """Returns the numbers of `images`, `classes` and `skipped` images.
 
@@ -27,6 +33,7 @@ def write_set(
         destination: A new folder, or for a list a new file.
         layout: One of `LAYOUTS`.
         notes: The lines of further files, by name. `note_path` says where each goes.
+        bom: As for `new_csv`.
     """
     notes = notes or {}
     images = len(data)
@@ -38,13 +45,13 @@ def write_set(
         elif layout == "folders":
             write_class_folders(scratch, data)
         else:
-            write_list(scratch, data)
+            write_list(scratch, data, bom=bom)
         for name, lines in notes.items():
             path = scratch / name
             if layout == "list":
                 require_new(note_path(destination, layout, name))
                 path = stack.enter_context(staged(note_path(destination, layout, name)))
-            with path.open("w", encoding="utf-8", newline="") as file:
+            with new_csv(path, bom=bom) as file:
                 file.writelines(lines)
     if images < len(data):
         log.warning("Left out %d bad images. %s lists them.", len(data) - images, destination / _SKIPPED)

@@ -19,7 +19,7 @@ from facenoise.distributed.job import under_torchrun
 from facenoise.engine.compiling import compiler_problem
 from facenoise.experiments.doctor.findings import Check, Finding
 from facenoise.models.cpu_kernels import can_build
-from facenoise.models.embedders import CUDA_PROVIDER, OnnxEmbedder, has_onnxruntime
+from facenoise.models.onnx_embedder import CUDA_PROVIDER, OnnxEmbedder, has_onnxruntime
 from facenoise.noise.search import has_faiss, index, nearest
 from facenoise.packages import BUILDS, clash, installed_builds
 from facenoise.version import __version__

@@ -15,7 +15,7 @@ from facenoise.data.synthetic import synthetic_faces
 from facenoise.experiments.speed.meters import seconds
 from facenoise.experiments.speed.short_runs import Row, build_trainer
 from facenoise.methods import ArcFace, ExtendedT, Triage
-from facenoise.models.embedders import OnnxEmbedder, has_onnxruntime
+from facenoise.models.onnx_embedder import OnnxEmbedder, has_onnxruntime
 from facenoise.models.onnx_export import export_backbone
 from facenoise.recipe import Recipe
 

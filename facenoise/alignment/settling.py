@@ -1,0 +1,73 @@
+"""Makes landmarks the same whatever a photo's size, by finding them again in a standard view of the face.
+
+RetinaFace's landmarks move by pixels with the scale, tilt and place at which it meets a face.
+"""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+
+from facenoise.alignment.detector import Detector, Faces
+from facenoise.alignment.warp import TEMPLATE, similarity
+from facenoise.data.images import BadImage
+
+# The view has the face upright in its middle. Of those tried on LFW, this size gave the steadiest landmarks.
+_SIDE = 192
+_ZOOM = 1.5  # Of the crop's scale.
+_SHIFT = (_SIDE - 1) / 2 - _ZOOM * TEMPLATE.mean(0)
+_EXPECTED = _ZOOM * TEMPLATE + _SHIFT
+_SURE_SCORE = 0.9  # With less, or with landmarks further than this from the expected ones, the first ones stay.
+_MOST_MOVE = _SIDE / 8
+_MOST_SUPERSAMPLING = 8
+_MIRRORED_ORDER = [1, 0, 2, 4, 3]  # The eyes swap, and so do the mouth's corners.
+
+
+def settled(detector: Detector, photos: Sequence[np.ndarray], landmarks: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Better (5, 2) `landmarks` of one face in each photo. The second look is averaged with the mirror image's."""
+    once = _look(detector, photos, landmarks, with_mirror=False)
+    return _look(detector, photos, once, with_mirror=True)
+
+
+def _look(
+    detector: Detector, photos: Sequence[np.ndarray], landmarks: Sequence[np.ndarray], *, with_mirror: bool
+) -> list[np.ndarray]:
+    warps = [_warp_to_view(points) for points in landmarks]
+    views = [_view(photo, warp) for photo, warp in zip(photos, warps, strict=True)]
+    found = [[_middle_face(faces)] for faces in detector.detect(views, _SURE_SCORE)]
+    if with_mirror:
+        mirrors = detector.detect([view[:, ::-1] for view in views], _SURE_SCORE)
+        for sightings, faces in zip(found, mirrors, strict=True):
+            unmirrored = (faces.landmarks * (-1, 1) + (_SIDE - 1, 0))[:, _MIRRORED_ORDER]
+            sightings.append(_middle_face(faces._replace(landmarks=unmirrored)))
+
+    better = []
+    for before, warp, sightings in zip(landmarks, warps, found, strict=True):
+        seen = [points for points in sightings if points is not None]
+        better.append(cv2.transform(np.mean(seen, 0)[None], cv2.invertAffineTransform(warp))[0] if seen else before)
+    return better
+
+
+def _warp_to_view(landmarks: np.ndarray) -> np.ndarray:
+    """2×3, from the photo's pixels to the view's."""
+    try:
+        warp = _ZOOM * similarity(landmarks)
+    except BadImage:  # Cropping will reject them.
+        return np.eye(2, 3)
+    warp[:, 2] += _SHIFT
+    return warp
+
+
+def _view(photo: np.ndarray, warp: np.ndarray) -> np.ndarray:
+    """A large face is warped at a multiple of the size and then averaged down, since a warp alone would skip pixels."""
+    times = int(np.clip(round(1 / np.hypot(*warp[0, :2])), 1, _MOST_SUPERSAMPLING))
+    larger = times * warp
+    larger[:, 2] += (times - 1) / 2
+    view = cv2.warpAffine(photo, larger, (times * _SIDE, times * _SIDE))
+    return cv2.resize(view, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
+
+
+def _middle_face(faces: Faces) -> np.ndarray | None:
+    """(5, 2) the landmarks of the face that the view was made for, if it was found."""
+    moves = np.linalg.norm(faces.landmarks - _EXPECTED, axis=2).mean(1)
+    return faces.landmarks[moves.argmin()].astype(float) if len(moves) and moves.min() < _MOST_MOVE else None

@@ -1,0 +1,79 @@
+"""Notices a data set that opens, but cannot be what was meant."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from facenoise.data.dataset import Dataset, distinct
+from facenoise.data.formats.text import folded
+from facenoise.data.images import FileImages
+
+_SPLITS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing", "gallery", "probe", "query")
+_FEW_CLASSES = 10
+# Folders for each class. A person may have some, as for videos or events, but hardly the second number.
+_ODD_FOLDERS = 5
+_IMPOSSIBLE_FOLDERS = 100
+_ODD_IMAGES = 5000  # For each class.
+_MANY_IMAGES = 100
+
+
+def misreading(data: Dataset) -> str | None:
+    """If the classes are surely groups of people, and not people: a message with the folders to give instead."""
+    if not (isinstance(data.images, FileImages) and len(data.classes) <= _FEW_CLASSES):
+        return None
+    root = data.images.root
+    if not all((root / name).is_dir() for name in data.classes):
+        return None
+    folders = _folders_a_class(data)
+    are_splits = any(name.lower() in _SPLITS for name in data.classes)
+    if not ((are_splits and folders > 1) or folders >= _IMPOSSIBLE_FOLDERS):
+        return None
+    choices = " or ".join(str(root / name) for name in data.classes)
+    return (
+        f"The folders in {root} hold many folders each, so they are groups of people, not {len(data.classes)} people. "
+        f"Give {choices}. To use them together, or as they are, give a list of paths and labels."
+    )
+
+
+def oddities(data: Dataset) -> tuple[str, ...]:
+    """A sentence for each sign that the labels do not say who is in each image."""
+    images = len(data)
+    classes = len(data.classes)
+    advice = "If those are not people, give the folder whose own folders are, or name the right column 'label'."
+    found = []
+    if classes <= _FEW_CLASSES:
+        names = ", ".join(data.classes)
+        folders = _folders_a_class(data)
+        if folders >= _ODD_FOLDERS:
+            found.append(
+                f"The images lie in {folders * classes:,.0f} folders, but the only classes are {names}. {advice}"
+            )
+        elif images >= _ODD_IMAGES * classes:
+            found.append(f"There are {images:,} images, but the only classes are {names}. {advice}")
+    if classes == images >= _MANY_IMAGES:
+        found.append("Every image has a label of its own. If that is its number, name the right column 'label'.")
+    if alike := _names_spelt_twice(data.classes):
+        examples = " and ".join(map(ascii, alike[0][:2]))
+        found.append(
+            f"Names that differ only in letter case, spaces or how an accent is encoded: {len(alike):,}, such as "
+            f"{examples}. They are kept as different classes. If they are one person, spell them alike."
+        )
+    return tuple(found)
+
+
+def _folders_a_class(data: Dataset) -> float:
+    """0 if the images are no files, or if a folder holds several classes, and so says nothing about people."""
+    if not isinstance(data.images, FileImages):
+        return 0
+    paths = data.images.paths
+    _, folder_of_image = distinct(np.strings.rpartition(paths, np.array("/", paths.dtype))[0])
+    folders = folder_of_image.max() + 1
+    is_one_class_each = len(np.unique(folder_of_image * len(data.classes) + data.labels)) == folders
+    return float(folders / len(data.classes)) if is_one_class_each else 0
+
+
+def _names_spelt_twice(classes: np.ndarray) -> list[list[str]]:
+    spellings = defaultdict(list)
+    for name in classes.tolist():
+        spellings[" ".join(folded(name).split())].append(name)
+    return [names for names in spellings.values() if len(names) > 1]

@@ -1,0 +1,197 @@
+"""How an ONNX embedder wants its images, and which of its outputs is the embedding."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from facenoise.data.images import CROP
+from facenoise.errors import UserError, require, suggest
+
+METADATA_KEY = "facenoise.input"
+CHANNELS = ("rgb", "bgr")
+# The mean and the deviation of each colour's levels, from 0 to 255, that a model's input has taken off.
+SCALINGS = {
+    "-1..1": ((127.5, 127.5, 127.5), (127.5, 127.5, 127.5)),
+    "0..1": ((0, 0, 0), (255, 255, 255)),
+    "0..255": ((0, 0, 0), (1, 1, 1)),
+    "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
+}
+USUAL_SCALING = "-1..1"
+_TYPES = {
+    "tensor(float)": "float32",
+    "tensor(float16)": "float16",
+    "tensor(double)": "float64",
+    "tensor(uint8)": "uint8",
+}
+_NARROW = 96  # The older template is the middle so many columns of a crop.
+_GREY = (0.299, 0.587, 0.114)
+_FIRST_NODES = 8  # As many as InsightFace looks at, to tell how a model wants its pixels.
+_EMBEDDING_WORDS = ("emb", "feat", "fc1")
+_LEAST_WIDTH = 16  # A narrower output is a norm, a quality or the like, if there is a wider.
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """What a user says of an ONNX embedder. Each overrules what the file says and what a trial would find.
+
+    Attributes:
+        channels: One of `CHANNELS`.
+        scaling: One of `SCALINGS`.
+        embedding: The name of the output.
+    """
+
+    channels: str | None = None
+    scaling: str | None = None
+    embedding: str | None = None
+
+    def __post_init__(self) -> None:
+        for option, value, choices in (("channels", self.channels, CHANNELS), ("scaling", self.scaling, SCALINGS)):
+            require(
+                value is None or value.lower() in choices, f"--{option} is one of {', '.join(choices)}, not '{value}'."
+            )
+
+
+@dataclass(frozen=True)
+class Convention:
+    """One model's input and output.
+
+    Attributes:
+        input: The input's name.
+        size: The width and height of its images.
+        channels: "rgb", "bgr" or "grey".
+        channels_last: Whether the layout is (B, H, W, C), not (B, C, H, W).
+        number_type: NumPy's name for it.
+        scaling: One of `SCALINGS`.
+        is_scaling_known: False if that is only the likeliest, and a trial should settle it.
+        batch: The only size of batch that it takes, or None.
+        output: The embedding's name.
+    """
+
+    input: str
+    size: tuple[int, int]
+    channels: str
+    channels_last: bool
+    number_type: str
+    scaling: str
+    is_scaling_known: bool
+    batch: int | None
+    output: str
+
+    def prepare(self, images: Tensor) -> np.ndarray:
+        """The model's input for (B, 3, H, W) RGB in [-1, 1]. The images are crops, or have the model's own size."""
+        images = self._fitted(images)
+        if self.scaling != USUAL_SCALING:
+            mean, deviation = (images.new_tensor(values)[:, None, None] for values in SCALINGS[self.scaling])
+            images = (images * 127.5 + 127.5 - mean) / deviation
+        if self.channels == "bgr":
+            images = images.flip(1)
+        elif self.channels == "grey":
+            images = torch.einsum("bchw,c->bhw", images, images.new_tensor(_GREY))[:, None]
+        if self.number_type == "uint8":
+            images = images.round().clamp(0, 255)
+        if self.channels_last:
+            images = images.permute(0, 2, 3, 1)
+        return np.ascontiguousarray(images.numpy(), self.number_type)
+
+    def describe(self) -> str:
+        """A clause for the user, on all that had to be chosen."""
+        width, height = self.size
+        clause = f"it gets {self.channels.upper()} scaled as {self.scaling}, and its embedding is '{self.output}'"
+        if _is_narrow(self.size):
+            clause += f". It sees the middle {_NARROW} of a crop's {CROP} columns"
+        return clause if height == CROP else f"{clause}. Crops are resized to {width}×{height}"
+
+    def _fitted(self, images: Tensor) -> Tensor:
+        height_and_width = self.size[::-1]
+        if images.shape[2:] != height_and_width and _is_narrow(self.size):
+            margin = (CROP - _NARROW) // 2
+            images = images[..., margin:-margin]
+        if images.shape[2:] == height_and_width:
+            return images
+        return F.interpolate(images, height_and_width, mode="bilinear", antialias=True)
+
+
+def own_metadata(input_name: str) -> dict[str, str]:
+    """What our exports record. It names the input, so that it lapses if somebody puts other steps in front."""
+    return {METADATA_KEY: json.dumps({"input": input_name, "channels": "rgb", "scaling": USUAL_SCALING})}
+
+
+def read_convention(path: Path, session: Any, node_names: Sequence[str], options: ModelOptions) -> Convention:
+    """All that the graph in onnxruntime's `session`, its metadata and the user's `options` say.
+
+    Raises:
+        UserError: If it does not take one batch of images, in a shape that a crop can be given.
+    """
+    inputs = session.get_inputs()
+    found = "; ".join(f"'{each.name}', {each.type} of shape {each.shape}" for each in inputs) or "nothing"
+    no_embedder = f"{path} is no face embedder: it must take one batch of images, and takes {found}."
+    require(len(inputs) == 1 and len(inputs[0].shape) == 4 and inputs[0].type in _TYPES, no_embedder)
+    (images,) = inputs
+    batch, *sides = (side if isinstance(side, int) and side > 0 else None for side in images.shape)
+    channels_last = sides[2] in (1, 3) and sides[0] not in (1, 3)
+    colours, height, width = (sides[2], *sides[:2]) if channels_last else sides
+    require(colours in (None, 1, 3), no_embedder)
+    size = (width or height or CROP, height or width or CROP)
+    require(
+        size[0] == size[1] or _is_narrow(size),
+        f"{path} takes images of {size[0]}×{size[1]}, but crops are square, or {_NARROW}×{CROP} without their sides.",
+    )
+
+    stated = _stated(session, images.name)
+    scaling = options.scaling or stated.get("scaling") or ("0..255" if _TYPES[images.type] == "uint8" else None)
+    return Convention(
+        input=images.name,
+        size=size,
+        channels="grey" if colours == 1 else (options.channels or stated.get("channels", "rgb")).lower(),
+        channels_last=channels_last,
+        number_type=_TYPES[images.type],
+        scaling=scaling.lower() if scaling else _likeliest_scaling(node_names),
+        is_scaling_known=scaling is not None,
+        batch=batch,
+        output=session.get_outputs()[0].name,
+    )
+
+
+def choose_output(path: Path, outputs: dict[str, Any], named: str | None) -> str:
+    """The embedding's name, given each output's value for one image: the `named` one, or the only one that could be.
+
+    Raises:
+        UserError: If several could.
+    """
+    if named:
+        require(named in outputs, f"{path} has no output '{named}'. {suggest(named, outputs)}")
+        return named
+    vectors = [
+        name for name, value in outputs.items() if np.squeeze(value).ndim == 1 and np.size(value) >= _LEAST_WIDTH
+    ]
+    by_name = [name for name in vectors if any(word in name.lower() for word in _EMBEDDING_WORDS)]
+    for candidates in (list(outputs), vectors, by_name):
+        if len(candidates) == 1:
+            return candidates[0]
+    listed = ", ".join(f"'{name}' of shape {np.shape(value)}" for name, value in outputs.items())
+    raise UserError(f"{path} has the outputs {listed}. If one is a face's embedding, name it with --embedding.")
+
+
+def _is_narrow(size: tuple[int, int]) -> bool:
+    return size[0] * CROP == size[1] * _NARROW
+
+
+def _stated(session: Any, input_name: str) -> dict[str, str]:
+    """What the metadata of one of our exports says of this input."""
+    recorded = session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
+    return json.loads(recorded) if recorded == own_metadata(input_name)[METADATA_KEY] else {}
+
+
+def _likeliest_scaling(node_names: Sequence[str]) -> str:
+    """InsightFace's rule: models from MXNet scale the pixels themselves, in first nodes with these names."""
+    names = node_names[:_FIRST_NODES]
+    subtracts = any(name.startswith(("Sub", "_minus")) for name in names)
+    multiplies = any(name.startswith(("Mul", "_mul")) for name in names)
+    return "0..255" if subtracts and multiplies else USUAL_SCALING
