@@ -23,6 +23,7 @@ FORMS = {
     "pandas": (",split,label,path\n", '{i},train,{label},"{path}"\n'),
     "pandas with tabs": ("\tsplit\tlabel\tpath\n", "{i}\ttrain\t{label}\t{path}\n"),
     "pandas read and saved again": ("Unnamed: 0,who,file\n", '{i},{label},"{path}"\n'),
+    "row numbers last": ("path,label,\n", '"{path}",{label},{i}\n'),
     "R": ('"split"\t"Person ID"\t"path"\n', '"{i}"\t"train"\t{label}\t"{path}"\n'),
     "a table that starts in column B": (";path;label\n", ";{path};{label}\n"),
     "column B with no header": ("", ";{path};{label}\n"),

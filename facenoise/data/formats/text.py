@@ -150,6 +150,7 @@ def _header(line: str, separator: str, first_row: list[str]) -> list[str]:
     header = [as_heading(cell) for cell in _split_row(line, separator, 0)] if line else []
     if sum(map(bool, header)) < 2 or (separator == " " and len(header) != len(first_row)):
         return []
+    header += [""] * min(len(_split_csv(line, separator)) - len(header), len(first_row) - len(header))  # Unnamed ones.
     has_row_names = len(first_row) == len(header) + 1 and is_number(first_row[0]) and header[0]  # As R writes them.
     return ["", *header] if has_row_names else header
 
