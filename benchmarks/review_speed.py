@@ -29,7 +29,7 @@ TIME_A_DECISION = """async () => {
 def time_views(page: Page) -> None:
     for view in VIEWS:
         print(f"{view}: {page.evaluate(TIME_A_VIEW, view) / 1000:.2f} s")
-        page.wait_for_function("[...document.images].every((image) => image.complete)")
+        page.wait_for_timeout(1000)  # For its faces.
     print(f"A decision: {page.evaluate(TIME_A_DECISION) / 1000:.2f} s")
 
 

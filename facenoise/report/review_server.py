@@ -11,7 +11,7 @@ from flask import Blueprint, Flask, Response, abort, request
 from facenoise.auditing.baseline import NOBODY
 from facenoise.auditing.decisions import Decision
 from facenoise.auditing.reviewing import Review
-from facenoise.data.formats.text import folded, printable
+from facenoise.data.formats.text import folded
 from facenoise.data.images import TEXT, Images
 from facenoise.errors import UserError, describe
 from facenoise.report.audit_views import SUSPECTS_SHOWN, AuditViews
@@ -170,4 +170,6 @@ def _page_of(items: np.ndarray, asked: _Json) -> np.ndarray:
 def _folded_paths(images: Images) -> Iterator[np.ndarray]:
     for start in range(0, len(images), _NAMES_AT_ONCE):
         names = images.source_names(np.arange(start, min(start + _NAMES_AT_ONCE, len(images))))
-        yield np.array([folded(printable(name)) for name in names], TEXT)
+        # All in one text, which is much the quicker. A name cannot hold a NUL, and UTF-8 cannot hold a stray byte.
+        text = folded("\0".join(names)).encode(errors="replace").decode()
+        yield np.array(text.split("\0"), TEXT)

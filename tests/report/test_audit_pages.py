@@ -33,6 +33,7 @@ def expect_pictures(page):
     """Every face on the page has loaded."""
     expect(page.locator("#list .face i")).to_have_count(0)
     for picture in page.locator("#list img").all():
+        picture.scroll_into_view_if_needed()
         expect(picture).to_have_js_property("naturalWidth", 112)
 
 

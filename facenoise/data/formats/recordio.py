@@ -12,6 +12,7 @@ WHOLE, FIRST, MIDDLE, LAST = range(4)  # Continuation codes: which part of its r
 
 PART = struct.Struct("<II")  # magic; continuation code and length
 HEADER = struct.Struct("<IfQQ")  # number of vector labels; scalar label; two ids
+_START = struct.Struct("<IIIf16x")  # Both of those, without the ids.
 
 
 class BrokenRecord(Exception):
@@ -29,6 +30,14 @@ def read_record(file: BinaryIO, offset: int) -> tuple[float, bytes]:
     Raises:
         BrokenRecord: If no whole record stands there.
     """
+    file.seek(offset)
+    start = file.read(_START.size)
+    if len(start) == _START.size:
+        magic, length, vector_length, label = _START.unpack(start)
+        if magic == MAGIC and HEADER.size <= length <= LENGTH_MASK and not vector_length:  # Nearly every record.
+            size = length - HEADER.size
+            return label, _read_exactly(file, size + -size % 4)[:size]
+
     file.seek(offset)
     record = MAGIC_BYTES.join(_read_parts(file))
     vector_length = int.from_bytes(record[:4], "little")

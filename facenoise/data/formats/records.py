@@ -13,7 +13,7 @@ import numpy as np
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats import recordio
 from facenoise.data.formats.record_index import load_index
-from facenoise.data.formats.text import printable, read_lines
+from facenoise.data.formats.text import printable
 from facenoise.data.images import CROP, TEXT, Images
 from facenoise.errors import UserError, require
 from facenoise.files import read_json, write_json
@@ -22,7 +22,6 @@ from facenoise.progress import log
 LABEL_MAP = "label_map.json"
 _EXACT_IN_FLOAT32 = 1 << 24
 _LISTED_AT_ONCE = 1 << 14
-_RECORD_NAME = re.compile(r".*\.rec#\d+")
 
 
 class RecordImages(Images):
@@ -68,7 +67,7 @@ class RecordImages(Images):
             return None
         try:
             return _read_sources(listing, self.keys, self.labels)
-        except (ValueError, UserError):
+        except (ValueError, OverflowError):
             log.warning("%s does not list the records of %s, so images are named by key.", listing, self.path.name)
             return None
 
@@ -76,17 +75,22 @@ class RecordImages(Images):
 def _read_sources(listing: Path, keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """(N,) the last column of train.lst. Raises `ValueError` unless its lines have exactly these keys and labels."""
     sources = np.empty(len(keys), TEXT)
-    lines = (line for _, line in read_lines(listing))
-    for start in range(0, len(keys), _LISTED_AT_ONCE):
-        part = slice(start, start + _LISTED_AT_ONCE)
-        rows = [line.split("\t", 2) for line in islice(lines, _LISTED_AT_ONCE)]
-        listed = [(int(key), int(label)) for key, label, *_ in rows]
-        if listed != list(zip(keys[part].tolist(), labels[part].tolist(), strict=True)):
+    with listing.open(encoding="utf-8-sig") as file:
+        lines = filter(None, map(str.strip, file))
+        for start in range(0, len(keys), _LISTED_AT_ONCE):
+            part = slice(start, start + _LISTED_AT_ONCE)
+            tab = np.array("\t", TEXT)
+            key, _, rest = np.strings.partition(np.array(list(islice(lines, _LISTED_AT_ONCE)), TEXT), tab)
+            label, _, source = np.strings.partition(rest, tab)
+            if not (
+                np.array_equal(key.astype(np.int64), keys[part])
+                and np.array_equal(label.astype(np.int64), labels[part])
+            ):
+                raise ValueError(listing)
+            # The key of a record in an earlier file would be mistaken for a key in this one.
+            sources[part] = np.where(np.strings.endswith(np.strings.rstrip(source, "0123456789"), ".rec#"), "", source)
+        if next(lines, None):
             raise ValueError(listing)
-        # The key of a record in an earlier file would be mistaken for a key in this one.
-        sources[part] = ["" if len(row) < 3 or _RECORD_NAME.fullmatch(row[2]) else row[2] for row in rows]
-    if next(lines, None):
-        raise ValueError(listing)
     return sources
 
 

@@ -51,7 +51,7 @@ function readCard(card) {
 // Images
 
 function face(id, title, className = "") {
-  const picture = element("img", { alt: title || "face" });
+  const picture = element("img", { alt: title || "face", loading: "lazy" });
   const missing = (why) => picture.replaceWith(element("i", {}, why));
   picture.onerror = () => missing("cannot be shown");
   source.face(id).then((url) => (url ? (picture.src = url) : missing("not pictured")));
