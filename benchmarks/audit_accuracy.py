@@ -22,6 +22,7 @@ from facenoise.data.images import TEXT, FileImages, MemoryImages
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.devices import pick_device
 from facenoise.models.embedding import open_embedder
+from facenoise.noise import candidates, estimate, search
 from facenoise.noise.embedded_set import embed_set
 
 NOISE_RATE = 0.4
@@ -215,6 +216,13 @@ def embed_with(models: list[Path], images: Path, faces: FaceSet) -> dict[str, np
     }
 
 
+def take_shortcuts() -> None:
+    """Makes these small sets take those of a large one. The mixture's sample shrinks too, or it would be them all."""
+    candidates._EXHAUSTIVE_UP_TO["cpu"] = 0
+    search._CODED_FROM = 1 << 7
+    estimate._FITTED_ON = 2000
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lfw", type=Path, help="an .npz of LFW's paths and embeddings")
@@ -225,7 +233,10 @@ def main() -> None:
     parser.add_argument("--weak-on-celebs", type=Path, nargs="+", default=[], help="models that never saw the celebs")
     parser.add_argument("--seeds", type=int, nargs="+", default=list(range(10, 20)), help="tune on 0 to 9 only")
     parser.add_argument("--celebs-seeds", type=int, default=3, help="how many of those the larger set gets")
+    parser.add_argument("--shortcuts", action="store_true", help="search as in a large set")
     options = parser.parse_args()
+    if options.shortcuts:
+        take_shortcuts()
 
     lfw = open_lfw(options.lfw)
     measure_set("LFW", lfw, embed_with(options.weak_on_lfw, options.lfw_images, lfw), options.seeds)

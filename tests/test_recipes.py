@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,32 @@ METHODS |= dict.fromkeys(("oracle", "correctedoracle"), methods.ArcFace)
 CLUSTERS = {"extended_t": 1, "extended_t2": 2, "extended_t3": 3}
 
 
-@pytest.mark.parametrize("name", shipped_recipes())
+# From arcface_torch's configs: the network, the margin, the sample rate and the weight decay.
+THEIRS = {
+    "ms1mv3_r50": ("iresnet50", "arcface", 0.5, 1, 5e-4),
+    "glint360k_r50": ("iresnet50", "cosface", 0.4, 1, 1e-4),
+    "webface4m_r50": ("iresnet50", "cosface", 0.4, 1, 5e-4),
+    "webface12m_r50": ("iresnet50", "cosface", 0.4, 1, 5e-4),
+    "webface42m_r100": ("iresnet100", "cosface", 0.4, 0.2, 5e-4),
+    "webface42m_vit_b": ("vit_b", "cosface", 0.4, 0.3, 0.1),
+}
+
+
+@pytest.mark.parametrize("name", THEIRS)
+def test_arcface_torchs_recipes_have_its_settings_and_a_triage_variant(name):
+    recipe = load_recipe(name)
+    head = recipe.head
+    assert (recipe.model.backbone, head.kind, head.margin, head.sample_rate, recipe.schedule.weight_decay) == THEIRS[
+        name
+    ]
+    assert (head.scale, recipe.schedule.lr_at(0.55 * recipe.schedule.epochs) / recipe.schedule.lr) == pytest.approx(
+        (64, 0.5 if recipe.schedule.ramp else 0.45)
+    )
+    variant = replace(recipe, method=methods.Triage(), head=replace(head, learn_scale=True))
+    assert load_recipe(f"{name}_triage") == variant
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.startswith((*THEIRS, "cpu_finetune"))])
 def test_every_recipe_loads_without_data_and_is_what_its_name_says(name):
     recipe = load_recipe(name)
     full_name = "demo_extended_t3" if name == "demo" else name

@@ -65,13 +65,20 @@ CHOICES = {
         {name: ANY_HEAD[name] for name in ("ce", "apl", "jocor", "forward")} | MARGIN_HEAD,
     ),
     "sampled_learned": (Head(learn_scale=True, sample_rate=0.3, filter=0.3), {"ce": m.CE()}),
+    "adaface": (Head(kind="adaface", margin=0.4, learn_scale=True), {"triage": MARGIN_HEAD["triage"]}),
+    "combined": (Head(kind="combined", sample_rate=0.5), {"jocor": ANY_HEAD["jocor"]}),
+    "accumulated": (Head(sample_rate=0.5), {"ce": m.CE()}),
 }  # fmt: skip
+SCHEDULES = {
+    "linear": replace(SCHEDULE, lr=0.03),
+    "accumulated": replace(SCHEDULE, batch_size=36, accumulate=2, decay="polynomial", decay_norms=False),
+}
 EVERY_STEP = Runtime(checkpoint_minutes=0, keep_checkpoints=999)
 CASES = {
     f"{name}-{kind}": Recipe(
         method=method,
         head=head,
-        schedule=replace(SCHEDULE, lr=0.03) if kind == "linear" else SCHEDULE,
+        schedule=SCHEDULES.get(kind, SCHEDULE),
         runtime=EVERY_STEP,
     )
     for kind, (head, methods) in CHOICES.items()
@@ -112,7 +119,8 @@ def trainer(recipe, folder, data=None, backbone=lambda: torch.nn.Linear(64, 16),
     torch.manual_seed(0)
 
     def new_net(head=None):
-        return Net(backbone(), ShardedHead(head or recipe.head, classes, width)).to(device)
+        fp16 = recipe.runtime.precision == "fp16"
+        return Net(backbone(), ShardedHead(head or recipe.head, classes, width), fp16=fp16).to(device)
 
     setup = Setup(labels=labels, classes=classes, schedule=recipe.schedule, new_net=new_net, has_validation=True)
     folder.mkdir(parents=True, exist_ok=True)

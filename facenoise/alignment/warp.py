@@ -36,14 +36,14 @@ def _as_complex(points: np.ndarray) -> np.ndarray:
     return points @ np.array([1, 1j])
 
 
-def crop_face(photo: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
+def crop_face(photo: np.ndarray, landmarks: np.ndarray, *, anywhere: bool = False) -> np.ndarray:
     """The (112, 112, 3) crop for (5, 2) landmarks: bilinear, with a black border, as InsightFace's `norm_crop`.
 
     Raises:
-        BadImage: If the landmarks are centred outside the photo, or all lie on one point.
+        BadImage: If the landmarks all lie on one point or, unless `anywhere`, are centred outside the photo.
     """
     height, width = photo.shape[:2]
     x, y = landmarks.mean(0)
-    if not (0 <= x <= width and 0 <= y <= height):
+    if not (anywhere or (0 <= x <= width and 0 <= y <= height)):
         raise BadImage("has landmarks outside the photo")
     return cv2.warpAffine(photo, similarity(landmarks), (CROP, CROP))

@@ -71,12 +71,13 @@ def train(
     benchmarks: Benchmarks = None,
     out: Annotated[Path | None, Option(help="The run folder. Default: runs/RECIPE.")] = None,
     settings: Settings = None,
+    extend: Annotated[Path | None, Option(help="A run to start from, with its centres of known people.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the data, print the recipe, and stop.")] = False,
 ) -> None:
     """Train, verify, export and report. Run it again to resume."""
     with _resumable():
         result = facenoise.train(
-            recipe, data=data, eval=benchmarks or (), out=out, settings=settings or (), dry_run=dry_run
+            recipe, data=data, eval=benchmarks or (), out=out, settings=settings or (), extend=extend, dry_run=dry_run
         )
     show = output.plan if dry_run else output.run
     show(result)
@@ -87,13 +88,17 @@ def verify(
     model: Annotated[Path, Argument(help=_MODEL)],
     benchmarks: Annotated[list[Path], Argument(help=".bin files, pair lists or benchmark folders.")],
     roc: Annotated[Path | None, Option(help="Draw the ROC curves in this .png, .svg or .pdf.")] = None,
+    worst: Annotated[Path | None, Option(help="Picture the worst pairs in this .html file.")] = None,
+    groups: Annotated[Path | None, Option(help="A table of person and group, for each group's errors.")] = None,
     channels: Channels = None,
     scaling: Scaling = None,
     embedding: Embedding = None,
     as_json: AsJson = False,
 ) -> None:
     """Pair verification: ten-fold accuracy, AUC and TAR at FAR."""
-    verified = facenoise.verify(model, *benchmarks, roc=roc, channels=channels, scaling=scaling, embedding=embedding)
+    verified = facenoise.verify(
+        model, *benchmarks, roc=roc, worst=worst, groups=groups, channels=channels, scaling=scaling, embedding=embedding
+    )
     results = [result.as_dict() for result in verified]
     show = output.as_json if as_json else output.verification
     show(results)
@@ -282,10 +287,13 @@ def doctor(
 def export(
     model: Annotated[Path, Argument(help="A run folder, a checkpoint, or arcface_torch's weights.")],
     file: Annotated[Path, Option("--output", "-o", help="The .onnx file to write.")],
+    precision: Annotated[str, Option(help="fp32, fp16 or int8.")] = "fp32",
+    data: Annotated[Path | None, Option(help="Crops to calibrate int8 on, and to check on.")] = None,
 ) -> None:
     """Write an ONNX embedder, checked against PyTorch."""
-    difference = facenoise.export(model, file)
-    print(f"Wrote {file}. Its relative difference from PyTorch is {difference:.1e}.")
+    difference = facenoise.export(model, file, precision=precision, data=data)
+    original = "PyTorch" if precision == "fp32" else "fp32"
+    print(f"Wrote {file}. Its relative difference from {original} is {difference:.1e}.")
 
 
 @app.command()

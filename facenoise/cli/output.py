@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,17 +67,38 @@ def findings(rows: list[dict[str, str]]) -> None:
 
 def verification(results: list[dict[str, Any]]) -> None:
     columns = {"benchmark": "{name}", "pairs": "{pairs}", "accuracy": "{accuracy:.3f} ± {std:.3f}"}
+    columns |= {"95% interval": "{accuracy_interval[0]:.2f} to {accuracy_interval[1]:.2f}"}
     columns |= {"balanced": "{balanced_accuracy:.2f}", "threshold": "{threshold:.3f}", "AUC": "{auc:.5f}"}
-    rows = [[*columns, *(f"TAR@{far}" for far in results[0]["tar_at_far"])]]
-    for result in results:
-        tars = (f"{tar:.2f}{'*' * (far in result['unsupported_fars'])}" for far, tar in result["tar_at_far"].items())
-        rows.append([*(cell.format(**result) for cell in columns.values()), *tars])
-    _table(rows)
+    _table([list(columns), *([cell.format(**result) for cell in columns.values()] for result in results)])
+    print()
+    _table(
+        [
+            ["benchmark", "FAR", "TAR", "95% interval", "threshold"],
+            *(row for each in results for row in _at_each_far(each)),
+        ]
+    )
     if any(result["unsupported_fars"] for result in results):
         print("* Too few pairs of two people to measure this rate.")
     for result in results:
+        if result["groups"]:
+            print(f"\n{result['name']} by group, at the cosine {result['threshold']:.3f}:")
+            rows = [[group, *map(_error_rate, rates.values())] for group, rates in result["groups"].items()]
+            _table([["group", "false rejects, %", "false accepts, %"], *rows])
         if result["sha256"]:
             print(f"{result['name']}: sha256 {result['sha256']}")
+
+
+def _at_each_far(result: dict[str, Any]) -> Iterator[list[str]]:
+    for far, tar in result["tar_at_far"].items():
+        mark = "*" if far in result["unsupported_fars"] else ""
+        interval = "{:.2f} to {:.2f}".format(*result["tar_interval"][far])
+        yield [result["name"], far, f"{tar:.2f}{mark}", interval, f"{result['threshold_at_far'][far]:.3f}"]
+
+
+def _error_rate(rate: dict[str, Any]) -> str:
+    if not rate["pairs"]:
+        return "no pairs"
+    return "{percent:.2f} ({interval[0]:.2f} to {interval[1]:.2f}) of {pairs:,}".format(**rate)
 
 
 def inspection(result: dict[str, Any]) -> None:

@@ -1,31 +1,95 @@
 """`facenoise export`: a trained embedder to an ONNX file."""
 
+import shutil
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
+import torch
+from torch import Tensor
+
+from facenoise.data.dataset import Dataset
+from facenoise.data.formats.sources import open_crops
+from facenoise.data.images import BadImage, decode
+from facenoise.data.loading.augment import to_inputs
+from facenoise.data.synthetic import synthetic_faces
 from facenoise.errors import require
-from facenoise.files import StrPath, require_new
-from facenoise.models.backbone_files import load_backbone
+from facenoise.files import StrPath, require_new, staged
+from facenoise.models.backbone_files import export_of_own_backbone, load_backbone
+from facenoise.models.onnx_embedder import OnnxEmbedder
 from facenoise.models.onnx_export import export_backbone
+from facenoise.models.onnx_precision import compare, write_fp16, write_int8
 from facenoise.models.provenance import trained_on
+from facenoise.progress import log
+from facenoise.seeding import generator
+
+# The least mean cosine to fp32's embeddings, under which a file is not written.
+_LEAST_COSINES = {"fp16": 0.999, "int8": 0.95}
+_SAMPLED = 512  # Crops: half to calibrate on, and half to check on.
+_LEAST_CROPS = 32
 
 
-def export(model: StrPath, output: StrPath) -> float:
-    """Write a trained embedder as an ONNX file, and check the file against PyTorch.
+def export(model: StrPath, output: StrPath, *, precision: str = "fp32", data: StrPath | None = None) -> float:
+    """Write a trained embedder as an ONNX file, and check the file.
 
     The file maps `images`, (batch, 3, 112, 112) float32 RGB in [-1, 1], to `embeddings`, (batch, embedding size).
 
     Args:
-        model: A run folder, whose latest checkpoint is used, or a checkpoint.
+        model: A run folder, whose latest checkpoint is used; a checkpoint; or arcface_torch's weights.
         output: A new file whose name ends in .onnx.
+        precision: "fp32", "fp16" or "int8". The last two log their size, speed and agreement with fp32.
+        data: Aligned crops like those that the model will see. int8 is calibrated on some, and needs them.
 
     Returns:
         The largest distance between its embeddings and PyTorch's on a few test faces, relative to their length.
+        With fp16 and int8, that from the fp32 file's.
 
     Raises:
-        UserError: If `output` exists or has another suffix, `model` holds no face embedder, or the distance is 0.001
-            or more. Nothing is then written.
+        UserError: If `output` exists or has another suffix, `model` holds no face embedder, or the file differs too
+            much: in fp32, by 0.001 or more. Nothing is then written.
     """
     output = Path(output)
     require(output.suffix.lower() == ".onnx", f"{output} must end in .onnx.")
+    require(precision in ("fp32", *_LEAST_COSINES), f"--precision is fp32, fp16 or int8, not '{precision}'.")
+    require(data or precision != "int8", "int8 is calibrated on crops like those that the model will see. Give --data.")
+    require(not data or precision != "fp32", "--data is for --precision int8 or fp16.")
     require_new(output)
-    return export_backbone(load_backbone(Path(model)), output, trained_on(Path(model)))
+    if precision == "fp32":
+        return _write_fp32(Path(model), output)
+
+    images = _sample(open_crops(Path(data)) if data else synthetic_faces(_LEAST_CROPS, 1, seed=0))
+    with tempfile.TemporaryDirectory() as folder, staged(output) as scratch:
+        _write_fp32(Path(model), Path(folder, "fp32.onnx"))
+        original = OnnxEmbedder(Path(folder, "fp32.onnx"))
+        if precision == "fp16":
+            write_fp16(original.path, scratch)
+        else:
+            write_int8(original, scratch, images[::2])
+        comparison = compare(original, OnnxEmbedder(scratch), images[1::2])
+        is_close = comparison.mean_cosine >= _LEAST_COSINES[precision]
+        require(
+            is_close, f"The model loses too much in {precision}, so {output} was not written. {comparison.describe()}"
+        )
+    log.info("%s", comparison.describe())
+    return comparison.difference
+
+
+def _write_fp32(model: Path, path: Path) -> float:
+    if exported := export_of_own_backbone(model):  # It was checked when the run wrote it.
+        with staged(path) as scratch:
+            shutil.copyfile(exported, scratch)
+        return 0.0
+    return export_backbone(load_backbone(model), path, trained_on(model))
+
+
+def _sample(data: Dataset) -> Tensor:
+    """(n, 3, 112, 112) random crops."""
+    pixels = []
+    for _, encoded in data.images.stream(
+        generator(0, "export").choice(len(data), min(len(data), _SAMPLED), replace=False)
+    ):
+        with suppress(BadImage):
+            pixels.append(decode(encoded))
+    require(len(pixels) >= _LEAST_CROPS, f"--data has {len(pixels)} crops. Give {_LEAST_CROPS} or more.")
+    return to_inputs(torch.from_numpy(np.stack(pixels)))

@@ -11,6 +11,7 @@ from facenoise.auditing.whole_set import audit_set
 from facenoise.data.noise_types import noise_rates
 from facenoise.devices import all_cores, pick_device
 from facenoise.distributed import any_rank, gather_json, is_main, job
+from facenoise.errors import require
 from facenoise.experiments.audit_folder import Origin, write_audit
 from facenoise.experiments.experiment import Experiment, explain_faults
 from facenoise.experiments.run_folder import RunFolder
@@ -32,6 +33,7 @@ def train(
     eval: Sequence[StrPath] = (),
     out: StrPath | None = None,
     settings: Iterable[str] = (),
+    extend: StrPath | None = None,
     dry_run: bool = False,
 ) -> dict[str, Any]:
     """Train, verify, export and report, or carry on with the run that is in `out`.
@@ -44,6 +46,8 @@ def train(
         eval: Benchmarks to verify on after each epoch. Default: the .bin files beside the records.
         out: The run folder. Default: runs/RECIPE.
         settings: Changes to the recipe's fields, such as "schedule.epochs=4".
+        extend: An earlier run, to start this new one from: its backbone, and its centres of the people who are
+            still in the data. It sets `model.init` and `head.init`.
         dry_run: Check everything, and neither train nor write.
 
     Returns:
@@ -56,6 +60,9 @@ def train(
     """
     name = "run" if isinstance(recipe, Recipe) else Path(recipe).stem
     folder = RunFolder(Path(out or Path("runs", name)))
+    if extend:
+        require(folder.path.resolve() != Path(extend).resolve(), f"{extend} stays as it is. Give --out another folder.")
+        settings = [*settings, f"model.init={extend}", f"head.init={extend}"]
     recipe = resolve_recipe(recipe, data, eval, settings)
     device = pick_device(recipe.runtime.device)
     with job(device), explain_faults():

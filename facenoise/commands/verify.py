@@ -1,15 +1,15 @@
 """`facenoise verify`"""
 
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
+from facenoise.data.loading.loader import explain_dead_workers
 from facenoise.devices import pick_device
 from facenoise.distributed import is_main, job
 from facenoise.errors import explain_memory, require
 from facenoise.evaluation.embedding import embed_pair_set
-from facenoise.evaluation.metrics import Verification, score
-from facenoise.evaluation.pair_set import linked_people
+from facenoise.evaluation.groups import rates_by_group, read_groups
+from facenoise.evaluation.metrics import Verification, pair_cosines, score_cosines
 from facenoise.evaluation.sources import open_pair_sets
 from facenoise.files import StrPath, require_new, staged
 from facenoise.models.conventions import ModelOptions
@@ -17,6 +17,7 @@ from facenoise.models.embedders import ImageEmbedder
 from facenoise.models.embedding import open_embedder
 from facenoise.models.scaling_trial import settle_scaling
 from facenoise.report.plots import roc_figure
+from facenoise.report.worst_pairs import worst_pairs, write_worst_pairs
 
 _MEMORY_CURE = "Close other programs, or give fewer benchmarks at once."
 
@@ -25,6 +26,8 @@ def verify(
     model: StrPath,
     *benchmarks: StrPath,
     roc: StrPath | None = None,
+    worst: StrPath | None = None,
+    groups: StrPath | None = None,
     channels: str | None = None,
     scaling: str | None = None,
     embedding: str | None = None,
@@ -36,8 +39,12 @@ def verify(
     Args:
         model: A run folder, a checkpoint, arcface_torch's weights, an ONNX embedder, an InsightFace pack's name, or
             an .npz of `paths` and `embeddings`.
-        benchmarks: .bin files, pair lists, or folders that hold them. Their images must be aligned crops.
+        benchmarks: .bin files, pair lists, or folders that hold them. Their images must be aligned crops,
+            except IJB's.
         roc: A new .png, .svg or .pdf file for the ROC curves.
+        worst: A new .html file, for pictures of the pairs that the model gets most wrong.
+        groups: A table of each `person`, as their folder is called, and their `group`. Each group then gets its
+            error rates at the common threshold.
         channels: "rgb" or "bgr", for an ONNX model. Default: RGB.
         scaling: Its pixels': "-1..1", "0..1", "0..255" or "imagenet". Default: what the file says, or else the best
             on a few hundred of the faces.
@@ -54,19 +61,29 @@ def verify(
     if roc:
         require(Path(roc).suffix.lower() in (".png", ".svg", ".pdf"), f"{roc} must end in .png, .svg or .pdf.")
         require_new(Path(roc))
+    if worst:
+        require(Path(worst).suffix.lower() == ".html", f"{worst} must end in .html.")
+        require_new(Path(worst))
+    group_of_person = read_groups(Path(groups)) if groups else None
     device = pick_device()
     results = []
-    with job(device), explain_memory(_MEMORY_CURE):
+    pictured = []
+    with job(device), explain_memory(_MEMORY_CURE), explain_dead_workers():
         embedder = open_embedder(Path(model), device, ModelOptions(channels, scaling, embedding))
         pair_sets = open_pair_sets(benchmarks)
         if isinstance(embedder, ImageEmbedder):
-            first = pair_sets[0]
-            settle_scaling(embedder, first.images, linked_people(first.pairs, first.same, len(first.images)))
+            settle_scaling(embedder, pair_sets[0].images, pair_sets[0].people())
         for pair_set in pair_sets:
-            embeddings = embed_pair_set(embedder, pair_set)
-            require(np.isfinite(embeddings).all(), f"{model} gives embeddings that are not finite. Check the model.")
-            results.append(score(pair_set, embeddings))
+            cosines = pair_cosines(pair_set.pairs, embed_pair_set(embedder, pair_set, keep=True))
+            result = score_cosines(pair_set, cosines)
+            if group_of_person is not None:
+                result = replace(result, groups=rates_by_group(pair_set, cosines, result.threshold, group_of_person))
+            if worst:
+                pictured.append(worst_pairs(pair_set, cosines, result))
+            results.append(result)
         if roc and is_main():
             with staged(Path(roc)) as scratch:
                 roc_figure(results).savefig(scratch, dpi=150)
+        if worst and is_main():
+            write_worst_pairs(Path(worst), Path(model).resolve().name, pictured)
     return results

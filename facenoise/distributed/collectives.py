@@ -54,6 +54,11 @@ def own_span(count: int) -> slice:
     return _span(count, rank())
 
 
+def rank_spans(count: int) -> list[slice]:
+    """Every rank's `own_span`, in order."""
+    return [_span(count, other) for other in range(world_size())]
+
+
 def _span(count: int, of_rank: int) -> slice:
     return slice(count * of_rank // world_size(), count * (of_rank + 1) // world_size())
 
@@ -145,8 +150,7 @@ def gather_rows(rows: Tensor, total: int | None = None) -> Tensor:
         return rows
     if total is None:
         return _GatherRows.apply(rows, _find_counts.get()(len(rows)))
-    spans = [_span(total, other) for other in range(world_size())]
-    return _GatherRows.apply(rows, [span.stop - span.start for span in spans])
+    return _GatherRows.apply(rows, [span.stop - span.start for span in rank_spans(total)])
 
 
 def stack_ranks(tensor: Tensor) -> Tensor:

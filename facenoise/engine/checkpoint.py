@@ -170,3 +170,15 @@ def load_checkpoint(checkpoint: Path) -> dict[str, Any]:
         return torch.cat(pieces)
 
     return _map(state, own_rows)
+
+
+def read_sharded_rows(checkpoint: Path, mark: dict[str, int], rows: Tensor) -> Tensor:
+    """Any `rows` of a tensor that is sharded by class. `mark` is what stands for it in state.pt."""
+    names = map(shard_name, range(read_state(checkpoint)["shards"]))
+    shards = [read_tensors(checkpoint / name, lazily=True)[mark[_SHARDED]] for name in names]
+    found = shards[0]["rows"].new_empty(len(rows), shards[0]["rows"].shape[1])
+    for shard in shards:
+        places = rows - shard["start"]
+        is_here = (places >= 0) & (places < len(shard["rows"]))
+        found[is_here] = shard["rows"][places[is_here]]
+    return found

@@ -32,9 +32,9 @@ def compiler_problem(device: torch.device) -> str | None:
 
 @torch.no_grad()
 def activations(net: Net, image: Tensor) -> int:
-    """How many numbers the network normalises for one image: batch norm's outputs, and the logits."""
+    """How many numbers the network normalises for one image: its norms' outputs, and the logits."""
     sizes = [net.head.classes]
-    norms = [module for module in net.modules() if isinstance(module, nn.BatchNorm2d)]
+    norms = [module for module in net.modules() if isinstance(module, nn.BatchNorm2d | nn.LayerNorm)]
     hooks = [norm.register_forward_hook(lambda _, __, output: sizes.append(output.numel())) for norm in norms]
     # Module by module: a network that is not training may share its backbone with one that is.
     modes = {module: module.training for module in net.modules()}

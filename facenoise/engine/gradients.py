@@ -69,10 +69,13 @@ class GradientSums:
         self._sent = 0  # How many buckets are on their way.
         self._outdated: set[int] = set()  # Those that got a further gradient after that.
 
-    def backward(self, loss: Tensor) -> None:
-        """Backpropagates the global batch's `loss`. Afterwards every rank has the same whole gradients."""
+    def backward(self, loss: Tensor, *, is_last: bool = True) -> None:
+        """Backpropagates the `loss` of a part of the global batch. After the last, all ranks have the sums."""
         if world_size() == 1:
             loss.backward()
+            return
+        if not is_last:
+            (loss / world_size()).backward()
             return
         self._awaited = [set(bucket.parameters if bucket else ()) for bucket in self._buckets[:-1]]
         self._sent = 0

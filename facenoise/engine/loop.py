@@ -13,6 +13,7 @@ from torch import Tensor
 
 from facenoise.devices import send, tensor_float_32
 from facenoise.distributed import any_rank, barrier, is_main, world_size
+from facenoise.engine.accumulation import split_batch
 from facenoise.engine.checkpoint import CheckpointWriter, load_checkpoint
 from facenoise.engine.feed import Feed
 from facenoise.engine.health import diagnose, measure_health
@@ -122,10 +123,15 @@ class Trainer:
         """An ordinary step. It reads nothing from the device, and sends nothing between the hosts."""
         state = self.state
         seed = derive(self.recipe.seed, "step", state.round, state.step)
+        parts = split_batch(batch, self.recipe.schedule.accumulate)
         if round_.draw:
-            values = round_.draw(generator(seed, "draw"), epoch, len(batch.ids))
-            batch = replace(batch, drawn={name: send(value, batch.ids.device) for name, value in values.items()})
-        terms = self.stepper.step(round_, batch, lr, seed)
+            rng = generator(seed, "draw")
+            for number, part in enumerate(parts):
+                values = round_.draw(rng, epoch, len(part.ids))
+                parts[number] = replace(
+                    part, drawn={name: send(value, part.ids.device) for name, value in values.items()}
+                )
+        terms = self.stepper.step(round_, parts, lr, seed)
         state.totals = {name: state.totals.get(name, 0) + term for name, term in terms.items()}
         state.step += 1
         self._cost_meter.count_step()
@@ -209,6 +215,7 @@ class Trainer:
             "backbone": self.method.net.backbone.state_dict(),  # Shares its storage with "method".
             "method": mark(self.method.state_dict()),
             "optimisers": self.stepper.state(),
+            "loss_scale": self.stepper.loss_scale.state_dict() if self.stepper.loss_scale else None,
             "state": vars(state) | {"best": best},
         }
         self.checkpoints.save(content, unchanging=best_weights.values())
@@ -231,6 +238,8 @@ class Trainer:
         if state.round == len(self.rounds):
             log.info("Training in %s is already finished.", self.folder.path)
             return
+        if self.stepper.loss_scale and content.get("loss_scale"):  # The precision may have changed.
+            self.stepper.loss_scale.load_state_dict(content["loss_scale"])
         self.stepper.restore(content["optimisers"], self.rounds[state.round :])
         log.info("Resuming %s in round %d, after step %d.", self.rounds[state.round].stage, state.round + 1, state.step)
 

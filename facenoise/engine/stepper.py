@@ -15,6 +15,7 @@ from facenoise.engine.backbone_graphs import BackboneGraphs
 from facenoise.engine.compiling import Compiler, Loss
 from facenoise.engine.gradients import GradientSums
 from facenoise.engine.graphs import StepGraph
+from facenoise.engine.loss_scale import LossScale
 from facenoise.engine.replicas import Replicas
 from facenoise.engine.tuned_backbone import TunedBackbone
 from facenoise.models.head import Sample
@@ -34,6 +35,7 @@ class Stepper:
         self._row_counts = RowCounts()
         self._optimisers: dict[str, torch.optim.Optimizer] = {}
         self._lr = method.setup.labels.new_zeros((), dtype=torch.float)
+        self.loss_scale = LossScale().to(self._lr.device) if method.net.fp16 else None
 
         backbones = {net: TunedBackbone(net) for net in nets_of(method)}
         self.compiler = Compiler(method, recipe.runtime.compile, backbones)
@@ -78,45 +80,76 @@ class Stepper:
         names = {round_.optim.name for round_ in rounds if round_.optim}
         self._optimisers = {name: optimiser for name, optimiser in self._optimisers.items() if name in names}
 
-    def step(self, round_: Round, batch: Batch, lr: float, seed: int) -> dict[str, Tensor]:
-        """Trains on `batch`. Returns the loss's terms, which the next step may overwrite."""
+    def step(self, round_: Round, parts: Sequence[Batch], lr: float, seed: int) -> dict[str, Tensor]:
+        """Trains on one batch, which comes in `parts`. Returns the loss's terms, which the next step may overwrite."""
         assert round_.optim and round_.loss
         optimiser = self._optimisers[round_.optim.name]
-        loss = self.compiler.loss(round_.loss, batch)
+        loss = self.compiler.loss(round_.loss, parts[0])
         # A graph reads the rate from the device, which only the fused optimisers can do.
-        graph = self.graph if all(group.get("fused") for group in optimiser.param_groups) else None
+        graph = self.graph if _is_fused(optimiser) else None
         for group in optimiser.param_groups:
             group["lr"] = self._lr.fill_(lr) if graph else lr
             if "capturable" in group:
                 group["capturable"] = bool(graph)
         torch.manual_seed(seed + rank())  # For dropout.
-        samples = [head.draw(batch.labels, seed) for head in self.replicas.heads.values()]
+        labels = parts[0].labels if len(parts) == 1 else torch.cat([part.labels for part in parts])
+        samples = [head.draw(labels, seed) for head in self.replicas.heads.values()]
 
         step = partial(self._step, loss, optimiser)
-        with fast_kernels(tf32=self.method.net.bf16):
+        with fast_kernels(tf32=self.method.net.precision != "fp32"):
             if graph:
-                return graph.run((loss, round_.optim.name), step, (batch, samples))
-            for graphs in self._backbone_graphs:
-                graphs.begin_step()
-            return step((batch, samples))
+                return graph.run((loss, round_.optim.name), step, (parts, samples))
+            return step((parts, samples))
 
     def _step(
-        self, loss: Loss, optimiser: torch.optim.Optimizer, inputs: tuple[Batch, list[Sample | None]]
+        self, loss: Loss, optimiser: torch.optim.Optimizer, inputs: tuple[Sequence[Batch], list[Sample | None]]
     ) -> dict[str, Tensor]:
-        batch, samples = inputs
+        parts, samples = inputs
         try:
             with self._row_counts.step(), ExitStack() as stack:
                 for head, sample in zip(self.replicas.heads.values(), samples, strict=True):
                     stack.enter_context(head.using(sample))
-                terms = loss(batch)
-            self._gradients.backward(terms["loss"])
-            for net in self.method.children():
-                if self.clip and isinstance(net, Net) and net.training:
-                    nn.utils.clip_grad_norm_(net.backbone.parameters(), self.clip, foreach=True)
-            optimiser.step()
+                terms = self._backpropagate(loss, parts)
+            self._update(optimiser)
         finally:
             self.method.zero_grad()
-        return {name: term.detach() for name, term in terms.items()}
+        return terms
+
+    def _backpropagate(self, loss: Loss, parts: Sequence[Batch]) -> dict[str, Tensor]:
+        """Leaves the gradients of the mean loss over all `parts`, and returns the mean of each term."""
+        size = sum(len(part.ids) for part in parts)
+        means: dict[str, Tensor] = {}
+        for part in parts:
+            for graphs in self._backbone_graphs:
+                graphs.begin_step()
+            terms = loss(part)
+            if len(parts) > 1:
+                terms = {name: term * (len(part.ids) / size) for name, term in terms.items()}
+            scaled = terms["loss"] * self.loss_scale.scale if self.loss_scale else terms["loss"]
+            self._gradients.backward(scaled, is_last=part is parts[-1])
+            means = {name: term.detach() + means[name] if means else term.detach() for name, term in terms.items()}
+            del terms, scaled  # No autograd graph may be alive when a backbone is captured.
+            if self._backbone_graphs and part is parts[0] and len(parts) > 1:
+                self._copy_gradients()
+        return means
+
+    def _copy_gradients(self) -> None:
+        """A replayed backbone's gradients may be its graph's own memory, which the next replay overwrites."""
+        for parameter in self.method.parameters():
+            if parameter.grad is not None and parameter not in self.replicas.sharded:
+                parameter.grad = parameter.grad.clone()
+
+    def _update(self, optimiser: torch.optim.Optimizer) -> None:
+        has_overflowed = self.loss_scale.unscale(optimiser, self.replicas.sharded) if self.loss_scale else None
+        for net in self.method.children():
+            if self.clip and isinstance(net, Net) and net.training:
+                nn.utils.clip_grad_norm_(net.backbone.parameters(), self.clip, foreach=True)
+        if has_overflowed is not None and _is_fused(optimiser):
+            # It then skips the step itself, and the host need not look. That is how torch.amp does it.
+            vars(optimiser).update(found_inf=has_overflowed, grad_scale=None)
+        elif has_overflowed:
+            return
+        optimiser.step()
 
     def state(self) -> dict[str, Any]:
         """Each optimiser's `state_dict` by name, for a checkpoint."""
@@ -128,6 +161,10 @@ class Stepper:
         for name, optim in needed.items():
             if name in saved:
                 self.begin(optim).load_state_dict(saved[name])
+
+
+def _is_fused(optimiser: torch.optim.Optimizer) -> bool:
+    return all(group.get("fused") for group in optimiser.param_groups)
 
 
 def _allocate_momentum(optimiser: torch.optim.Optimizer) -> None:

@@ -10,14 +10,14 @@ from facenoise.models.net import Net, channels_last
 
 
 class Segment:
-    def __init__(self, layers: nn.Module, *, bf16: bool, is_last: bool) -> None:
+    def __init__(self, layers: nn.Module, autocast: Callable[[torch.device], torch.autocast], *, is_last: bool) -> None:
         self.layers = layers
-        self.bf16 = bf16
+        self.autocast = autocast
         self.is_last = is_last
         self.run: Callable[[Tensor], Tensor] = self.run_eagerly  # Compiling replaces it.
 
     def run_eagerly(self, x: Tensor) -> Tensor:
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16):
+        with self.autocast(x.device):
             x = self.layers(x)
         return x.float() if self.is_last else x
 
@@ -27,7 +27,7 @@ class TunedBackbone:
 
     def __init__(self, net: Net) -> None:
         parts = split_backbone(net.backbone)
-        self.segments = [Segment(part, bf16=net.bf16, is_last=part is parts[-1]) for part in parts]
+        self.segments = [Segment(part, net.autocast, is_last=part is parts[-1]) for part in parts]
 
     def __call__(self, images: Tensor) -> Tensor:
         x = channels_last(images)

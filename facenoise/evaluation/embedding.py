@@ -1,27 +1,40 @@
 """Embeddings of a pair set's images, from any kind of model."""
 
+from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from facenoise.data.formats.row_files import ChosenRows
 from facenoise.data.loading.augment import to_inputs
-from facenoise.distributed import gather_rows, own_span
-from facenoise.errors import UserError
-from facenoise.evaluation.pair_set import ListedImages, PairSet
+from facenoise.devices import pick_device
+from facenoise.distributed import gather_json, gather_rows, is_main, own_span
+from facenoise.errors import UserError, require
+from facenoise.evaluation.pair_set import ListedImages, PairSet, Templates
 from facenoise.models.embedders import ImageEmbedder
+from facenoise.models.embedding import embed_batches
 from facenoise.models.precomputed import PrecomputedEmbeddings
+from facenoise.noise.embedded_set import cached_embeddings
 from facenoise.progress import track
 
 _BATCH = 64
+_POOLED_AT_ONCE = 1 << 13
 
 
-def embed_pair_set(embedder: ImageEmbedder | PrecomputedEmbeddings, pair_set: PairSet) -> np.ndarray:
+def embed_pair_set(
+    embedder: ImageEmbedder | PrecomputedEmbeddings, pair_set: PairSet, *, keep: bool = False
+) -> np.ndarray:
     """(images, d) each image's embedding plus its mirror's, not normalised. All ranks call this, and share the work.
+
+    A pair set of templates gets a row for each template. With `keep`, its images' embeddings go through the cache.
 
     Raises:
         UserError: If an image is missing or bad. Skipping it would change the test.
     """
+    if pair_set.templates:
+        return _embed_templates(embedder, pair_set, pair_set.templates, keep=keep)
     if isinstance(embedder, PrecomputedEmbeddings):
         if not isinstance(pair_set.source, ListedImages):
             raise UserError(f"{pair_set.name} has images without paths, so {embedder.path} cannot serve. Give a model.")
@@ -36,3 +49,40 @@ def embed_pair_set(embedder: ImageEmbedder | PrecomputedEmbeddings, pair_set: Pa
         pixels = torch.from_numpy(np.stack(list(islice(decoded, _BATCH))))
         parts.append(embedder.mirrored(to_inputs(pixels.to(embedder.device))).cpu())
     return gather_rows(torch.cat(parts)[: own.stop - own.start]).numpy()
+
+
+def _embed_templates(
+    embedder: ImageEmbedder | PrecomputedEmbeddings, pair_set: PairSet, templates: Templates, *, keep: bool
+) -> np.ndarray:
+    """The embeddings are not normalised first: a poor image's is shorter, and so counts for less."""
+    images = pair_set.images
+    if isinstance(embedder, PrecomputedEmbeddings):
+        batches = _in_batches(embedder.rows_of(images, by_path=True))
+    elif keep:
+        batches = _in_batches(cached_embeddings(embedder, images, pick_device(), unit=False))
+    else:
+        batches = embed_batches(embedder, images, embedder.device, unit=False)
+
+    sums = None
+    unreadable = None
+    done = 0
+    for rows in batches:
+        part = slice(done, done + len(rows))
+        done = part.stop
+        rows = rows.cpu().float()
+        if unreadable is None and not rows.any(1).all():
+            unreadable = images.name(part.start + int(rows.any(1).int().argmin()))
+        sums = torch.zeros(len(templates), rows.shape[1]) if sums is None else sums
+        weights = torch.from_numpy(templates.weights[part]).float()
+        sums.index_add_(0, torch.from_numpy(templates.of_image[part]), weights[:, None] * rows)
+
+    # With the cache, only rank 0 has seen any rows.
+    unreadable, width = gather_json([unreadable, 0 if sums is None else sums.shape[1]])[0]
+    require(unreadable is None, f"{pair_set.name}: {unreadable} cannot be read, or has no embedding. Restore it.")
+    return gather_rows(sums if is_main() and sums is not None else torch.empty(0, width)).numpy()
+
+
+def _in_batches(rows: ChosenRows | None) -> Iterator[Tensor]:
+    if rows is not None:
+        for start in range(0, rows.shape[0], _POOLED_AT_ONCE):
+            yield torch.from_numpy(rows[start : start + _POOLED_AT_ONCE].astype(np.float32))

@@ -4,14 +4,17 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from sklearn.metrics import auc, roc_curve
+from scipy import stats
 
+from facenoise.errors import require
 from facenoise.evaluation.pair_set import PairSet
 
 FARS = (0.1, 0.01, 0.001)  # The false accept rates at which the true accept rate is reported.
+TEMPLATE_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)  # IJB's.
+_CONFIDENCE = 0.95
 # InsightFace's thresholds, on the squared distance between unit vectors, which is 2 − 2·cosine.
 _THRESHOLDS = np.arange(400) * 0.01
-_PAIRS_AT_ONCE = 10_000  # Bounds the copies of embeddings that scoring makes.
+_PAIRS_AT_ONCE = 500  # The copies of their embeddings stay in a CPU's cache.
 
 
 @dataclass(frozen=True)
@@ -23,26 +26,35 @@ class Verification:
         pairs: Their number.
         accuracy: Percent, the mean over folds. Each fold uses the threshold that is best on the other folds.
         std: Percent, the population deviation over folds.
+        accuracy_interval: The 95% confidence interval of `accuracy`, from the folds' spread.
         threshold: The mean of the folds' thresholds, as a cosine.
         auc: The area under the ROC curve, from 0 to 1.
-        tar_at_far: The true accept rate in percent, at the false accept rates "0.1", "0.01" and "0.001".
+        tar_at_far: The true accept rate in percent, at the false accept rates "0.1", "0.01" and "0.001"; for IJB, from
+            "1e-06" to "0.1".
+        threshold_at_far: The least cosine that is accepted there. It is 1 if none can be.
+        tar_interval: The 95% confidence interval of each of those rates, given its threshold.
         unsupported_fars: Those keys that the pairs of two people are too few to measure: not one may be accepted.
         balanced_accuracy: Percent, at the best threshold for all pairs, with no folds.
         sha256: Of the file, if the benchmark is a .bin.
-        roc: The false and the true accept rate at every threshold, from 0 to 1.
+        roc: The false and the true accept rate at each corner of the curve, from 0 to 1.
+        groups: Each group's error rates at `threshold`, if groups were given.
     """
 
     name: str
     pairs: int
     accuracy: float
     std: float
+    accuracy_interval: list[float]
     threshold: float
     auc: float
     tar_at_far: dict[str, float]
+    threshold_at_far: dict[str, float]
+    tar_interval: dict[str, list[float]]
     unsupported_fars: list[str]
     balanced_accuracy: float
     sha256: str | None
     roc: tuple[np.ndarray, np.ndarray]
+    groups: dict[str, Any] | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """Every field but `roc`, for JSON."""
@@ -51,26 +63,79 @@ class Verification:
 
 def score(pair_set: PairSet, embeddings: np.ndarray) -> Verification:
     """The figures for `embeddings`, which has a row for each of the pair set's images. They need not be unit."""
-    cosines = _pair_cosines(pair_set.pairs, embeddings)
+    return score_cosines(pair_set, pair_cosines(pair_set.pairs, embeddings))
+
+
+def score_cosines(pair_set: PairSet, cosines: np.ndarray) -> Verification:
+    """The figures for the (P,) `cosines` of the pairs."""
     accuracies, thresholds = cross_validate(2 - 2 * cosines, pair_set.same, pair_set.folds)
-    far, tar, _ = roc_curve(pair_set.same, cosines, drop_intermediate=False)
+    genuine = np.sort(cosines[pair_set.same])
+    impostor = np.sort(cosines[~pair_set.same])
+    limits = {str(limit): limit for limit in (TEMPLATE_FARS if pair_set.templates else FARS)}
+
+    # The curve's corners lie at and just above each genuine score, so millions of impostors add no points.
+    levels = np.unique(genuine)[::-1]
+    far = np.r_[0, _accepted(impostor, levels) / len(impostor), 1]
+    tar = np.r_[0, _accepted(genuine, levels) / len(genuine), 1]
+    # A threshold that exists, not a point between two: interpolation fails on ties.
+    points = {key: int(np.flatnonzero(far <= limit)[-1]) for key, limit in limits.items()}
     return Verification(
         name=pair_set.name,
         pairs=len(cosines),
         accuracy=100 * float(accuracies.mean()),
         std=100 * float(accuracies.std()),
+        accuracy_interval=_interval_of_mean(accuracies),
         threshold=1 - float(thresholds.mean()) / 2,
-        auc=float(auc(far, tar)),
-        # A threshold that exists, not a point between two: interpolation fails on ties.
-        tar_at_far={str(limit): 100 * float(tar[far <= limit].max()) for limit in FARS},
-        unsupported_fars=[str(limit) for limit in FARS if limit * np.sum(~pair_set.same) < 1],
+        auc=_auc(genuine, impostor),
+        tar_at_far={key: 100 * float(tar[point]) for key, point in points.items()},
+        threshold_at_far={key: _threshold(genuine, impostor, limit) for key, limit in limits.items()},
+        tar_interval={
+            key: binomial_interval(round(tar[point] * len(genuine)), len(genuine)) for key, point in points.items()
+        },
+        unsupported_fars=[key for key, limit in limits.items() if limit * len(impostor) < 1],
         balanced_accuracy=100 * float((tar + 1 - far).max()) / 2,
         sha256=pair_set.sha256,
         roc=(far, tar),
     )
 
 
-def _pair_cosines(pairs: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
+def _accepted(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
+    """How many of the sorted `scores` are at least each threshold."""
+    return len(scores) - np.searchsorted(scores, thresholds)
+
+
+def _auc(genuine: np.ndarray, impostor: np.ndarray) -> float:
+    """How often a genuine score beats an impostor's, with a tie as a half. Both are sorted."""
+    beaten = np.searchsorted(impostor, genuine, "left") + np.searchsorted(impostor, genuine, "right")
+    return float(beaten.mean() / 2 / len(impostor))
+
+
+def _threshold(genuine: np.ndarray, impostor: np.ndarray, limit: float) -> float:
+    """The lowest of the sorted scores at which the false accept rate is within `limit`."""
+    highest_rejected = impostor[-1 - int(round(limit * len(impostor), 6))]  # Rounded, as 0.001 is not exact.
+    higher = [scores[np.searchsorted(scores, highest_rejected, "right") :][:1] for scores in (genuine, impostor)]
+    return float(np.concatenate(higher).min(initial=1))
+
+
+def _interval_of_mean(accuracies: np.ndarray) -> list[float]:
+    """Student's, in percent."""
+    reach = stats.t.ppf((1 + _CONFIDENCE) / 2, len(accuracies) - 1) * stats.sem(accuracies)
+    return (100 * (accuracies.mean() + np.array([-reach, reach])).clip(0, 1)).tolist()
+
+
+def binomial_interval(count: int, total: int) -> list[float]:
+    """Wilson's, in percent. Pairs that share people are not independent, so the true interval is somewhat wider."""
+    interval = stats.binomtest(count, total).proportion_ci(_CONFIDENCE, "wilson")
+    return [100 * float(interval.low), 100 * float(interval.high)]
+
+
+def pair_cosines(pairs: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
+    """(P,) for the (P, 2) `pairs` of rows of `embeddings`.
+
+    Raises:
+        UserError: If an embedding is not finite.
+    """
+    require(np.isfinite(embeddings).all(), "The model gives embeddings that are not finite. Check the model.")
     unit = embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(min=1e-12)
     chunks = np.array_split(pairs, len(pairs) // _PAIRS_AT_ONCE + 1)
     return np.concatenate([np.einsum("pd,pd->p", unit[chunk[:, 0]], unit[chunk[:, 1]]) for chunk in chunks])

@@ -20,6 +20,7 @@ FOLDS = 10
 # A contiguous fold whose share of same-person pairs is further than this from the whole set's shows that the list
 # is grouped by kind. A lower limit would also catch small lists that are merely shuffled.
 _MOST_SKEW = 0.2
+_SPOT_CHECK_STEP = 1000
 
 
 @dataclass(frozen=True)
@@ -45,16 +46,37 @@ class ListedImages:
 
 
 @dataclass(frozen=True)
+class Templates:
+    """Sets of images, each of which is compared as one: by the weighted sum of its images' embeddings.
+
+    Attributes:
+        of_image: (N,) each image's template, from 0 up.
+        weights: (N,)
+    """
+
+    of_image: np.ndarray
+    weights: np.ndarray
+
+    def __len__(self) -> int:
+        return int(self.of_image.max()) + 1
+
+    def weightiest(self, template: int) -> int:
+        """The image that counts most in it."""
+        return int(np.argmax(np.where(self.of_image == template, self.weights, -np.inf)))
+
+
+@dataclass(frozen=True)
 class PairSet:
     """P pairs of images, each of one person or of two.
 
     Attributes:
         name: What results call it, such as "lfw".
         source: Each image once, however many pairs it is in; or where to look for them.
-        pairs: (P, 2) positions among the images.
+        pairs: (P, 2) positions among the images, or among the `templates`.
         same: (P,) bool, whether the pair shows one person.
         folds: (P,) each pair's fold, from 0 up.
         sha256: Of the file, if it is a .bin: copies with one name differ.
+        templates: If its pairs are of sets of images, as IJB's are.
     """
 
     name: str
@@ -63,6 +85,7 @@ class PairSet:
     same: np.ndarray
     folds: np.ndarray
     sha256: str | None = None
+    templates: Templates | None = None
 
     @cached_property
     def images(self) -> Images:
@@ -82,9 +105,15 @@ class PairSet:
                 cure = ALIGN_FIRST if isinstance(error, WrongSize) else "Restore it."
                 raise UserError(f"{self.name}: {self.images.name(position)} {error}. {cure}") from None
 
+    def people(self) -> np.ndarray:
+        """(images,) a number for each one's person, as far as the same-person pairs link them."""
+        if not self.templates:
+            return linked_people(self.pairs, self.same, len(self.images))
+        return linked_people(self.pairs, self.same, len(self.templates))[self.templates.of_image]
+
     def check_images(self) -> None:
-        """Raise `UserError` unless every image is a sound 112×112 crop."""
-        for _ in self.decode():
+        """Raise `UserError` unless every image is a sound 112×112 crop. Templates get only a spot check."""
+        for _ in self.decode(part=slice(None, None, _SPOT_CHECK_STEP if self.templates else 1)):
             pass
 
 
@@ -143,7 +172,7 @@ def assign_folds(same: np.ndarray, origin: Path) -> np.ndarray:
 def _tenths(count: int) -> np.ndarray:
     """(count,) contiguous folds. The first ones take the remainder."""
     sizes = count // FOLDS + (np.arange(FOLDS) < count % FOLDS)
-    return np.repeat(np.arange(FOLDS), sizes)
+    return np.repeat(np.arange(FOLDS, dtype=np.int8), sizes)
 
 
 def linked_people(pairs: np.ndarray, same: np.ndarray, images: int) -> np.ndarray:

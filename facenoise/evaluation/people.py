@@ -13,6 +13,7 @@ from facenoise.data.formats.shards import find_shards
 from facenoise.data.formats.sources import open_photos
 from facenoise.data.images import TEXT, FileImages, Images
 from facenoise.errors import require
+from facenoise.evaluation.ijb import ijb_pair_lists
 from facenoise.evaluation.pair_set import PairSet, linked_people
 from facenoise.evaluation.sources import cfp_protocol, open_pair_sets, protocol_files
 from facenoise.progress import log
@@ -29,14 +30,21 @@ def open_people(path: Path) -> Dataset:
     """
     if not _is_benchmark(path):
         return open_photos(path)
-    images, pairs, same = _pooled(open_pair_sets([path]), path)
+    pair_sets = open_pair_sets([path])
+    if len(pair_sets) == 1 and pair_sets[0].templates:
+        return _by_first_image(pair_sets[0].images, pair_sets[0].people())
+    images, pairs, same = _pooled(pair_sets, path)
     folders = _folder_of_each(images)
     if folders is not None and np.mean((folders[pairs[:, 0]] == folders[pairs[:, 1]]) != same) <= _MOST_ODD_PAIRS:
         log.info("%s is a benchmark. Each of its folders is taken for a person.", path)
         return Dataset(images, *remap(folders))
 
     log.info("%s is a benchmark with no names. Its same-person pairs link images into people.", path)
-    labels = linked_people(pairs, same, len(images))
+    return _by_first_image(images, linked_people(pairs, same, len(images)))
+
+
+def _by_first_image(images: Images, labels: np.ndarray) -> Dataset:
+    """Each person is named after their first image."""
     _, first_images = np.unique(labels, return_index=True)
     return Dataset(images, labels.astype(np.int32), images.names(first_images))
 
@@ -45,7 +53,9 @@ def _is_benchmark(path: Path) -> bool:
     if path.is_dir():
         has_records = any(path.glob("*.rec"))  # InsightFace's sets come with .bin files.
         has_people = len(subfolders(unwrap(path))) > _MOST_IMAGE_FOLDERS
-        return bool(cfp_protocol(path)) or bool(protocol_files(path) and not (has_records or has_people))
+        return bool(cfp_protocol(path) or ijb_pair_lists(path)) or bool(
+            protocol_files(path) and not (has_records or has_people)
+        )
     if not path.is_file() or path.suffix.lower() in (".rec", ".idx") or find_shards(path):
         return False
     return path.suffix.lower() in (".bin", ".mat") or text.images_in_first_row(path) != 1 or _is_one_a_line(path)

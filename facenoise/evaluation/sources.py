@@ -10,6 +10,7 @@ from facenoise.data.formats.shards import find_shards
 from facenoise.errors import UserError, require
 from facenoise.evaluation import protocols
 from facenoise.evaluation.bins import read_bin
+from facenoise.evaluation.ijb import ijb_pair_lists, is_ijb_pair_list, read_ijb
 from facenoise.evaluation.pair_set import PairSet
 from facenoise.files import StrPath
 
@@ -21,7 +22,7 @@ def open_pair_sets(paths: Iterable[StrPath]) -> list[PairSet]:
     """Every pair set in `paths`, each under a name of its own.
 
     Args:
-        paths: Each is a .bin file, a pair list, AgeDB's .mat file, a folder of those, or CFP's folder.
+        paths: Each is a .bin file, a pair list, AgeDB's .mat file, a folder of those, or CFP's, RFW's or IJB's folder.
 
     Raises:
         UserError: If a path holds no benchmark, or a damaged one.
@@ -37,6 +38,7 @@ def open_for_bin(source: Path, destination: Path) -> PairSet:
     """
     pair_sets = open_pair_sets([source])
     for pair_set in pair_sets:
+        require(not pair_set.templates, f"{source} compares templates, which a .bin file cannot hold. Use it as it is.")
         if len(pair_sets) == 1 or pair_set.name == destination.stem:
             return pair_set
     names = " or ".join(f"{pair_set.name}.bin" for pair_set in pair_sets)
@@ -64,7 +66,7 @@ def _open(path: Path) -> list[PairSet]:
         return [protocols.read_cfp(path.resolve().parents[1], path.name)]  # It is Protocol/Split/FP, or FF.
     if protocol := cfp_protocol(path):
         return [protocols.read_cfp(protocol, kind) for kind in ("FP", "FF")]
-    files = protocol_files(path)
+    files = ijb_pair_lists(path) or protocol_files(path)
     require(
         files,
         f"{path} holds no benchmark: neither CFP's Protocol folder nor any of {', '.join(_PROTOCOL_FILES)}. "
@@ -93,6 +95,8 @@ def _open_file(path: Path) -> PairSet:
     require(not find_shards(path), f"{path} is a data set, not a benchmark of pairs.")
     if path.suffix.lower() == ".bin":
         return read_bin(path)
+    if is_ijb_pair_list(path):
+        return read_ijb(path)
     if path.suffix.lower() == ".mat":
         return protocols.read_agedb(path)
     if any(text.names_image(line) for _, line in islice(text.read_lines(path), text.TOP_LINES)):

@@ -17,6 +17,7 @@ from facenoise.errors import require
 from facenoise.models.backbone_files import initialise_backbone
 from facenoise.models.head import ShardedHead
 from facenoise.models.net import Net
+from facenoise.models.outside_backbones import Outside
 from facenoise.models.small import Shrink
 from facenoise.plugin import Method, Setup
 from facenoise.progress import rank_log
@@ -49,9 +50,10 @@ def build_method(
 
     def new_net(head: Head | None = None) -> Net:
         backbone = first_backbone(recipe.model) if initialise else recipe.model.build()
-        backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
+        if not isinstance(backbone, Outside):
+            backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
         sharded_head = ShardedHead(head or recipe.head, classes, recipe.model.embedding_size)
-        return Net(backbone, sharded_head, bf16=bf16).to(device)
+        return Net(backbone, sharded_head, bf16=bf16, fp16=precision == "fp16").to(device)
 
     torch.manual_seed(derive(recipe.seed, "weights"))
     setup = Setup(
@@ -68,8 +70,8 @@ def build_method(
 
 
 def first_backbone(model: Model) -> nn.Module:
-    """A backbone as training starts: with the weights of `model.init`, or else from torch's global generator."""
-    backbone = model.build()
+    """A backbone as training starts: with the weights of `model.init`, with timm's, or with random ones."""
+    backbone = model.build(pretrained=model.pretrained and not model.init)
     if model.init:
         initialise_backbone(backbone, Path(model.init))
     return backbone

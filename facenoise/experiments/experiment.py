@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from facenoise.errors import UserError, explain_memory
 from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.metrics import Verification, score
 from facenoise.experiments.build import build_feed, build_method, first_backbone, pick_loader
+from facenoise.experiments.extending import keep_known_centres
 from facenoise.experiments.run_data import open_run_data, through_records
 from facenoise.experiments.run_folder import RunFolder
 from facenoise.models.checkpoint_files import list_checkpoints
@@ -31,7 +33,7 @@ from facenoise.seeding import derive
 _ACCURACY = "accuracy/"  # Starts the name of each test figure in the history.
 _CPU_BACKBONES = ("small", "tiny", "small32")
 _MEMORY_CURE = (
-    "With many classes, set head.sample_rate=0.1. Otherwise lower schedule.batch_size, or choose a smaller "
+    "With many classes, set head.sample_rate=0.1. Otherwise raise schedule.accumulate, or choose a smaller "
     "model.backbone. Each of those starts a new run. On GPUs, this one can resume on more of them, or with "
     "runtime.graph=false."
 )
@@ -65,6 +67,8 @@ class Experiment:
             fresh=not list_checkpoints(folder.checkpoints),
             has_validation=self.run_data.validation is not None,
         )
+        if recipe.head.init and not list_checkpoints(folder.checkpoints):
+            keep_known_centres(self.method, train.classes, Path(recipe.head.init))
         self.summary = {"recipe": recipe.as_dict(), "data": self._describe_data(), "stages": self._describe_stages()}
         self.results: list[Verification] = []  # Of the latest evaluation.
         self.feeds: dict[str, Feed] = {}  # "train", and perhaps "validation" and "test"
@@ -86,7 +90,7 @@ class Experiment:
 
     def _warn_if_meant_for_gpus(self) -> None:
         model = self.recipe.model
-        if self.device.type != "cpu" or model.backbone in _CPU_BACKBONES:
+        if self.device.type != "cpu" or model.backbone in _CPU_BACKBONES or not isinstance(model.backbone, str):
             return
         suited = "the recipe cpu_triage" if model.is_for_faces else "--set model.backbone=small32"
         log.warning(
@@ -116,7 +120,7 @@ class Experiment:
     def _log_start(self) -> None:
         data = self.run_data.train
         where = f"{world_size()} × {self.device}" if world_size() > 1 else self.device
-        precision = "bf16" if self.method.net.bf16 else "fp32"
+        precision = self.method.net.precision
         log.info(f"Training on {len(data):,} images of {len(data.classes):,} classes, on {where} in {precision}.")
         log.info("Loading with %s.", self.loader_kind.name)
 
@@ -134,7 +138,7 @@ class Experiment:
         torch.manual_seed(derive(self.recipe.seed, "weights"))
         try:
             return self._verify(first_backbone(self.recipe.model).to(self.device))[1]
-        except (UserError, ValueError):  # `model.init` has gone, or a deep untrained network overflows.
+        except UserError:  # `model.init` has gone, or a deep untrained network overflows.
             return {}
 
     def _verify(self, backbone: nn.Module) -> tuple[list[Verification], dict[str, float]]:

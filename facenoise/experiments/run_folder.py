@@ -67,7 +67,7 @@ class RunFolder(Outputs):
         if changed:
             raise UserError(
                 f"{self.path} holds a run of another recipe: {'; '.join(changed[:4])}. Choose another folder "
-                f"with --out. To fine-tune from that run, also add --set model.init={self.path}"
+                f"with --out. To carry on from that run, also add --extend {self.path}"
             )
 
     def check_data(self, data: Dataset) -> None:
@@ -80,7 +80,7 @@ class RunFolder(Outputs):
             old == new,
             f"{self.path} holds a run on other data ({old.get('images')} images of {old.get('classes')} classes; "
             f"this has {new['images']} of {new['classes']}, and another fingerprint). Choose another folder "
-            f"with --out. To fine-tune from that run, also add --set model.init={self.path}",
+            f"with --out. To carry on from that run, also add --extend {self.path}",
         )
 
     @contextmanager

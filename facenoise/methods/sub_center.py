@@ -69,7 +69,7 @@ class SubCenterMethod(Method):
         require(not self.net.is_linear, "SubCenter needs a margin head. Set head.kind=arcface.")
         self.options = options
         head = setup.new_net(replace(self.net.head.options, sub_centres=options.centres)).head
-        self.first = Net(self.net.backbone, head, bf16=self.net.bf16)
+        self.first = Net(self.net.backbone, head, bf16=self.net.bf16, fp16=self.net.fp16)
         self.kept = nn.Buffer(torch.ones(len(setup.labels), dtype=torch.bool))
         self.retraining = nn.Buffer(torch.tensor(False))
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 
 from facenoise.errors import UserError, require
-from facenoise.files import check_format
-from facenoise.models.backbones import Model
+from facenoise.files import check_format, read_json
+from facenoise.models.backbones import FUNCTION, Model
 from facenoise.models.checkpoint_files import (
     CHECKPOINT_FORMAT,
     CHECKPOINTS,
@@ -17,6 +17,7 @@ from facenoise.models.checkpoint_files import (
 )
 from facenoise.models.foreign_weights import load_matching, recognise
 from facenoise.models.pretrained import PACKS
+from facenoise.models.provenance import RECIPE, RUN_ONNX
 from facenoise.progress import log
 
 _CONVERT = "Export it to ONNX with the code that trained it, and give that file."
@@ -46,6 +47,14 @@ def load_backbone(model: Path) -> nn.Module:
     backbone = options.build()
     require(load_matching(backbone, weights), f"{model} does not have the layers of {options.backbone}. Restore it.")
     return backbone.eval()
+
+
+def export_of_own_backbone(model: Path) -> Path | None:
+    """The model.onnx of a finished run whose backbone is a user's function. Nothing else there can be run."""
+    if not ((model / RUN_ONNX).is_file() and (model / RECIPE).is_file()):
+        return None
+    backbone = read_json(model / RECIPE)["recipe"]["model"]["backbone"]
+    return model / RUN_ONNX if backbone.startswith(FUNCTION) else None
 
 
 def initialise_backbone(backbone: nn.Module, source: Path) -> None:

@@ -13,7 +13,7 @@ from facenoise.data.images import Images
 from facenoise.data.loading.loader import ImageLoader, default_workers, pad_for_ranks
 from facenoise.distributed import gather_rows, own_span, world_size
 from facenoise.errors import require
-from facenoise.models.backbone_files import load_backbone
+from facenoise.models.backbone_files import export_of_own_backbone, load_backbone
 from facenoise.models.conventions import USUAL_SCALING, ModelOptions
 from facenoise.models.embedders import ImageEmbedder, TorchEmbedder
 from facenoise.models.folding import folded_copy
@@ -37,7 +37,7 @@ def open_embedder(
     Then give it to `settle_scaling`, with the data.
     """
     options = options or ModelOptions()
-    model = find_model(model)
+    model = export_of_own_backbone(model) or find_model(model)
     kinds = f"a run folder, checkpoint, .onnx or .npz, or one of {', '.join(PACKS)}"
     require(model.exists(), f"The model {model} does not exist. Give {kinds}.")
     if model.suffix.lower() == ".onnx":
@@ -51,11 +51,17 @@ def open_embedder(
 
 
 def embed_batches(
-    embedder: ImageEmbedder, images: Images, device: torch.device, chosen: np.ndarray | None = None
+    embedder: ImageEmbedder,
+    images: Images,
+    device: torch.device,
+    chosen: np.ndarray | None = None,
+    *,
+    unit: bool = True,
 ) -> Iterator[Tensor]:
     """The unit embeddings of the `chosen` images, or of all, a batch at a time. An unreadable image's row is zero.
 
     All ranks call this. Each embeds its part of every batch, and gets the whole.
+    Without `unit`, the embeddings keep their lengths.
     """
     size = _BATCH_SIZES[device.type] * world_size()
     chosen = np.arange(len(images)) if chosen is None else chosen
@@ -65,6 +71,7 @@ def embed_batches(
 
     loaded = ImageLoader(images, embedder.device, default_workers(device)).load(own_parts)
     for number, (ids, inputs) in enumerate(track(loaded, len(batches), "Embedding")):
-        rows = F.normalize(embedder.mirrored(inputs))
+        rows = embedder.mirrored(inputs)
+        rows = F.normalize(rows) if unit else rows
         readable = torch.from_numpy(ids == own_parts[number]).to(rows.device)
         yield gather_rows(rows * readable[:, None], len(padded[number]))[: len(batches[number])]

@@ -9,7 +9,6 @@ from facenoise.data.formats.row_files import ChosenRows, RowFile
 from facenoise.files import locked
 
 _CHECKSUM = np.dtype("<u8")
-_NUMBER = np.dtype("<f2")
 
 
 class EmbeddingCache:
@@ -18,11 +17,13 @@ class EmbeddingCache:
     Args:
         folder: One model's own.
         width: d, the numbers in an embedding.
+        number: Their type.
     """
 
-    def __init__(self, folder: Path, width: int) -> None:
+    def __init__(self, folder: Path, width: int, number: str = "<f2") -> None:
         self.folder = folder
         self.width = width
+        self.number = np.dtype(number)
         self._checksums = folder / "checksums"
         self._embeddings = folder / "embeddings"
         self._checksums.touch()
@@ -31,21 +32,21 @@ class EmbeddingCache:
     def __len__(self) -> int:
         """The rows that are whole in both files. A kill can leave either with more."""
         checksums = self._checksums.stat().st_size // _CHECKSUM.itemsize
-        embeddings = self._embeddings.stat().st_size // (self.width * _NUMBER.itemsize)
+        embeddings = self._embeddings.stat().st_size // (self.width * self.number.itemsize)
         return min(checksums, embeddings)
 
     def add(self, checksums: np.ndarray, embeddings: np.ndarray) -> None:
         """Keeps the (n, d) `embeddings` of the images with the (n,) `checksums`."""
         with locked(self.folder):
             count = len(self)
-            _append(self._embeddings, count * self.width, embeddings.astype(_NUMBER))
+            _append(self._embeddings, count * self.width, embeddings.astype(self.number))
             _append(self._checksums, count, checksums.astype(_CHECKSUM))
 
     def look_up(self, checksums: np.ndarray) -> ChosenRows:
         """(N, d) the embeddings of the images with the (N,) `checksums`. An unknown one has position −1."""
         count = len(self)
         known = np.fromfile(self._checksums, _CHECKSUM, count)
-        return ChosenRows(RowFile(self._embeddings, _NUMBER, (count, self.width)), positions_in(known, checksums))
+        return ChosenRows(RowFile(self._embeddings, self.number, (count, self.width)), positions_in(known, checksums))
 
 
 def _append(path: Path, kept: int, values: np.ndarray) -> None:

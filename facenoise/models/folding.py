@@ -8,15 +8,18 @@ from itertools import pairwise
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from facenoise.models.layers import Layers
 from facenoise.models.net import nets_of
 
 
 def folded_copy(backbone: nn.Module) -> nn.Module:
     """A copy in eval mode, which gives the same embeddings with fewer passes over memory."""
     folded = copy.deepcopy(backbone).eval()
-    for layers in [module for module in folded.modules() if isinstance(module, nn.Sequential)]:
+    sequences = [module for module in folded.modules() if isinstance(module, nn.Sequential)]
+    for layers in [sequence for sequence in sequences if type(sequence) in (nn.Sequential, Layers)]:
         for index, (conv, norm) in enumerate(pairwise(list(layers))):
-            if isinstance(conv, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
+            # Not their subclasses: timm's batch norm, for one, has an activation inside.
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and norm.track_running_stats:
                 layers[index] = fuse_conv_bn_eval(conv, norm)
                 layers[index + 1] = nn.Identity()
     return folded

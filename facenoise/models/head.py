@@ -13,6 +13,7 @@ from facenoise.devices import send
 from facenoise.distributed import all_sum, own_span, world_size
 from facenoise.errors import require
 from facenoise.models.logits import ABSENT, Columns, Head, Logits
+from facenoise.models.margins import quality_of
 from facenoise.seeding import uniform_by_id
 
 _DRAWN_AT_ONCE = 4096  # Classes. It is part of what a seed means, so it must not change.
@@ -66,12 +67,14 @@ class ShardedHead(nn.Module):
         """From the (B, d) `embeddings`, which must be the same on every rank."""
         scale = self.scale
         learned_scale = scale if isinstance(scale, Tensor) else None
+        quality = quality_of(embeddings) if self.options.is_adaptive else None
         if self._sample and self.training:
             columns, is_used = self._sample
             centres = self.centres[columns.classes - self.owned.start]
             block = self._block(embeddings, centres, scale).where(is_used, ABSENT)
-            return Logits(block, self.options, columns, learned_scale)
-        return Logits(self._block(embeddings, self.centres, scale), self.options, self._all_columns(), learned_scale)
+            return Logits(block, self.options, columns, learned_scale, quality)
+        block = self._block(embeddings, self.centres, scale)
+        return Logits(block, self.options, self._all_columns(), learned_scale, quality)
 
     def _all_columns(self) -> Columns:
         owned = torch.arange(self.owned.start, self.owned.stop, device=self.centres.device)

@@ -2,14 +2,15 @@
 
 from torch import Tensor, nn
 
-from facenoise.models.layers import Layers, conv_norm
+from facenoise.models.layers import Layers, Recomputable, conv_norm
 
-BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3)}  # In each stage, by depth.
+# In each stage, by depth.
+BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3), 200: (6, 26, 60, 6)}
 _WIDTHS = (64, 128, 256, 512)
 _LAST_SIDE = 7  # 112, halved by each stage.
 
 
-class Block(nn.Module):
+class Block(Recomputable):
     """A residual block: batch norm, convolution, batch norm, PReLU, convolution, batch norm."""
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
@@ -24,7 +25,7 @@ class Block(nn.Module):
         self.shortcut = nn.Sequential(*projection)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.branch(x) + self.shortcut(x)
+        return self.run(self.branch, x) + self.shortcut(x)
 
 
 def iresnet(embedding_size: int, dropout: float, *, depth: int) -> nn.Module:

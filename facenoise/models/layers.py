@@ -1,9 +1,11 @@
 """The layers that the backbones share."""
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from facenoise.models.cpu_kernels import can_fuse, norm_prelu
 
@@ -15,6 +17,18 @@ def conv_norm(
     padding = kernel // 2 if pad else 0
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, groups=groups, bias=False)
     return [conv, nn.BatchNorm2d(outputs)]
+
+
+class Recomputable(nn.Module):
+    """A block that can save memory by computing its activations again in the backward pass."""
+
+    recomputes = False
+
+    def run(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """`function(*inputs)`. It must draw no random numbers: a CUDA graph could not draw the same ones again."""
+        if self.recomputes and self.training and torch.is_grad_enabled():
+            return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return function(*inputs)
 
 
 class Layers(nn.Sequential):

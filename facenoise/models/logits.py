@@ -1,6 +1,5 @@
 """The view of a head's output that methods use."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -11,8 +10,10 @@ from torch import Tensor
 
 from facenoise.distributed import all_sum, merge_top_k, stack_ranks, world_size
 from facenoise.errors import require
+from facenoise.models.margins import Margin, adaface, arcface_penalty, combined
 
 ABSENT = -1e9  # The logit of a class that Partial FC did not sample. Finite, so that no gradient is NaN.
+_MOST_COSINE = 1 - 1e-6  # So that a margin may take its acos, and have a finite gradient.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,42 +22,55 @@ class Head:
 
     Attributes:
         kind: "arcface" adds `margin` to the angle of the given class, and "cosface" takes it off the cosine.
-            "linear" is a plain classifier with a bias, and no scale or margin.
+            "combined" has the three `margins`, and "adaface" varies `margin` with the image's quality. Or give a
+            `Margin` function of your own. "linear" is a plain classifier with a bias, and no scale or margin.
         scale: s, by which cosines are multiplied.
         learn_scale: Whether s starts low and is trained, with `scale` as its upper limit. A fixed s that is too high
             for the labels makes the embeddings collapse (docs/methods.md).
         margin: m. For ArcFace it is in radians.
+        margins: m₁, m₂ and m₃ of the combined margin, cos(m₁θ + m₂) − m₃.
         sub_centres: Centres for each class. A class's cosine is that of its nearest.
         sample_rate: Partial FC: the share of the classes that a step uses, besides the batch's own.
         filter: Partial FC: another class above this cosine may be the same person, and is ignored.
+        init: A run folder. The classes that have a name in it start from its centres.
     """
 
-    kind: Literal["arcface", "cosface", "linear"] = "arcface"
+    kind: Literal["arcface", "cosface", "combined", "adaface", "linear"] | Margin = "arcface"
     scale: float = 32.0
     learn_scale: bool = False
     margin: float = 0.5
+    margins: tuple[float, ...] = (1.0, 0.3, 0.2)
     sub_centres: int = 1
     sample_rate: float = 1.0
     filter: float | None = None
+    init: str | None = None
 
     def __post_init__(self) -> None:
         require(self.scale > 0, "head.scale must be above 0.")
         require(0 <= self.margin < 1.5, "head.margin must be from 0 to under 1.5 (radians, for ArcFace).")
+        is_sound = len(self.margins) == 3 and self.margins[0] > 0 and min(self.margins) >= 0
+        require(is_sound, "head.margins is three numbers, such as 1,0.3,0.2. The first is above 0, and none is below.")
         require(self.sub_centres >= 1, "head.sub_centres must be at least 1.")
         require(0 < self.sample_rate <= 1, "head.sample_rate must be above 0, and at most 1.")
         require(self.filter is None or 0 < self.filter < 1, "head.filter is a cosine between 0 and 1, or none.")
         plain = self.sub_centres == self.sample_rate == 1 and self.filter is None
         require(plain or self.kind != "linear", "head.sub_centres, sample_rate and filter need a margin head.")
 
-    def penalty(self, cosine: Tensor) -> Tensor:
-        """What the margin takes off the target's cosine."""
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether the margin may depend on each image's quality."""
+        return self.kind == "adaface" or callable(self.kind)
+
+    def penalty(self, cosine: Tensor, quality: Tensor | None = None) -> Tensor:
+        """What the margin takes off the target's cosine. Without a `quality`, that of a middling image."""
         if self.kind == "cosface":
             return torch.full_like(cosine, self.margin)
-        sine = (1 - cosine.square()).clamp(min=0).sqrt()
-        rotated = cosine * math.cos(self.margin) - sine * math.sin(self.margin)
-        # Past θ + m = π, cos(θ + m) would rise again and reward the worst samples.
-        turned = cosine < -math.cos(self.margin)
-        return torch.where(turned, self.margin * math.sin(self.margin), cosine - rotated)
+        if self.kind == "combined":
+            return cosine - combined(cosine, *self.margins)
+        if not self.is_adaptive:
+            return arcface_penalty(cosine, self.margin)
+        quality = torch.zeros_like(cosine) if quality is None else quality
+        return cosine - (self.kind(cosine, quality) if callable(self.kind) else adaface(cosine, quality, self.margin))
 
 
 @dataclass(frozen=True)
@@ -96,6 +110,7 @@ class Logits:
     _head: Head
     _columns: Columns
     _learned_scale: Tensor | None = None
+    _quality: Tensor | None = None  # (B,), if the head is adaptive.
 
     @property
     def _scale(self) -> Tensor | float:
@@ -103,10 +118,7 @@ class Logits:
         return self._head.scale if self._learned_scale is None else self._learned_scale.detach()
 
     def with_margin(self, labels: Tensor) -> "Logits":
-        """The logits with the head's margin on each row's class, of the (B,) `labels`.
-
-        The margin stays outside autograd. Its derivative favours samples that fit already (docs/methods.md).
-        """
+        """The logits with the head's margin on each row's class, of the (B,) `labels`."""
         head = self._head
         if head.kind == "linear":
             return self
@@ -116,8 +128,7 @@ class Logits:
             too_close = block > self._scale * head.filter
             others_too_close = too_close.scatter(1, target, too_close.gather(1, target) & ~here)
             block = block.masked_fill(others_too_close, 0)
-        cosine = block.detach().gather(1, target) / self._scale
-        penalty = self._scale * head.penalty(cosine)
+        penalty = self._penalty(block.gather(1, target))
         return replace(self, _block=block.scatter_add(1, target, -penalty.where(here, 0)))
 
     def margin_loss(self, classes: Tensor) -> Tensor:
@@ -137,9 +148,20 @@ class Logits:
         same = classes[:, :, None] == classes[:, None, :]
         is_repeat = same.tril(-1).any(2)
         other_listed = self._filtered(taken)[:, None, :].where(~same & ~is_repeat[:, None, :], ABSENT)
-        target = taken - self._scale * head.penalty((taken.detach() / self._scale).clamp(min=-1))
+        target = taken - self._penalty(taken)
         others = torch.logaddexp(other_listed.logsumexp(2), unlisted[:, None])
         return torch.logaddexp(others, target) - target
+
+    def _penalty(self, logits: Tensor) -> Tensor:
+        """What the margin takes off each of the (B, K) `logits`.
+
+        A fixed margin stays outside autograd, since its derivative favours samples that fit already (docs/methods.md).
+        An adaptive one works through its derivative.
+        """
+        if self._quality is None:
+            return self._scale * self._head.penalty((logits.detach() / self._scale).clamp(min=-1))
+        cosine = logits / (self._head.scale if self._learned_scale is None else self._learned_scale)
+        return self._scale * self._head.penalty(cosine.clamp(-_MOST_COSINE, _MOST_COSINE), self._quality[:, None])
 
     def _filtered(self, values: Tensor) -> Tensor:
         head = self._head
@@ -147,7 +169,7 @@ class Logits:
 
     def rows(self, span: slice) -> "Logits":
         """The logits of the samples in `span`."""
-        return replace(self, _block=self._block[span])
+        return replace(self, _block=self._block[span], _quality=None if self._quality is None else self._quality[span])
 
     def plus(self, other: "Logits") -> "Logits":
         """The sum with another network's logits for the same samples and classes."""

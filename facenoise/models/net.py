@@ -19,13 +19,15 @@ class Net(nn.Module):
         head: The class centres. `head(features)` gives `Logits`, and `head.options` is the recipe's `Head`.
             `head.scale` is the s in those logits: a scalar tensor if it is learned.
         bf16: Whether the backbone runs in bf16. The head is always fp32.
+        fp16: Whether it runs in fp16.
     """
 
-    def __init__(self, backbone: nn.Module, head: ShardedHead, *, bf16: bool = False) -> None:
+    def __init__(self, backbone: nn.Module, head: ShardedHead, *, bf16: bool = False, fp16: bool = False) -> None:
         super().__init__()
         self.backbone = backbone
         self.head = head
         self.bf16 = bf16
+        self.fp16 = fp16
         # Faster equals that the loop supplies: compiled or replayed, for training; with batch norm folded, for scans.
         self.tuned: Callable[[Tensor], Tensor] | None = None
         self.folded: Callable[[Tensor], Tensor] | None = None
@@ -34,6 +36,17 @@ class Net(nn.Module):
     def is_linear(self) -> bool:
         """Whether the head is a plain classifier over few classes, as in the methods' papers."""
         return self.head.options.kind == "linear"
+
+    @property
+    def precision(self) -> str:
+        """The backbone's: "bf16", "fp16" or "fp32"."""
+        return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        """The context in which the backbone has its precision."""
+        return torch.autocast(
+            device.type, torch.float16 if self.fp16 else torch.bfloat16, enabled=self.bf16 or self.fp16
+        )
 
     def embed(self, images: Tensor) -> Tensor:
         """(b, d) for this rank's images, in fp32 and not normalised. Cosines need more than bf16's 8 bits."""
@@ -44,7 +57,7 @@ class Net(nn.Module):
     def plain_embed(self, images: Tensor) -> Tensor:
         """`embed`, neither compiled nor replayed."""
         backbone = self.folded or self.backbone
-        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):
+        with self.autocast(images.device):
             return backbone(channels_last(images)).float()
 
     def features(self, *parts: Tensor) -> Tensor:

@@ -97,13 +97,13 @@ class PrecomputedEmbeddings:
         starts = range(0, max(self._paths.shape[0], 1), _CHUNK)
         return np.concatenate([self._paths[start : start + _CHUNK].astype(str).astype(TEXT) for start in starts])
 
-    def rows_of(self, images: Images) -> ChosenRows:
-        """(N, d) for a whole data set, with no Python object for each image.
+    def rows_of(self, images: Images, *, by_path: bool = False) -> ChosenRows:
+        """(N, d) for a whole data set, with no Python object for each image. `by_path` ignores any checksums.
 
         Raises:
             UserError: If an image has no embedding.
         """
-        if self.checksums is not None:
+        if self.checksums is not None and not by_path:
             positions = positions_in(self.checksums, images.contents.checksums)
             if positions.min() >= 0:
                 return ChosenRows(self.embeddings, positions)

@@ -67,15 +67,19 @@ def set_batches(embedder: Embedder, images: Images, device: torch.device) -> Ite
         yield from embed_batches(embedder, images, device)
 
 
-def cached_embeddings(embedder: ImageEmbedder, images: Images, device: torch.device) -> ChosenRows | None:
+def cached_embeddings(
+    embedder: ImageEmbedder, images: Images, device: torch.device, *, unit: bool = True
+) -> ChosenRows | None:
     """Embeds the images that the model has never seen into the cache, and finds the (N, d) rows of all there.
 
     Every rank calls this and shares the work. Rank 0 keeps the cache and gets the rows, and the others get None.
+    Without `unit` the embeddings keep their lengths, in fp32 and a cache of their own.
     """
     cache = None
     new_ids = np.empty(0, np.int64)
     if is_main():
-        cache = EmbeddingCache(cache_subfolder("embeddings", embedder.fingerprint()), embedder.width())
+        folder = cache_subfolder("embeddings", embedder.fingerprint() + ("" if unit else "-raw"))
+        cache = EmbeddingCache(folder, embedder.width(), "<f2" if unit else "<f4")
         new_ids = _not_yet_embedded(images, cache)
         log.info(
             "%s of %s images to embed. Embeddings are kept in %s", f"{len(new_ids):,}", f"{len(images):,}", cache.folder
@@ -83,7 +87,7 @@ def cached_embeddings(embedder: ImageEmbedder, images: Images, device: torch.dev
     new_ids = gather_rows(torch.from_numpy(new_ids)).numpy()
 
     done = 0
-    for rows in embed_batches(embedder, images, device, new_ids):
+    for rows in embed_batches(embedder, images, device, new_ids, unit=unit):
         require(rows.isfinite().all(), NOT_FINITE)
         if cache is not None:
             on_host = rows.cpu().numpy()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -51,14 +51,17 @@ class Schedule:
     Attributes:
         epochs: Passes over the training set. Some methods add stages after them.
         batch_size: Over all processes.
-        optimiser: "sgd" or "adam".
+        accumulate: Into how many parts a batch is cut, to save memory. Their gradients add up to one step.
+        optimiser: "sgd", "adam" or "adamw".
         lr: The learning rate at its highest.
-        decay: "step" divides the rate by 10 at each milestone. "cosine" falls to 0 from the end of the ramp, and
-            "linear" from the first milestone.
+        decay: "step" divides the rate by 10 at each milestone. "cosine" and "polynomial" fall to 0 from the end of the
+            ramp, and "linear" from the first milestone.
+        power: Of the polynomial.
         milestones: Rising shares of the run.
         ramp: The share of the run over which the rate first rises, linearly from a hundredth of `lr`.
         momentum: SGD's momentum, or Adam's β₁.
-        weight_decay: The optimiser's L2 penalty.
+        weight_decay: The optimiser's L2 penalty, or AdamW's decay.
+        decay_norms: Whether that also applies to norms, biases and PReLU's slopes.
         clip: The largest gradient norm of a backbone; 0 for no limit.
 
     Raises:
@@ -67,19 +70,23 @@ class Schedule:
 
     epochs: int = 20
     batch_size: int = 512
-    optimiser: Literal["sgd", "adam"] = "sgd"
+    accumulate: int = 1
+    optimiser: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: float = 0.1
-    decay: Literal["step", "cosine", "linear"] = "step"
+    decay: Literal["step", "cosine", "linear", "polynomial"] = "step"
+    power: float = 1.0
     milestones: tuple[float, ...] = (0.25, 0.5, 0.75)
     ramp: float = 0.0
     momentum: float = 0.9
     weight_decay: float = 5e-4
+    decay_norms: bool = True
     clip: float = 5.0
 
     def __post_init__(self) -> None:
         require(self.epochs >= 1, "schedule.epochs must be at least 1.")
         require(self.batch_size >= 2, "schedule.batch_size must be at least 2, for batch norm.")
-        require(self.lr > 0, "schedule.lr must be above 0.")
+        require(self.accumulate >= 1, "schedule.accumulate must be at least 1.")
+        require(min(self.lr, self.power) > 0, "schedule.lr and power must be above 0.")
         require(0 <= self.ramp < 1 and 0 <= self.momentum < 1, "schedule.ramp and momentum must be from 0 to under 1.")
         require(min(self.weight_decay, self.clip) >= 0, "schedule.weight_decay and clip cannot be negative.")
         require(
@@ -100,6 +107,8 @@ class Schedule:
             return self.lr * (_RAMP_START + (1 - _RAMP_START) * done / self.ramp)
         if self.decay == "cosine":
             return self.lr * (1 + math.cos(math.pi * (done - self.ramp) / (1 - self.ramp))) / 2
+        if self.decay == "polynomial":
+            return self.lr * max((1 - done) / (1 - self.ramp), 0) ** self.power
         if self.decay == "linear":
             decay_start = min(self.milestones, default=0)
             return self.lr * min((1 - done) / (1 - decay_start), 1)
@@ -114,10 +123,19 @@ class Schedule:
             name: Its `Optim.name`. Give another one to start with fresh momentum.
             start: The epoch of the run at which the schedule begins.
         """
-        shared = {"lr": self.lr, "weight_decay": self.weight_decay, "fused": True}
-        build: Callable[..., torch.optim.Optimizer]
-        if self.optimiser == "adam":
-            build = partial(torch.optim.Adam, betas=(self.momentum, _ADAM_BETA2))
-        else:
-            build = partial(torch.optim.SGD, momentum=self.momentum)
-        return Optim(name=name, modules=modules, build=partial(build, **shared), lr=lambda at: self.lr_at(at - start))
+        return Optim(name=name, modules=modules, build=self._build, lr=lambda at: self.lr_at(at - start))
+
+    def _build(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        everything = list(parameters)
+        groups: list[dict[str, Any]] = [{"params": everything}]
+        if not self.decay_norms:
+            weights = [parameter for parameter in everything if parameter.dim() > 1]
+            vectors = [parameter for parameter in everything if parameter.dim() <= 1]
+            groups = [
+                group for group in ({"params": weights}, {"params": vectors, "weight_decay": 0.0}) if group["params"]
+            ]
+        shared: dict[str, Any] = {"lr": self.lr, "weight_decay": self.weight_decay, "fused": True}
+        if self.optimiser == "sgd":
+            return torch.optim.SGD(groups, momentum=self.momentum, **shared)
+        adam = torch.optim.AdamW if self.optimiser == "adamw" else torch.optim.Adam
+        return adam(groups, betas=(self.momentum, _ADAM_BETA2), **shared)

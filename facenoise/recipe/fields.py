@@ -1,12 +1,14 @@
 """The fields of a recipe. docs/recipes.md lists them all."""
 
 import json
+import re
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any, Literal
 
 from facenoise.data.loading.augment import Augment
 from facenoise.errors import require
-from facenoise.models.backbones import Model
+from facenoise.models.backbones import FUNCTION, Model
 from facenoise.models.logits import Head
 from facenoise.plugin import MethodOptions, Schedule
 
@@ -80,7 +82,8 @@ class Runtime:
 
     Attributes:
         device: "auto" is a GPU if PyTorch can use one.
-        precision: Of the backbone. "auto" is bf16 where the hardware has it.
+        precision: Of the backbone. "auto" is bf16 where the hardware has it, and otherwise fp32.
+            "fp16" is for GPUs before Ampere.
         compile: Whether to use `torch.compile`. "auto" does on a GPU, if the run is long enough to gain.
         graph: Whether to replay CUDA graphs: of the whole step on one GPU, and of the backbone on several.
         loader: What decodes the images. "auto" is DALI on a GPU, if it is installed and works, and otherwise OpenCV.
@@ -92,7 +95,7 @@ class Runtime:
     """
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Literal["auto", "bf16", "fp16", "fp32"] = "auto"
     compile: Literal["auto", "on", "off"] = "auto"
     graph: bool = True
     loader: Literal["auto", "dali", "opencv", "memory"] = "auto"
@@ -134,9 +137,15 @@ class Recipe:
     def as_dict(self) -> dict[str, Any]:
         """Plain values only, as they come back from JSON."""
         plain = json.loads(json.dumps(asdict(self), default=_name))
+        for group, name in (("model", "backbone"), ("head", "kind")):
+            if callable(getattr(getattr(self, group), name)):
+                plain[group][name] = FUNCTION + plain[group][name]
         return {**plain, "method": {"class": type(self.method).__name__, **plain["method"]}}
 
 
 def _name(value: object) -> str:
-    """For a plug-in's field that JSON cannot hold. A function's own text would change with its address."""
-    return getattr(value, "__qualname__", None) or str(value)
+    """For a field that JSON cannot hold. A function's own text would change with its address."""
+    if isinstance(value, partial):
+        arguments = [*map(_name, value.args), *(f"{key}={_name(item)}" for key, item in value.keywords.items())]
+        return f"{_name(value.func)}({', '.join(arguments)})"
+    return getattr(value, "__qualname__", None) or re.sub(r" at 0x\w+", "", str(value))

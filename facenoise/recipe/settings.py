@@ -142,6 +142,8 @@ def _describe(annotation: Any) -> str:
         return "one of " + ", ".join(map(str, arguments))
     if origin in _UNIONS:
         return " or ".join(map(_describe, arguments))
+    if origin is Callable:
+        return "a function"
     if origin is tuple:
         return f"a list in which each item is {_describe(arguments[0])}"
     return _TYPES_IN_WORDS.get(annotation) or f"an instance of {annotation.__name__}"

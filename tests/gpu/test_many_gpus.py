@@ -11,8 +11,8 @@ from vector_runs import CASES
 from facenoise.engine.graphs import EAGER_STEPS
 
 COUNTED = {"ce-arcface": 5, "ce-sampled": 5, "extended_t3-arcface": 7, "triage-arcface": 7}
-# Two networks, one backbone under two heads, and a backbone that is called twice in a step.
-UNUSUAL = ["co_teaching-arcface", "sub_center-arcface", "dividemix-linear"]
+# Two networks, one backbone under two heads, a backbone that is called twice in a step, and two replays in a step.
+UNUSUAL = ["co_teaching-arcface", "sub_center-arcface", "dividemix-linear", "ce-accumulated"]
 
 
 def run(folder, cases):

@@ -119,12 +119,7 @@ def _class_names(rec: Path, stored_labels: np.ndarray) -> np.ndarray:
     if not _has_label_map(rec):
         return stored_labels.astype(TEXT)
     label_map = rec.with_name(LABEL_MAP)
-    listed = read_json(label_map).get("classes")
-    require(
-        isinstance(listed, list) and all(isinstance(name, str | int) for name in listed),
-        f"{label_map} must have `classes`, a list of each label's name. Restore it, or remove it to go by numbers.",
-    )
-    names = np.array(listed, TEXT)
+    names = read_label_map(label_map)
     require(
         stored_labels[-1] < len(names),
         f"{label_map} names {len(names)} classes, but {rec.name} has the label {stored_labels[-1]}. "
@@ -139,6 +134,16 @@ def _check_property(path: Path, classes: int) -> tuple[str, ...]:
     if declared and int(declared[0]) != classes:
         return (f"{path.name} declares {int(declared[0])} classes, but the records hold {classes}.",)
     return ()
+
+
+def read_label_map(path: Path) -> np.ndarray:
+    """(c,) what `write_label_map` wrote in the file `path`."""
+    listed = read_json(path).get("classes")
+    require(
+        isinstance(listed, list) and all(isinstance(name, str | int) for name in listed),
+        f"{path} must have `classes`, a list of each label's name. Restore it.",
+    )
+    return np.array(listed, TEXT)
 
 
 def write_label_map(folder: Path, classes: Iterable[str]) -> None:

@@ -84,7 +84,7 @@ def _gpu(number: int) -> Finding:
         f"{free:.0f} of {total:.0f} GB free."
     )
     if (properties.major, properties.minor) < _BF16_FROM:
-        return Finding("warning", f"{detail} It has no bf16, so it trains in fp32. Lower schedule.batch_size to fit.")
+        return Finding("warning", f"{detail} It has no bf16, so it trains in fp32, unless runtime.precision=fp16.")
     if free < _GPU_GB_WANTED:
         return Finding("warning", f"{detail} The MS1MV0 recipes want {_GPU_GB_WANTED}. Lower schedule.batch_size.")
     return Finding("ok", detail)

@@ -67,7 +67,7 @@ class SideBySide:
 
     def tuned_step(self) -> None:
         step = len(self._tuned_losses)
-        terms = self.stepper.step(self.round, self._tuned_batches[step % 2], self.lr, seed=step)
+        terms = self.stepper.step(self.round, [self._tuned_batches[step % 2]], self.lr, seed=step)
         self._tuned_losses.append(terms["loss"].clone())
 
     def check_losses(self, steps: int) -> float:

@@ -1,0 +1,130 @@
+"""IJB-B and IJB-C, as InsightFace releases them: loose crops with landmarks, and pairs of templates."""
+
+import hashlib
+import warnings
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from facenoise.alignment.photos import read_photo
+from facenoise.alignment.warp import crop_face
+from facenoise.data.formats import text
+from facenoise.data.formats.sources import require_files
+from facenoise.data.images import TEXT, BadImage, Contents, FileImages, Images, encode_png
+from facenoise.errors import UserError, first_line, require
+from facenoise.evaluation.pair_set import PairSet, Templates, assign_folds
+
+_PAIRS = "_template_pair_label.txt"
+_LANDMARK_NUMBERS = 10
+
+
+class LooseCrops(Images):
+    """The `photos`, warped by their (N, 5, 2) `landmarks` as they are read. One that cannot be reads as no bytes."""
+
+    def __init__(self, photos: FileImages, landmarks: np.ndarray) -> None:
+        self.photos = photos
+        self.landmarks = landmarks
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def name(self, position: int) -> str:
+        return self.photos.name(position)
+
+    def names(self, positions: np.ndarray) -> np.ndarray:
+        return self.photos.names(positions)
+
+    def read(self, positions: np.ndarray) -> list[bytes]:
+        return [self._crop(position) for position in positions.tolist()]
+
+    def _crop(self, position: int) -> bytes:
+        try:
+            return encode_png(
+                crop_face(read_photo(self.photos.file(position)), self.landmarks[position], anywhere=True)
+            )
+        except BadImage:
+            return b""
+
+    @cached_property
+    def contents(self) -> Contents:
+        """Of each file's size, time and landmarks. Reading half a million files would take longer than scoring."""
+        require_files(self.photos)
+        contents = Contents(np.empty(len(self), "<u8"), np.empty(len(self), np.int64))
+        for position, landmarks in enumerate(self.landmarks):
+            file = self.photos.file(position).stat()
+            key = f"{self.name(position)} {file.st_size} {file.st_mtime_ns}".encode() + landmarks.tobytes()
+            contents.checksums[position] = int.from_bytes(hashlib.sha256(key).digest()[:8], "little")
+            contents.sizes[position] = file.st_size
+        return contents
+
+
+def ijb_pair_lists(folder: Path) -> list[Path]:
+    """The list of pairs of each IJB benchmark that `folder` is, or holds as IJBB/ and IJBC/."""
+    return sorted([*folder.glob(f"meta/[!.]*{_PAIRS}"), *folder.glob(f"[Ii][Jj][Bb]*/meta/[!.]*{_PAIRS}")])
+
+
+def is_ijb_pair_list(path: Path) -> bool:
+    return path.name.endswith(_PAIRS)
+
+
+def read_ijb(pair_list: Path) -> PairSet:
+    """The benchmark of meta/NAME_template_pair_label.txt.
+
+    Raises:
+        UserError: If one of the three lists is missing or damaged, or they do not agree.
+    """
+    name = pair_list.name.removesuffix(_PAIRS)
+    faces_list = pair_list.with_name(f"{name}_name_5pts_score.txt")
+    members_list = pair_list.with_name(f"{name}_face_tid_mid.txt")
+    paths, faces = _read_images_and_numbers(faces_list, _LANDMARK_NUMBERS + 1)
+    members, template_and_media = _read_images_and_numbers(members_list, 2)
+    require(
+        np.array_equal(paths, members),
+        f"{faces_list} and {members_list} do not list the same images. Get whole copies.",
+    )
+
+    template_ids, template_of_image = np.unique(template_and_media[:, 0].astype(np.int64), return_inverse=True)
+    _, media_of_image, media_sizes = np.unique(template_and_media, axis=0, return_inverse=True, return_counts=True)
+    # The frames of a video count as one photo between them.
+    templates = Templates(template_of_image, weights=faces[:, -1] / media_sizes[media_of_image])
+
+    pairs, same = _read_pairs(pair_list, template_ids)
+    photos = FileImages(pair_list.resolve().parents[1] / "loose_crop", paths)
+    images = LooseCrops(photos, faces[:, :-1].reshape(-1, 5, 2).astype(np.float32))
+    return PairSet(name, images, pairs, same, assign_folds(same, pair_list), templates=templates)
+
+
+def _read_images_and_numbers(path: Path, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """(N,) the image at the start of each line, and the (N, count) numbers after it."""
+    require(path.is_file(), f"{path} is missing. Get a whole copy of the folder meta.")
+    paths = []
+    numbers = []
+    for number, fields in text.read_table(path)[1]:
+        try:
+            row = np.array([field.replace(",", ".") for field in fields[1:]], float)
+        except ValueError:
+            row = np.empty(0)
+        if len(row) != count or not np.isfinite(row).all():
+            raise text.line_error(path, number, f"expected an image and {count} numbers")
+        paths.append(text.as_path(fields[0]))
+        numbers.append(row)
+    return np.array(paths, TEXT), np.array(numbers)
+
+
+def _read_pairs(path: Path, template_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(P, 2) positions in the sorted `template_ids`, and (P,) whether each pair is one person."""
+    try:
+        with warnings.catch_warnings(action="ignore"):  # numpy warns of an empty file; we refuse it.
+            table = np.loadtxt(path, np.int32, encoding="utf-8-sig", ndmin=2)
+    except ValueError as error:
+        raise UserError(f"{path} must have two templates and 1 or 0 on each line ({first_line(error)}).") from None
+    is_sound = table.shape[1] == 3 and np.isin(table[:, 2], (0, 1)).all()
+    require(is_sound, f"{path} must have two templates and 1 or 0 on each line. Get a whole copy.")
+    pairs = np.searchsorted(template_ids, table[:, :2]).clip(max=len(template_ids) - 1).astype(np.int32)
+    is_unknown = template_ids.astype(np.int32)[pairs] != table[:, :2]
+    if is_unknown.any():
+        raise UserError(
+            f"{path} has the template {table[:, :2][is_unknown][0]}, which has no images. Get whole copies."
+        )
+    return pairs, table[:, 2] == 1

@@ -1,0 +1,43 @@
+"""A page of the pairs that a model gets most wrong."""
+
+import base64
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from facenoise.errors import UserError
+from facenoise.evaluation.metrics import Verification
+from facenoise.evaluation.pair_set import PairSet
+from facenoise.report.html import write_page
+from facenoise.report.thumbnails import thumbnail
+
+_SHOWN = 30  # Of each kind.
+
+
+def worst_pairs(pair_set: PairSet, cosines: np.ndarray, result: Verification) -> dict[str, Any]:
+    """One benchmark's part of the page. `cosines` has one for each pair."""
+
+    def first(among: np.ndarray, badness: np.ndarray) -> list[dict[str, Any]]:
+        rows = np.flatnonzero(among)
+        rows = rows[np.argsort(-badness[rows], kind="stable")[:_SHOWN]]
+        return [{"cosine": float(cosines[row]), "sides": _sides(pair_set, pair_set.pairs[row])} for row in rows]
+
+    return {"result": result, "same": first(pair_set.same, -cosines), "different": first(~pair_set.same, cosines)}
+
+
+def _sides(pair_set: PairSet, pair: np.ndarray) -> list[tuple[str, str]]:
+    """The name and the base64 JPEG of each image, or of each template's weightiest."""
+    if pair_set.templates:
+        pair = np.array([pair_set.templates.weightiest(template) for template in pair])
+    try:
+        images = pair_set.images
+    except UserError as error:
+        raise UserError(f"The worst pairs need their images. {error}") from None
+    faces = (base64.b64encode(thumbnail(encoded)).decode() for encoded in images.read(pair))
+    return list(zip(images.source_names(pair), faces, strict=True))
+
+
+def write_worst_pairs(path: Path, model: str, benchmarks: list[dict[str, Any]]) -> None:
+    """Writes the page, given `worst_pairs` of each benchmark."""
+    write_page(path, "worst_pairs", name=f"The worst pairs of {model}", benchmarks=benchmarks)
