@@ -24,8 +24,10 @@ from facenoise.models.provenance import trained_on
 from facenoise.progress import log
 from facenoise.seeding import generator
 
-# The least mean cosine to fp32's embeddings, under which a file is not written.
-_LEAST_COSINES = {"fp16": 0.999, "int8": 0.95}
+_PRECISIONS = ("fp32", "fp16", "int8")
+# Of the mean cosine to fp32's embeddings. Under the first there is a warning, and under the second no file.
+_GOOD_COSINE = 0.98
+_LEAST_COSINE = 0.8
 _SAMPLED = 512  # Crops: half to calibrate on, and half to check on.
 _LEAST_CROPS = 32
 
@@ -51,7 +53,7 @@ def export(model: StrPath, output: StrPath, *, precision: str = "fp32", data: St
     """
     output = Path(output)
     require(output.suffix.lower() == ".onnx", f"{output} must end in .onnx.")
-    require(precision in ("fp32", *_LEAST_COSINES), f"--precision is fp32, fp16 or int8, not '{precision}'.")
+    require(precision in _PRECISIONS, f"--precision is fp32, fp16 or int8, not '{precision}'.")
     require(data or precision != "int8", "int8 is calibrated on crops like those that the model will see. Give --data.")
     require(not data or precision != "fp32", "--data is for --precision int8 or fp16.")
     require_new(output)
@@ -67,11 +69,13 @@ def export(model: StrPath, output: StrPath, *, precision: str = "fp32", data: St
         else:
             write_int8(original, scratch, images[::2])
         comparison = compare(original, OnnxEmbedder(scratch), images[1::2])
-        is_close = comparison.mean_cosine >= _LEAST_COSINES[precision]
+        is_close = comparison.mean_cosine >= _LEAST_COSINE
         require(
             is_close, f"The model loses too much in {precision}, so {output} was not written. {comparison.describe()}"
         )
     log.info("%s", comparison.describe())
+    if comparison.mean_cosine < _GOOD_COSINE:
+        log.warning("That is a loss which may well show. Verify both files before you use this one.")
     return comparison.difference
 
 

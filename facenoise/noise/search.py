@@ -57,6 +57,7 @@ def index(base: Tensor, k: int) -> Search:
     if count >= _CODED_FROM and codes and width % codes == 0:
         coded = faiss.IndexPQFastScan(width, codes, 4, faiss.METRIC_INNER_PRODUCT)
         coded.pq.cp.niter = _KMEANS_STEPS
+        coded.pq.cp.min_points_per_centroid = 1  # Or faiss warns of a short base, once for each code.
         searched = refined = faiss.IndexRefineFlat(coded)
         refined.k_factor = _SHORTLIST
         searched.train(base.numpy())
