@@ -5,7 +5,8 @@ EXTRA ?= cpu
 # `make setup TORCH=torch==2.13.0` chooses PyTorch's release.
 TORCH ?= torch
 BIN := $(VENV)/bin
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+# Files go in their own order. By default those with few tests, which are the slowest, would be left for one core at the end.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: setup demo test test-slow test-all lint
 

@@ -29,7 +29,9 @@ def write_set(folder: Path) -> None:
     first = rng.integers(GALLERY, size=PAIRS)
     second = rng.integers(GALLERY, TEMPLATES, size=PAIRS)
     columns = (3 * first, 3 * second, (first == second % GALLERY).astype(int))
-    lists["template_pair_label"] = (f"{a} {b} {same}\n" for a, b, same in zip(*map(memoryview, columns), strict=True))
+    lists["template_pair_label"] = (
+        f"{a} {b} {same}\n" for a, b, same in zip(*(column.data for column in columns), strict=True)
+    )
     for name, lines in lists.items():
         with (folder / f"IJBC/meta/ijbc_{name}.txt").open("w") as file:
             file.writelines(lines)

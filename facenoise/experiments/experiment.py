@@ -33,9 +33,9 @@ from facenoise.seeding import derive
 _ACCURACY = "accuracy/"  # Starts the name of each test figure in the history.
 _CPU_BACKBONES = ("small", "tiny", "small32")
 _MEMORY_CURE = (
-    "With many classes, set head.sample_rate=0.1. Otherwise raise schedule.accumulate, or choose a smaller "
-    "model.backbone. Each of those starts a new run. On GPUs, this one can resume on more of them, or with "
-    "runtime.graph=false."
+    "With many classes, set head.sample_rate=0.1. Otherwise lower schedule.batch_size, raise "
+    "schedule.accumulate, or choose a smaller model.backbone. Each of those starts a new run. On GPUs, this one can "
+    "resume on more of them, or with runtime.graph=false."
 )
 
 

@@ -117,7 +117,7 @@ class Centroids:
             others = main_class[candidates[ids].long()]
             best = self.cosines(rows, others).where(others != labels[:, None], -1).max(1)
             rest_length = rest.norm(dim=1)
-            own = (rows * rest).sum(1) / rest_length.clamp(min=1e-8)
+            own = (rows * rest).sum(1) / (rows.norm(dim=1) * rest_length).clamp(min=1e-8)
             return torch.stack([own, rest_length, best.values, best.indices.float()], dim=1)
 
         own, rest_length, other, column = self.faces.for_each_row(score_chunk).unbind(1)

@@ -85,12 +85,21 @@ def test_full_alone(monkeypatch):
 
 
 @pytest.mark.slow
-def test_full_on_two_processes():
-    results = ranks(2, "-m", "facenoise", "doctor", "--full", "--json")
+def test_full_on_two_processes(tmp_path):
+    """With a sample of the recipes. The benchmark's check runs them all, and the contract every method on two."""
+    script = """
+from facenoise.cli import main
+from facenoise.experiments.doctor import training
+
+sample = training.method_recipes()[::5]
+training.method_recipes = lambda: sample
+main()
+"""
+    results = ranks(2, write(tmp_path / "sampled.py", script), "doctor", "--full", "--json")
     assert_succeeded(results)
     found = statuses(rows_in(results[0][1]))
     assert [found[name] for name in ("collectives", "tuned steps", "stop and resume")] == ["ok"] * 3
-    assert [status for name, status in found.items() if name.startswith("method")] == ["ok"] * 39
+    assert [status for name, status in found.items() if name.startswith("method")] == ["ok"] * 8
     assert results[1][1] == ""
 
 

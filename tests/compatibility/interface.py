@@ -88,7 +88,9 @@ def _describe_class(cls):
 
 def _choices(cls):
     hints = typing.get_type_hints(cls) if dataclasses.is_dataclass(cls) else {}
-    literals = {name: hint for name, hint in hints.items() if typing.get_origin(hint) is typing.Literal}
+    # A field may take its named choices, or something else too.
+    forms = [(name, form) for name, hint in hints.items() for form in (hint, *typing.get_args(hint))]
+    literals = {name: form for name, form in forms if typing.get_origin(form) is typing.Literal}
     return {name: list(typing.get_args(hint)) for name, hint in literals.items()}
 
 

@@ -90,7 +90,9 @@ with simulated_cuda():
 
 @pytest.mark.slow
 def test_every_other_method(tmp_path):
-    others = [case for case in CASES if case not in [*COUNTED, *UNUSUAL]]
+    """With its first head. One simulated GPU, and several CPU processes, try the other heads."""
+    first_cases = {case.partition("-")[0]: case for case in reversed(CASES)}
+    others = [case for case in first_cases.values() if case not in [*COUNTED, *UNUSUAL]]
     results = run(tmp_path, others)
     for case in others:
         assert_replays_and_never_waits(results, case)

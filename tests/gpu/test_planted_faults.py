@@ -50,9 +50,9 @@ def rate_as_a_number(patch):
             group["lr"] = self.planted_rate
         return real(self, loss, optimiser, inputs)
 
-    def with_rate(self, round_, batch, lr, seed, real=Stepper.step):
+    def with_rate(self, round_, parts, lr, seed, real=Stepper.step):
         self.planted_rate = lr * (seed % 10)
-        return real(self, round_, batch, lr, seed)
+        return real(self, round_, parts, lr, seed)
 
     patch.setattr(Stepper, "_step", step)
     patch.setattr(Stepper, "step", with_rate)
@@ -64,9 +64,9 @@ def sample_kept_in_python(patch):
     def step(self, loss, optimiser, inputs):
         return real(self, loss, optimiser, (inputs[0], self.planted_samples))
 
-    def with_samples(self, round_, batch, lr, seed, real=Stepper.step):
-        self.planted_samples = [head.draw(batch.labels, seed) for head in self.replicas.heads.values()]
-        return real(self, round_, batch, lr, seed)
+    def with_samples(self, round_, parts, lr, seed, real=Stepper.step):
+        self.planted_samples = [head.draw(parts[0].labels, seed) for head in self.replicas.heads.values()]
+        return real(self, round_, parts, lr, seed)
 
     patch.setattr(Stepper, "_step", step)
     patch.setattr(Stepper, "step", with_samples)

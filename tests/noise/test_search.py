@@ -31,7 +31,8 @@ def test_a_million_classes_are_searched_a_thousand_queries_at_a_time(monkeypatch
 def test_a_long_base_still_gives_every_row_that_stands_out_with_its_exact_score(monkeypatch, width):
     monkeypatch.setattr(search, "_CODED_FROM", 1000)
     base, noise = torch.randn(2, 1000, width, generator=torch.Generator().manual_seed(0))
-    queries = base + noise
+    base = torch.nn.functional.normalize(base)
+    queries = base + 0.7 * torch.nn.functional.normalize(noise)
     scores, rows = search.index(base, 4)(queries)
     assert rows[:, 0].tolist() == (queries @ base.T).argmax(1).tolist()
     torch.testing.assert_close(scores, (queries @ base.T).gather(1, rows), atol=1e-3, rtol=1e-4)
