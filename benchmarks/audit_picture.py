@@ -25,7 +25,7 @@ OPEN_FRACTION = 0.3
 EMBEDDING_SIZE = 128
 SEED = 0
 WIDTH = 1200
-HEIGHT = 744
+HEIGHT = 860
 BROWSER_FLAGS = (
     "--headless",
     "--disable-gpu",
@@ -76,8 +76,8 @@ def main() -> None:
         sys.exit("This needs chromium or google-chrome on the PATH.")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_noisy_set(folder / "synthetic-faces", folder / "embeddings.npz")
-        facenoise.audit(folder / "synthetic-faces", model=folder / "embeddings.npz", out=folder / "audit")
+        write_noisy_set(folder / "demo/synthetic-faces", folder / "embeddings.npz")
+        facenoise.audit(folder / "demo/synthetic-faces", model=folder / "embeddings.npz", out=folder / "audit")
         options.out.parent.mkdir(parents=True, exist_ok=True)
         take_screenshot(browser, folder / "audit/report.html", options.out.resolve(), folder / "profile")
 
