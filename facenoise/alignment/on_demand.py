@@ -12,7 +12,7 @@ from facenoise.alignment.locator import Locator, listed_names, open_locator
 from facenoise.alignment.photos import read_photo
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.sources import are_raw_photos, require_crops
-from facenoise.data.images import CROP, BadImage, FileImages, Images, encode_jpeg
+from facenoise.data.images import CROP, BadImage, FileImages, PhotoCrops, checksum_of, encode_jpeg
 from facenoise.distributed import barrier, own_span
 from facenoise.errors import require
 from facenoise.files import StrPath, cache_subfolder, staged
@@ -33,27 +33,18 @@ class AlignOptions:
         return {name: str(path.resolve() if path.exists() else path) for name, path in options.items()}
 
 
-class AlignedPhotos(Images):
+class AlignedPhotos(PhotoCrops):
     """The crops of `photos`, under the photos' own names. One that has no crop reads as no bytes.
 
     A crop's file is named by its photo's checksum, so photos can be moved or renamed without being aligned again.
     """
 
     def __init__(self, photos: FileImages, locator: Locator) -> None:
-        self.photos = photos
+        super().__init__(photos)
         self.folder = cache_subfolder("crops", hashlib.sha256(locator.name.encode()).hexdigest()[:16])
         self._keys = photos.contents.checksums
         if locator.table:  # It may name two faces in two copies of one photo.
             self._keys = self._keys ^ _checksums_of_names(photos)
-
-    def __len__(self) -> int:
-        return len(self.photos)
-
-    def name(self, position: int) -> str:
-        return self.photos.name(position)
-
-    def names(self, positions: np.ndarray) -> np.ndarray:
-        return self.photos.names(positions)
 
     def read(self, positions: np.ndarray) -> list[bytes]:
         files = [self._cached(position, ".jpg") for position in positions]
@@ -101,7 +92,7 @@ class AlignedPhotos(Images):
 
 
 def _checksums_of_names(photos: FileImages) -> np.ndarray:
-    digests = (hashlib.sha256(name.encode()).digest()[:8] for name in photos.paths)
+    digests = (checksum_of(name.encode()) for name in photos.paths)
     return np.frombuffer(b"".join(digests), np.uint64)
 
 

@@ -13,6 +13,7 @@ from facenoise.data.formats.text import (
     folded,
     from_cell,
     line_error,
+    loose_key,
     printable,
     read_columns,
     whole_number,
@@ -48,7 +49,7 @@ class Names:
         self.classes.append(name)
         written = printable(name)
         self._exact[written] = label
-        self._loose.setdefault(self._loose_key(written), []).append(label)
+        self._loose.setdefault(loose_key(written), []).append(label)
         return label
 
     def matches(self, cell: str) -> list[int]:
@@ -57,7 +58,7 @@ class Names:
         for spelling in (name, cell):
             if spelling in self._exact:
                 return [self._exact[spelling]]
-        return self._loose.get(self._loose_key(name), [])
+        return self._loose.get(loose_key(name), [])
 
     def find(self, cell: str, path: Path, line: int) -> int:
         """The one label that matches `cell`. Otherwise an error about that line."""
@@ -74,11 +75,6 @@ class Names:
         if written in self.matches(cell):
             return written
         return self.find(cell, path, line) if cell.strip() else NOBODY
-
-    @staticmethod
-    def _loose_key(name: str) -> int | str:
-        number = whole_number(name.strip())
-        return folded(name) if number is None else number
 
 
 def read_rows(

@@ -1,8 +1,6 @@
 """Applies an overlap: leaves another set's people out of a set, or merges the two."""
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from facenoise.auditing.baseline import NOBODY
 from facenoise.auditing.changes import Change, Changes
@@ -10,6 +8,7 @@ from facenoise.auditing.overlap_tables import OverlapFolder
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import folded
 from facenoise.data.images import TEXT, Selection
+from facenoise.evaluation.pair_set import linked_people
 from facenoise.progress import log
 
 
@@ -60,8 +59,7 @@ def joined(first: Dataset, second: Dataset) -> Dataset:
 
 def _lowest_linked(starts: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:
     """(count,) the lowest number that each is linked to, through any chain of links from `starts` to `ends`."""
-    links = coo_array((np.ones(len(starts)), (starts, ends)), shape=(count, count))
-    _, groups = connected_components(links, directed=False)
+    groups = linked_people(np.stack([starts, ends], axis=1), np.ones(len(starts), bool), count)
     return np.unique(groups, return_index=True)[1][groups]
 
 

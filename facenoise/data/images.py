@@ -192,6 +192,22 @@ class FileImages(Images):
         return np.flatnonzero(~exists)
 
 
+class PhotoCrops(Images):
+    """A crop of each of the `photos`, under the photo's own name. A subclass says how they are read."""
+
+    def __init__(self, photos: FileImages) -> None:
+        self.photos = photos
+
+    def __len__(self) -> int:
+        return len(self.photos)
+
+    def name(self, position: int) -> str:
+        return self.photos.name(position)
+
+    def names(self, positions: np.ndarray) -> np.ndarray:
+        return self.photos.names(positions)
+
+
 class MemoryImages(Images):
     """Encoded images held in a list. For small sets only: pair sets and the demo."""
 

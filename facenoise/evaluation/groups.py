@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from facenoise.data.formats.text import folded, from_cell, line_error, read_columns, whole_number
+from facenoise.data.formats.text import folded, from_cell, line_error, loose_key, read_columns
 from facenoise.errors import require
 from facenoise.evaluation.metrics import binomial_interval
 from facenoise.evaluation.pair_set import ListedImages, PairSet
 from facenoise.progress import log
 
-Groups = dict[int | str, str]  # Each person's group, by `_key` of their name.
+Groups = dict[int | str, str]  # Each person's group, by `loose_key` of their name.
 
 
 def read_groups(path: Path) -> Groups:
@@ -26,15 +26,9 @@ def read_groups(path: Path) -> Groups:
         if not (person.strip() and group.strip()):
             raise line_error(path, line, "expected a person and a group")
         group = spellings.setdefault(folded(group), group.strip())
-        if groups.setdefault(_key(from_cell(person)), group) != group:
+        if groups.setdefault(loose_key(from_cell(person)), group) != group:
             raise line_error(path, line, f"'{person}' is in another group already")
     return groups
-
-
-def _key(name: str) -> int | str:
-    """A spreadsheet makes 1 of the folder 001."""
-    number = whole_number(name.strip())
-    return folded(name) if number is None else number
 
 
 def rates_by_group(pair_set: PairSet, cosines: np.ndarray, threshold: float, groups: Groups) -> dict[str, Any]:
@@ -67,7 +61,7 @@ def rates_by_group(pair_set: PairSet, cosines: np.ndarray, threshold: float, gro
 
 def _group_of(path: str, groups: Groups) -> str:
     """That of the innermost folder that is a listed person's, or else ""."""
-    folders = map(_key, reversed(path.split("/")[:-1]))
+    folders = map(loose_key, reversed(path.split("/")[:-1]))
     return next((groups[folder] for folder in folders if folder in groups), "")
 
 

@@ -1,6 +1,5 @@
 """IJB-B and IJB-C, as InsightFace releases them: loose crops with landmarks, and pairs of templates."""
 
-import hashlib
 import warnings
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ from facenoise.alignment.photos import read_photo
 from facenoise.alignment.warp import crop_face
 from facenoise.data.formats import text
 from facenoise.data.formats.sources import require_files
-from facenoise.data.images import TEXT, BadImage, Contents, FileImages, Images, encode_png
+from facenoise.data.images import TEXT, BadImage, Contents, FileImages, PhotoCrops, checksum_of, encode_png
 from facenoise.errors import UserError, first_line, require
 from facenoise.evaluation.pair_set import PairSet, Templates, assign_folds
 
@@ -19,21 +18,12 @@ _PAIRS = "_template_pair_label.txt"
 _LANDMARK_NUMBERS = 10
 
 
-class LooseCrops(Images):
+class LooseCrops(PhotoCrops):
     """The `photos`, warped by their (N, 5, 2) `landmarks` as they are read. One that cannot be reads as no bytes."""
 
     def __init__(self, photos: FileImages, landmarks: np.ndarray) -> None:
-        self.photos = photos
+        super().__init__(photos)
         self.landmarks = landmarks
-
-    def __len__(self) -> int:
-        return len(self.photos)
-
-    def name(self, position: int) -> str:
-        return self.photos.name(position)
-
-    def names(self, positions: np.ndarray) -> np.ndarray:
-        return self.photos.names(positions)
 
     def read(self, positions: np.ndarray) -> list[bytes]:
         return [self._crop(position) for position in positions.tolist()]
@@ -54,7 +44,7 @@ class LooseCrops(Images):
         for position, landmarks in enumerate(self.landmarks):
             file = self.photos.file(position).stat()
             key = f"{self.name(position)} {file.st_size} {file.st_mtime_ns}".encode() + landmarks.tobytes()
-            contents.checksums[position] = int.from_bytes(hashlib.sha256(key).digest()[:8], "little")
+            contents.checksums[position] = int.from_bytes(checksum_of(key), "little")
             contents.sizes[position] = file.st_size
         return contents
 

@@ -51,7 +51,8 @@ class RecordImages(Images):
         return f"{self.path.name}#" + self.keys[positions].astype(TEXT)
 
     def source_name(self, position: int) -> str:
-        return self.source_names(np.array([position]))[0]
+        source = "" if self._sources is None else str(self._sources[position])
+        return source or self.name(position)
 
     def source_names(self, positions: np.ndarray) -> list[str]:
         names = self.names(positions).tolist()

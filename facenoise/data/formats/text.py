@@ -87,6 +87,12 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
+def loose_key(name: str) -> int | str:
+    """As `folded`, but a number is its value, since a spreadsheet makes 1 of 001."""
+    number = whole_number(name.strip())
+    return folded(name) if number is None else number
+
+
 def is_number(field: str) -> bool:
     return bool(_NUMBER.fullmatch(field))
 
