@@ -8,7 +8,7 @@ from PIL import Image
 
 from facenoise import UserError
 from facenoise.data.images import MemoryImages, decode
-from facenoise.data.loading.augment import Augment
+from facenoise.data.loading.augment import Augment, _affine_grid
 from facenoise.data.loading.loader import ImageLoader
 from facenoise.seeding import uniform_by_id
 
@@ -52,6 +52,12 @@ def test_the_warp_mirrors_the_same_samples_as_the_plain_flip():
     torch.testing.assert_close(Augment(shift=1e-9).apply(images, ids, seed=0), flipped)
     assert 70 < (flipped == images.flip(3)).flatten(1).all(1).sum() < 130
     assert torch.equal(Augment(flip=False).apply(images, ids, seed=0), images)
+
+
+def test_the_grid_of_the_warp_is_pytorch_s():
+    matrices = torch.randn(5, 2, 3, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.affine_grid(matrices, [5, 3, 6, 9], align_corners=False)
+    torch.testing.assert_close(_affine_grid(matrices, 6, 9), expected)
 
 
 def test_draws_by_id_are_uniform_and_uncorrelated():
