@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.data.corruption.uniform import Truth
+from facenoise.data.corruption.uniform import Truth, share_of
 from facenoise.data.dataset import Dataset, rank_in_class
 from facenoise.data.formats.cifar import human_labels, open_cifar, open_outside
 from facenoise.data.formats.records import RecordImages
@@ -110,8 +110,11 @@ def _cifar(recipe: Recipe) -> SourceData:
     root = Path(options.path) if options.path else cache_folder() / "cifar"
     data = open_cifar(options.source, root)
     test = open_cifar(options.source, root, test=True)
-    if options.human_labels:
-        given = human_labels(Path(options.human_labels), options.human_set, data)
+    given = human_labels(Path(options.human_labels), options.human_set, data) if options.human_labels else None
+    if options.subset < 1:
+        data = data.select(np.arange(share_of(options.subset, len(data))))
+    if given is not None:
+        given = given[: len(data)]
         truth = Truth(np.where(given == data.labels, CLEAN, CLOSED).astype(np.uint8), data.labels)
         return SourceData(replace(data, labels=given), test=test, truth=truth)
     if not (options.outside and options.noise_rate * options.open_fraction):

@@ -1,5 +1,6 @@
 """EvidentialMix (Sachdeva et al. 2021). NetS splits the data three ways, and NetD learns from that split."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, Literal
@@ -28,7 +29,10 @@ from facenoise.plugin import (
 )
 from facenoise.plugin.maths import CLEAN, CLOSED, OPEN, estimate_labels
 
+log = logging.getLogger("facenoise")
+
 _COMPONENTS = 20  # Gaussians in the mixture, as in the paper.
+_STARVED_OVER = 0.9  # A noise rate past any in the paper, whose highest is 0.6.
 _MAX_LOGIT = 60  # So that a sum of exp(logit) over many classes stays within float32.
 
 
@@ -138,7 +142,13 @@ class EvidentialMixMethod(Method):
         self.probabilities.copy_(split(run))
         noise_types = self.probabilities.argmax(1)
         _, closed_rate, open_rate = (noise_types.bincount(minlength=3) / len(noise_types)).tolist()
-        run.log({"noise_rate": closed_rate + open_rate, "closed_rate": closed_rate, "open_rate": open_rate})
+        noise_rate = closed_rate + open_rate
+        run.log({"noise_rate": noise_rate, "closed_rate": closed_rate, "open_rate": open_rate})
+        if self.options.split != "cosines" and self.options.scaling == "range" and noise_rate > _STARVED_OVER:
+            log.warning(
+                f"EvidentialMix finds under {1 - _STARVED_OVER:.0%} of the labels clean, which leaves NetD little to "
+                "learn from. NetS is probably too weak for this split. Set method.scaling=by_class in a new run."
+            )
 
     def _split_by_evidence(self, run: Run) -> Tensor:
         options = self.options

@@ -36,6 +36,7 @@ class Data:
         identities: How many people "synthetic" draws.
         human_labels: CIFAR-10N's file, whose labels replace any injected noise.
         human_set: Which of that file's sets of labels to use.
+        subset: The share of CIFAR's training set to use: its first images.
     """
 
     path: str | None = None
@@ -54,6 +55,7 @@ class Data:
     identities: int = 200
     human_labels: str | None = None
     human_set: str = "worse_label"
+    subset: float = 1.0
 
     def __post_init__(self) -> None:
         require(0 <= self.validation <= 0.5, "data.validation must be from 0 to 0.5.")
@@ -70,6 +72,8 @@ class Data:
         )
         require(not self.look_alikes or not self.is_cifar, "data.look_alikes is for faces only.")
         require(not self.human_labels or self.is_cifar, "data.human_labels is for CIFAR recipes only.")
+        require(0 < self.subset <= 1, "data.subset must be above 0, and at most 1.")
+        require(self.subset == 1 or self.is_cifar, "data.subset is for CIFAR recipes only.")
 
     @property
     def is_cifar(self) -> bool:

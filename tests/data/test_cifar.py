@@ -77,6 +77,22 @@ def test_human_labels_replace_injected_noise(cifar, tmp_path):
         human_labels(tmp_path / "human.pt", "worst", data)
 
 
+def test_a_subset_is_the_first_images_with_their_share_of_the_noise(cifar, tmp_path):
+    data = open_cifar("cifar10", cifar)
+    settings = [f"data.path={cifar}", "data.validation=0", "data.subset=0.25"]
+    run_data = open_run_data(load_recipe("cifar10_ce", [*settings, "data.open_fraction=0"]))
+    assert run_data.truth.labels.tolist() == data.labels[:50].tolist()
+    assert run_data.truth.rates()["noise_rate"] == 0.6
+    assert len(run_data.test) == len(open_cifar("cifar10", cifar, test=True))
+
+    worse = np.where(np.arange(200) < 10, (data.labels + 1) % 10, data.labels)
+    torch.save({"worse_label": worse}, tmp_path / "human.pt")
+    run_data = open_run_data(load_recipe("cifar10_ce", [*settings, f"data.human_labels={tmp_path / 'human.pt'}"]))
+    assert run_data.train.labels.tolist() == worse[:50].tolist()
+    with pytest.raises(UserError, match="for CIFAR recipes only"):
+        load_recipe("ms1mv0_arcface", ["data.subset=0.5"])
+
+
 def test_a_random_crop_is_a_window_of_the_padded_image():
     images = torch.rand(64, 3, 32, 32)
     crops = Augment(flip=False, crop=4).apply(images, np.arange(64), 0)

@@ -112,6 +112,18 @@ def test_the_published_split_finds_three_noise_types_among_ten_classes(tmp_path)
     assert torch.equal(method.probabilities.argmax(1), noise_types)
 
 
+@pytest.mark.parametrize(("scaling", "warns"), [("range", True), ("by_class", False)])
+def test_a_split_that_leaves_almost_nothing_clean_names_its_cure(scaling, warns, tmp_path, caplog):
+    """A weak NetS has evidence for a few samples only, so the others' losses all lie in the middle."""
+    z, y = random_case(0, 600, 10, 0.5)
+    z = z.detach()
+    z[:10] += 100.0 * F.one_hot(y[:10], 10)
+    z[10:20] += 100.0 * F.one_hot((y[10:20] + 1) % 10, 10)
+    method = build(EvidentialMix(scaling=scaling), y, 10)
+    method.divide(run_of(method, z, tmp_path))
+    assert ("method.scaling=by_class" in caplog.text) == warns
+
+
 def test_relabelling_is_the_argmax_of_the_blend(tmp_path):
     z, y = random_case(0, 200)
     method, closed = build(EvidentialMix(), y, 6), torch.linspace(0, 1, 200)[:, None]
