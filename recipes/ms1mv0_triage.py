@@ -5,4 +5,5 @@ from dataclasses import replace
 from facenoise.methods import Triage
 from facenoise.recipe import load_recipe
 
-recipe = replace(load_recipe("ms1mv0_arcface"), method=Triage())
+# The warm-up is one epoch, whatever the schedule.
+recipe = replace(load_recipe("ms1mv0_arcface"), method=Triage(warmup=None))

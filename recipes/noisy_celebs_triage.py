@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from facenoise.methods import Triage
 from facenoise.recipe import load_recipe
 
-recipe = replace(load_recipe("noisy_celebs_arcface"), method=Triage())
+recipe = replace(load_recipe("noisy_celebs_arcface"), method=load_recipe("ms1mv0_triage").method)

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from facenoise.methods import Triage
 from facenoise.recipe import load_recipe
 
-recipe = replace(load_recipe("webface42m_r100", ["head.learn_scale=true"]), method=Triage())
+recipe = replace(load_recipe("webface42m_r100", ["head.learn_scale=true"]), method=load_recipe("ms1mv0_triage").method)

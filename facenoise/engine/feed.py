@@ -49,9 +49,11 @@ class Feed:
         rng = generator(seed, "order", round_index)
         steps = self.steps(streams)
         orders = [self._order(stream, steps, rng)[first_step:] for stream in streams]
-        view_seed = derive(seed, "augment", round_index)
+        round_seed = derive(seed, "augment", round_index)
+        has_repeats = any(stream.weights is not None for stream in streams)
         with closing(self._load(list(zip(*orders, strict=True)))) as loaded:
-            for parts in loaded:
+            for step, parts in enumerate(loaded, first_step):
+                view_seed = derive(seed, "augment", round_index, step) if has_repeats else round_seed
                 first, *others = (self._batch(*pair, view_seed) for pair in zip(streams, parts, strict=True))
                 yield replace(first, others=tuple(others))
 
@@ -72,6 +74,8 @@ class Feed:
         passes = []
         for _ in range(math.ceil(wanted / len(members))):
             order = members[rng.permutation(len(members))]
+            if stream.weights is not None:
+                order = _in_proportion(order, stream.weights.cpu().numpy()[order], rng)
             passes.append(self._in_runs(order, stream.per_class, rng) if stream.per_class > 1 else order)
         return np.concatenate(passes)[:wanted].reshape(steps, -1)
 
@@ -140,3 +144,15 @@ class Feed:
                     rows = gather_rows(rows, total=len(loaded.ids))
                 readable = loaded.ids[: len(wanted)] == send(wanted, rows.device)
                 yield rows[: len(wanted)] * readable[:, None]
+
+
+def _in_proportion(ids: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """As many draws as there are `ids`, shuffled, in which each comes as often as its weight asks, give or take one.
+
+    This is systematic resampling. Independent draws would miss a third of even the best samples in each pass.
+    """
+    ends = weights.cumsum(dtype=np.float64)
+    if not ends[-1] > 0:
+        return ids
+    points = (np.arange(len(ids)) + rng.random()) * (ends[-1] / len(ids))
+    return rng.permutation(ids[np.searchsorted(ends[:-1], points, side="right")])

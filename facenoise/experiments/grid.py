@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from urllib.parse import quote
 
@@ -17,6 +17,7 @@ from facenoise.distributed import is_main, world_size
 from facenoise.errors import UserError, require
 from facenoise.experiments.diagnostics import write_diagnostics
 from facenoise.experiments.experiment import Experiment, explain_faults
+from facenoise.experiments.former_settings import former_settings
 from facenoise.experiments.run_folder import RunFolder
 from facenoise.files import StrPath, write_json
 from facenoise.progress import log
@@ -85,11 +86,18 @@ def plan_grid(
             is_first_seed=seed == seeds[0],
         )
         runs.append(run)
-    # If an earlier facenoise began the grid, its remaining runs train as the first did, or a mean would mix two kinds.
-    former = sorted({setting for run in runs for setting in RunFolder(run.folder).former_settings()})
-    if former:
-        log.info("%s was begun by an earlier facenoise, so all its runs keep %s.", out, " and ".join(former))
-    return [replace(run, settings=[*run.settings, *former]) for run in runs]
+    return _as_begun(runs, out)
+
+
+def _as_begun(runs: list[GridRun], out: Path) -> list[GridRun]:
+    """If an earlier facenoise began the grid, its other runs train as the first did, or a mean would mix two kinds."""
+    begun = [run for run in runs if run.folder.exists()]
+    absent = {name for run in begun for name in RunFolder(run.folder).absent_fields(run.recipe())}
+    if not absent:
+        return runs
+    kept = [former_settings(run.recipe(), absent) for run in runs]
+    log.info("%s was begun by an earlier facenoise, so its runs keep %s.", out, " and ".join(sorted({*chain(*kept)})))
+    return [replace(run, settings=[*run.settings, *settings]) for run, settings in zip(runs, kept, strict=True)]
 
 
 def _points(axes: Iterable[str], settings: list[str]) -> list[tuple[str, ...]]:

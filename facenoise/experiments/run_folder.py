@@ -10,7 +10,9 @@ from facenoise.data.formats.records import LABEL_MAP, write_label_map
 from facenoise.distributed import barrier, is_main
 from facenoise.engine.outputs import Outputs
 from facenoise.errors import UserError, require
+from facenoise.experiments.former_settings import former_settings, former_values
 from facenoise.files import is_unused, locked, read_json, remove_partials, write_json
+from facenoise.methods import ArcFace
 from facenoise.models.provenance import RECIPE, RUN_ONNX
 from facenoise.progress import log
 from facenoise.recipe import Recipe
@@ -22,8 +24,6 @@ _FREE_TO_CHANGE = (
     "eval",
     *(f"data.{name}" for name in ("path", "outside", "exclude", "human_labels", "look_alikes")),
 )
-# Fields that shipped recipes now set, each with the value that trains as facenoise did before it had the field.
-_FORMER_VALUES = {"head.learn_scale": "false"}
 
 
 class RunFolder(Outputs):
@@ -34,19 +34,16 @@ class RunFolder(Outputs):
         self.audit = path / "audit"
         self.onnx = path / RUN_ONNX
 
-    def former_settings(self) -> list[str]:
-        """The settings that keep the folder's run as it began, if it began before their fields existed."""
-        return [f"{name}={_FORMER_VALUES[name]}" for name in self._absent_fields()]
-
-    def _absent_fields(self) -> list[str]:
+    def absent_fields(self, recipe: Recipe) -> list[str]:
+        """Those of `recipe`'s `former_values` that did not exist when the folder's run began."""
         if not self.recipe.is_file():
             return []
         stored = flatten(read_json(self.recipe).get("recipe", {}))
-        return [name for name in _FORMER_VALUES if name not in stored]
+        return [name for name in former_values(recipe) if name not in stored]
 
     def as_begun(self, recipe: Recipe) -> Recipe:
-        """`recipe` with the `former_settings`, so that an older run carries on under the command that started it."""
-        settings = self.former_settings()
+        """`recipe` with its `former_settings`, so that an older run carries on under the command that started it."""
+        settings = former_settings(recipe, self.absent_fields(recipe))
         begun = apply_settings(recipe, settings) if settings else recipe
         if begun.as_dict() != recipe.as_dict():
             log.info("%s was begun by an earlier facenoise, so it keeps %s.", self.path, " and ".join(settings))
@@ -57,7 +54,9 @@ class RunFolder(Outputs):
         if not self.recipe.is_file():
             require(is_unused(self.path), f"{self.path} exists and is not a run folder. Choose another with --out.")
             return
-        old = flatten(read_json(self.recipe).get("recipe", {}))
+        # A field that is newer than the run had its default.
+        defaults = flatten(Recipe(method=ArcFace()).as_dict())
+        old = defaults | flatten(read_json(self.recipe).get("recipe", {}))
         new = flatten(recipe.as_dict())
         changed = [
             f"{name} is {value!r} there and {new[name]!r} here"
@@ -103,7 +102,7 @@ class RunFolder(Outputs):
         remove_partials(self.path)
         remove_partials(self.checkpoints)
         recorded = recipe.as_dict()
-        for name in self._absent_fields():  # They stay absent, which is how the next start knows the run's age.
+        for name in self.absent_fields(recipe):  # They stay absent, so that the next start knows the run's age.
             group, _, field = name.partition(".")
             del recorded[group][field]
         write_json(self.recipe, {"recipe": recorded, "data": _describe(data)})

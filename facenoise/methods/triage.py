@@ -1,5 +1,6 @@
-"""Triage, this project's own method: weight the clean, relabel the closed-set, and keep the rest as negatives."""
+"""Triage, this project's own method: train on the clean, relabel the closed-set, and set the rest aside."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
@@ -14,6 +15,7 @@ from facenoise.plugin import (
     Method,
     MethodOptions,
     NoiseEstimate,
+    NonNegative,
     Round,
     Run,
     Setup,
@@ -36,20 +38,27 @@ class Triage(MethodOptions):
     2. Every few epochs, scan the set and estimate each sample's P(clean), P(closed-set) and P(open-set).
     3. Move a label when the face is probably another class's, or is under a person's second name, and two scans
        running name that class. Move it back if a later scan no longer finds that likely.
-    4. Weight each sample's loss by P(clean)², or by 1 if its label has moved.
+    4. Draw each sample in proportion to its weight: P(clean)², or 1 if its label has moved.
     5. Add the batch's faces with other labels to the softmax, as further classes.
 
     Attributes:
-        warmup: The share of the schedule that believes every label.
+        warmup: The share of the schedule that believes every label. None is one epoch, however long the schedule.
         interval: Epochs between scans.
         memory: The weight of earlier scans in a sample's probabilities.
         relabel: The probability of the other class past which a label moves; 1 for never.
+        power: Of P(clean), in a sample's weight; 0 for equal weights.
+        resample: Whether the weights decide how often a sample is drawn. If not, they multiply its loss.
+        negatives: For how many classes each of the batch's faces counts; 0 for none. By default, together they count
+            for as many as the step's softmax has, or for one each if that is more.
     """
 
-    warmup: Share = 0.15
+    warmup: Share | None = 0.15
     interval: Count = 2
     memory: Share = 0.5
     relabel: Share = 0.7
+    power: NonNegative[float] = 2.0
+    resample: bool = True
+    negatives: NonNegative[float] | None = None
 
     def build(self, setup: Setup) -> Method:
         return TriageMethod(setup, self)
@@ -80,7 +89,8 @@ class TriageMethod(Method):
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        warmup_epochs = schedule.part(self.options.warmup)
+        # One epoch will do: a scan is only as sure as the network can tell faces apart, which it measures.
+        warmup_epochs = 1 if self.options.warmup is None else schedule.part(self.options.warmup)
         train = partial(Round, optim=schedule.optim(self.net), loss=self.loss)
 
         rounds = [train(stage="warm-up", epoch=epoch) for epoch in range(warmup_epochs)]
@@ -91,24 +101,36 @@ class TriageMethod(Method):
         return rounds
 
     def streams(self) -> list[Stream]:
-        return [Stream(labels=self.targets)]
+        """Step 4. A sample with no weight would take a place in a batch and teach nothing."""
+        weights = self.weights(slice(None)) if self.options.resample else None
+        return [Stream(labels=self.targets, weights=weights)]
+
+    def weights(self, ids: Tensor | slice) -> Tensor:
+        """For the samples `ids`: a power of P(clean), or 1 for a label that has moved."""
+        has_moved = self.targets[ids] != self.setup.labels[ids]
+        return torch.where(has_moved, 1, self.probabilities[ids, CLEAN] ** self.options.power)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """Steps 4 and 5. A face that gets no weight still teaches the network who the others are not."""
+        """The margin loss, with step 5."""
         labels = batch.labels
         features = self.net.features(batch.images)
         logits = self.net.head(features).with_margin(labels)
-        batch_logits = _logits_to_other_labels(features, labels, self.net.head.scale)
-        log_partition = torch.logaddexp(logits.logsumexp(), batch_logits.logsumexp(dim=1))
+        log_partition = logits.logsumexp()
+        if classes_each := self._classes_for_each_face(len(labels)):
+            batch_logits = _logits_to_other_labels(features, labels, self.net.head.scale)
+            log_partition = torch.logaddexp(log_partition, batch_logits.logsumexp(dim=1) + math.log(classes_each))
         losses = log_partition - logits.take(labels)
 
-        weights = self.weights(batch)
-        return {"loss": weighted_mean(losses, weights), "weight": weights.mean()}
+        weights = self.weights(batch.ids)
+        loss = losses.mean() if self.options.resample else weighted_mean(losses, weights)
+        return {"loss": loss, "weight": weights.mean()}
 
-    def weights(self, batch: Batch) -> Tensor:
-        """(B,) P(clean)², or 1 for a label that has moved."""
-        has_moved = batch.labels != self.setup.labels[batch.ids]
-        return torch.where(has_moved, 1, self.probabilities[batch.ids, CLEAN].square())
+    def _classes_for_each_face(self, batch_size: int) -> float:
+        """`Triage.negatives`. At one class each, a batch would be nothing beside 100,000 centres."""
+        if self.options.negatives is not None:
+            return self.options.negatives
+        classes_in_step = self.setup.classes * self.net.head.options.sample_rate
+        return max(classes_in_step / batch_size, 1)
 
     def update_labels(self, run: Run) -> None:
         """Steps 2 and 3."""

@@ -22,6 +22,8 @@ class Stream:
         share: This stream's batch size, as a share of the schedule's.
         views: How many differently augmented copies of each image a batch has.
         per_class: Samples come in runs of this many with one label.
+        weights: (N,) not negative. Members are drawn in proportion to these, and not once each, so one may recur,
+            with a new view. The round is no longer or shorter for it. If they are all 0, they count as equal.
     """
 
     members: Tensor | None = None
@@ -29,6 +31,7 @@ class Stream:
     share: float = 1.0
     views: int = 1
     per_class: int = 1
+    weights: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -104,6 +104,19 @@ def test_a_released_run_keeps_its_fixed_scale_however_often_it_is_started():
         assert metrics["recipe"]["head"]["learn_scale"] is False
 
 
+def test_a_released_triage_run_keeps_its_warm_up_and_its_loss():
+    assert facenoise.load_recipe(scenarios.RECIPES["triage"]).method.warmup is None
+    for _ in range(2):
+        method = scenarios.carry_on("triage", "half-done/triage")["recipe"]["method"]
+        assert (method["warmup"], method["resample"], method["negatives"]) == (0.15, False, 1)
+
+
+def test_a_released_run_does_not_resume_with_a_newer_field_changed():
+    settings = [*scenarios.SETTINGS, "schedule.decay_norms=false"]
+    with pytest.raises(facenoise.UserError, match="decay_norms is True there and False here"):
+        facenoise.train("ms1mv0_arcface", data="faces", eval=["pairs.bin"], out="half-done/arcface", settings=settings)
+
+
 @pytest.mark.parametrize("name", WITH_BUFFERS)
 def test_a_buffer_under_an_unknown_name_is_refused(name):
     """So a buffer that is renamed with no migration stops the test above, and is never left at its first value."""

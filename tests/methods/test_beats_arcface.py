@@ -31,7 +31,10 @@ METHODS = {
         ExtendedT(),
         mock.patch.object(ExtendedTMethod, "weights", lambda _, logits, labels, clusters: torch.ones(len(labels))),
     ),
-    "triage": (Triage(), mock.patch.object(TriageMethod, "weights", lambda _, batch: torch.ones(len(batch.ids)))),
+    "triage": (
+        Triage(),
+        mock.patch.object(TriageMethod, "weights", lambda self, ids: torch.ones(len(self.targets[ids]))),
+    ),
     "evidentialmix": (
         load_recipe("ms1mv0_evidentialmix").method,
         mock.patch.object(EvidentialMixMethod, "divide", lambda *_: None),  # Every P(clean) stays 1.

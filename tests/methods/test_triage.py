@@ -11,16 +11,47 @@ from facenoise.methods import Triage
 from facenoise.recipe import Head, Recipe
 
 
-def test_the_loss_is_its_formula():
+@pytest.mark.parametrize(("resample", "negatives"), [(False, 1), (True, 3.5), (True, 0)])
+def test_the_loss_is_its_formula(resample, negatives):
     z, y = random_case(0)
-    method, unit, terms = build(Triage(), y.clone(), 6, Head(kind="cosface", scale=8, margin=0.3)), F.normalize(z), []
+    options = Triage(resample=resample, negatives=negatives)
+    method = build(options, y.clone(), 6, Head(kind="cosface", scale=8, margin=0.3))
     method.probabilities[:, CLEAN] = torch.linspace(0, 1, 24)
     y[:2] = (y[:2] + 1) % 6  # These were relabelled.
+    method.targets.copy_(y)
+    unit = F.normalize(z)
+    terms = []
     for i in range(24):
-        logits = 8 * torch.cat([unit[i] - 0.3 * F.one_hot(y[i], 6), unit[y != y[i]] @ unit[i]])
-        terms.append(F.cross_entropy(logits, y[i]))
+        of_classes = (8 * (unit[i] - 0.3 * F.one_hot(y[i], 6))).exp()
+        of_faces = (8 * unit[y != y[i]] @ unit[i]).exp()
+        terms.append(-(of_classes[y[i]] / (of_classes.sum() + negatives * of_faces.sum())).log())
     weights = torch.cat([torch.ones(2), torch.linspace(0, 1, 24)[2:] ** 2])
+
+    # The weights act once: on the draws, or on the loss.
+    [stream] = method.streams()
+    if resample:
+        assert_close(stream.weights, weights)
+        weights = torch.ones(24)
+    else:
+        assert stream.weights is None
     assert_close(method.loss(batch_of(z, y))["loss"], weights @ torch.stack(terms) / weights.sum())
+
+
+@pytest.mark.parametrize(("classes", "sample_rate", "each"), [(6, 1, 1), (240, 1, 10), (240, 0.5, 5)])
+def test_the_batch_counts_for_as_many_classes_as_the_softmax_has(classes, sample_rate, each):
+    z, y = random_case(0, classes=classes)
+    derived, given = (
+        build(Triage(negatives=negatives), y, classes, Head(sample_rate=sample_rate)).loss(batch_of(z, y))["loss"]
+        for negatives in (None, each)
+    )
+    assert_close(derived, given)
+
+
+@pytest.mark.parametrize(("warmup", "first_scan"), [(None, 1), (0.15, 3), (0, 0)])
+def test_scans_start_after_the_warm_up(warmup, first_scan):
+    rounds = build(Triage(warmup=warmup), torch.arange(6), 6, Head()).plan()
+    assert [round_.epoch for round_ in rounds] == list(range(20))
+    assert [round_.epoch for round_ in rounds if round_.prepare] == list(range(first_scan, 20, 2))
 
 
 def scanned(tmp_path, scans, **noise):
@@ -41,7 +72,7 @@ def test_it_relabels_the_closed_set_and_sets_the_open_set_aside(tmp_path):
     moved = (method.targets != labels) & (true >= 0)
     assert torch.equal(method.targets[moved], true[moved])
 
-    weights = method.weights(batch_of(None, method.targets))
+    weights = method.streams()[0].weights
     assert weights[noise_types == CLEAN].mean() > 0.9
     assert weights[noise_types == CLOSED].mean() > 0.98
     assert weights[noise_types == OPEN].mean() < 0.1
