@@ -12,10 +12,20 @@ from facenoise.methods import S2E, BoundaryFace
 PLAIN = {
     "arcface": [],
     "arcface_s32": ["head.learn_scale=false"],  # As in the papers.
-    "arcface_s8": ["head.learn_scale=false", "head.scale=8"],  # The best fixed s on noisy-celebs, seed 0.
+    "arcface_s8": ["head.learn_scale=false", "head.scale=8"],  # On seed 0, within 0.2 of each set's best s.
 }
 # Partial FC with its inter-class filter, at the paper's threshold. A step also has its batch's classes.
 PARTIAL_FC = ["head.sample_rate=0.1", "head.filter=0.4"]
+# Triage with some of its parts. Without its weights, drawing by them does nothing.
+NO_WEIGHTS = "method.power=0"
+NO_MOVES = "method.relabel=1"
+NO_NEGATIVES = "method.negatives=0"
+ABLATIONS = {
+    "triage_weights_only": [NO_MOVES, NO_NEGATIVES],
+    "triage_moves_only": [NO_WEIGHTS, NO_NEGATIVES],
+    "triage_negatives_only": [NO_WEIGHTS, NO_MOVES],
+    "triage_no_resampling": ["method.resample=false"],
+}
 WITH_OWN_RECIPE = (
     "oracle",
     "corrected_oracle",
@@ -42,7 +52,7 @@ BASELINES = (
     "dividemix",
     "ilon",
 )
-NAMES = (*PLAIN, "partial_fc", *WITH_OWN_RECIPE, *BASELINES)
+NAMES = (*PLAIN, "partial_fc", *WITH_OWN_RECIPE, *ABLATIONS, *BASELINES)
 # To save time, the images are decoded once, and verified only at the end.
 FAST_RUNTIME = ("runtime.loader=memory", "runtime.eval_every=1000")
 
@@ -54,10 +64,12 @@ def recipe_for(face_set: str, name: str) -> Recipe:
         return load_recipe(arcface, PLAIN[name])
     if name == "partial_fc":
         return load_recipe(arcface, PARTIAL_FC)
+    if name in ABLATIONS:
+        return load_recipe(f"noisy_{face_set}_triage", ABLATIONS[name])
     if name in WITH_OWN_RECIPE:
         return load_recipe(f"noisy_{face_set}_{name}")
     if name == "boundaryface":  # Its default warm-up is the authors' for their smaller set.
-        return replace(load_recipe(arcface), method=BoundaryFace())
+        return replace(load_recipe(arcface, PLAIN["arcface_s8"]), method=BoundaryFace())  # The better s on seed 0.
     if name == "s2e":  # On MS1MV0 it searches on a twentieth of the people. Here that would be too few.
         return replace(load_recipe(arcface, ["data.validation=0.1"]), method=S2E(groups=2, trials=2, length=0.15))
     settings = []

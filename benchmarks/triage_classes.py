@@ -35,7 +35,7 @@ EMBEDDING_SIZE = 32
 TEST_PAIRS = 100_000  # Of each kind.
 FALSE_ACCEPT_RATE = 1e-3
 DISTORTION = torch.randn(VECTOR_SIZE, VECTOR_SIZE, generator=torch.Generator().manual_seed(0)) / 4
-ROWS = ("arcface", "oracle", "triage", "triage_one_class_each")
+ROWS = ("arcface", "oracle", "triage", "triage_heavy_negatives")
 
 
 def pictures(people: np.ndarray, ids: np.ndarray) -> Tensor:
@@ -61,12 +61,13 @@ class Pictures:
             yield ids, self.rows[ids]
 
 
-def recipe_for(row: str, epochs: int, sample_rate: float) -> Recipe:
+def recipe_for(row: str, classes: int, epochs: int, sample_rate: float) -> Recipe:
     """ms1mv0_triage's head and batch on a short schedule, with the method of one of `ROWS`."""
     settings = [f"schedule.epochs={epochs}", "schedule.decay=cosine", f"head.sample_rate={sample_rate}"]
-    if row == "triage_one_class_each":
-        settings.append("method.negatives=1")
     recipe = load_recipe("ms1mv0_triage", settings)
+    if row == "triage_heavy_negatives":  # The batch's faces count for as many classes as the softmax has.
+        classes_each = max(classes * sample_rate / recipe.schedule.batch_size, 1)
+        return load_recipe("ms1mv0_triage", [*settings, f"method.negatives={classes_each}"])
     return recipe if row.startswith("triage") else replace(recipe, method=ArcFace())
 
 
@@ -112,7 +113,8 @@ def main() -> None:
     for row in options.only:
         start = time.perf_counter()
         kept = np.flatnonzero(is_clean) if row == "oracle" else np.arange(len(vectors))
-        method = trained(recipe_for(row, options.epochs, options.sample_rate), vectors, kept, options.classes)
+        recipe = recipe_for(row, options.classes, options.epochs, options.sample_rate)
+        method = trained(recipe, vectors, kept, options.classes)
         accepted = true_accept_rate(method.net, first_unused=options.classes + len(vectors))
         line = f"{row:22} TAR {accepted:5.1f}, {time.perf_counter() - start:5.0f} s"
         if estimate := method.noise_estimate():

@@ -10,7 +10,7 @@ from facenoise.recipe import Recipe
 
 # Each field with the value that trains as facenoise did before it had the field.
 _OF_ANY_RUN = {"head.learn_scale": "false"}
-_OF_TRIAGE = {"method.resample": "false", "method.negatives": "1"}
+_OF_TRIAGE = {"method.resample": "false"}
 _OLDEST_FIELD = "head.learn_scale"  # A run that lacks it is older than all the others too.
 
 

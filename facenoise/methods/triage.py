@@ -48,8 +48,7 @@ class Triage(MethodOptions):
         relabel: The probability of the other class past which a label moves; 1 for never.
         power: Of P(clean), in a sample's weight; 0 for equal weights.
         resample: Whether the weights decide how often a sample is drawn. If not, they multiply its loss.
-        negatives: For how many classes each of the batch's faces counts; 0 for none. By default, together they count
-            for as many as the step's softmax has, or for one each if that is more.
+        negatives: For how many classes each of the batch's faces counts; 0 for none.
     """
 
     warmup: Share | None = 0.15
@@ -58,7 +57,7 @@ class Triage(MethodOptions):
     relabel: Share = 0.7
     power: NonNegative[float] = 2.0
     resample: bool = True
-    negatives: NonNegative[float] | None = None
+    negatives: NonNegative[float] = 1.0
 
     def build(self, setup: Setup) -> Method:
         return TriageMethod(setup, self)
@@ -116,21 +115,15 @@ class TriageMethod(Method):
         features = self.net.features(batch.images)
         logits = self.net.head(features).with_margin(labels)
         log_partition = logits.logsumexp()
-        if classes_each := self._classes_for_each_face(len(labels)):
+        if self.options.negatives:
             batch_logits = _logits_to_other_labels(features, labels, self.net.head.scale)
-            log_partition = torch.logaddexp(log_partition, batch_logits.logsumexp(dim=1) + math.log(classes_each))
+            of_batch = batch_logits.logsumexp(dim=1) + math.log(self.options.negatives)
+            log_partition = torch.logaddexp(log_partition, of_batch)
         losses = log_partition - logits.take(labels)
 
         weights = self.weights(batch.ids)
         loss = losses.mean() if self.options.resample else weighted_mean(losses, weights)
         return {"loss": loss, "weight": weights.mean()}
-
-    def _classes_for_each_face(self, batch_size: int) -> float:
-        """`Triage.negatives`. At one class each, a batch would be nothing beside 100,000 centres."""
-        if self.options.negatives is not None:
-            return self.options.negatives
-        classes_in_step = self.setup.classes * self.net.head.options.sample_rate
-        return max(classes_in_step / batch_size, 1)
 
     def update_labels(self, run: Run) -> None:
         """Steps 2 and 3."""

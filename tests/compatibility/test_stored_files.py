@@ -108,7 +108,7 @@ def test_a_released_triage_run_keeps_its_warm_up_and_its_loss():
     assert facenoise.load_recipe(scenarios.RECIPES["triage"]).method.warmup is None
     for _ in range(2):
         method = scenarios.carry_on("triage", "half-done/triage")["recipe"]["method"]
-        assert (method["warmup"], method["resample"], method["negatives"]) == (0.15, False, 1)
+        assert (method["warmup"], method["resample"]) == (0.15, False)
 
 
 def test_a_released_run_does_not_resume_with_a_newer_field_changed():

@@ -37,16 +37,6 @@ def test_the_loss_is_its_formula(resample, negatives):
     assert_close(method.loss(batch_of(z, y))["loss"], weights @ torch.stack(terms) / weights.sum())
 
 
-@pytest.mark.parametrize(("classes", "sample_rate", "each"), [(6, 1, 1), (240, 1, 10), (240, 0.5, 5)])
-def test_the_batch_counts_for_as_many_classes_as_the_softmax_has(classes, sample_rate, each):
-    z, y = random_case(0, classes=classes)
-    derived, given = (
-        build(Triage(negatives=negatives), y, classes, Head(sample_rate=sample_rate)).loss(batch_of(z, y))["loss"]
-        for negatives in (None, each)
-    )
-    assert_close(derived, given)
-
-
 @pytest.mark.parametrize(("warmup", "first_scan"), [(None, 1), (0.15, 3), (0, 0)])
 def test_scans_start_after_the_warm_up(warmup, first_scan):
     rounds = build(Triage(warmup=warmup), torch.arange(6), 6, Head()).plan()
