@@ -25,7 +25,8 @@ RAMP = 16 / 50
 METHODS = {
     "ce": methods.CE(),
     "extended_t": methods.DenseExtendedT(warmup=WARMUP),
-    "extended_t3": methods.DenseExtendedT(warmup=WARMUP, clusters=3),
+    # Its matrix must be estimated before memorising starts. Chosen on training images outside the subset.
+    "extended_t_early": methods.DenseExtendedT(warmup=WARMUP / 2, shrink=0),
     "dividemix": methods.DivideMix(warmup=WARMUP, ramp=RAMP),
     "evidentialmix": methods.EvidentialMix(warmup=WARMUP, ramp=RAMP),
     "evidentialmix_by_class": methods.EvidentialMix(warmup=WARMUP, ramp=RAMP, scaling="by_class"),
