@@ -47,7 +47,7 @@ def test_arcface_torchs_recipes_have_its_settings_and_a_triage_variant(name):
     assert (head.scale, recipe.schedule.lr_at(0.55 * recipe.schedule.epochs) / recipe.schedule.lr) == pytest.approx(
         (64, 0.5 if recipe.schedule.ramp else 0.45)
     )
-    variant = replace(recipe, method=methods.Triage(), head=replace(head, learn_scale=True))
+    variant = replace(recipe, method=methods.Triage(warmup=None), head=replace(head, learn_scale=True))
     assert load_recipe(f"{name}_triage") == variant
 
 
