@@ -38,8 +38,11 @@ class RunFolder(Outputs):
         """Those of `recipe`'s `former_values` that did not exist when the folder's run began."""
         if not self.recipe.is_file():
             return []
-        stored = flatten(read_json(self.recipe).get("recipe", {}))
+        stored = self._stored_fields()
         return [name for name in former_values(recipe) if name not in stored]
+
+    def _stored_fields(self) -> dict[str, Any]:
+        return flatten(read_json(self.recipe).get("recipe", {}))
 
     def as_begun(self, recipe: Recipe) -> Recipe:
         """`recipe` with its `former_settings`, so that an older run carries on under the command that started it."""
@@ -56,7 +59,7 @@ class RunFolder(Outputs):
             return
         # A field that is newer than the run had its default.
         defaults = flatten(Recipe(method=ArcFace()).as_dict())
-        old = defaults | flatten(read_json(self.recipe).get("recipe", {}))
+        old = defaults | self._stored_fields()
         new = flatten(recipe.as_dict())
         changed = [
             f"{name} is {value!r} there and {new[name]!r} here"
