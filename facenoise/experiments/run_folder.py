@@ -44,6 +44,17 @@ class RunFolder(Outputs):
     def _stored_fields(self) -> dict[str, Any]:
         return flatten(read_json(self.recipe).get("recipe", {}))
 
+    def _fields_in_effect(self, recipe: Recipe) -> dict[str, Any]:
+        """The stored fields, and the default of each field of `recipe` that is newer than the run."""
+        stored = self._stored_fields()
+        method_class = type(recipe.method)
+        # What a plug-in did before it had an option is not known.
+        has_known_past = recipe.method.is_shipped and method_class.__name__ == stored.get("method.class")
+        defaults = flatten(Recipe(method=method_class() if has_known_past else ArcFace()).as_dict())
+        for name in self.absent_fields(recipe):  # Their defaults do not count: `as_begun` sets them.
+            defaults.pop(name, None)
+        return defaults | stored
+
     def as_begun(self, recipe: Recipe) -> Recipe:
         """`recipe` with its `former_settings`, so that an older run carries on under the command that started it."""
         settings = former_settings(recipe, self.absent_fields(recipe))
@@ -57,9 +68,7 @@ class RunFolder(Outputs):
         if not self.recipe.is_file():
             require(is_unused(self.path), f"{self.path} exists and is not a run folder. Choose another with --out.")
             return
-        # A field that is newer than the run had its default.
-        defaults = flatten(Recipe(method=ArcFace()).as_dict())
-        old = defaults | self._stored_fields()
+        old = self._fields_in_effect(recipe)
         new = flatten(recipe.as_dict())
         changed = [
             f"{name} is {value!r} there and {new[name]!r} here"

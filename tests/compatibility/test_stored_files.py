@@ -111,10 +111,18 @@ def test_a_released_triage_run_keeps_its_warm_up_and_its_loss():
         assert (method["warmup"], method["resample"]) == (0.15, False)
 
 
-def test_a_released_run_does_not_resume_with_a_newer_field_changed():
-    settings = [*scenarios.SETTINGS, "schedule.decay_norms=false"]
-    with pytest.raises(facenoise.UserError, match="decay_norms is True there and False here"):
-        facenoise.train("ms1mv0_arcface", data="faces", eval=["pairs.bin"], out="half-done/arcface", settings=settings)
+@pytest.mark.parametrize(
+    ("name", "setting", "message"),
+    [
+        ("arcface", "schedule.decay_norms=false", "decay_norms is True there and False here"),
+        ("triage", "method.power=1", "power is 2.0 there and 1.0 here"),
+        ("triage", "method.negatives=0", "negatives is 1.0 there and 0.0 here"),
+    ],
+)
+def test_a_released_run_does_not_resume_with_a_newer_field_changed(name, setting, message):
+    settings = [*scenarios.SETTINGS, setting]
+    with pytest.raises(facenoise.UserError, match=message):
+        facenoise.train(scenarios.RECIPES[name], data="faces", out=f"half-done/{name}", settings=settings)
 
 
 @pytest.mark.parametrize("name", WITH_BUFFERS)
