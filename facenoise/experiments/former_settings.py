@@ -5,18 +5,20 @@ A run's age shows in the fields that its stored recipe lacks.
 
 from collections.abc import Collection
 
-from facenoise.methods import Triage
+from facenoise.methods import ExtendedT, Triage
 from facenoise.recipe import Recipe
 
 # Each field with the value that trains as facenoise did before it had the field.
 _OF_ANY_RUN = {"head.learn_scale": "false"}
-_OF_TRIAGE = {"method.resample": "false"}
+_OF_METHODS_THAT_DRAW = {"method.resample": "false"}
 _OLDEST_FIELD = "head.learn_scale"  # A run that lacks it is older than all the others too.
 
 
 def former_values(recipe: Recipe) -> dict[str, str]:
     """The fields of `recipe` that an older run may lack, and the value of each that such a run had in effect."""
-    return _OF_ANY_RUN | _OF_TRIAGE if isinstance(recipe.method, Triage) else _OF_ANY_RUN
+    if isinstance(recipe.method, Triage | ExtendedT):
+        return _OF_ANY_RUN | _OF_METHODS_THAT_DRAW
+    return _OF_ANY_RUN
 
 
 def former_settings(recipe: Recipe, absent: Collection[str]) -> list[str]:

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
+from facenoise.methods.calibration import NO_META, meta_logit_for
 from facenoise.methods.dense_transition import DenseMatrices, Estimator, estimate_rows
-from facenoise.methods.extended_t import MAX_CLUSTERS, NO_META, meta_logit_for
+from facenoise.methods.extended_t import MAX_CLUSTERS
 from facenoise.plugin import (
     Batch,
     Method,

@@ -5,17 +5,16 @@ P(given label j | true class i).
 """
 
 import logging
-import math
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.optimize import brentq
 from torch import Tensor, nn
 
+from facenoise.methods.calibration import NO_META, calibration_at, label_probability
 from facenoise.methods.sparse_transition import ExtendedMatrices, Likelihoods
 from facenoise.plugin import (
     Batch,
@@ -28,21 +27,21 @@ from facenoise.plugin import (
     Run,
     Setup,
     Share,
+    Stream,
     plain_loss,
     require,
     weighted_mean,
 )
-from facenoise.plugin.maths import MIN_CLASS_SIZE, LabelEstimate, cluster, estimate_labels
+from facenoise.plugin.maths import MIN_CLASS_SIZE, EmbeddingStore, LabelEstimate, cluster, estimate_labels
 
 log = logging.getLogger("facenoise")
 
 MAX_CLUSTERS = 16  # The paper uses up to 3. Each matrix is counted from its own cluster's samples alone.
-NO_META = -1e4  # A meta logit that gives the meta class no probability.
+_SCAN_INTERVAL = 2  # Epochs for which a stored β serves. Scanning before each one gained 0.2 points at most.
 _CALIBRATED_ON = 2048  # Samples: enough to fit two numbers.
-_CALIBRATION_BATCH = 256  # Bounds the memory of their logits.
+_LOGITS_BATCH = 256  # Samples whose logits are in memory at once, outside a step.
 _INVERSE_TEMPERATURES = (0.05, 0.1, 0.15, 0.2, 0.27, 0.35, 0.45, 0.6, 0.8, 1.0)  # Those that calibration tries.
 _SETTLES_UNDER = 0.6  # Of the noise rate. A network that knows nothing reports a higher one, with any overlap.
-_TINY = 1e-30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,14 +50,16 @@ class ExtendedT(MethodOptions):
 
     1. Warm up, believing every label.
     2. Cluster the samples, and estimate a matrix T* for each cluster.
-    3. Weight each sample's loss by β = g_y / (T*ᵀg)_y.
+    3. Weight each sample by β = g_y / (T*ᵀg)_y.
     4. Revise: learn a correction to the matrices, and the network, through β.
 
     Attributes:
         clusters: The k of Extended T-k: how many matrices.
         warmup: The share of the schedule that believes every label: at least one epoch.
-        settle: Step 2 repeats each epoch until the estimate *settles*: fewer than this share of the right labels
-            score like wrong ones, and the noise rate is under 0.6. From then on the matrices stay.
+        settle: Step 2 repeats until the estimate *settles*: fewer than this share of the right labels score like
+            wrong ones, and the noise rate is under 0.6. From then on the matrices stay.
+        resample: Whether β comes from a scan every second epoch, and decides how often a sample is drawn. If not,
+            it comes from each step's own logits and multiplies the loss, as in the paper.
         revise_epochs: The length of step 4, which follows the schedule.
         revise_lr: Adam's rate in it. The default is the paper's.
     """
@@ -68,6 +69,7 @@ class ExtendedT(MethodOptions):
     settle: Share = 0.2
     revise_epochs: int = 1
     revise_lr: float = 5e-7
+    resample: bool = True
 
     def __post_init__(self) -> None:
         require(1 <= self.clusters <= MAX_CLUSTERS, f"method.clusters must be from 1 to {MAX_CLUSTERS}.")
@@ -77,13 +79,6 @@ class ExtendedT(MethodOptions):
 
     def build(self, setup: Setup) -> "ExtendedTMethod":
         return ExtendedTMethod(setup, self)
-
-
-class _Calibration(NamedTuple):
-    log_likelihood: float  # First, so that `max` picks the likeliest.
-    inverse_temperature: float
-    meta_logit: float
-    meta_probability: float
 
 
 class ExtendedTMethod(Method):
@@ -97,6 +92,7 @@ class ExtendedTMethod(Method):
         rates: (2,) of closed-set and open-set noise.
         estimated: Whether there has been an estimate.
         settled: Whether it is final.
+        beta: (N,) the weights by which samples are drawn. Only with `resample`.
     """
 
     former_names: ClassVar = {"kinds": "probabilities", "sharpness": "inverse_temperature"}
@@ -115,6 +111,8 @@ class ExtendedTMethod(Method):
         self.settled = nn.Buffer(torch.tensor(False))
         self.inverse_temperature = nn.Buffer(torch.tensor(1.0))
         self.meta_logit = nn.Buffer(torch.tensor(NO_META))
+        if options.resample:
+            self.beta = nn.Buffer(torch.ones(samples))
 
     def plan(self) -> list[Round]:
         options = self.options
@@ -122,16 +120,26 @@ class ExtendedTMethod(Method):
         warmup_epochs = max(schedule.part(options.warmup), 1)
         main = schedule.optim(self.net)
         adam = Optim.constant_adam(self, options.revise_lr)
-        warm_up = partial(Round, stage="warm-up", optim=main, loss=partial(plain_loss, self.net))
-        reweight = partial(Round, stage="reweight", optim=main, loss=self.reweighted_loss, prepare=self.refresh)
+        unweighted_loss = partial(plain_loss, self.net)
+        warm_up = partial(Round, stage="warm-up", optim=main, loss=unweighted_loss)
+        reweight = partial(Round, stage="reweight", optim=main, keep_best=options.revise_epochs > 0)
         revise = partial(Round, stage="revise", optim=adam, loss=partial(self.reweighted_loss, revising=True))
 
         rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]
         for epoch in range(warmup_epochs, schedule.epochs):
-            rounds.append(reweight(epoch=epoch, keep_best=options.revise_epochs > 0))
+            if options.resample:
+                scan_is_due = (epoch - warmup_epochs) % _SCAN_INTERVAL == 0
+                prepare = partial(self.refresh, weigh=True) if scan_is_due else None
+                rounds.append(reweight(epoch=epoch, prepare=prepare, streams=self.streams, loss=unweighted_loss))
+            else:
+                rounds.append(reweight(epoch=epoch, prepare=self.refresh, loss=self.reweighted_loss))
         for epoch in range(options.revise_epochs):
             rounds.append(revise(epoch=schedule.epochs + epoch, prepare=self.begin_revision if epoch == 0 else None))
         return rounds
+
+    def streams(self) -> list[Stream]:
+        """Drawing by β has the expected loss that weighting by it has, and wastes no place in a batch."""
+        return [Stream(weights=self.beta)]
 
     def reweighted_loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
         """Σ β·ArcFace / Σ β, after Eq. 7. β is a constant, except that revision learns through it."""
@@ -143,20 +151,29 @@ class ExtendedTMethod(Method):
     def weights(self, logits: Logits, labels: Tensor, clusters: Tensor) -> Tensor:
         """(B,) β = g_y / (T*ᵀg)_y. The margin stays out: it depends on the label, so g would be no posterior."""
         likelihoods = self.matrices.likelihoods(logits.times(self.inverse_temperature), labels, clusters)
-        label_probability = _label_probability(likelihoods, self.meta_logit)
         log_g = likelihoods.label_logit - torch.logaddexp(likelihoods.logsumexp, self.meta_logit)
-        return (log_g - label_probability.log()).exp()
+        return (log_g - label_probability(likelihoods, self.meta_logit).log()).exp()
 
-    def refresh(self, run: Run) -> None:
-        """Before each epoch: estimates the matrices unless they have settled, and calibrates g."""
-        if self.settled:
-            # A softer posterior would now only be fitting wrong labels that the estimate missed.
-            self.calibrate(run, lowest=float(self.inverse_temperature))
-        else:
-            self.estimate(run)
-            self.calibrate(run, lowest=0)
-        closed_rate, open_rate = self.rates.tolist()
-        run.log({"noise_rate": closed_rate + open_rate, "closed_rate": closed_rate, "open_rate": open_rate})
+    def refresh(self, run: Run, weigh: bool = False) -> None:
+        """Estimates the matrices unless they have settled, and calibrates g. With `weigh`, it also stores each β."""
+        # Once settled, a softer posterior would only be fitting wrong labels that the estimate missed.
+        lowest = float(self.inverse_temperature) if self.settled else 0
+        if self.settled and not weigh:
+            self.calibrate(run, lowest)
+            return
+        with run.scan(self.unit_embeddings) as embeddings:
+            if not self.settled:
+                self.estimate(run, embeddings)
+            self.calibrate(run, lowest)
+            if weigh:
+                self.store_weights(run, embeddings)
+
+    @torch.no_grad()
+    def store_weights(self, run: Run, embeddings: EmbeddingStore) -> None:
+        """Every sample's β, from its image with no augmentation."""
+        for span, rows in embeddings.chunks(_LOGITS_BATCH):
+            self.beta[span] = self.weights(self.net.head(rows), self.setup.labels[span], self.cluster[span].long())
+        run.log({"weight": float(self.beta.mean())})
 
     def begin_revision(self, run: Run) -> None:
         run.restore_best("reweight")
@@ -169,12 +186,11 @@ class ExtendedTMethod(Method):
     def unit_embeddings(self, images: Tensor) -> Tensor:
         return F.normalize(self.net.embed(images))
 
-    def estimate(self, run: Run) -> None:
+    def estimate(self, run: Run, embeddings: EmbeddingStore) -> None:
         """Algorithm 1: clusters the embeddings, and counts an extended matrix in each cluster."""
         labels = self.setup.labels
-        with run.scan(self.unit_embeddings) as embeddings:
-            estimate = estimate_labels(embeddings, labels, self.setup.classes, run.rng)
-            clusters = cluster(embeddings, self.options.clusters, run.rng)
+        estimate = estimate_labels(embeddings, labels, self.setup.classes, run.rng)
+        clusters = cluster(embeddings, self.options.clusters, run.rng)
         if not estimate.checked.any():
             log.warning("No class has %d images, so no label can be judged and all are believed.", MIN_CLASS_SIZE)
         borrowed = self.matrices.count(labels, clusters, estimate.nearest_other, estimate.p_closed, estimate.p_open)
@@ -194,18 +210,14 @@ class ExtendedTMethod(Method):
         A weak network is sure of wrong answers. Taken at its word, it would leave a few samples all the weight.
         """
         candidates = [value for value in _INVERSE_TEMPERATURES if value > lowest - 1e-6]
-        open_rate = float(self.rates[1])
-        calibrations = []
-        for candidate, likelihoods in zip(candidates, self._sample_likelihoods(run, candidates), strict=True):
-            meta_logit = meta_logit_for(likelihoods.logsumexp, open_rate)
-            log_likelihood = float(_label_probability(likelihoods, meta_logit).log().mean())
-            meta_probability = _mean_meta_probability(likelihoods.logsumexp, meta_logit)
-            calibrations.append(_Calibration(log_likelihood, candidate, meta_logit, meta_probability))
-        best = max(calibrations)
+        closed_rate, open_rate = self.rates.tolist()
+        likelihoods = self._sample_likelihoods(run, candidates)
+        best = max(calibration_at(*pair, open_rate) for pair in zip(candidates, likelihoods, strict=True))
         self.inverse_temperature.fill_(best.inverse_temperature)
         self.meta_logit.fill_(best.meta_logit)
         # "sharpness" is the inverse temperature's name in metrics.json.
         run.log({"sharpness": best.inverse_temperature, "meta_probability": best.meta_probability})
+        run.log({"noise_rate": closed_rate + open_rate, "closed_rate": closed_rate, "open_rate": open_rate})
 
     def _sample_likelihoods(self, run: Run, inverse_temperatures: list[float]) -> list[Likelihoods]:
         """The likelihoods of a random sample's labels, at each of `inverse_temperatures`."""
@@ -215,7 +227,7 @@ class ExtendedTMethod(Method):
         clusters = self.cluster[ids].long()
         parts: dict[float, list[Tensor]] = {value: [] for value in inverse_temperatures}
         with run.scan(self.unit_embeddings, ids) as embeddings:
-            for span, rows in embeddings.chunks(_CALIBRATION_BATCH):
+            for span, rows in embeddings.chunks(_LOGITS_BATCH):
                 logits = self.net.head(rows)
                 for value in inverse_temperatures:
                     likelihoods = self.matrices.likelihoods(logits.times(value), labels[span], clusters[span])
@@ -238,24 +250,3 @@ class ExtendedTMethod(Method):
 def _trust(estimate: LabelEstimate) -> Tensor:
     """(N,) the own scores. A label that cannot be checked is not suspect."""
     return estimate.own_scores.where(estimate.checked, 1)
-
-
-def _label_probability(likelihoods: Likelihoods, meta_logit: Tensor | float) -> Tensor:
-    """(B,) (T*ᵀg)_y"""
-    from_listed = torch.sigmoid(likelihoods.logsumexp - meta_logit) * likelihoods.if_listed
-    from_unlisted = torch.sigmoid(meta_logit - likelihoods.logsumexp) * likelihoods.if_unlisted
-    return (from_listed + from_unlisted).clamp(min=_TINY)
-
-
-def _mean_meta_probability(logsumexps: Tensor, meta_logit: float) -> float:
-    return float(torch.sigmoid(meta_logit - logsumexps).mean())
-
-
-def meta_logit_for(logsumexps: Tensor, share: float) -> float:
-    """The one logit that gives the meta class a mean probability of `share`, beside each sample's other logits."""
-    if share < 1e-6:
-        return NO_META
-    log_odds = math.log(share / (1 - share))
-    too_low = float(logsumexps.min()) + log_odds - 1
-    too_high = float(logsumexps.max()) + log_odds + 1
-    return brentq(lambda logit: _mean_meta_probability(logsumexps, logit) - share, too_low, too_high, xtol=1e-4)

@@ -111,6 +111,12 @@ def test_a_released_triage_run_keeps_its_warm_up_and_its_loss():
         assert (method["warmup"], method["resample"]) == (0.15, False)
 
 
+def test_a_released_extended_t_run_keeps_its_weights_on_the_loss():
+    assert facenoise.load_recipe(scenarios.RECIPES["extended_t3"]).method.resample
+    for _ in range(2):
+        assert not scenarios.carry_on("extended_t3", "half-done/extended_t3")["recipe"]["method"]["resample"]
+
+
 @pytest.mark.parametrize(
     ("name", "setting", "message"),
     [

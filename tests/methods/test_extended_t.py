@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from facenoise.methods import ArcFace, ExtendedT
-from facenoise.methods.extended_t import meta_logit_for
+from facenoise.methods.calibration import meta_logit_for
 from facenoise.methods.sparse_transition import ExtendedMatrices
 from facenoise.models.head import ShardedHead
 from facenoise.models.logits import Head
@@ -147,3 +147,38 @@ def test_a_network_that_knows_nothing_keeps_training_on_everything(noise):
     run, beta, _ = refreshed(trained=False, **noise)
     assert beta.sum() ** 2 / beta.square().sum() > 0.5 * len(beta)  # The effective number of samples.
     assert run.whole_scans == 2
+
+
+def test_samples_are_drawn_by_the_dense_formula_s_beta_from_one_scan():
+    vectors, labels, true = noisy_vectors(spread=0.7)
+    method = build(labels, 100, clusters=3)
+    method.net.head.centres.data.zero_().index_add_(0, labels, vectors)
+    run = VectorRun(vectors)
+    first = next(round_ for round_ in method.plan() if round_.stage == "reweight")
+    first.prepare(run)
+
+    cosines = F.normalize(vectors) @ F.normalize(method.net.head.centres.detach()).T
+    logits = Head().scale * method.inverse_temperature * cosines
+    posterior = F.pad(logits, (0, 1), value=float(method.meta_logit)).softmax(1)
+    columns = dense(method.matrices)[method.cluster.long(), :, labels]
+    expected = posterior.gather(1, labels[:, None])[:, 0] / (posterior * columns).sum(1)
+
+    [stream] = first.streams()
+    torch.testing.assert_close(stream.weights, expected, rtol=0.02, atol=1e-3)  # A scan keeps its rows in fp16.
+    assert stream.weights[labels != true].sum() < 0.15 * stream.weights.sum()
+    assert run.whole_scans == 1
+
+
+@pytest.mark.parametrize("resample", [True, False])
+def test_beta_is_in_the_draws_or_in_the_loss_and_never_in_both(resample):
+    labels = torch.arange(32) % 7
+    method = build(labels, 7, width=5, resample=resample)
+    batch = Batch(views=(torch.randn(32, 5),), ids=torch.arange(32), labels=labels)
+    plain = method.net(batch.images).margin_loss(labels).mean()
+    method.weights = lambda logits, labels, clusters: labels.float()
+    rounds = [round_ for round_ in method.plan() if round_.stage == "reweight"]
+
+    for round_ in rounds:
+        assert (round_.streams()[0].weights is not None) == resample
+        assert torch.allclose(round_.loss(batch)["loss"], plain) == resample
+    assert [round_.prepare is not None for round_ in rounds[:4]] == [True, not resample, True, not resample]

@@ -21,9 +21,9 @@ from facenoise.recipe import Recipe
 
 _IMAGES_EACH = 8
 _PEOPLE_DRAWN = 32
-# Each with the epochs from one of its scans to the next. Extended T is at its dearest: it estimates before every
-# epoch, where a real run stops once the estimate is final.
-_METHODS = {"ArcFace": (ArcFace(), 1), "Extended T-3": (ExtendedT(clusters=3, settle=0), 1), "Triage": (Triage(), 2)}
+# Each with the epochs from one of its scans to the next. Extended T is at its dearest: it estimates at every
+# scan, where a real run stops once the estimate is final.
+_METHODS = {"ArcFace": (ArcFace(), 1), "Extended T-3": (ExtendedT(clusters=3, settle=0), 2), "Triage": (Triage(), 2)}
 
 
 def synthetic_records(folder: Path, count: int) -> Dataset:
