@@ -166,6 +166,8 @@ def run(metrics: dict[str, Any]) -> None:
         if rates := metrics[key]:
             parts = f"{rates['closed_rate']:.1%} closed-set, {rates['open_rate']:.1%} open-set"
             print(f"{title} noise: {rates['noise_rate']:.1%} ({parts})")
+            if "unreliable_because" in rates:  # Only the audit's figures have this key.
+                print("  A wrong face that the model cannot yet place counts as open-set, so the split leans that way.")
             if not rates.get("settled", True):
                 weak = "The model cannot yet tell hard faces from wrong labels."
                 print("  That is unreliable.", rates.get("unreliable_because") or weak)

@@ -10,6 +10,7 @@ from helpers import noisy_vectors
 import facenoise
 from facenoise.auditing.judging import audit_store, stored
 from facenoise.auditing.memorising import OwnTraining
+from facenoise.cli import output
 from facenoise.devices import CPU
 from facenoise.files import read_json
 from facenoise.models.checkpoint_files import list_checkpoints
@@ -83,3 +84,13 @@ def test_a_run_gives_one_noise_rate_and_one_word_on_it(finished_run):
         text = page.read_text(encoding="utf-8")
         assert f"{audit['noise_rate']:.1%}" in text
         assert ("unreliable" in text) != audit["reliable"]
+
+
+def test_a_runs_summary_says_that_the_audits_split_leans_to_open_set(finished_run, capsys):
+    metrics = read_json(finished_run / "metrics.json")
+    output.run(metrics)
+    assert capsys.readouterr().out.count("counts as open-set") == 1
+
+    methods_own = {"noise_rate": 0.4, "closed_rate": 0.2, "open_rate": 0.2, "settled": True}
+    output.run(metrics | {"estimated_noise": methods_own})
+    assert "counts as open-set" not in capsys.readouterr().out
