@@ -37,7 +37,7 @@ from facenoise.plugin.maths import MIN_CLASS_SIZE, EmbeddingStore, LabelEstimate
 log = logging.getLogger("facenoise")
 
 MAX_CLUSTERS = 16  # The paper uses up to 3. Each matrix is counted from its own cluster's samples alone.
-_SCAN_INTERVAL = 2  # Epochs for which a stored β serves. Scanning before each one gained 0.2 points at most.
+SCAN_INTERVAL = 2  # Epochs for which a stored β serves. Scanning before each one gained 0.2 points at most.
 _CALIBRATED_ON = 2048  # Samples: enough to fit two numbers.
 _LOGITS_BATCH = 256  # Samples whose logits are in memory at once, outside a step.
 _INVERSE_TEMPERATURES = (0.05, 0.1, 0.15, 0.2, 0.27, 0.35, 0.45, 0.6, 0.8, 1.0)  # Those that calibration tries.
@@ -128,7 +128,7 @@ class ExtendedTMethod(Method):
         rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]
         for epoch in range(warmup_epochs, schedule.epochs):
             if options.resample:
-                scan_is_due = (epoch - warmup_epochs) % _SCAN_INTERVAL == 0
+                scan_is_due = (epoch - warmup_epochs) % SCAN_INTERVAL == 0
                 prepare = partial(self.refresh, weigh=True) if scan_is_due else None
                 rounds.append(reweight(epoch=epoch, prepare=prepare, streams=self.streams, loss=unweighted_loss))
             else:

@@ -15,6 +15,7 @@ from facenoise.data.synthetic import synthetic_faces
 from facenoise.experiments.speed.meters import seconds
 from facenoise.experiments.speed.short_runs import Row, build_trainer
 from facenoise.methods import ArcFace, ExtendedT, Triage
+from facenoise.methods.extended_t import SCAN_INTERVAL
 from facenoise.models.onnx_embedder import OnnxEmbedder, has_onnxruntime
 from facenoise.models.onnx_export import export_backbone
 from facenoise.recipe import Recipe
@@ -23,7 +24,11 @@ _IMAGES_EACH = 8
 _PEOPLE_DRAWN = 32
 # Each with the epochs from one of its scans to the next. Extended T is at its dearest: it estimates at every
 # scan, where a real run stops once the estimate is final.
-_METHODS = {"ArcFace": (ArcFace(), 1), "Extended T-3": (ExtendedT(clusters=3, settle=0), 2), "Triage": (Triage(), 2)}
+_METHODS = {
+    "ArcFace": (ArcFace(), 1),
+    "Extended T-3": (ExtendedT(clusters=3, settle=0), SCAN_INTERVAL),
+    "Triage": (Triage(), Triage.interval),
+}
 
 
 def synthetic_records(folder: Path, count: int) -> Dataset:
