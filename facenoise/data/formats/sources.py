@@ -1,20 +1,16 @@
-"""Recognises what kind of data set a path holds, and checks that it can be trained on."""
+"""Opens a data set, and checks that its images can be used."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.folders import open_class_folders
-from facenoise.data.formats.lists import open_list
+from facenoise.data.formats.kinds import open_by_kind
 from facenoise.data.formats.plausibility import misreading, oddities
-from facenoise.data.formats.records import open_records
-from facenoise.data.formats.shards import find_shards, open_shards
 from facenoise.data.images import PHOTO_SUFFIXES, SUFFIXES, BadImage, FileImages, Images, WrongSize, decode
 from facenoise.errors import UserError, require
 from facenoise.progress import log
 
 ALIGN_FIRST = "Align photos first with `facenoise align`, or a benchmark with `facenoise import-pairs`."
-_RECORD_SUFFIXES = (".rec", ".idx")
 # A spot check, quick enough for every start. It catches a set that was never aligned, not the odd bad image.
 _SPOT_CHECKED = 64
 _MOST_BAD_SHARE = 0.25
@@ -31,22 +27,8 @@ def open_dataset(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
     Raises:
         UserError: If it is none of those, or is damaged.
     """
-    data = _open(path, suffixes)
+    data = open_by_kind(path, suffixes)
     return replace(data, faults=data.faults + oddities(data))
-
-
-def _open(path: Path, suffixes: tuple[str, ...]) -> Dataset:
-    require(path.exists(), f"{path} does not exist. Give a RecordIO folder, a folder of class folders, or a list.")
-    stems = sorted({file.stem for suffix in _RECORD_SUFFIXES for file in path.glob(f"[!.]*{suffix}")})
-    if not stems and (shards := find_shards(path)):
-        return open_shards(path, shards)
-    if path.is_file():
-        return open_records(path) if path.suffix in _RECORD_SUFFIXES else open_list(path)
-    if not stems:
-        return open_class_folders(path, suffixes)
-    require("train" in stems or len(stems) == 1, f"{path} holds several .rec files. Give the path of one.")
-    stem = "train" if "train" in stems else stems[0]
-    return open_records(path / f"{stem}.rec")
 
 
 def open_crops(path: Path) -> Dataset:
