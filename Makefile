@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 # `make setup EXTRA=gpu` installs the GPU builds of the optional packages.
 EXTRA ?= cpu
-# `make setup TORCH=torch==2.13.0` chooses PyTorch's release.
+# `make setup TORCH=torch==2.13.0` chooses among the PyTorch releases that setup.cfg allows.
 TORCH ?= torch
 BIN := $(VENV)/bin
 # Files go in their own order. By default those with few tests, which are the slowest, would be left for one core at the end.

@@ -31,6 +31,11 @@ def tensors_in(*values):
 
 
 class Stream:
+    capturing = False
+
+    def is_capturing(self):
+        return self.capturing
+
     def wait_stream(self, other):
         pass
 

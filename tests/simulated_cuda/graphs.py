@@ -40,6 +40,8 @@ class Graph:
         if self.gpu.stream is self.gpu.default_stream:
             raise RuntimeError("CUDA graphs must be captured on a non-default stream.")
         self.random_state = torch.get_rng_state()
+        self.stream = self.gpu.stream
+        self.stream.capturing = True
         self.gpu.capture = self
         self.gpu.generator_is_capturing = True
 
@@ -64,6 +66,7 @@ class Graph:
         )
 
     def capture_end(self):
+        self.stream.capturing = False
         self.gpu.capture = None
         with unobserved():
             for tensor, values in reversed(self.overwritten):

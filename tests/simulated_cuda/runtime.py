@@ -1,4 +1,4 @@
-"""Puts the simulated device in the place of `torch.cuda`."""
+"""Puts the simulated device in the place of `torch.cuda` and `torch.accelerator`."""
 
 import threading
 from contextlib import ExitStack, contextmanager
@@ -34,6 +34,7 @@ def simulated_cuda(*, bf16=False):
 def patches(gpu):
     return {
         torch.cuda: cuda_module(gpu),
+        torch.accelerator: accelerator_module(gpu),
         torch.cuda.graph: {"default_capture_stream": None},
         torch.Tensor: {
             "device": property(reported),
@@ -80,6 +81,19 @@ def cuda_module(gpu):
     }
 
 
+def accelerator_module(gpu):
+    """PyTorch's optimisers ask `torch.accelerator` whether a graph is being captured.
+
+    It would report no accelerator in a CPU build, and would call the real driver in a CUDA build.
+    """
+    return {
+        "current_accelerator": lambda check_available=False: torch.device("cuda"),
+        "current_device_index": lambda: 0,
+        "current_stream": lambda *_: gpu.stream,
+        "synchronize": lambda *_: gpu.host_read("synchronize"),
+    }
+
+
 class OnStream:
     """Like PyTorch's, it restores the stream only when it is told to exit."""
 
@@ -102,7 +116,12 @@ def autocast(device_type, *args, real=torch.autocast, **kwargs):
 @contextmanager
 def on_the_host():
     """Suspends the simulation, for work that has nothing on the device."""
-    with _pop_mode_temporarily(), _disable_current_modes(), mock.patch("torch.cuda.is_available", lambda: False):
+    with (
+        _pop_mode_temporarily(),
+        _disable_current_modes(),
+        mock.patch("torch.cuda.is_available", lambda: False),
+        mock.patch("torch.accelerator.current_accelerator", lambda check_available=False: None),
+    ):
         yield
 
 
