@@ -5,10 +5,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from facenoise.data.downloads import download
 from facenoise.errors import require
-from facenoise.files import cache_folder, sha256_of
-from facenoise.models.downloads import download
-from facenoise.progress import log
+from facenoise.files import cache_folder, cache_subfolder, sha256_of
 
 URL = (
     "https://raw.githubusercontent.com/biubug6/Pytorch_Retinaface/"
@@ -34,8 +33,8 @@ def load_weights(path: Path | None) -> dict[str, Tensor]:
 
 
 def _download() -> Path:
+    """Return the file in the cache. It is downloaded if it is missing or damaged."""
     path = cache_folder() / "retinaface_mnet025.pth"
-    if not path.exists():
-        log.info("Downloading RetinaFace's weights (1.8 MB) from %s", URL)
-        download(URL, path, "Get it another way, and give --weights FILE.", SHA256)
+    if not (path.is_file() and sha256_of(path) == SHA256):
+        download(URL, cache_subfolder() / path.name, "Get it another way, and give --weights FILE.", SHA256)
     return path

@@ -1,94 +1,126 @@
-"""The embedders in InsightFace's model packs, by the pack's name."""
+"""The embedders and detectors in InsightFace's model packs, by the pack's name."""
 
+import os
 import shutil
 import zipfile
+import zlib
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from filelock import FileLock
-
+from facenoise.data.downloads import download, download_lock
 from facenoise.errors import UserError, require
 from facenoise.files import StrPath, cache_subfolder, sha256_of, staged
-from facenoise.models.downloads import download
 from facenoise.progress import log
 
 DEFAULT_PACK = "buffalo_l"
 URL = "https://github.com/deepinsight/insightface/releases/download/model-zoo"
-_INSIGHTFACE_FOLDER = Path("~/.insightface/models")  # Where its own package unzips them.
+_INSIGHTFACE_FOLDER = Path("~/.insightface/models")  # InsightFace's own package unzips its packs here.
 
 
 class Pretrained(NamedTuple):
-    """The embedder in a pack, which also holds a detector and other models."""
+    """One ONNX file in a pack."""
 
     file: str
     sha256: str
+
+    def is_at(self, path: Path) -> bool:
+        """Return whether `path` is an undamaged copy of this file."""
+        return path.name == self.file and path.is_file() and sha256_of(path) == self.sha256
+
+
+class Pack(NamedTuple):
+    """The two models that facenoise uses from a pack's archive."""
+
+    embedder: Pretrained
+    detector: Pretrained
 
 
 _RESNET_50 = Pretrained("w600k_r50.onnx", "4c06341c33c2ca1f86781dab0e829f88ad5b64be9fba56e56bc9ebdefc619e43")
 _MOBILE = Pretrained("w600k_mbf.onnx", "9cc6e4a75f0e2bf0b1aed94578f144d15175f357bdc05e815e5c4a02b319eb4f")
 _RESNET_100 = Pretrained("glintr100.onnx", "4ab1d6435d639628a6f3e5008dd4f929edf4c4124b1a7169e1048f9fef534cdf")
+_SCRFD_10G = Pretrained("det_10g.onnx", "5838f7fe053675b1c7a08b633df49e7af5495cee0493c7dcf6697200b85b5b91")
+_SCRFD_2_5G = Pretrained("det_2.5g.onnx", "041f73f47371333d1d17a6fee6c8ab4e6aecabefe398ff32cca4e2d5eaee0af9")
+_SCRFD_500M = Pretrained("det_500m.onnx", "5e4447f50245bbd7966bd6c0fa52938c61474a04ec7def48753668a9d8b4ea3a")
 PACKS = {
-    "buffalo_l": _RESNET_50,
-    "buffalo_m": _RESNET_50,
-    "buffalo_s": _MOBILE,
-    "buffalo_sc": _MOBILE,
-    "antelopev2": _RESNET_100,
+    "buffalo_l": Pack(_RESNET_50, _SCRFD_10G),
+    "buffalo_m": Pack(_RESNET_50, _SCRFD_2_5G),
+    "buffalo_s": Pack(_MOBILE, _SCRFD_500M),
+    "buffalo_sc": Pack(_MOBILE, _SCRFD_500M),
+    "antelopev2": Pack(_RESNET_100, _SCRFD_10G._replace(file="scrfd_10g_bnkps.onnx")),
 }
 
 
 def find_model(model: StrPath) -> Path:
-    """The path that MODEL means: the embedder of one of the `PACKS`, by its name or its folder, or else itself.
+    """Return the embedder's file if `model` is the name or the folder of one of the `PACKS`, and otherwise `model`.
 
     Raises:
-        UserError: If the pack cannot be downloaded, or is damaged.
+        UserError: If the pack cannot be downloaded.
     """
     path = Path(model)
-    pack = str(model).lower()
-    if pack in PACKS and not path.exists():
-        log.info("The model is InsightFace's %s. Its licence allows non-commercial research only.", pack)
-        return _embedder_of(pack)
-    in_pack_folder = (path / embedder.file for embedder in PACKS.values())
-    return next((file for file in in_pack_folder if file.is_file()), path)
+    name = str(model).lower()
+    if name in PACKS and not path.exists():
+        log.info("The model is InsightFace's %s. Its licence allows non-commercial research only.", name)
+        return _fetch(name, PACKS[name].embedder)
+    in_folder = (file for pack in PACKS.values() for file in _places_in(path, pack.embedder))
+    return next((file for file in in_folder if file.is_file()), path)
+
+
+def pack_detector(name: str) -> Path:
+    """Return the ONNX file of the detector in the pack `name`, which is a key of `PACKS`.
+
+    Raises:
+        UserError: If the pack cannot be downloaded.
+    """
+    log.info("The detector is InsightFace's %s. Its licence allows non-commercial research only.", name)
+    return _fetch(name, PACKS[name].detector)
 
 
 def is_pretrained(path: Path) -> bool:
-    """Whether the file is a pack's embedder. Those take RGB from -1 to 1."""
-    return any(path.name == embedder.file and sha256_of(path) == embedder.sha256 for embedder in set(PACKS.values()))
+    """Return whether the file is a pack's embedder. Those take RGB from -1 to 1."""
+    return any(embedder.is_at(path) for embedder in {pack.embedder for pack in PACKS.values()})
 
 
-def _embedder_of(pack: str) -> Path:
-    embedder = PACKS[pack]
-    installed = (_INSIGHTFACE_FOLDER / pack / embedder.file).expanduser()
-    if installed.is_file() and sha256_of(installed) == embedder.sha256:
-        return installed
-    path = cache_subfolder("models") / embedder.file
-    with FileLock(path.with_suffix(".lock")):  # The other processes of a job wait for the first one's download.
-        if not path.exists():
-            _download(pack, path)
-    require(
-        sha256_of(path) == embedder.sha256,
-        f"{path} is damaged or is not {pack}'s: its SHA-256 is not {embedder.sha256[:12]}…. "
-        "Remove it, or give its path as the model to use it all the same.",
-    )
+def _places_in(folder: Path, model: Pretrained) -> list[Path]:
+    """Return where an unzipped pack may hold `model`. Some archives have an inner folder with the pack's name."""
+    return [folder / model.file, folder / folder.name / model.file]
+
+
+def _fetch(name: str, model: Pretrained) -> Path:
+    """Return InsightFace's own copy of `model`, or else the cache's. A missing or damaged one is downloaded."""
+    for installed in _places_in((_INSIGHTFACE_FOLDER / name).expanduser(), model):
+        if model.is_at(installed):
+            return installed
+    path = cache_subfolder("models") / model.file
+    if not model.is_at(path):
+        with download_lock(path.with_name(name)):
+            if not model.is_at(path):  # Another process may have downloaded it while this one waited.
+                _download_pack(name, model, path.parent)
     return path
 
 
-def _download(pack: str, path: Path) -> None:
-    """Takes the embedder out of the pack's archive, and puts it at `path` if it is the right file."""
-    embedder = PACKS[pack]
-    url = f"{URL}/{pack}.zip"
-    cure = f"Get it another way, unzip it, and put its {embedder.file} in {path.parent}. Or give a model of your own."
-    archive_path = path.with_name(f"{pack}.download")
-    log.info("Downloading %s", url)
-    download(url, archive_path, cure)
+def _download_pack(name: str, wanted: Pretrained, folder: Path) -> None:
+    """Download the pack's archive, and put its `wanted` model in `folder`."""
+    url = f"{URL}/{name}.zip"
+    cure = f"Get it another way, unzip it, and put its {wanted.file} in {folder}. Or give a model of your own."
+    archive = folder / f"{name}-{os.getpid()}.zip"  # A process that gave up waiting downloads its own.
     try:
-        with staged(path) as scratch, zipfile.ZipFile(archive_path) as archive:
-            # Some packs have their files in a folder.
-            (member,) = (name for name in archive.namelist() if PurePosixPath(name).name == embedder.file)
+        download(url, archive, cure)
+        # The pack's other model is kept too, so that using both takes one download.
+        extracted = [model for model in PACKS[name] if _extract(archive, model, folder)]
+    finally:
+        archive.unlink(missing_ok=True)
+    if wanted not in extracted:
+        raise UserError(f"What came from {url} is not a whole archive with the expected {wanted.file}. {cure}")
+
+
+def _extract(archive_path: Path, model: Pretrained, folder: Path) -> bool:
+    """Put `model` in `folder`, and return True, if the archive holds it with the right hash."""
+    try:
+        with zipfile.ZipFile(archive_path) as archive, staged(folder / model.file) as scratch:
+            (member,) = (name for name in archive.namelist() if PurePosixPath(name).name == model.file)
             with archive.open(member) as packed, scratch.open("wb") as unpacked:
                 shutil.copyfileobj(packed, unpacked)
-            require(sha256_of(scratch) == embedder.sha256, f"{url} holds another {embedder.file} than expected. {cure}")
-    except (zipfile.BadZipFile, ValueError):
-        raise UserError(f"What came from {url} is not a whole archive with {embedder.file}. {cure}") from None
-    finally:
-        archive_path.unlink()
+            require(sha256_of(scratch) == model.sha256, "It is another file.")
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, UserError):
+        return False
+    return True

@@ -1,5 +1,7 @@
+import hashlib
 import logging
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from coded_faces import write_people
@@ -7,16 +9,20 @@ from helpers import write
 
 import facenoise
 from facenoise import UserError
-from facenoise.files import cache_folder, sha256_of
+from facenoise.data.downloads import download_lock
+from facenoise.files import cache_folder, cache_subfolder, sha256_of
 from facenoise.models import pretrained
-from facenoise.models.pretrained import Pretrained, find_model
+from facenoise.models.pretrained import Pack, Pretrained, find_model, pack_detector
+
+DETECTOR = Pretrained("det_10g.onnx", hashlib.sha256(b"a detector").hexdigest())
 
 
 @pytest.fixture
 def serve(reader, tmp_path, tmp_url, monkeypatch):
     """Makes the reader buffalo_l's embedder, and returns a function that puts a pack on the local server."""
     monkeypatch.setattr(pretrained, "URL", tmp_url)
-    monkeypatch.setitem(pretrained.PACKS, "buffalo_l", Pretrained("w600k_r50.onnx", sha256_of(reader)))
+    monkeypatch.setitem(pretrained.PACKS, "buffalo_l", Pack(Pretrained("w600k_r50.onnx", sha256_of(reader)), DETECTOR))
+    monkeypatch.setattr("facenoise.data.downloads.RETRIES", 0)
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
 
     def put(member="w600k_r50.onnx", content=None):
@@ -39,7 +45,7 @@ def test_an_audit_needs_no_model_and_downloads_one_once(serve, tmp_path, caplog)
     first = facenoise.audit(data, out=tmp_path / "first")
     assert first["reliable"]
     assert "non-commercial" in caplog.text
-    assert kept_models() == ["w600k_r50.onnx"]
+    assert kept_models() == ["det_10g.onnx", "w600k_r50.onnx"]
     archive.unlink()
     assert facenoise.audit(data, out=tmp_path / "second") == first
 
@@ -59,7 +65,7 @@ def test_without_the_download_it_says_where_to_put_the_file(serve, reader):
 
 def test_a_wrong_download_is_refused_and_not_kept(serve):
     serve(content=b"another model")
-    with pytest.raises(UserError, match="holds another w600k_r50"):
+    with pytest.raises(UserError, match="the expected w600k_r50"):
         find_model("buffalo_l")
     serve("other.onnx")
     with pytest.raises(UserError, match="not a whole archive"):
@@ -67,18 +73,44 @@ def test_a_wrong_download_is_refused_and_not_kept(serve):
     write(serve(), "<html>Sign in to this network</html>")
     with pytest.raises(UserError, match="not a whole archive"):
         find_model("buffalo_l")
-    assert kept_models() == []
+    assert kept_models() == ["det_10g.onnx"]
 
 
-def test_a_damaged_copy_is_named(serve):
-    write(cache_folder() / "models/w600k_r50.onnx", "cut short")
-    with pytest.raises(UserError, match="is damaged"):
-        find_model("buffalo_l")
+def test_a_damaged_copy_is_downloaded_again(serve, reader):
+    serve()
+    write(cache_folder() / "models/w600k_r50.onnx", bytes(100))
+    assert find_model("buffalo_l").read_bytes() == reader.read_bytes()
 
 
-def test_insightfaces_own_copy_serves_by_name_and_by_folder(serve, reader, tmp_path):
-    installed = write(tmp_path / "home/.insightface/models/buffalo_l/w600k_r50.onnx", reader.read_bytes())
-    assert find_model("buffalo_l") == find_model(installed.parent) == installed
+def test_jobs_that_start_together_download_once(serve, reader, caplog):
+    caplog.set_level(logging.INFO, "facenoise")
+    serve()
+    with ThreadPoolExecutor(4) as jobs:
+        (path,) = set(jobs.map(find_model, ["buffalo_l"] * 4))
+    assert path.read_bytes() == reader.read_bytes()
+    assert caplog.text.count("Downloading") == 1
+
+
+def test_a_job_stops_waiting_for_one_that_never_releases_the_lock(serve, reader, monkeypatch, caplog):
+    monkeypatch.setattr("facenoise.data.downloads.WAIT_SECONDS", 0.1)
+    serve()
+    with download_lock(cache_subfolder("models") / "buffalo_l"):
+        assert find_model("buffalo_l").read_bytes() == reader.read_bytes()
+    assert "stops waiting" in caplog.text
+
+
+def test_one_download_serves_the_detector_and_the_embedder(serve, reader):
+    archive = serve()
+    assert pack_detector("buffalo_l").read_text() == "a detector"
+    archive.unlink()
+    assert find_model("buffalo_l").read_bytes() == reader.read_bytes()
+
+
+@pytest.mark.parametrize("inner", ["", "buffalo_l"])
+def test_insightfaces_own_copy_serves_by_name_and_by_folder(serve, reader, tmp_path, inner):
+    folder = tmp_path / "home/.insightface/models/buffalo_l"
+    installed = write(folder / inner / "w600k_r50.onnx", reader.read_bytes())
+    assert find_model("buffalo_l") == find_model(folder) == installed
 
 
 def test_the_address_is_insightfaces():
