@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from facenoise.commands.align import align
     from facenoise.commands.audit import audit
     from facenoise.commands.benchmark import benchmark
+    from facenoise.commands.cache import cache
     from facenoise.commands.compare import compare
     from facenoise.commands.doctor import doctor
     from facenoise.commands.embed import embed
@@ -33,6 +34,7 @@ __all__ = [
     "audit",
     "audit_embeddings",
     "benchmark",
+    "cache",
     "compare",
     "doctor",
     "embed",
@@ -56,4 +58,13 @@ def __getattr__(name: str) -> Any:
     # Importing torch takes seconds and half a gigabyte, which `inspect` and `--help` should not pay.
     if name not in __all__:
         raise AttributeError(f"module 'facenoise' has no attribute {name!r}")
-    return getattr(import_module(f"facenoise.{_HOMES.get(name, f'commands.{name}')}"), name)
+    if name in _HOMES:
+        return getattr(import_module(f"facenoise.{_HOMES[name]}"), name)
+
+    from facenoise.caching import cache_job
+
+    # What a command takes from the cache is protected until the command returns.
+    command = cache_job()(getattr(import_module(f"facenoise.commands.{name}"), name))
+    command.__module__ = __name__  # Pickle looks a function up by its module and its name.
+    globals()[name] = command
+    return command

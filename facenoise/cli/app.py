@@ -20,7 +20,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-_DATA = "A RecordIO folder or file, a folder of class folders, a list file, or WebDataset or Parquet shards."
+_DATA = (
+    "A RecordIO folder or file, a folder of class folders, a list file, or WebDataset or Parquet shards. "
+    "PATH::COLUMN names the column of the labels."
+)
 _PHOTOS = f"{_DATA} Raw photos are aligned."
 _MODEL = (
     "A run folder, a checkpoint, arcface_torch's weights, an ONNX embedder, an .npz, or an InsightFace pack's name."
@@ -337,6 +340,17 @@ def inspect(
     """Counts, class sizes and faults of a data set."""
     show = output.as_json if as_json else output.inspection
     show(facenoise.inspect(data, every_image=every_image))
+
+
+@app.command()
+def cache(
+    clear: Annotated[bool, Option("--clear", help="Delete all that no running job uses, except downloads.")] = False,
+    kind: Annotated[str | None, Option(help="Clear only crops, embeddings, records, shards or trials.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """See what the cache holds, or clear it."""
+    show = output.as_json if as_json else output.cache
+    show(facenoise.cache(clear=clear, kind=kind))
 
 
 @app.command()

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from rich import filesize
+
 _NARROWEST_DETAIL = 40
 
 
@@ -109,6 +111,19 @@ def inspection(result: dict[str, Any]) -> None:
     hint = " (--all decodes the rest)" if result["decoded"] < result["images"] else ""
     print(f"Images decoded: {result['decoded']:,}{hint}")
     print("\n".join(f"Fault: {fault}" for fault in result["faults"]) or "No faults found")
+
+
+def cache(result: dict[str, Any]) -> None:
+    size = filesize.decimal
+    if result["freed"]:
+        print(f"Freed {size(result['freed'])}.")
+    print(f"{result['folder']} holds {size(result['bytes'])}. FACENOISE_CACHE_LIMIT is {size(result['limit'])}.")
+    rows = [
+        [kind, f"{row['entries']:,}", f"{row['in_use']:,}", size(row["bytes"])] for kind, row in result["kinds"].items()
+    ]
+    _table([["", "entries", "in use", "size"], *rows])
+    if result["downloads"]:
+        print(f"Downloaded models and data take another {size(result['downloads'])}, and are never deleted.")
 
 
 def audit(summary: dict[str, Any], folder: Path) -> None:

@@ -22,10 +22,10 @@ def shared_job(device: torch.device, *, distributed: bool) -> Iterator[None]:
 
 
 def scratch_beside(out: Path) -> Path | None:
-    """Checks that rank 0 will be able to write the new `out`, and gives it that disk for its temporary files."""
+    """Check that rank 0 will be able to write the new `out`. Returns a folder on that disk for its temporary files."""
     if not is_main():
         return None
     require_new(out)
-    folder = out.resolve().parent
+    folder = out.resolve() if out.is_dir() else out.resolve().parent
     require(is_writable(folder), f"Cannot write to {folder}. Choose another place for {out.name}.")
     return folder

@@ -6,10 +6,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import TINY
+from helpers import TINY, write
 
 import facenoise
 from facenoise.cli import main
+from facenoise.files import cache_folder
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,6 +54,7 @@ def test_a_dry_run_takes_several_values_and_writes_nothing(run, faces, pair_list
         ("train ms1mv0_arcface --data [red]nowhere", "[red]nowhere does not exist"),
         ("train demo --data .", "draws its own faces"),
         ("inspect .", "neither a .rec file nor folders of images"),
+        ("cache --clear --kind crop", "Did you mean 'crops'?"),
         ("verify . nowhere", "holds no checkpoints"),
         ("export nowhere -o m.onnx", "nowhere does not exist"),
     ],
@@ -62,6 +64,13 @@ def test_a_mistake_gets_one_line(run, tmp_path, arguments, message):
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert message in err
     assert not list(tmp_path.iterdir())
+
+
+def test_the_cache_is_shown_and_cleared(run):
+    write(cache_folder() / "trials" / ("0" * 64), bytes(2000))
+    assert json.loads(run("cache", "--json")[1])["kinds"]["trials"] == {"entries": 1, "bytes": 2000, "in_use": 0}
+    assert "Freed 2.0 kB" in run("cache", "--clear")[1]
+    assert "holds 0 bytes" in run("cache")[1]
 
 
 def test_the_inspect_script_runs_without_importing_torch(faces):

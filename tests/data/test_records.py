@@ -2,6 +2,7 @@ import hashlib
 import io
 import json
 import logging
+import os
 
 import numpy as np
 import pytest
@@ -11,11 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from facenoise import UserError
+from facenoise.caching import cache_job
 from facenoise.data.formats import record_index, records
 from facenoise.data.formats.recordio import MAGIC_BYTES, frame_record, read_record
 from facenoise.data.formats.sources import open_dataset
 from facenoise.data.images import decode
 from facenoise.data.loading.loader import ImageLoader
+from facenoise.files import cache_folder
 
 LAYOUTS = ["indexed", "indexed_header_last", "flat", "flat_vector_labels", "flat_sparse_keys", "split_records"]
 
@@ -149,7 +152,7 @@ def test_the_scan_is_cached_outside_the_data_until_the_data_changes(folder, monk
     assert len(scans) == 1
     assert snapshot(folder) == before
 
-    next(record_index.cache_folder().rglob("*.npz")).write_bytes(b"PK\x03\x04 damaged")
+    next(cache_folder().rglob("*.npz")).write_bytes(b"PK\x03\x04 damaged")
     assert len(open_dataset(folder)) == 6
     assert len(open_dataset(write_rec(folder, [(0, 0, picture())]))) == 1
 
@@ -160,3 +163,24 @@ def test_an_unwritable_cache_is_only_a_warning(folder, tmp_path, monkeypatch, ca
     monkeypatch.setenv("FACENOISE_CACHE", str(write(tmp_path / "a file", "")))
     assert open_dataset(folder).labels.tolist() == [0, 1] * 3
     assert "Set FACENOISE_CACHE to a writable folder" in caplog.text
+
+
+def test_a_relabelled_file_of_the_same_size_and_time_is_scanned_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(record_index, "_CACHE_FROM", 0)
+
+    def classes(label):  # The change is far from both ends of the file.
+        write_rec(tmp_path, [(0, 0, bytes(100_000)), (1, label, picture()), (2, 0, bytes(100_000))])
+        for path in tmp_path.iterdir():
+            os.utime(path, ns=(0, 0))
+        with cache_job():
+            return open_dataset(tmp_path).classes.tolist()
+
+    assert [classes(1), classes(2)] == [["0", "1"], ["0", "2"]]
+    assert len(list(cache_folder().rglob("*.npz"))) == 1
+
+
+def test_a_standard_folder_opens_whatever_lies_beside_its_records(folder):
+    for name in ("lfw.bin", "train.lst", "val.rec", "val.idx", "lfw/data/0.blp", "@eaDir/a/1.jpg", "@eaDir/b/1.jpg"):
+        write(folder / name, "other")
+    write(folder / "label_map.json", '{"0": "from another tool"}')
+    assert open_dataset(folder).classes.tolist() == ["0", "1"]

@@ -1,6 +1,5 @@
 """Checks every record's framing and finds its label, once. Later opens read a cached result."""
 
-import hashlib
 import warnings
 import zipfile
 from contextlib import suppress
@@ -9,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from facenoise.caching import derived_folder
 from facenoise.data.formats import recordio
 from facenoise.errors import UserError, require
-from facenoise.files import FORMAT, cache_folder, staged
+from facenoise.files import staged
 from facenoise.progress import log, track
 
 _CHUNK = 1 << 15  # Records scanned at once, which bounds the pages of the file that are in memory.
-_CACHE_FROM = 10_000  # Records. Scanning fewer is as quick as reading a cache.
+_CACHE_FROM = 100_000  # Bytes of .idx, or about 7,000 records. Scanning fewer is as quick as reading a cache.
+_CACHED = "index.npz"
 # Which 4-byte words of a record hold: the magic number; the continuation code and length; the number of vector
 # labels; the scalar label; and the first vector label.
 _SCANNED_WORDS = np.array([0, 1, 2, 3, 8])
@@ -30,30 +31,34 @@ class RecordIndex(NamedTuple):
     classes: np.ndarray  # (c,) the stored label of each
 
 
-def load_index(rec: Path, idx: Path) -> RecordIndex:
+def load_index(rec: Path, idx: Path, folder: Path | None = None) -> RecordIndex:
     """The index of a .rec file and its .idx: from the cache, or else from a scan of every record.
+
+    Args:
+        rec: The records.
+        idx: Their keys and offsets.
+        folder: Where to keep the result. Default: an entry of the cache for these files as they are now.
 
     Raises:
         UserError: If either file is cut or damaged, they do not belong together, or a label is no class number.
     """
-    cached = _cache_path(rec, idx)
+    if idx.stat().st_size < _CACHE_FROM:
+        return _scan(rec, idx)
+    try:
+        cached = (folder or derived_folder("records", str(rec.resolve()), [rec, idx])) / _CACHED
+    except UserError as error:
+        log.warning("%s Until then, %s is scanned at every start.", error, rec)
+        return _scan(rec, idx)
     with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(cached) as stored:
         return RecordIndex(*(stored[field] for field in RecordIndex._fields))
+
     index = _scan(rec, idx)
-    if len(index.keys) >= _CACHE_FROM:
-        try:
-            with staged(cached) as scratch:
-                np.savez(scratch, **index._asdict())
-        except OSError as error:
-            log.warning("Cannot cache the scan of %s (%s). Set FACENOISE_CACHE to a writable folder.", rec, error)
+    try:
+        with staged(cached) as scratch:
+            np.savez(scratch, **index._asdict())
+    except OSError as error:
+        log.warning("Cannot cache the scan of %s (%s).", rec, error.strerror)
     return index
-
-
-def _cache_path(rec: Path, idx: Path) -> Path:
-    """A name that changes whenever either file does."""
-    stamps = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in (rec, idx)]
-    digest = hashlib.sha256(repr((FORMAT, stamps)).encode()).hexdigest()
-    return cache_folder() / "records" / f"{digest}.npz"
 
 
 def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
@@ -65,9 +70,12 @@ def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
         reason = str(error).split(";")[0].rstrip(".")
         raise UserError(
             f"{idx} is cut or is not a record index: each line must be a key, a tab and an offset "
-            f"({reason}). Restore the original file."
+            f"({reason}). Get the .idx file that was written with {idx.stem}.rec."
         ) from None
-    require(table.size and table.shape[1] == 2, f"{idx} has no lines of key, tab, offset. Restore it.")
+    require(
+        table.size and table.shape[1] == 2,
+        f"{idx} has no lines of key, tab, offset. Get the .idx file that was written with {idx.stem}.rec.",
+    )
     table = table[np.argsort(table[:, 1], kind="stable")]
     return table[:, 0].copy(), table[:, 1].copy()
 
