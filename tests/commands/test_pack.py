@@ -1,12 +1,15 @@
 import os
 import shutil
+import stat
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from helpers import picture, read_all, snapshot, write
 
 import facenoise
-from facenoise import UserError
+from facenoise import UserError, files
 from facenoise.data.formats.sources import open_dataset
 from facenoise.evaluation.sources import open_pair_sets
 
@@ -82,3 +85,85 @@ def test_what_a_killed_command_left_goes_with_the_next(faces, tmp_path):
     os.utime(leftovers[1], (0, 0))
     facenoise.pack(faces, tmp_path / "out")
     assert [path.exists() for path in leftovers] == [False, False, True, True]
+
+
+def run_unprivileged(*arguments):
+    """Run the program as a user to whom file modes apply. Root gives up its right to ignore them."""
+    drop = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+    return subprocess.run([*drop, sys.executable, "-m", "facenoise", *arguments], capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("layout", ["records", "folders", "list"])
+def test_a_photo_that_may_not_be_read_is_skipped_and_named(faces, tmp_path, layout):
+    source = shutil.copytree(faces, tmp_path / "source")
+    write(source / "secret/1.jpg", picture()).chmod(0)
+    out = tmp_path / ("out.csv" if layout == "list" else "out")
+    done = run_unprivileged("pack", source, out, "--layout", layout)
+    assert "70 images, 7 classes, 1 skipped" in done.stdout, done.stderr
+    (skipped,) = tmp_path.rglob("*skipped.txt")
+    assert skipped.read_text() == "secret/1.jpg cannot be read (Permission denied)\n"
+    assert read_all(open_dataset(out)) == read_all(open_dataset(faces))
+
+
+@pytest.mark.parametrize(("name", "mode"), [("person_0003", 0), ("person_0003/more", 0), ("person_0003/more", 0o444)])
+def test_a_folder_that_may_not_be_read_stops_the_command(faces, tmp_path, name, mode):
+    source = shutil.copytree(faces, tmp_path / "source")
+    write(source / name / "extra.jpg", picture()).parent.chmod(mode)
+    done = run_unprivileged("inspect", source)
+    (source / name).chmod(0o700)
+    assert done.returncode == 1
+    assert f"{source / name} cannot be read (Permission denied)" in done.stderr
+
+
+@pytest.mark.parametrize("layout", ["records", "folders"])
+@pytest.mark.parametrize("mode", [0o700, 0o2770])
+def test_an_empty_folder_is_filled_and_not_replaced(faces, tmp_path, monkeypatch, layout, mode):
+    out = tmp_path / "out"
+    (out / "lost+found").mkdir(parents=True)
+    if os.geteuid() == 0:
+        os.chown(out, -1, 4321)
+    out.chmod(mode)
+    before = out.stat()
+    monkeypatch.chdir(out)
+    beside = []
+    sync = files._sync_tree
+    monkeypatch.setattr(files, "_sync_tree", lambda path: (beside.extend(tmp_path.iterdir()), sync(path)))
+
+    facenoise.pack(faces, ".", layout=layout)
+    assert set(beside) == {out}
+    assert (out.stat().st_ino, stat.S_IMODE(out.stat().st_mode)) == (before.st_ino, mode)
+    assert len(open_dataset(Path())) == 70
+    assert not [*out.glob(".partial*"), *out.glob(files.INCOMPLETE)]
+    if mode & stat.S_ISGID:
+        assert {path.stat().st_gid for path in out.rglob("*.*")} == {before.st_gid}
+
+
+def test_a_folder_that_was_only_partly_filled_is_not_read(faces, tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    rename = Path.rename
+    monkeypatch.setattr(Path, "rename", lambda old, new: 1 / 0 if old.name == "person_0003" else rename(old, new))
+    with pytest.raises(ZeroDivisionError):
+        facenoise.pack(faces, tmp_path / "out", layout="folders")
+    with pytest.raises(UserError, match="is incomplete"):
+        open_dataset(tmp_path / "out")
+
+
+def test_a_replaced_file_keeps_its_mode(tmp_path):
+    write(tmp_path / "decisions.json", "{}").chmod(0o640)
+    files.write_json(tmp_path / "decisions.json", {"a": 1})
+    assert stat.S_IMODE((tmp_path / "decisions.json").stat().st_mode) == 0o640
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_a_staged_folder_is_on_the_disk_before_and_after_its_rename(tmp_path, monkeypatch, count):
+    out = tmp_path / "out"
+    synced = {False: [], True: []}  # By whether the rename has happened.
+    monkeypatch.setattr(files, "_MOST_SYNCED_SINGLY", 3)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced[out.exists()].append(os.fstat(descriptor).st_ino))
+    monkeypatch.setattr(os, "sync", lambda: synced[out.exists()].append("everything"))
+    with files.staged(out) as scratch:
+        for number in range(count):
+            write(scratch / f"person/{number}.jpg", "face")
+    each = {path.stat().st_ino for path in (out, *out.rglob("*"))}
+    assert set(synced[False]) == (each if count == 2 else {"everything"})
+    assert synced[True] == [tmp_path.stat().st_ino]

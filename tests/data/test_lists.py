@@ -155,3 +155,32 @@ def test_a_label_map_of_another_shape_is_refused(faces, tmp_path, classes):
     write(tmp_path / "records/label_map.json", json.dumps({"format": 1, "classes": classes}))
     with pytest.raises(UserError, match="must have `classes`"):
         open_dataset(tmp_path / "records")
+
+
+def test_a_lists_column_can_be_named(tmp_path):
+    listed = write(tmp_path / "list.csv", "path,label,Full Name\na.jpg,f,Jo\nb.jpg,f,Al\n")
+    assert open_dataset(tmp_path / "list.csv::full name").classes.tolist() == ["Al", "Jo"]
+    write(listed, "a.jpg,Jo\n")
+    with pytest.raises(UserError, match="has no header"):
+        open_dataset(tmp_path / "list.csv::name")
+
+
+@pytest.mark.parametrize(
+    ("header", "line", "message"),
+    [
+        ("path,id", "{i}.jpg,{i}", "another value for every image"),
+        ("path,text", "{i}.jpg,a photo of a man", "holds captions"),
+        ("path,label,subject", "{i}.jpg,real,{person}", "either 'label' or 'subject'"),
+    ],
+)
+def test_a_column_whose_values_are_not_people_is_refused_unless_it_is_named(tmp_path, header, line, message):
+    write(tmp_path / "list.csv", "\n".join([header, *(line.format(i=i, person=i % 20) for i in range(100))]))
+    with pytest.raises(UserError, match=message):
+        open_dataset(tmp_path / "list.csv")
+    assert len(open_dataset(tmp_path / f"list.csv::{header.split(',')[1]}")) == 100
+
+
+@pytest.mark.parametrize(("name", "message"), [("a.xlsx", "Save it as CSV"), ("a.npz", "is not a data set")])
+def test_a_binary_file_is_not_told_to_be_utf_8(tmp_path, name, message):
+    with pytest.raises(UserError, match=message):
+        open_dataset(write(tmp_path / name, b"PK\x03\x04\xff"))

@@ -28,7 +28,7 @@ def _reading(path: Path) -> Iterator[None]:
     require(path.is_file(), f"{path} is missing. Unpack the official archive again.")
     try:
         yield
-    except UserError:
+    except (UserError, MemoryError, PermissionError):
         raise
     except Exception as error:  # A damaged pickle or archive can raise nearly anything.
         raise UserError(f"{path} is damaged, or is not in the official format ({error!r}). Get another copy.") from None

@@ -8,22 +8,33 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from facenoise.data.dataset import Dataset, distinct
+from facenoise.data.formats.folders import PACKED_MARK, is_hidden
 from facenoise.data.formats.lists import open_list
 from facenoise.data.formats.text import csv_line, new_csv
 from facenoise.data.images import PHOTO_SUFFIXES, suffix_of
 from facenoise.errors import UserError, require
+from facenoise.files import write_json
 from facenoise.progress import log, track
 
-# What some system forbids in a file's name, or would hide or trim it for.
+# Some systems forbid these characters in a name, hide a name that starts with a dot, or trim its end.
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$')
 
 
 def write_class_folders(root: Path, data: Dataset) -> None:
-    """Copies each image's bytes to the new folder `root`, under its class and its own file's name."""
+    """Copy each image's bytes to the new folder `root`, under its class and its own file's name.
+
+    Raises:
+        UserError: If an image cannot be read. The caller leaves out those that it knows of.
+    """
     root.mkdir()
+    write_json(root / PACKED_MARK, {})
     folders: dict[int, Path] = {}
-    order = np.lexsort((_comes_from_elsewhere(data), data.labels))  # If two have one name, the newcomer gives way.
+    # If two images of a class have one name, the one that was moved in is renamed.
+    order = np.lexsort((_comes_from_elsewhere(data), data.labels))
     for position, encoded in track(data.images.stream(order), len(data), "Copying"):
+        if not encoded:
+            name = data.images.name(position)
+            raise UserError(f"{name} became unreadable while it was being packed. Run the command again.")
         label = int(data.labels[position])
         if label not in folders:
             folders[label] = _new_class_folder(root, str(data.classes[label]))
@@ -49,7 +60,9 @@ def _new_class_folder(root: Path, name: str) -> Path:
 
 
 def _safe(name: str) -> str:
-    return _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name)
+    escaped = _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name)
+    # A folder named like a system's own, such as #recycle, would be left out when the set is read.
+    return f"%{ord(escaped[0]):02X}{escaped[1:]}" if is_hidden(escaped) else escaped
 
 
 def _unused(path: Path) -> Path:

@@ -2,48 +2,129 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from itertools import groupby, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from facenoise.caching import LEDGER
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import CROP, PHOTO_SUFFIXES, SUFFIXES, TEXT, BadImage, FileImages, size_of
 from facenoise.errors import UserError, require
+from facenoise.files import is_own_json
+from facenoise.progress import log
 
 PROBED_PATHS = 8  # How many of a list's paths to give `find_root`: several, in case a file is missing.
+PACKED_MARK = ".facenoise.json"  # `pack` puts this in the class folders that it writes.
+# One of these files shows that facenoise wrote a folder. Runs and records both have a label map.
+_OUTPUT_MARKS = {PACKED_MARK, "audit.json", "overlap.json", "compare.json", "import.json", "label_map.json"}
+# Systems keep thumbnails, deleted files and snapshots under these names. They are in lower case here.
+_SYSTEM_NAMES = {
+    *("@eadir", "#recycle", "#snapshot", "@sharebin", "@tmp", "@synoresource"),  # Synology
+    *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),  # QNAP
+    *("$recycle.bin", "recycler", "recycled", "system volume information", "thumbs.db", "desktop.ini"),  # Windows
+    *("__macosx", "network trash folder", "temporary items", "thevolumesettingsfolder"),  # macOS
+    *("lost+found", "~snapshot", "__pycache__"),  # Linux, NetApp and Python
+}
 
 
-def _is_junk(name: str) -> bool:
-    return name.startswith(".") or name == "__MACOSX"
+class _Listing(NamedTuple):
+    """What one folder holds, without hidden items. The names are sorted."""
+
+    folders: list[str]
+    files: list[str]
+    is_output: bool  # Whether facenoise wrote the folder.
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder of this name belongs to a system or a program, and never to the user's data."""
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
+
+
+def _list(folder: Path) -> _Listing:
+    folders: list[str] = []
+    files: list[str] = []
+    is_output = False
+    try:
+        # Going through "." also fails if the folder can be listed but its files cannot be opened.
+        for entry in os.scandir(f"{folder}/."):
+            if entry.name == LEDGER or (entry.name in _OUTPUT_MARKS and is_own_json(folder / entry.name)):
+                is_output = True
+            if not (is_hidden(entry.name) or _leads_back(entry, folder)):
+                (folders if entry.is_dir() else files).append(entry.name)
+    except PermissionError as error:
+        raise UserError(
+            f"{Path(error.filename)} cannot be read ({error.strerror}), so any images in it would be missed. "
+            "Get permission to read it, or move it out of the data."
+        ) from None
+    return _Listing(sorted(folders), sorted(files), is_output)
+
+
+def _leads_back(entry: os.DirEntry[str], folder: Path) -> bool:
+    """Whether `entry` is a link to its own `folder` or to one above that. Following it would repeat the images."""
+    if not (entry.is_symlink() and entry.is_dir()):
+        return False
+    target = Path(entry).resolve()
+    steps = Path(os.path.normpath(folder.absolute() / entry.name)).parents
+    return any(step.resolve().is_relative_to(target) for step in steps)
 
 
 def subfolders(folder: Path) -> list[Path]:
     """The folders directly in `folder`, sorted. Hidden ones are left out."""
-    return sorted(Path(entry) for entry in os.scandir(folder) if entry.is_dir() and not _is_junk(entry.name))
+    return [folder / name for name in _list(folder).folders]
 
 
 def walk_files(folder: Path) -> Iterator[str]:
-    """Paths relative to `folder`, in an order that is the same on every system. Hidden files are left out."""
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = sorted(name for name in folders if not _is_junk(name))
-        prefix = Path(parent).relative_to(folder)
-        yield from ((prefix / name).as_posix() for name in sorted(files) if not _is_junk(name))
+    """The files below `folder` as relative paths, in an order that is the same on every system.
+
+    Hidden items are left out. So are the folders that facenoise wrote inside it, such as an audit or a packed copy.
+
+    Raises:
+        UserError: If a folder cannot be read.
+    """
+    return _walk(folder, _list(folder), "", [])
+
+
+def _walk(folder: Path, listing: _Listing, prefix: str, outputs: list[Path]) -> Iterator[str]:
+    """Yield the files below `folder` with `prefix` in front, and add the outputs that it leaves out to `outputs`."""
+    yield from (prefix + name for name in listing.files)
+    for name in listing.folders:
+        yield from _walk_unless_output(folder / name, f"{prefix}{name}/", outputs)
+
+
+def _walk_unless_output(folder: Path, prefix: str, outputs: list[Path]) -> Iterator[str]:
+    listing = _list(folder)
+    if listing.is_output:
+        outputs.append(folder)
+    else:
+        yield from _walk(folder, listing, prefix, outputs)
+
+
+def folders_of_images(folder: Path) -> Iterator[str]:
+    """The folders that directly hold images, at or below `folder`, each starting with its name. This is lazy."""
+    paths = _walk_unless_output(folder, f"{folder.name}/", [])
+    parents = (path.rpartition("/")[0] for path in paths if path.lower().endswith(PHOTO_SUFFIXES))
+    return (parent for parent, _ in groupby(parents))
 
 
 def unwrap(root: Path) -> Path:
     """The folder of class folders: `root`, or what an archive has wrapped in it, such as lfw/images."""
     while True:
         folders = subfolders(root)
-        is_wrapper = len(folders) == 1 and len(subfolders(folders[0])) > _count_loose(folders[0])
-        if not is_wrapper:
+        # A folder with no images, such as runs/, must not turn the wrapper beside it into a person.
+        with_images = list(islice((folder for folder in folders if any(folders_of_images(folder))), 2))
+        candidates = with_images or [folder for folder in folders if (folder / PACKED_MARK).is_file()]
+        if len(candidates) != 1:
             return root
-        root = folders[0]
+        inner = _list(candidates[0])
+        if len(inner.folders) <= _count_images(inner.files):
+            return root
+        root = candidates[0]
 
 
-def _count_loose(folder: Path) -> int:
-    """The number of images directly in `folder`."""
-    names = (entry.name.lower() for entry in os.scandir(folder) if not _is_junk(entry.name))
-    return sum(name.endswith(PHOTO_SUFFIXES) for name in names)
+def _count_images(names: list[str]) -> int:
+    return sum(name.lower().endswith(PHOTO_SUFFIXES) for name in names)
 
 
 def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
@@ -54,35 +135,46 @@ def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Data
         suffixes: Those of the files that count as images.
 
     Raises:
-        UserError: If no folder has an image, or a name is not UTF-8.
+        UserError: If no folder has an image, a folder cannot be read, or a name is not UTF-8.
     """
     root = unwrap(root)
     classes = []
     paths_by_class = []
     empty_folders = []
     other_files = 0
-    for folder in subfolders(root):
-        files = list(walk_files(folder))
-        paths = [f"{folder.name}/{name}" for name in files if name.lower().endswith(suffixes)]
+    outputs: list[Path] = []
+    listing = _list(root)
+    for folder in (root / name for name in listing.folders):
+        earlier_outputs = len(outputs)
+        files = list(_walk_unless_output(folder, f"{folder.name}/", outputs))
+        paths = [path for path in files if path.lower().endswith(suffixes)]
         other_files += len(files) - len(paths)
         if not paths:
-            empty_folders.append(folder.name)
+            if len(outputs) == earlier_outputs:
+                empty_folders.append(folder.name)
             continue
         try:
             paths_by_class.append(np.array(paths, TEXT))
         except (UnicodeError, TypeError):
             raise UserError(f"A name in {str(folder)!a} is not valid UTF-8. Rename it.") from None
         classes.append(folder.name)
-    require(classes, f"{root} holds neither a .rec file nor folders of images. Make one folder for each person.")
+    if not classes:
+        cure = f"Give a folder inside it, such as {outputs[0]}." if outputs else "Make one folder for each person."
+        raise UserError(f"{root} holds neither a .rec file nor folders of images, and no shards. {cure}")
+    if outputs:
+        log.info("Folders that facenoise wrote are not part of the data: %s, such as %s.", len(outputs), outputs[0])
 
     images = FileImages(root, np.concatenate(paths_by_class))
     labels = np.repeat(np.arange(len(classes), dtype=np.int32), [len(part) for part in paths_by_class])
-    faults = _left_out(empty_folders, _count_loose(root), other_files)
+    dead_links = [name for name in listing.files if not (root / name).exists()]
+    faults = _left_out(empty_folders, dead_links, _count_images(listing.files), other_files)
     return Dataset(images, labels, np.array(classes, TEXT), faults)
 
 
-def _left_out(empty_folders: list[str], loose_images: int, other_files: int) -> tuple[str, ...]:
+def _left_out(empty_folders: list[str], dead_links: list[str], loose_images: int, other_files: int) -> tuple[str, ...]:
     faults = []
+    if dead_links:
+        faults.append(f"Links whose target is missing, left out: {len(dead_links)}, such as {dead_links[0]}.")
     if empty_folders:
         faults.append(f"Folders with no image, left out: {len(empty_folders)}, such as {empty_folders[0]}.")
     if loose_images:
@@ -101,6 +193,8 @@ def find_root(base: Path, paths: Sequence[str]) -> Path | None:
     if any((base / path).is_file() for path in paths):
         return base
     roots = [folder for folder in subfolders(base) if any((folder / path).is_file() for path in paths)]
+    # A packed copy has the same paths as its source, which is what the list means.
+    roots = [root for root in roots if not (root / PACKED_MARK).is_file()] or roots
     if len(roots) > 1:
         # Benchmarks often come with both raw and aligned copies.
         aligned = [root for root in roots if _holds_crops(root, paths)]

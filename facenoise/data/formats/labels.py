@@ -1,47 +1,137 @@
 """Labels that a table gives as text: which column has them, and what each cell means."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from facenoise.data.dataset import remap
 from facenoise.data.formats import text
-from facenoise.errors import UserError
+from facenoise.errors import UserError, require, suggest
 from facenoise.progress import log
 
-LABEL = "label"  # The heading that settles it.
-_OF_PEOPLE = re.compile(r"(label|class|cls|identity|person|subject)(s|_?id|_?name|_?index|_?idx)?")
-_NOT_OF_PEOPLE = ("split", "set", "subset", "fold", "gender", "sex", "age", "race", "ethnicity", "score", "quality")
+COLUMN_MARK = "::"  # In a data set's path, the name of the label column follows this.
+_LABEL = "label"  # A column with this heading is preferred to all others.
+_OF_PEOPLE = re.compile(r"(label|class|cls|identity|person|subject|celeb|celebrity)(s|_?id|_?name|_?index|_?idx)?")
+_NOT_OF_PEOPLE = (
+    *("split", "set", "subset", "fold", "gender", "sex", "age", "race", "ethnicity", "score", "quality"),
+    *("caption", "prompt", "description", "emotion", "expression", "pose", "url"),
+)
+_FEW_VALUES = 10  # A column with no more values than this may be an attribute, such as real or fake.
+_MANY_ROWS = 100  # From this many rows up, it is no accident if every row has its own value.
+_SAMPLED_VALUES = 1000
+_LONGEST_NAME = 6  # In words.
+# Captions have these and names do not: an article or a preposition before a word in lower case, or Chinese stops.
+_CAPTION_SIGNS = re.compile(r"^([Aa]n?|[Tt]he|[Tt]his) [a-z]| (an?|of|with|in|on|at|is|wearing) [a-z]|[\uff0c\u3002]")
 # What a spreadsheet, pandas or R writes where there is no value. Nan, spelt so, is a name.
 _NO_VALUE = re.compile(r"#[A-Z/0]+[!?]|#N/A|#+|Err:\d+|nan|NaN|NA|<NA>|[Nn]/[Aa]|NULL|null|None")
 _ABRIDGED_FROM = 10**11  # A spreadsheet shows a number of 12 digits or more as 1.23E+15, and saves what it shows.
 
 
-def label_column(source: Path, headings: Sequence[str]) -> str:
-    """Which of the `headings`, of the columns beside the image's, has the person.
+class LabelColumn:
+    """Chooses the column that has the person, and checks that choice against the values.
+
+    Give each row to `observe`, and then call `check`.
+
+    Args:
+        source: The data set's path, for messages.
+        headings: Those of all columns except the image's.
+        named: The heading that the user gave, if any. It is not checked.
+        candidates: The headings to choose from by default, if they are fewer.
+
+    Attributes:
+        heading: The chosen column.
+        rivals: Other columns whose headings also suggest a person. `observe` needs their cells too.
 
     Raises:
-        UserError: If none could, or several.
+        UserError: If no column could have the person, or several could.
     """
-    by_key = {heading: text.as_heading(heading) for heading in headings}
-    others = [heading for heading in headings if by_key[heading] not in text.ROW_NUMBERS]
-    named = [heading for heading in others if by_key[heading] == LABEL]
-    likely = [heading for heading in others if _OF_PEOPLE.fullmatch(by_key[heading])]
-    possible = others or [heading for heading in headings if by_key[heading]]
-    candidates = named or likely or possible
-    if len(candidates) == 1 and by_key[candidates[0]] not in _NOT_OF_PEOPLE:
-        if len(headings) > 1 and not named:
-            log.info(
-                "%s: the labels are taken from '%s'. To choose another, name that '%s'.", source, candidates[0], LABEL
-            )
-        return candidates[0]
-    listed = ", ".join(f"'{heading}'" for heading in candidates) or "none"
-    raise UserError(
-        f"{source}: cannot tell which column has the person. Those that could: {listed}. "
-        f"Name the right one, and no other, '{LABEL}'."
-    )
+
+    def __init__(
+        self, source: Path, headings: Sequence[str], named: str | None, candidates: Sequence[str] = ()
+    ) -> None:
+        self._source = source
+        self._is_named = named is not None
+        self.heading = self._find(headings, named) if named is not None else self._choose(candidates or headings)
+        others = [] if self._is_named else [heading for heading in headings if heading != self.heading]
+        self.rivals = [heading for heading in others if _suggests_person(heading)]
+        self._values: dict[str, set[str]] = {heading: set() for heading in (self.heading, *self.rivals)}
+        self._rows = 0
+        if others and text.as_heading(self.heading) != _LABEL:
+            log.info("%s: the labels are taken from '%s'. %s", source, self.heading, self._how_to_name())
+
+    def observe(self, row: Mapping[str, object]) -> None:
+        """Take note of one row's cells, which are given by heading."""
+        self._rows += 1
+        for heading, values in self._values.items():
+            if len(values) < _SAMPLED_VALUES:
+                values.add(str(row.get(heading)))
+
+    def check(self, classes: int) -> None:
+        """Raise `UserError` if the values, which gave this number of `classes`, do not look like people."""
+        if self._is_named:
+            return
+        for rival in self.rivals:
+            if classes <= _FEW_VALUES and len(self._values[rival]) > 2 * classes:
+                raise UserError(
+                    f"{self._source}: either '{self.heading}' or '{rival}' could have the person, and the first has "
+                    f"only {classes} values. {self._how_to_name()}"
+                )
+        if _suggests_person(self.heading):
+            return
+        values = self._values[self.heading]
+        captions = sorted(filter(_is_caption, values))
+        if 2 * len(captions) > len(values):
+            problem = f"it holds captions, such as {captions[0][:60]!r}"
+        elif classes == self._rows >= _MANY_ROWS:
+            problem = "it has another value for every image"
+        else:
+            return
+        raise UserError(
+            f"{self._source}: only '{self.heading}' could have the person, but {problem}. The set needs a label for "
+            f"each person. If that is one, give the data as {self._source}{COLUMN_MARK}{self.heading}"
+        )
+
+    def _find(self, headings: Sequence[str], named: str) -> str:
+        found = [heading for heading in headings if text.as_heading(heading) == text.as_heading(named)]
+        require(found, f"{self._source} has no column '{named}'. {suggest(named, headings)}")
+        return found[0]
+
+    def _choose(self, headings: Sequence[str]) -> str:
+        key_of = {heading: text.as_heading(heading) for heading in headings}
+        not_row_numbers = [heading for heading in headings if key_of[heading] not in text.ROW_NUMBERS]
+        candidates = (
+            [heading for heading in headings if key_of[heading] == _LABEL]
+            or [heading for heading in headings if _suggests_person(heading)]
+            or not_row_numbers
+            or [heading for heading in headings if key_of[heading]]
+        )
+        if len(candidates) == 1 and key_of[candidates[0]] not in _NOT_OF_PEOPLE:
+            return candidates[0]
+        require(candidates, f"{self._source} has images but no labels. Add a column '{_LABEL}' with each one's person.")
+        listed = ", ".join(f"'{heading}'" for heading in candidates)
+        raise UserError(
+            f"{self._source}: cannot tell which column has the person. Those that could: {listed}. "
+            f"{self._how_to_name()}"
+        )
+
+    def _how_to_name(self) -> str:
+        return f"To name the column, give the data as {self._source}{COLUMN_MARK}COLUMN"
+
+
+def split_column(path: Path) -> tuple[Path, str | None]:
+    """faces.parquet::celeb_id gives the file's path and the column's name. A path that exists is never split."""
+    location, mark, column = str(path).rpartition(COLUMN_MARK)
+    return (Path(location), column) if mark and not path.exists() else (path, None)
+
+
+def _suggests_person(heading: str) -> bool:
+    return bool(_OF_PEOPLE.fullmatch(text.as_heading(heading)))
+
+
+def _is_caption(value: str) -> bool:
+    return len(value.split()) > _LONGEST_NAME or bool(_CAPTION_SIGNS.search(value))
 
 
 def parse_label(cell: str) -> str:
@@ -52,6 +142,8 @@ def parse_label(cell: str) -> str:
     """
     if not cell or _NO_VALUE.fullmatch(cell):
         raise ValueError(f"the label '{cell}' stands for a missing value, and is nobody's")
+    if "\N{REPLACEMENT CHARACTER}" in cell:
+        raise ValueError(f"the label '{cell}' was not saved as UTF-8")
     if not text.is_number(cell):
         return cell
     whole = text.whole_number(cell)

@@ -9,21 +9,41 @@ import numpy as np
 from facenoise.data.dataset import Dataset, distinct
 from facenoise.data.formats import text
 from facenoise.data.formats.folders import PROBED_PATHS, find_root
-from facenoise.data.formats.labels import label_column, number_labels, parse_label
+from facenoise.data.formats.labels import LabelColumn, number_labels, parse_label
 from facenoise.data.images import TEXT, FileImages
+from facenoise.errors import require
 
 _CHUNK = 1 << 16  # Rows held as Python objects before they go into an array.
 _INSIGHTFACE_TAILS = (1, 5, 11, 15)  # Columns after the path: the label, then 4 of a box, 10 of landmarks, or both.
 
 
-def open_list(path: Path) -> Dataset:
+def open_list(path: Path, named_column: str | None = None) -> Dataset:
     """The data set that a list file describes. Its images are not yet checked to exist.
+
+    Args:
+        path: The list.
+        named_column: The heading of the labels, if the user gave one.
 
     Raises:
         UserError: If the columns cannot be told apart, or a line is bad.
     """
-    paths, given = _read_arrays(path)
+    header, rows = text.read_table(path)
+    first = next(rows)
+    path_at = _path_column(path, header, *first)
+    column = None
+    if header:
+        column = LabelColumn(path, header[:path_at] + header[path_at + 1 :], named_column)
+        label_at = next(i for i, heading in enumerate(header) if heading == column.heading and i != path_at)
+        rows = _shown_to(column, header, chain([first], rows))
+    else:
+        require(named_column is None, f"{path} has no header, so it has no column '{named_column}'. Add a header.")
+        label_at = _label_by_position(path, *first, path_at)
+        rows = chain([first], rows)
+
+    paths, given = _as_arrays(_paths_and_labels(path, header, rows, path_at, label_at))
     labels, classes = number_labels(path, given, paths)
+    if column:
+        column.check(len(classes))
 
     distinct_paths, _ = distinct(paths)
     repeats = len(paths) - len(distinct_paths)
@@ -32,9 +52,14 @@ def open_list(path: Path) -> Dataset:
     return Dataset(FileImages(root, paths), labels, classes, faults)
 
 
-def _read_arrays(path: Path) -> tuple[np.ndarray, np.ndarray]:
+def _shown_to(column: LabelColumn, header: list[str], rows: Iterator[text.Row]) -> Iterator[text.Row]:
+    for number, fields in rows:
+        column.observe(dict(zip(header, fields, strict=False)))
+        yield number, fields
+
+
+def _as_arrays(rows: Iterator[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
     """Every line's image path and label, as two arrays of text."""
-    rows = _read_rows(path)
     path_parts = []
     label_parts = []
     while chunk := list(islice(rows, _CHUNK)):
@@ -43,12 +68,12 @@ def _read_arrays(path: Path) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate(path_parts), np.concatenate(label_parts)
 
 
-def _read_rows(path: Path) -> Iterator[tuple[str, str]]:
-    header, rows = text.read_table(path)
-    first = next(rows)
-    path_at, label_at = _columns(path, header, *first)
-    width = len(header or first[1])
-    for number, fields in chain([first], rows):
+def _paths_and_labels(
+    path: Path, header: list[str], rows: Iterator[text.Row], path_at: int, label_at: int
+) -> Iterator[tuple[str, str]]:
+    width = len(header)
+    for number, fields in rows:
+        width = width or len(fields)
         if len(fields) <= max(path_at, label_at) or not fields[label_at] or not text.is_image_path(fields[path_at]):
             raise text.line_error(
                 path, number, f"expected an image in column {path_at + 1} and a label in column {label_at + 1}"
@@ -66,21 +91,16 @@ def _too_many(fields: list[str], width: int) -> str:
     return f"there are {len(fields)} fields, not {width}. If a name holds the separator, put it in quotes"
 
 
-def _columns(path: Path, header: list[str], number: int, fields: list[str]) -> tuple[int, int]:
-    """Which columns hold the path and the label: by the header or, with none, by the form of the first row."""
+def _path_column(path: Path, header: list[str], number: int, fields: list[str]) -> int:
+    """Which of the first row's `fields` names the image."""
     images = [i for i, field in enumerate(fields) if text.is_image_path(field)]
     if len(images) != 1:
         raise text.line_error(
             path, number, f"a training list has one image a line, not {len(images)} (pair lists go to `verify`)"
         )
-    (path_at,) = images
-    if not header:
-        return path_at, _label_by_position(path, number, fields, path_at)
-    if len(fields) > len(header):
+    if header and len(fields) > len(header):
         raise text.line_error(path, number, _too_many(fields, len(header)))
-    columns = [i for i in range(len(header)) if i != path_at]
-    heading = label_column(path, [header[i] for i in columns])
-    return path_at, next(i for i in columns if header[i] == heading)
+    return images[0]
 
 
 def _label_by_position(path: Path, number: int, fields: list[str], path_at: int) -> int:

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from facenoise.data.dataset import Dataset, distinct
+from facenoise.data.dataset import Dataset, distinct, positions_in
 from facenoise.data.formats.text import folded
 from facenoise.data.images import FileImages
 
@@ -18,15 +18,25 @@ _MANY_IMAGES = 100
 
 
 def misreading(data: Dataset) -> str | None:
-    """If the classes are surely groups of people, and not people: a message with the folders to give instead."""
-    if not (isinstance(data.images, FileImages) and len(data.classes) <= _FEW_CLASSES):
+    """If some class folders surely are not people: a message that says what to give instead."""
+    if not isinstance(data.images, FileImages):
         return None
     root = data.images.root
-    if not all((root / name).is_dir() for name in data.classes):
+    if copy := _class_that_holds_the_others(data.images.paths, data.classes):
+        return (
+            f"{root / copy} could be one person, or another copy of the set: its folders are named like the other "
+            f"people. Give {root / copy}, or move it out of {root}."
+        )
+    if len(data.classes) > _FEW_CLASSES or not all((root / name).is_dir() for name in data.classes):
         return None
     folders = _folders_a_class(data)
-    are_splits = any(name.lower() in _SPLITS for name in data.classes)
-    if not ((are_splits and folders > 1) or folders >= _IMPOSSIBLE_FOLDERS):
+    is_split = [name.lower() in _SPLITS for name in data.classes]
+    if all(is_split) and folders <= 1:
+        return (
+            f"The folders in {root} are splits ({', '.join(data.classes)}), not people. Make one folder for each "
+            "person, or give a list of paths and labels."
+        )
+    if not ((any(is_split) and folders > 1) or folders >= _IMPOSSIBLE_FOLDERS):
         return None
     choices = " or ".join(str(root / name) for name in data.classes)
     return (
@@ -35,11 +45,26 @@ def misreading(data: Dataset) -> str | None:
     )
 
 
+def _class_that_holds_the_others(paths: np.ndarray, classes: np.ndarray) -> str | None:
+    """A class folder whose own folders are mostly named like other classes, as those of a backup are."""
+    slash = np.array("/", paths.dtype)
+    nested_paths = paths[np.strings.count(paths, slash) > 1]
+    nested_folders, _ = distinct(np.strings.rpartition(nested_paths, slash)[0])
+    owners, _, below = np.strings.partition(nested_folders, slash)
+    names, owner_of_folder = distinct(owners)
+    if not len(names) or 2 * len(names) > len(classes):  # If most people have folders, those are videos or events.
+        return None
+    is_class = positions_in(classes, np.strings.rpartition(below, slash)[2]) >= 0
+    matches = np.bincount(owner_of_folder, is_class)
+    is_copy = (matches >= 2) & (2 * matches > np.bincount(owner_of_folder))
+    return str(names[is_copy][0]) if is_copy.any() else None
+
+
 def oddities(data: Dataset) -> tuple[str, ...]:
     """A sentence for each sign that the labels do not say who is in each image."""
     images = len(data)
     classes = len(data.classes)
-    advice = "If those are not people, give the folder whose own folders are, or name the right column 'label'."
+    advice = "If those are not people, give the folder whose own folders are, or name the right column: DATA::COLUMN."
     found = []
     if classes <= _FEW_CLASSES:
         names = ", ".join(data.classes)
@@ -51,7 +76,7 @@ def oddities(data: Dataset) -> tuple[str, ...]:
         elif images >= _ODD_IMAGES * classes:
             found.append(f"There are {images:,} images, but the only classes are {names}. {advice}")
     if classes == images >= _MANY_IMAGES:
-        found.append("Every image has a label of its own. If that is its number, name the right column 'label'.")
+        found.append("Every image has a label of its own. If that is its number, name the right column: DATA::COLUMN.")
     if alike := _names_spelt_twice(data.classes):
         examples = " and ".join(map(ascii, alike[0][:2]))
         found.append(

@@ -1,5 +1,6 @@
 """RecordIO data sets: opening and writing them."""
 
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ import numpy as np
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats import recordio
 from facenoise.data.formats.record_index import load_index
-from facenoise.data.formats.text import printable
+from facenoise.data.formats.text import printable, refuse_lfs_pointer
 from facenoise.data.images import CROP, TEXT, Images
 from facenoise.errors import UserError, require
 from facenoise.files import read_json, write_json
@@ -42,7 +43,8 @@ class RecordImages(Images):
             try:
                 return [recordio.read_record(file, offset)[1] for offset in self.offsets[positions].tolist()]
             except recordio.BrokenRecord as error:
-                raise UserError(f"{self.path} changed while in use: a record {error}. Restore it.") from None
+                cure = "Run the command again when nothing is writing to it."
+                raise UserError(f"{self.path} changed while in use: a record {error}. {cure}") from None
 
     def name(self, position: int) -> str:
         return f"{self.path.name}#{self.keys[position]}"
@@ -95,8 +97,8 @@ def _read_sources(listing: Path, keys: np.ndarray, labels: np.ndarray) -> np.nda
     return sources
 
 
-def open_records(path: Path) -> Dataset:
-    """The data set in a .rec file. `path` is that file or its .idx.
+def open_records(path: Path, index_folder: Path | None = None) -> Dataset:
+    """The data set in a .rec file. `path` is that file or its .idx, and `index_folder` is as for `load_index`.
 
     Raises:
         UserError: If either is missing or damaged, or the label map beside them belongs to other data.
@@ -105,14 +107,23 @@ def open_records(path: Path) -> Dataset:
     idx = path.with_suffix(".idx")
     for needed in (rec, idx):
         require(needed.is_file(), f"{needed} is missing. A .rec file and its .idx must lie side by side.")
-    index = load_index(rec, idx)
+        refuse_lfs_pointer(needed)
+    index = load_index(rec, idx, index_folder)
     classes = _class_names(rec, index.classes)
     faults = _check_property(rec.with_name("property"), len(classes))
     return Dataset(RecordImages(rec, index.keys, index.offsets, index.labels), index.labels, classes, faults)
 
 
 def _has_label_map(rec: Path) -> bool:
-    return rec.name == "train.rec" and rec.with_name(LABEL_MAP).is_file()
+    """Other tools write a label_map.json too. Theirs is ignored, but a damaged one is ours, and must be reported."""
+    label_map = rec.with_name(LABEL_MAP)
+    if rec.name != "train.rec" or not label_map.is_file():
+        return False
+    try:
+        content = json.loads(label_map.read_bytes())
+    except ValueError:
+        return True
+    return isinstance(content, dict) and "format" in content
 
 
 def _class_names(rec: Path, stored_labels: np.ndarray) -> np.ndarray:
@@ -142,7 +153,7 @@ def read_label_map(path: Path) -> np.ndarray:
     listed = read_json(path).get("classes")
     require(
         isinstance(listed, list) and all(isinstance(name, str | int) for name in listed),
-        f"{path} must have `classes`, a list of each label's name. Restore it.",
+        f"{path} must have `classes`, a list of each label's name. Correct it, or remove it to use numbers.",
     )
     return np.array(listed, TEXT)
 

@@ -23,6 +23,7 @@ _PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)  # An im
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)  # With a point or a comma.
 _FORMULA = re.compile(r"'*[-=+@ ]")  # How a cell starts that a spreadsheet may run, behind any apostrophes.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\\\udc80-\udcff]")
+_LFS_POINTER = b"version https://git-lfs"
 _SEPARATORS = "\t;,|"
 _BLANK = _SEPARATORS + '" \x1a'  # All that a spreadsheet's empty row holds, and DOS's end-of-file mark.
 
@@ -51,6 +52,13 @@ def read_lines(path: Path, *, whole: bool = False) -> Iterator[tuple[int, str]]:
                     yield number, line.strip()
     except UnicodeDecodeError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """Raise `UserError` if the file is the short text that Git leaves in place of a large file."""
+    with path.open("rb") as file:
+        is_pointer = file.read(len(_LFS_POINTER)) == _LFS_POINTER
+    require(not is_pointer, f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
 
 
 def _is_blank(line: str) -> bool:

@@ -8,14 +8,16 @@ import numpy as np
 
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.file_sets import write_class_folders, write_list
-from facenoise.data.formats.records import samples_of, write_records
-from facenoise.data.formats.text import new_csv
-from facenoise.data.images import BadImage, decode
+from facenoise.data.formats.records import write_records
+from facenoise.data.formats.text import new_csv, printable
+from facenoise.data.images import BadImage, Images, decode
+from facenoise.errors import UserError, require
 from facenoise.files import require_new, staged
 from facenoise.progress import log, track
 
 LAYOUTS = ("records", "folders", "list")
 _SKIPPED = "skipped.txt"
+_EMPTY = "is empty, or gave no crop"
 
 
 def write_set(
@@ -26,36 +28,47 @@ def write_set(
     *,
     bom: bool = False,
 ) -> dict[str, int]:
-    """Returns the numbers of `images`, `classes` and `skipped` images.
+    """Write the usable images of `data`, and list the others in skipped.txt.
 
     Args:
         data: The images and their labels.
-        destination: A new folder, or for a list a new file.
+        destination: A new or empty folder, or for a list a new file.
         layout: One of `LAYOUTS`.
         notes: The lines of further files, by name. `note_path` says where each goes.
         bom: As for `new_csv`.
+
+    Returns:
+        The numbers of `images`, `classes` and `skipped` images.
     """
-    notes = notes or {}
-    images = len(data)
-    classes = len(np.unique(data.labels))
+    require(layout != "list" or not destination.is_dir(), f"{destination} is a folder. A list needs a file's name.")
+    notes = dict(notes or {})
+    is_skipped = np.zeros(len(data), bool)
     with ExitStack() as stack:
         scratch = stack.enter_context(staged(destination))
         if layout == "records":
-            images, classes = write_records(scratch, _usable_samples(data, scratch / _SKIPPED))
-        elif layout == "folders":
-            write_class_folders(scratch, data)
+            write_records(scratch, _decodable_samples(data, is_skipped))
         else:
-            write_list(scratch, data, bom=bom)
+            is_skipped = _lacks_bytes(data.images)
+            if is_skipped.all():
+                raise UserError(f"No image can be packed: {_skipped_line(data.images, 0).strip()}.")
+            readable = data.select(np.flatnonzero(~is_skipped))
+            if layout == "folders":
+                write_class_folders(scratch, readable)
+            else:
+                write_list(scratch, readable, bom=bom)
+        if is_skipped.any():
+            notes[_SKIPPED] = (_skipped_line(data.images, position) for position in np.flatnonzero(is_skipped))
         for name, lines in notes.items():
             path = scratch / name
             if layout == "list":
                 require_new(note_path(destination, layout, name))
                 path = stack.enter_context(staged(note_path(destination, layout, name)))
-            with new_csv(path, bom=bom) as file:
+            with new_csv(path, bom=bom and name != _SKIPPED) as file:
                 file.writelines(lines)
-    if images < len(data):
-        log.warning("Left out %d bad images. %s lists them.", len(data) - images, destination / _SKIPPED)
-    return {"images": images, "classes": classes, "skipped": len(data) - images}
+    skipped = int(is_skipped.sum())
+    if skipped:
+        log.warning("Left out %d bad images. %s lists them.", skipped, note_path(destination, layout, _SKIPPED))
+    return {"images": len(data) - skipped, "classes": len(np.unique(data.labels[~is_skipped])), "skipped": skipped}
 
 
 def note_path(destination: Path, layout: str, name: str) -> Path:
@@ -63,13 +76,40 @@ def note_path(destination: Path, layout: str, name: str) -> Path:
     return destination.with_name(f"{destination.stem}.{name}") if layout == "list" else destination / name
 
 
-def _usable_samples(data: Dataset, skipped: Path) -> Iterator[tuple[bytes, str, str]]:
-    """The samples whose image decodes. The others are listed in the file `skipped`."""
-    for encoded, class_name, name in track(samples_of(data), len(data), "Packing"):
+def _decodable_samples(data: Dataset, is_skipped: np.ndarray) -> Iterator[tuple[bytes, str, str]]:
+    """What `write_records` takes, class by class. An image that is no crop is marked in the (N,) `is_skipped`."""
+    order = np.argsort(data.labels, kind="stable")
+    for position, encoded in track(data.images.stream(order), len(data), "Packing"):
+        try:
+            decode(encoded)
+        except BadImage:
+            is_skipped[position] = True
+        else:
+            yield encoded, data.classes[data.labels[position]], data.images.source_name(position)
+
+
+def _lacks_bytes(images: Images) -> np.ndarray:
+    """(N,) whether each image's file is empty or unreadable. Raw photos may be in any format, so none is decoded."""
+    files = (images.file(position) for position in track(range(len(images)), len(images), "Checking files"))
+    return np.fromiter((bool(file and _file_problem(file)) for file in files), bool, len(images))
+
+
+def _file_problem(file: Path) -> str | None:
+    try:
+        with file.open("rb", buffering=0) as opened:
+            return None if opened.read(1) else _EMPTY
+    except OSError as error:
+        return f"cannot be read ({error.strerror})"
+
+
+def _skipped_line(images: Images, position: int) -> str:
+    """The line of skipped.txt for an image: its name and the reason."""
+    file = images.file(position)
+    reason = file and _file_problem(file)
+    if not reason:
+        (encoded,) = images.read(np.array([position]))
         try:
             decode(encoded)
         except BadImage as error:
-            with skipped.open("a", encoding="utf-8") as file:
-                file.write(f"{name} {error if encoded else 'is empty, or gave no crop'}\n")
-        else:
-            yield encoded, class_name, name
+            reason = str(error) if encoded else _EMPTY
+    return f"{printable(images.source_name(position))} {reason or 'changed while it was being packed'}\n"
