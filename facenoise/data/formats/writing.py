@@ -57,7 +57,8 @@ def write_set(
             else:
                 write_list(scratch, readable, bom=bom)
         if is_skipped.any():
-            notes[_SKIPPED] = (_skipped_line(data.images, position) for position in np.flatnonzero(is_skipped))
+            skipped_ids = map(int, np.flatnonzero(is_skipped))
+            notes[_SKIPPED] = (_skipped_line(data.images, position) for position in skipped_ids)
         for name, lines in notes.items():
             path = scratch / name
             if layout == "list":
