@@ -179,6 +179,12 @@ def note_data_set(path: Path) -> None:
         _job.data_sets.add(str(path.resolve()))
 
 
+def noted_data_sets() -> list[Path]:
+    """The absolute paths of the data sets that the running command has opened."""
+    with _job_guard:
+        return [Path(path) for path in _job.data_sets]
+
+
 def list_entries() -> list[Entry]:
     """Every entry, with the least recently used first."""
     root = cache_folder()

@@ -43,7 +43,7 @@ def test_a_person_named_like_a_systems_folder_survives_packing(people, tmp_path)
     assert open_dataset(tmp_path / "out").classes.tolist() == ["%52ecycler", "Bo"]
 
 
-@pytest.mark.parametrize("place", ["clean", "al/clean", "results/today/clean", "../clean"])
+@pytest.mark.parametrize("place", ["clean", "al/clean", "results/today/clean"])
 @pytest.mark.parametrize("layout", ["folders", "records"])
 def test_a_packed_copy_is_not_part_of_its_source(people, place, layout):
     facenoise.pack(people, people / place, layout=layout)
@@ -55,10 +55,9 @@ def test_a_packed_copy_does_not_hide_records_or_a_lists_images(people, tmp_path)
     facenoise.pack(people, tmp_path / "records")
     facenoise.pack(tmp_path / "records", tmp_path / "records/unpacked", layout="folders")
     assert open_dataset(tmp_path / "records").images.name(0) == "train.rec#1"
-    facenoise.pack(people, tmp_path / "wrapper/clean", layout="folders")
-    assert len(open_dataset(tmp_path / "wrapper")) == 4
-    facenoise.pack(people, tmp_path / "clean", layout="folders")
-    assert open_dataset(write(tmp_path / "list.txt", "al/1.jpg 0")).images.root == people
+    listed = write(tmp_path / "list.txt", "al/1.jpg 0\nbo/1.jpg 1")
+    facenoise.pack(write(tmp_path / "names.txt", "al/1.jpg al"), tmp_path / "clean", layout="folders")
+    assert open_dataset(listed).images.root == people
 
 
 def test_a_run_with_its_audit_is_not_part_of_the_set(people, finished_run):

@@ -8,12 +8,11 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from facenoise.data.dataset import Dataset, distinct
-from facenoise.data.formats.folders import PACKED_MARK, is_hidden
+from facenoise.data.formats.folders import is_hidden
 from facenoise.data.formats.lists import open_list
 from facenoise.data.formats.text import csv_line, new_csv
 from facenoise.data.images import PHOTO_SUFFIXES, suffix_of
 from facenoise.errors import UserError, require
-from facenoise.files import write_json
 from facenoise.progress import log, track
 
 # Some systems forbid these characters in a name, hide a name that starts with a dot, or trim its end.
@@ -27,7 +26,6 @@ def write_class_folders(root: Path, data: Dataset) -> None:
         UserError: If an image cannot be read. The caller leaves out those that it knows of.
     """
     root.mkdir()
-    write_json(root / PACKED_MARK, {})
     folders: dict[int, Path] = {}
     # If two images of a class have one name, the one that was moved in is renamed.
     order = np.lexsort((_comes_from_elsewhere(data), data.labels))

@@ -16,7 +16,7 @@ from facenoise.files import is_own_json
 from facenoise.progress import log
 
 PROBED_PATHS = 8  # How many of a list's paths to give `find_root`: several, in case a file is missing.
-PACKED_MARK = ".facenoise.json"  # `pack` puts this in the class folders that it writes.
+PACKED_MARK = ".facenoise.json"  # `pack` puts this in class folders that it writes inside their source.
 # One of these files shows that facenoise wrote a folder. Runs and records both have a label map.
 _OUTPUT_MARKS = {PACKED_MARK, "audit.json", "overlap.json", "compare.json", "import.json", "label_map.json"}
 # Systems keep thumbnails, deleted files and snapshots under these names. They are in lower case here.
@@ -111,16 +111,14 @@ def folders_of_images(folder: Path) -> Iterator[str]:
 def unwrap(root: Path) -> Path:
     """The folder of class folders: `root`, or what an archive has wrapped in it, such as lfw/images."""
     while True:
-        folders = subfolders(root)
         # A folder with no images, such as runs/, must not turn the wrapper beside it into a person.
-        with_images = list(islice((folder for folder in folders if any(folders_of_images(folder))), 2))
-        candidates = with_images or [folder for folder in folders if (folder / PACKED_MARK).is_file()]
-        if len(candidates) != 1:
+        with_images = list(islice((folder for folder in subfolders(root) if any(folders_of_images(folder))), 2))
+        if len(with_images) != 1:
             return root
-        inner = _list(candidates[0])
+        inner = _list(with_images[0])
         if len(inner.folders) <= _count_images(inner.files):
             return root
-        root = candidates[0]
+        root = with_images[0]
 
 
 def _count_images(names: list[str]) -> int:

@@ -6,13 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
+from facenoise.caching import noted_data_sets
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.file_sets import write_class_folders, write_list
+from facenoise.data.formats.folders import PACKED_MARK
 from facenoise.data.formats.records import write_records
 from facenoise.data.formats.text import new_csv, printable
 from facenoise.data.images import BadImage, Images, decode
 from facenoise.errors import UserError, require
-from facenoise.files import require_new, staged
+from facenoise.files import require_new, staged, write_json
 from facenoise.progress import log, track
 
 LAYOUTS = ("records", "folders", "list")
@@ -54,6 +56,8 @@ def write_set(
             readable = data.select(np.flatnonzero(~is_skipped))
             if layout == "folders":
                 write_class_folders(scratch, readable)
+                if _is_inside_a_source(destination):
+                    write_json(scratch / PACKED_MARK, {})
             else:
                 write_list(scratch, readable, bom=bom)
         if is_skipped.any():
@@ -75,6 +79,12 @@ def write_set(
 def note_path(destination: Path, layout: str, name: str) -> Path:
     """In the set's folder or, beside the list clean.csv, such as clean.changes.csv."""
     return destination.with_name(f"{destination.stem}.{name}") if layout == "list" else destination / name
+
+
+def _is_inside_a_source(destination: Path) -> bool:
+    """Whether class folders at `destination` would be taken for a part of a set that this command has read."""
+    folders = (source if source.is_dir() else source.parent for source in noted_data_sets())
+    return any(map(destination.resolve().is_relative_to, folders))
 
 
 def _decodable_samples(data: Dataset, is_skipped: np.ndarray) -> Iterator[tuple[bytes, str, str]]:
