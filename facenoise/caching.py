@@ -66,7 +66,7 @@ class Entry:
     size: int  # In bytes.
     last_used: float  # In seconds since 1970.
     in_use: bool
-    data_sets: frozenset[str]  # Those of the job that used it last.
+    data_sets: frozenset[str]  # The paths of the data sets that it was last used for.
 
     @property
     def kind(self) -> str:

@@ -98,3 +98,11 @@ def test_splits_of_loose_images_are_not_two_people(tmp_path):
         write(tmp_path / name, picture())
     with pytest.raises(UserError, match=r"are splits \(test, train\), not people"):
         open_crops(tmp_path)
+
+
+@pytest.mark.parametrize("groups", [("Male", "Female"), ("raw", "aligned")])
+def test_groups_of_people_are_not_two_people(people, tmp_path, groups):
+    for group in groups:
+        shutil.copytree(people, tmp_path / "grouped" / group)
+    with pytest.raises(UserError, match="groups of people"):
+        open_crops(tmp_path / "grouped")

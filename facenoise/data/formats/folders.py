@@ -130,7 +130,7 @@ def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Data
 
     Args:
         root: The folder of class folders, or one that wraps it.
-        suffixes: Those of the files that count as images.
+        suffixes: A file counts as an image if it has one of these.
 
     Raises:
         UserError: If no folder has an image, a folder cannot be read, or a name is not UTF-8.

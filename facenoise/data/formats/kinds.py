@@ -28,7 +28,7 @@ def open_by_kind(path: Path, suffixes: tuple[str, ...]) -> Dataset:
 
     Args:
         path: A file or a folder. For a list or shards, `::` and the name of the label column may follow.
-        suffixes: Those of the files in class folders that count as images.
+        suffixes: A file in a class folder counts as an image if it has one of these.
 
     Raises:
         UserError: If it is no data set, is damaged, or could be read in two ways.

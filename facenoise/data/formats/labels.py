@@ -36,7 +36,7 @@ class LabelColumn:
 
     Args:
         source: The data set's path, for messages.
-        headings: Those of all columns except the image's.
+        headings: The headings of all columns except the image's.
         named: The heading that the user gave, if any. It is not checked.
         candidates: The headings to choose from by default, if they are fewer.
 
@@ -163,7 +163,7 @@ def number_labels(source: Path, given: np.ndarray, paths: np.ndarray) -> tuple[n
     """
     numeric = np.strings.isdecimal(given)
     if numeric.all():
-        return remap(given.astype(np.int64))  # So that 2 sorts before 10.
+        return remap(given.astype(np.int64))  # As numbers, 2 sorts before 10.
     if numeric.mean() >= 0.5:
         odd = numeric.argmin()
         raise UserError(f"{source}: the labels are numbers, but {paths[odd]} has '{given[odd]}'. Correct that.")

@@ -9,8 +9,14 @@ from facenoise.data.formats.text import folded
 from facenoise.data.images import FileImages
 
 _SPLITS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing", "gallery", "probe", "query")
+# Sets are often divided by these. One such name may be a person's, but not all of them.
+_GROUPS = {
+    *("male", "female", "males", "females", "man", "woman", "men", "women", "real", "fake", "live", "spoof"),
+    *("african", "asian", "caucasian", "indian", "black", "white", "masked", "unmasked", "frontal", "profile"),
+    *("raw", "original", "images", "photos", "aligned", "crops", "cropped", "clean", "cleaned", "backup"),
+}
 _FEW_CLASSES = 10
-# Folders for each class. A person may have some, as for videos or events, but hardly the second number.
+# These count the folders of one class. A person may have several, for videos or events, but hardly a hundred.
 _ODD_FOLDERS = 5
 _IMPOSSIBLE_FOLDERS = 100
 _ODD_IMAGES = 5000  # For each class.
@@ -36,7 +42,8 @@ def misreading(data: Dataset) -> str | None:
             f"The folders in {root} are splits ({', '.join(data.classes)}), not people. Make one folder for each "
             "person, or give a list of paths and labels."
         )
-    if not ((any(is_split) and folders > 1) or folders >= _IMPOSSIBLE_FOLDERS):
+    are_groups = any(is_split) or all(name.lower() in _GROUPS for name in data.classes)
+    if not ((are_groups and folders > 1) or folders >= _IMPOSSIBLE_FOLDERS):
         return None
     choices = " or ".join(str(root / name) for name in data.classes)
     return (

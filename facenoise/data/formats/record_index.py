@@ -36,7 +36,7 @@ def load_index(rec: Path, idx: Path, folder: Path | None = None) -> RecordIndex:
 
     Args:
         rec: The records.
-        idx: Their keys and offsets.
+        idx: The file of each record's key and offset.
         folder: Where to keep the result. Default: an entry of the cache for these files as they are now.
 
     Raises:
