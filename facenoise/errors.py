@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from errno import EDQUOT, ENOSPC
 
-# In the words of PyTorch's allocators, CUDA, NCCL, cuBLAS and cuDNN.
+# How PyTorch's allocators, CUDA, NCCL, cuBLAS and cuDNN report that memory has run out.
 _NO_GPU_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED")
-_NO_CPU_MEMORY = ("DefaultCPUAllocator", "std::bad_alloc")
+_NO_CPU_MEMORY = ("DefaultCPUAllocator", "bad_alloc", "bad allocation", "Cannot allocate memory")
 
 
 class UserError(Exception):
@@ -34,9 +34,10 @@ class Stopped(BaseException):
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    if isinstance(error, RuntimeError):
-        return any(words in str(error) for words in (*_NO_GPU_MEMORY, *_NO_CPU_MEMORY))
-    return isinstance(error, MemoryError)
+    """Return whether a library raised `error` because the GPU or the machine ran out of memory."""
+    if isinstance(error, MemoryError | UserError):
+        return isinstance(error, MemoryError)
+    return any(words in str(error) for words in (*_NO_GPU_MEMORY, *_NO_CPU_MEMORY))
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def explain_memory(cure: str) -> Iterator[None]:
     """Turns running out of memory, on a GPU or a CPU, into a `UserError` that ends with `cure`."""
     try:
         yield
-    except (RuntimeError, MemoryError) as error:
+    except Exception as error:
         if not is_out_of_memory(error):
             raise
         on_gpu = any(words in str(error) for words in _NO_GPU_MEMORY)
@@ -53,8 +54,8 @@ def explain_memory(cure: str) -> Iterator[None]:
         raise UserError(f"The {'GPU' if on_gpu else 'machine'} ran out of memory{asked}. {cure}") from None
 
 
-def first_line(error: Exception) -> str:
-    """Of a library's error, whose further lines are for its own developers."""
+def first_line(error: BaseException) -> str:
+    """Return the first line of a library's error. The further lines are for its own developers."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from facenoise.data.downloads import download
 from facenoise.errors import require
 from facenoise.files import cache_folder, cache_subfolder, sha256_of
+from facenoise.models.model_files import require_model_content
 
 URL = (
     "https://raw.githubusercontent.com/biubug6/Pytorch_Retinaface/"
@@ -24,6 +25,7 @@ def load_weights(path: Path | None) -> dict[str, Tensor]:
     """
     path = path or _download()
     require(path.is_file(), f"The weights {path} do not exist. Leave out --weights to download them.")
+    require_model_content(path)
     # Other RetinaFace files have the same keys but other activations or anchors: they would load, and be wrong.
     require(
         sha256_of(path) == SHA256,

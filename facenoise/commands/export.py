@@ -16,7 +16,7 @@ from facenoise.data.loading.augment import to_inputs
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.errors import require
 from facenoise.files import StrPath, require_new, staged
-from facenoise.models.backbone_files import export_of_own_backbone, load_backbone
+from facenoise.models.backbone_files import export_of_own_backbone, is_foreign, load_backbone
 from facenoise.models.onnx_embedder import OnnxEmbedder
 from facenoise.models.onnx_export import export_backbone
 from facenoise.models.onnx_precision import compare, write_fp16, write_int8
@@ -36,6 +36,7 @@ def export(model: StrPath, output: StrPath, *, precision: str = "fp32", data: St
     """Write a trained embedder as an ONNX file, and check the file.
 
     The file maps `images`, (batch, 3, 112, 112) float32 RGB in [-1, 1], to `embeddings`, (batch, embedding size).
+    Another trainer's weights keep the order of colours and the scaling that they were trained with.
 
     Args:
         model: A run folder, whose latest checkpoint is used; a checkpoint; or arcface_torch's weights.
@@ -84,7 +85,7 @@ def _write_fp32(model: Path, path: Path) -> float:
         with staged(path) as scratch:
             shutil.copyfile(exported, scratch)
         return 0.0
-    return export_backbone(load_backbone(model), path, trained_on(model))
+    return export_backbone(load_backbone(model), path, trained_on(model), foreign=is_foreign(model))
 
 
 def _sample(data: Dataset) -> Tensor:

@@ -45,9 +45,9 @@ def verify(
         worst: A new .html file, for pictures of the pairs that the model gets most wrong.
         groups: A table of each `person`, as their folder is called, and their `group`. Each group then gets its
             error rates at the common threshold.
-        channels: "rgb" or "bgr", for an ONNX model. Default: RGB.
-        scaling: Its pixels': "-1..1", "0..1", "0..255" or "imagenet". Default: what the file says, or else the best
-            on a few hundred of the faces.
+        channels: "rgb" or "bgr", for another trainer's model. Default: what the file says, or else the best on a
+            sample of the faces.
+        scaling: How its pixels are scaled: "-1..1", "0..1", "0..255" or "imagenet". The default is found likewise.
         embedding: The name of its output, if several could be the embedding.
 
     Returns:

@@ -20,9 +20,9 @@ from facenoise.models.checkpoint_files import (
     STATE,
     list_checkpoints,
     read_state,
-    read_tensors,
     shard_name,
 )
+from facenoise.models.model_files import read_tensors
 
 _SHARDED = "sharded rows"  # In state.pt, marks a tensor that is in the ranks' files, and gives its position there.
 

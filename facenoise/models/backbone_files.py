@@ -8,19 +8,12 @@ from torch import nn
 from facenoise.errors import UserError, require
 from facenoise.files import check_format, read_json
 from facenoise.models.backbones import FUNCTION, Model
-from facenoise.models.checkpoint_files import (
-    CHECKPOINT_FORMAT,
-    CHECKPOINTS,
-    STATE,
-    latest_whole,
-    read_tensors,
-)
+from facenoise.models.checkpoint_files import CHECKPOINT_FORMAT, CHECKPOINTS, STATE, latest_whole
 from facenoise.models.foreign_weights import load_matching, recognise
+from facenoise.models.model_files import CONVERT, read_weights
 from facenoise.models.pretrained import PACKS
 from facenoise.models.provenance import RECIPE, RUN_ONNX
 from facenoise.progress import log
-
-_CONVERT = "Export it to ONNX with the code that trained it, and give that file."
 
 
 def _find(model: Path) -> Path:
@@ -42,11 +35,20 @@ def load_backbone(model: Path) -> nn.Module:
     """
     weights, options = _read(model)
     if not options:
-        raise UserError(f"{model} holds none of the backbones that facenoise knows. {_CONVERT}")
+        raise UserError(f"{model} holds none of the backbones that facenoise knows. {CONVERT}")
     require(options.is_for_faces, f"{model} is a CIFAR classifier, and this command needs a face embedder.")
     backbone = options.build()
-    require(load_matching(backbone, weights), f"{model} does not have the layers of {options.backbone}. Restore it.")
+    require(
+        load_matching(backbone, weights),
+        f"{model} does not have the layers that {options.backbone} has here. Use the versions of facenoise and timm "
+        "that trained it, or give its model.onnx.",
+    )
     return backbone.eval()
+
+
+def is_foreign(model: Path) -> bool:
+    """Return whether `model` is a file of weights from another trainer, whose pixel format is therefore unknown."""
+    return model.is_file() and model.name != STATE
 
 
 def export_of_own_backbone(model: Path) -> Path | None:
@@ -78,12 +80,14 @@ def _read(model: Path) -> tuple[Any, Model | None]:
         "Give a run folder, a checkpoint, or a model.pt from arcface_torch.",
     )
     path = _find(model)
-    content = read_tensors(path)
-    if isinstance(content, dict) and "format" in content:
+    content = read_weights(path)
+    if isinstance(content, dict) and isinstance(content.get("format"), int):
         check_format(content, path, CHECKPOINT_FORMAT)
         require("backbone" in content, f"{path} is a part of a head. Give its folder, or the {STATE} there.")
         return content["backbone"], Model(**content["recipe"]["model"])
-    options = recognise(content)
-    if options:
-        log.info("%s holds %s, with %d dimensions.", path, options.backbone, options.embedding_size)
-    return content, options
+    recognised = recognise(content)
+    if not recognised:
+        return content, None
+    options, weights = recognised
+    log.info("%s holds %s, with %d dimensions.", path, options.backbone, options.embedding_size)
+    return weights, options

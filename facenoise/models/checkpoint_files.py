@@ -4,15 +4,13 @@ A checkpoint is a numbered folder. state.pt has what all ranks share, and each r
 every tensor that is sharded by class. `engine/checkpoint.py` writes them.
 """
 
-import zipfile
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from facenoise.distributed import any_rank, rank, world_size
 from facenoise.errors import UserError
 from facenoise.files import check_format
+from facenoise.models.model_files import is_whole_archive, read_tensors, require_model_content
 from facenoise.progress import log
 
 CHECKPOINTS = "checkpoints"  # Their folder, inside a run folder.
@@ -30,17 +28,6 @@ def list_checkpoints(folder: Path) -> list[Path]:
     """The checkpoints in `folder`, oldest first."""
     numbered = [path for path in folder.glob("*") if path.name.isdecimal()]
     return sorted(numbered, key=lambda path: int(path.name))
-
-
-def read_tensors(path: Path, *, lazily: bool = False) -> Any:
-    """What `torch.save` wrote in `path`, on the CPU. With `lazily`, tensors are mapped from the file, not read."""
-    try:
-        return torch.load(path, map_location="cpu", weights_only=True, mmap=lazily)
-    except Exception:  # A damaged archive or pickle can raise nearly anything.
-        raise UserError(
-            f"{path} is not a checkpoint, or is cut or damaged, or holds more than tensors and plain values. "
-            "Restore it from a copy."
-        ) from None
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
@@ -61,24 +48,17 @@ def latest_whole(folder: Path, *, with_head: bool = True) -> Path | None:
     """
     checkpoints = list_checkpoints(folder)
     for checkpoint in reversed(checkpoints):
-        whole = _is_whole(checkpoint / STATE)
+        whole = is_whole_archive(checkpoint / STATE)
         if whole and with_head:
             indices = range(rank(), read_state(checkpoint)["shards"], world_size())
-            whole = all(_is_whole(checkpoint / shard_name(index)) for index in indices)
+            whole = all(is_whole_archive(checkpoint / shard_name(index)) for index in indices)
         (damaged,) = any_rank(not whole)
         if not damaged:
             if checkpoint != checkpoints[-1]:
                 log.warning("%s is damaged. Falling back to %s.", checkpoints[-1], checkpoint)
             return checkpoint
     if checkpoints:
+        for file in checkpoints[-1].glob("*.pt"):
+            require_model_content(file)  # A run that was cloned without Git LFS is not damaged.
         raise UserError(f"Every checkpoint in {folder} is damaged. Restore one from a copy, or start a new run.")
     return None
-
-
-def _is_whole(path: Path) -> bool:
-    """torch.load does not look at an archive's checksums."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            return archive.testzip() is None
-    except (OSError, zipfile.BadZipFile, ValueError, NotImplementedError, EOFError):
-        return False

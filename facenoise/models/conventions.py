@@ -1,10 +1,10 @@
-"""How an ONNX embedder wants its images, and which of its outputs is the embedding."""
+"""How a model wants its images, and which of an ONNX embedder's outputs is the embedding."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -37,9 +37,38 @@ _EMBEDDING_WORDS = ("emb", "feat", "fc1")
 _LEAST_WIDTH = 16  # A narrower output is a norm, a quality or the like, if there is a wider.
 
 
+class PixelFormat(NamedTuple):
+    """The order of colours, which is one of `CHANNELS` or "grey", and the scaling, which is one of `SCALINGS`."""
+
+    channels: str
+    scaling: str
+
+    def __str__(self) -> str:
+        return f"{self.channels.upper()} {self.scaling}"
+
+    def convert(self, images: Tensor) -> Tensor:
+        """Return (B, 3, H, W) RGB images in [-1, 1] in this format."""
+        if self.scaling != USUAL_SCALING:
+            mean, deviation = (images.new_tensor(values)[:, None, None] for values in SCALINGS[self.scaling])
+            images = (images * 127.5 + 127.5 - mean) / deviation
+        if self.channels == "grey":
+            return torch.einsum("bchw,c->bhw", images, images.new_tensor(_GREY))[:, None]
+        return images.flip(1) if self.channels == "bgr" else images
+
+
+USUAL_FORMAT = PixelFormat("rgb", USUAL_SCALING)
+
+
+def possible_formats(channels: str | None, scaling: str | None, likeliest: str = USUAL_SCALING) -> list[PixelFormat]:
+    """Return the formats with the given `channels` and `scaling`, where None means any. The likeliest comes first."""
+    orders = [channels.lower()] if channels else CHANNELS
+    scalings = [scaling.lower()] if scaling else sorted(SCALINGS, key=lambda name: name != likeliest)
+    return [PixelFormat(order, name) for order in orders for name in scalings]
+
+
 @dataclass(frozen=True)
 class ModelOptions:
-    """What a user says of an ONNX embedder. Each overrules what the file says and what a trial would find.
+    """What a user says of another trainer's model. Each overrules what the file says and what a trial would find.
 
     Attributes:
         channels: One of `CHANNELS`.
@@ -65,35 +94,24 @@ class Convention:
     Attributes:
         input: The input's name.
         size: The width and height of its images.
-        channels: "rgb", "bgr" or "grey".
+        formats: The pixel formats that it may have been trained with, the likeliest first.
         channels_last: Whether the layout is (B, H, W, C), not (B, C, H, W).
         number_type: NumPy's name for it.
-        scaling: One of `SCALINGS`.
-        is_scaling_known: False if that is only the likeliest, and a trial should settle it.
         batch: The only size of batch that it takes, or None.
         output: The embedding's name.
     """
 
     input: str
     size: tuple[int, int]
-    channels: str
+    formats: list[PixelFormat]
     channels_last: bool
     number_type: str
-    scaling: str
-    is_scaling_known: bool
     batch: int | None
     output: str
 
-    def prepare(self, images: Tensor) -> np.ndarray:
-        """The model's input for (B, 3, H, W) RGB in [-1, 1]. The images are crops, or have the model's own size."""
-        images = self._fitted(images)
-        if self.scaling != USUAL_SCALING:
-            mean, deviation = (images.new_tensor(values)[:, None, None] for values in SCALINGS[self.scaling])
-            images = (images * 127.5 + 127.5 - mean) / deviation
-        if self.channels == "bgr":
-            images = images.flip(1)
-        elif self.channels == "grey":
-            images = torch.einsum("bchw,c->bhw", images, images.new_tensor(_GREY))[:, None]
+    def prepare(self, images: Tensor, pixels: PixelFormat) -> np.ndarray:
+        """Return the model's input for (B, 3, H, W) RGB in [-1, 1]. The images are crops, or have the model's size."""
+        images = pixels.convert(self._fitted(images))
         if self.number_type == "uint8":
             images = images.round().clamp(0, 255)
         if self.channels_last:
@@ -101,9 +119,9 @@ class Convention:
         return np.ascontiguousarray(images.numpy(), self.number_type)
 
     def describe(self) -> str:
-        """A clause for the user, on all that had to be chosen."""
+        """Return a clause that names the embedding, and says how crops are fitted to the input."""
         width, height = self.size
-        clause = f"it gets {self.channels.upper()} scaled as {self.scaling}, and its embedding is '{self.output}'"
+        clause = f"its embedding is '{self.output}'"
         if _is_narrow(self.size):
             clause += f". It sees the middle {_NARROW} of a crop's {CROP} columns"
         return clause if height == CROP else f"{clause}. Crops are resized to {width}×{height}"
@@ -146,14 +164,13 @@ def read_convention(path: Path, session: Any, node_names: Sequence[str], options
 
     stated = _stated(session, images.name)
     scaling = options.scaling or stated.get("scaling") or ("0..255" if _TYPES[images.type] == "uint8" else None)
+    channels = "grey" if colours == 1 else options.channels or stated.get("channels")
     return Convention(
         input=images.name,
         size=size,
-        channels="grey" if colours == 1 else (options.channels or stated.get("channels", "rgb")).lower(),
+        formats=possible_formats(channels, scaling, _likeliest_scaling(node_names)),
         channels_last=channels_last,
         number_type=_TYPES[images.type],
-        scaling=scaling.lower() if scaling else _likeliest_scaling(node_names),
-        is_scaling_known=scaling is not None,
         batch=batch,
         output=session.get_outputs()[0].name,
     )

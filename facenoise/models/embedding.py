@@ -13,16 +13,14 @@ from facenoise.data.images import Images
 from facenoise.data.loading.loader import ImageLoader, default_workers, pad_for_ranks
 from facenoise.distributed import gather_rows, own_span, world_size
 from facenoise.errors import require
-from facenoise.models.backbone_files import export_of_own_backbone, load_backbone
-from facenoise.models.conventions import USUAL_SCALING, ModelOptions
-from facenoise.models.embedders import ImageEmbedder, TorchEmbedder
+from facenoise.models.backbone_files import export_of_own_backbone, is_foreign, load_backbone
+from facenoise.models.conventions import USUAL_FORMAT, ModelOptions, possible_formats
+from facenoise.models.embedders import BATCH_SIZES, ImageEmbedder, TorchEmbedder
 from facenoise.models.folding import folded_copy
 from facenoise.models.onnx_embedder import OnnxEmbedder
 from facenoise.models.precomputed import PrecomputedEmbeddings
 from facenoise.models.pretrained import PACKS, find_model, is_pretrained
 from facenoise.progress import track
-
-_BATCH_SIZES = {"cpu": 64, "cuda": 512}  # For each process.
 
 
 def is_precomputed(model: Path) -> bool:
@@ -42,9 +40,15 @@ def open_embedder(
     require(model.exists(), f"The model {model} does not exist. Give {kinds}.")
     if model.suffix.lower() == ".onnx":
         if is_pretrained(model):
-            options = replace(options, scaling=options.scaling or USUAL_SCALING)
+            channels, scaling = USUAL_FORMAT
+            options = replace(options, channels=options.channels or channels, scaling=options.scaling or scaling)
         return OnnxEmbedder(model, options, gpu=device.type == "cuda")
-    require(options == ModelOptions(), f"--channels, --scaling and --embedding are for an .onnx file, not for {model}.")
+    require(not options.embedding, f"--embedding is for an .onnx file, not for {model}.")
+    if not is_precomputed(model) and is_foreign(model):
+        # One network is trained with several formats. For example, MagFace feeds an IResNet BGR from 0 to 1.
+        formats = possible_formats(options.channels, options.scaling)
+        return TorchEmbedder(folded_copy(load_backbone(model)).to(device), formats)
+    require(options == ModelOptions(), f"--channels and --scaling are for another trainer's model, not for {model}.")
     if is_precomputed(model):
         return PrecomputedEmbeddings(model)
     return TorchEmbedder(folded_copy(load_backbone(model)).to(device))
@@ -63,7 +67,8 @@ def embed_batches(
     All ranks call this. Each embeds its part of every batch, and gets the whole.
     Without `unit`, the embeddings keep their lengths.
     """
-    size = _BATCH_SIZES[device.type] * world_size()
+    # Every rank must load batches of one size. Its embedder then splits them to suit its provider and its memory.
+    size = BATCH_SIZES[device.type] * world_size()
     chosen = np.arange(len(images)) if chosen is None else chosen
     batches = [chosen[start : start + size] for start in range(0, len(chosen), size)]
     padded = [pad_for_ranks(batch) for batch in batches]

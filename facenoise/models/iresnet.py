@@ -29,7 +29,7 @@ class Block(Recomputable):
 
 
 def iresnet(embedding_size: int, dropout: float, *, depth: int) -> nn.Module:
-    """The network of a `depth` in `BLOCKS`. Its weights are in the order of InsightFace's, so theirs load."""
+    """Return the network of a `depth` in `BLOCKS`. It has the layers of arcface_torch's, so their weights load."""
     width = _WIDTHS[0]
     layers = [*conv_norm(3, width, 3), nn.PReLU(width)]
     for outputs, blocks in zip(_WIDTHS, BLOCKS[depth], strict=True):

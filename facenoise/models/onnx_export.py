@@ -25,10 +25,11 @@ _TRACED_BATCH = 2  # Not 1, which the exporter would take for a fixed size.
 _CHECKED_BATCHES = (1, _TRACED_BATCH, 7)  # The file must work at other sizes than the traced one.
 
 
-def export_backbone(backbone: nn.Module, path: Path, data: TrainedOn | None = None) -> float:
+def export_backbone(backbone: nn.Module, path: Path, data: TrainedOn | None = None, *, foreign: bool = False) -> float:
     """Write a face backbone as one ONNX file, for any batch size. `backbone` itself is left as it is.
 
     The file's metadata says how it takes its pixels, and names the `data` that it was trained on, by a fingerprint.
+    The pixel format of a `foreign` backbone is unknown, so it is left out, and the commands find it by a trial.
 
     Returns:
         The largest distance from PyTorch's embeddings on a few faces, relative to their length.
@@ -38,7 +39,8 @@ def export_backbone(backbone: nn.Module, path: Path, data: TrainedOn | None = No
     """
     backbone = copy.deepcopy(backbone).to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     with staged(path) as scratch:
-        _write_onnx(backbone, scratch, own_metadata("images") | (data.as_onnx_metadata() if data else {}))
+        pixel_format = {} if foreign else own_metadata("images")
+        _write_onnx(backbone, scratch, pixel_format | (data.as_onnx_metadata() if data else {}))
         difference = _difference(backbone, scratch)
         require(
             difference < _TOLERANCE,

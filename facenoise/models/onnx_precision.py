@@ -54,7 +54,8 @@ def write_int8(original: OnnxEmbedder, path: Path, images: Tensor) -> None:
 
     convention = original.convention
     size = convention.batch or _BATCH
-    batches = ({convention.input: convention.prepare(batch)} for batch in images.split(size) if len(batch) == size)
+    full = (batch for batch in images.split(size) if len(batch) == size)
+    batches = ({convention.input: convention.prepare(batch, original.formats[0])} for batch in full)
 
     class Reader(CalibrationDataReader):
         def get_next(self) -> object:

@@ -13,6 +13,7 @@ from facenoise.data.formats.text import as_path, is_image_path
 from facenoise.data.images import TEXT, Images
 from facenoise.errors import UserError, require
 from facenoise.files import staged
+from facenoise.models.model_files import require_model_content
 from facenoise.models.provenance import NPZ_KEY, TrainedOn
 from facenoise.progress import log
 
@@ -70,13 +71,16 @@ class PrecomputedEmbeddings:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        require_model_content(path)
         try:
             self._paths = open_npz_array(path, "paths")
             self.embeddings = open_npz_array(path, "embeddings")
             with np.load(path) as stored:
                 self.checksums = stored.get("checksums")
                 self.without_face = stored.get("without_face")
-        except (KeyError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        except (EOFError, zipfile.BadZipFile):
+            raise UserError(f"{path} is no whole .npz archive. Copy it again, or save it with numpy.savez.") from None
+        except (KeyError, ValueError, TypeError) as error:
             raise UserError(
                 f"{path} must hold the arrays `paths` (text, not objects) and `embeddings` ({error}). Save it again."
             ) from None

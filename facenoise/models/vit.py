@@ -1,4 +1,4 @@
-"""The vision transformers of InsightFace's arcface_torch. The weights are in the order of theirs, so those load."""
+"""The vision transformers of InsightFace's arcface_torch. They have the same layers, so their weights load."""
 
 from typing import NamedTuple
 

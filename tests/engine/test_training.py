@@ -66,9 +66,9 @@ def test_fine_tuning_starts_from_the_backbone_alone(train, finished_run, tmp_pat
     assert not (tmp_path / "other").exists()
 
 
-def test_a_plain_state_dict_with_other_names_initialises_a_backbone(tmp_path):
+def test_a_plain_state_dict_with_a_prefix_initialises_a_backbone(tmp_path):
     theirs, ours = Model(backbone="mbf").build(), Model(backbone="mbf").build()
-    torch.save({f"module.layers.{name}": value for name, value in theirs.state_dict().items()}, tmp_path / "model.pt")
+    torch.save({f"module.{name}": value for name, value in theirs.state_dict().items()}, tmp_path / "model.pt")
     initialise_backbone(ours, tmp_path / "model.pt")
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 

@@ -1,6 +1,6 @@
-"""Other people's ONNX files and weights."""
+"""Other people's ONNX files."""
 
-import os
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -10,15 +10,13 @@ from coded_faces import photo
 from helpers import write
 from onnx import TensorProto, helper, numpy_helper
 
-import facenoise
 from facenoise import UserError
-from facenoise.data.images import MemoryImages, decode
+from facenoise.data.images import MemoryImages, decode, encode_png
 from facenoise.data.loading.augment import to_inputs
-from facenoise.models.backbone_files import initialise_backbone, load_backbone
-from facenoise.models.conventions import METADATA_KEY, SCALINGS, ModelOptions, own_metadata
+from facenoise.models.conventions import METADATA_KEY, SCALINGS, ModelOptions, own_metadata, possible_formats
+from facenoise.models.embedders import ImageEmbedder
 from facenoise.models.onnx_embedder import OnnxEmbedder
 from facenoise.models.scaling_trial import settle_scaling
-from facenoise.recipe import Model
 
 PEOPLE = np.arange(120) // 4
 FACES = MemoryImages([photo(person, i) for i, person in enumerate(PEOPLE)])
@@ -63,6 +61,7 @@ def from_scaling(scaling):
     return [step("Mul", deviation / np.float32(127.5)), step("Add", mean / np.float32(127.5) - 1)]
 
 
+SWAP = step("Gather", np.int64([2, 1, 0]), axis=1)
 TO_FLOAT = step("Cast", to=TensorProto.FLOAT)
 CONVENTIONS = {
     **{scaling: ([*from_scaling(scaling), *CORE], {}) for scaling in SCALINGS},
@@ -105,12 +104,12 @@ def test_the_narrow_template_gets_the_middle_columns(tmp_path):
 
 def test_options_overrule_and_the_log_says_what_was_chosen(tmp_path, caplog):
     caplog.set_level("INFO", "facenoise")
-    steps = [step("Gather", np.int64([2, 1, 0]), axis=1), *CORE]
+    steps = [SWAP, *CORE]
     path = write_model(tmp_path / "m.onnx", steps, more=[("logits", "Neg")])
     with pytest.raises(UserError, match="name it with --embedding"):
         fed(path)
     assert_is_the_core(fed(path, channels="BGR", embedding="x7"), tmp_path)
-    assert "it gets BGR scaled as -1..1, and its embedding is 'x7'" in caplog.text
+    assert "model gets BGR scaled as -1..1, and its embedding is 'x7'" in caplog.text
     variants = [{}, {"channels": "bgr"}, {"scaling": "0..1"}]
     assert len({fed(path, embedding="x7", **options).fingerprint() for options in variants}) == 3
 
@@ -119,15 +118,107 @@ def test_the_scaling_is_found_though_half_the_labels_are_wrong(tmp_path):
     rng = np.random.default_rng(0)
     embedder = OnnxEmbedder(write_model(tmp_path / "m.onnx", [*from_scaling("0..255"), *CORE]))
     settle_scaling(embedder, FACES, np.where(rng.random(120) < 0.5, rng.integers(30, size=120), PEOPLE))
-    assert embedder.convention.scaling == "0..255"
+    assert embedder.formats == [("rgb", "0..255")]
+
+
+def tinted_faces(people):
+    """Each person's pattern is in red and green. Blue, which the core weighs least, holds a stranger's."""
+    encoded = []
+    for i, person in enumerate(people):
+        own, stranger = decode(photo(person, i))[..., 0], decode(photo(1000 + i, i))[..., 0]
+        encoded.append(encode_png(np.stack([own, own, stranger], axis=2)))
+    return MemoryImages(encoded)
+
+
+@pytest.mark.parametrize("scaling", ["-1..1", "0..1"])
+@pytest.mark.parametrize("channels", ["rgb", "bgr"])
+def test_the_order_of_colours_is_found_with_the_scaling(tmp_path, channels, scaling):
+    steps = [*[SWAP] * (channels == "bgr"), *from_scaling(scaling), *CORE]
+    embedder = OnnxEmbedder(write_model(tmp_path / "m.onnx", steps))
+    settle_scaling(embedder, tinted_faces(PEOPLE), PEOPLE)
+    assert embedder.formats == [(channels, scaling)]
+
+
+class Simulated(ImageEmbedder):
+    """Adds each format's amount of noise to a vector of the person, whose number is in the first pixel."""
+
+    def __init__(self, noise):
+        self.formats = possible_formats(None, None)
+        self.noise = noise
+        self.counts = Counter()
+
+    def fingerprint(self):
+        return str(self.noise)
+
+    def forward(self, images):
+        pixels = self.formats[0]
+        self.counts[str(pixels)] += len(images)
+        rows = []
+        for person, number in (images[:, :2, 0, 0] * 127.5 + 127.5).round().int().tolist():
+            noise = np.random.default_rng([person, number + 1, *str(pixels).encode()]).normal(size=64)
+            rows.append(np.random.default_rng(person).normal(size=64) + self.noise.get(str(pixels), 4) * noise)
+        return torch.tensor(np.array(rows))
+
+
+def simulated_trial(noise, people=240):
+    faces = [np.full((112, 112, 3), (i // 4, i % 4, 0), np.uint8) for i in range(4 * people)]
+    embedder = Simulated(noise)
+    settle_scaling(embedder, MemoryImages(list(map(encode_png, faces))), np.arange(len(faces)) // 4)
+    return str(embedder.formats[0]), embedder.counts
+
+
+def test_a_clear_winner_takes_few_faces_and_a_close_one_takes_more():
+    chosen, counts = simulated_trial({"BGR 0..1": 1})
+    assert (chosen, set(counts.values())) == ("BGR 0..1", {60})
+    chosen, counts = simulated_trial({"RGB -1..1": 1.05, "RGB imagenet": 1})  # A twentieth apart in separation.
+    assert chosen == "RGB imagenet"
+    assert counts["RGB -1..1"] == counts["RGB imagenet"] > 120
+    assert counts["BGR 0..1"] == 60
+
+
+def test_a_second_trial_on_the_same_faces_embeds_nothing():
+    assert simulated_trial({"BGR 0..1": 1}, people=15)[1]
+    assert simulated_trial({"BGR 0..1": 1}, people=15) == ("BGR 0..1", {})
+
+
+def test_people_with_one_image_each_still_rule_out_a_scaling_that_blinds_the_model(tmp_path):
+    embedder = OnnxEmbedder(write_model(tmp_path / "m.onnx", [*from_scaling("0..255"), *CORE]))
+    settle_scaling(embedder, MemoryImages(FACES.encoded[::4]), np.arange(30))
+    assert embedder.formats == [("rgb", "0..255")]
+
+
+@pytest.mark.parametrize("images", [FACES.encoded[:8], [b"not an image"] * 8])
+def test_with_nothing_to_go_by_the_likeliest_format_stays(tmp_path, images):
+    embedder = OnnxEmbedder(write_model(tmp_path / "m.onnx", CORE))
+    settle_scaling(embedder, MemoryImages(images), np.zeros(8, int))
+    assert embedder.formats == [("rgb", "-1..1")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "scaling"), [("mobilefacenet", "imagenet"), ("edgeface_xs", "-1..1")])
+@pytest.mark.parametrize("channels", ["rgb", "bgr"])
+def test_the_formats_of_real_models_are_found(shared, unpacked, tmp_path, name, scaling, channels):
+    model = onnx.load(shared / f"models/{name}.onnx")
+    if channels == "bgr":
+        model.graph.initializer.append(numpy_helper.from_array(np.int64([2, 1, 0]), "swap"))
+        model.graph.node.insert(0, helper.make_node("Gather", ["bgr", "swap"], [model.graph.input[0].name], axis=1))
+        model.graph.input[0].name = "bgr"
+    onnx.save(model, tmp_path / "m.onnx")
+    folders = sorted((unpacked / "cfp-112/Data/Images").iterdir())[:30]
+    faces = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.jpg"))[-6:-2]]
+    embedder = OnnxEmbedder(tmp_path / "m.onnx")
+    settle_scaling(embedder, MemoryImages(faces), PEOPLE)
+    assert embedder.formats == [(channels, scaling)]
 
 
 @pytest.mark.parametrize(
     "spoiler", [step("Mul", np.float32(0)), step("Div", np.float32(0)), step("RandomNormalLike", seed=1.0)]
 )
 def test_a_model_that_tells_nobody_apart_is_refused(tmp_path, spoiler):
+    path = write_model(tmp_path / "m.onnx", [*CORE, spoiler])
     with pytest.raises(UserError, match="tells nobody apart"):
-        fed(write_model(tmp_path / "m.onnx", [*CORE, spoiler]))
+        fed(path)
+    assert fed(path, scaling="0..1").formats == [("rgb", "0..1")]
 
 
 @pytest.mark.parametrize(
@@ -135,8 +226,8 @@ def test_a_model_that_tells_nobody_apart_is_refused(tmp_path, spoiler):
     [
         ([step("Identity")], ("n", 512), "is no face embedder"),
         (CORE, ("n", 3, 64, 128), "takes images of 128×64"),
-        ([step("Reshape", np.int64([7, 11, 13]))], ("n", 3, 112, 112), "failed on an input of shape"),
-        ([step("Unheard")], ("n", 3, 112, 112), "not a usable ONNX file"),
+        ([step("Reshape", np.int64([7, 11, 13]))], ("n", 3, 112, 112), "failed on an input of shape .* Check that"),
+        ([step("Unheard")], ("n", 3, 112, 112), "not a usable ONNX file .* Upgrade onnxruntime"),
     ],
 )
 def test_a_failure_is_one_message(tmp_path, capfd, steps, shape, message):
@@ -145,68 +236,17 @@ def test_a_failure_is_one_message(tmp_path, capfd, steps, shape, message):
     assert capfd.readouterr().err == ""
 
 
+def test_a_cut_file_and_missing_weights_each_get_their_own_cure(tmp_path):
+    path = write_model(tmp_path / "m.onnx", CORE)
+    for content in (path.read_bytes()[:100], b""):
+        with pytest.raises(UserError, match="cut or damaged"):
+            OnnxEmbedder(write(tmp_path / "cut.onnx", content))
+    onnx.save(onnx.load(path), path, save_as_external_data=True, location="m.data", size_threshold=0)
+    (tmp_path / "m.data").unlink()
+    with pytest.raises(UserError, match=r"m\.data.* in a second file"):
+        OnnxEmbedder(path)
+
+
 def test_our_export_states_its_convention(finished_run):
     assert METADATA_KEY in {entry.key for entry in onnx.load(finished_run / "model.onnx").metadata_props}
-    assert OnnxEmbedder(finished_run / "model.onnx").convention.is_scaling_known
-
-
-# arcface_torch's weights
-
-
-@pytest.fixture(scope="module")
-def theirs():
-    """A network, and its weights under other names."""
-    backbone = Model(backbone="mbf", embedding_size=24).build().eval()
-    return backbone, {
-        f"layers.{i}.{name.split('.')[-1]}": each for i, (name, each) in enumerate(backbone.state_dict().items())
-    }
-
-
-def prefixed(prefix, weights):
-    return {prefix + name: tensor for name, tensor in weights.items()}
-
-
-HEAD = {"head.kernel": torch.zeros(24, 5)}
-WRAPPERS = {
-    "bare": lambda weights: weights,
-    "from DDP": lambda weights: prefixed("module.", weights),
-    "a training checkpoint": lambda weights: {
-        "epoch": 3,
-        "state_dict_softmax_fc": HEAD,
-        "state_dict_backbone": weights,
-    },
-    "with its head": lambda weights: {"state_dict": prefixed("model.", weights) | HEAD},
-    "without counts": lambda weights: {name: tensor for name, tensor in weights.items() if tensor.dim()},
-}
-
-
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_weights_are_found_and_recognised(theirs, tmp_path, wrapper):
-    backbone, weights = theirs
-    torch.save(WRAPPERS[wrapper](weights), tmp_path / "model.pt")
-    assert torch.equal(load_backbone(tmp_path / "model.pt")(INPUTS[:1]), backbone(INPUTS[:1]))
-
-
-def test_verify_and_audit_take_such_weights(theirs, pair_list, faces, tmp_path):
-    torch.save(theirs[1], tmp_path / "backbone.pth")
-    assert facenoise.verify(tmp_path / "backbone.pth", pair_list)[0].pairs == 40
-    assert facenoise.audit(faces, model=tmp_path / "backbone.pth", out=tmp_path / "audit")["images"] == 70
-
-
-def test_what_cannot_be_loaded_gets_the_right_advice(theirs, tmp_path):
-    class Trap:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
-
-    for name, content in {"mbf": theirs[1], "other": HEAD, "trap": {"state_dict": Trap()}}.items():
-        torch.save(content, tmp_path / f"{name}.pt")
-    tiny = Model(backbone="tiny").build()
-    for source, message in (
-        (tmp_path / "mbf.pt", r"model\.backbone=mbf and model\.embedding_size=24"),
-        (tmp_path / "other.pt", "none of the backbones"),
-        (tmp_path / "trap.pt", "more than tensors"),
-        (write(tmp_path / "m.onnx", ""), "cannot be trained"),
-    ):
-        with pytest.raises(UserError, match=message):
-            initialise_backbone(tiny, source)
-    assert not (tmp_path / "ran").exists()
+    assert OnnxEmbedder(finished_run / "model.onnx").formats == [("rgb", "-1..1")]

@@ -27,6 +27,7 @@ from facenoise.version import __version__
 _BF16_FROM = (8, 0)  # Ampere's compute capability.
 _GPU_GB_WANTED = 12  # For the MS1MV0 recipes on one GPU (docs/gpus.md).
 _SHARED_GB_WANTED = 1  # Eight workers hold 16 batches of 512 crops, which is 0.3 GB. Docker's default is 0.06.
+_PRELU_SLOPE = 0.25
 _MOST_PIXEL_DIFFERENCE = 3  # Mean, in grey levels. Two JPEG decoders may round differently, but no more.
 
 
@@ -140,9 +141,14 @@ def _onnxruntime(device: torch.device, scratch: Path) -> Finding:
         return Finding("skipped", "It is not installed, so .onnx models cannot be run. Install [cpu] or [gpu].")
     _write_summing_model(scratch / "sum.onnx")
     embedder = OnnxEmbedder(scratch / "sum.onnx", gpu=device.type == "cuda")
-    images = torch.ones(1, 3, CROP, CROP)
-    if float(embedder.forward(images)) != images.numel():
+    images = -torch.ones(1, 3, CROP, CROP)
+    if float(embedder.forward(images)) != -_PRELU_SLOPE * images.numel():
         return Finding("failed", "It computes a wrong sum. Install it again.")
+    if embedder.gpu_failure:
+        cure = "Install an onnxruntime-gpu that is built for this GPU and PyTorch's CUDA version."
+        return Finding(
+            "warning", f"It fails on the GPU ({embedder.gpu_failure}), so .onnx models run on the CPU. {cure}"
+        )
     if device.type == "cuda" and not embedder.uses_gpu:
         cure = "Uninstall it, and install onnxruntime-gpu for PyTorch's CUDA version."
         return Finding("warning", f"It has no working {CUDA_PROVIDER}, so .onnx models run on the CPU. {cure}")
@@ -150,17 +156,23 @@ def _onnxruntime(device: torch.device, scratch: Path) -> Finding:
 
 
 def _write_summing_model(path: Path) -> None:
-    """One convolution, since a provider may load cuDNN only when it meets one."""
+    """Write a convolution and a PReLU. The first needs cuDNN, and the second needs onnxruntime's own GPU kernels."""
     import onnx
     from onnx import TensorProto, helper, numpy_helper
 
     shape = (1, 3, CROP, CROP)
     graph = helper.make_graph(
-        [helper.make_node("Conv", ["images", "ones"], ["sum"])],
+        [
+            helper.make_node("Conv", ["images", "ones"], ["sum"]),
+            helper.make_node("PRelu", ["sum", "slope"], ["scaled"]),
+        ],
         "sum",
         [helper.make_tensor_value_info("images", TensorProto.FLOAT, shape)],
-        [helper.make_tensor_value_info("sum", TensorProto.FLOAT, (1, 1, 1, 1))],
-        [numpy_helper.from_array(np.ones(shape, np.float32), "ones")],
+        [helper.make_tensor_value_info("scaled", TensorProto.FLOAT, (1, 1, 1, 1))],
+        [
+            numpy_helper.from_array(np.ones(shape, np.float32), "ones"),
+            numpy_helper.from_array(np.full(1, _PRELU_SLOPE, np.float32), "slope"),
+        ],
     )
     onnx.save(helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 18)]), path)
 
