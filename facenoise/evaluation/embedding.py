@@ -11,7 +11,7 @@ from facenoise.data.formats.row_files import ChosenRows
 from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import pick_device
 from facenoise.distributed import gather_json, gather_rows, is_main, own_span
-from facenoise.errors import UserError, require
+from facenoise.errors import UserError
 from facenoise.evaluation.pair_set import ListedImages, PairSet, Templates
 from facenoise.models.embedders import ImageEmbedder
 from facenoise.models.embedding import embed_batches
@@ -54,11 +54,15 @@ def embed_pair_set(
 def _embed_templates(
     embedder: ImageEmbedder | PrecomputedEmbeddings, pair_set: PairSet, templates: Templates, *, keep: bool
 ) -> np.ndarray:
-    """The embeddings are not normalised first: a poor image's is shorter, and so counts for less."""
+    """Return (templates, d) weighted sums. The embeddings are not normalised, so a poor image's counts for less."""
     images = pair_set.images
     if isinstance(embedder, PrecomputedEmbeddings):
         batches = _in_batches(embedder.rows_of(images, by_path=True))
     elif keep:
+        # The checksums have to read every file anyway, so a broken one is reported before hours of embedding.
+        broken = gather_json(np.flatnonzero(images.contents.sizes == 0)[:1].tolist() if is_main() else None)[0]
+        if broken:
+            raise _unreadable(pair_set, images.name(broken[0]))
         batches = _in_batches(cached_embeddings(embedder, images, pick_device(), unit=False))
     else:
         batches = embed_batches(embedder, images, embedder.device, unit=False)
@@ -78,8 +82,15 @@ def _embed_templates(
 
     # With the cache, only rank 0 has seen any rows.
     unreadable, width = gather_json([unreadable, 0 if sums is None else sums.shape[1]])[0]
-    require(unreadable is None, f"{pair_set.name}: {unreadable} cannot be read, or has no embedding. Restore it.")
+    if unreadable is not None and isinstance(embedder, PrecomputedEmbeddings):
+        raise UserError(f"{embedder.path} has only zeros for {unreadable} of {pair_set.name}. Embed that image too.")
+    if unreadable is not None:
+        raise _unreadable(pair_set, unreadable)
     return gather_rows(sums if is_main() and sums is not None else torch.empty(0, width)).numpy()
+
+
+def _unreadable(pair_set: PairSet, name: str) -> UserError:
+    return UserError(f"{pair_set.name}: {name} cannot be read. Check its permissions, or restore it if it is damaged.")
 
 
 def _in_batches(rows: ChosenRows | None) -> Iterator[Tensor]:

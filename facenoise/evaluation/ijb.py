@@ -1,51 +1,67 @@
 """IJB-B and IJB-C, as InsightFace releases them: loose crops with landmarks, and pairs of templates."""
 
 import warnings
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from facenoise.alignment.photos import read_photo
 from facenoise.alignment.warp import crop_face
 from facenoise.data.formats import text
 from facenoise.data.formats.sources import require_files
-from facenoise.data.images import TEXT, BadImage, Contents, FileImages, PhotoCrops, checksum_of, encode_png
+from facenoise.data.images import (
+    CROP,
+    TEXT,
+    BadImage,
+    Contents,
+    FileImages,
+    PhotoCrops,
+    checksum_of,
+    decode,
+    encode_png,
+    size_of,
+)
 from facenoise.errors import UserError, first_line, require
 from facenoise.evaluation.pair_set import PairSet, Templates, assign_folds
+from facenoise.progress import track
 
 _PAIRS = "_template_pair_label.txt"
 _LANDMARK_NUMBERS = 10
 
 
 class LooseCrops(PhotoCrops):
-    """The `photos`, warped by their (N, 5, 2) `landmarks` as they are read. One that cannot be reads as no bytes."""
+    """The `photos`, warped by their (N, 5, 2) `landmarks` as they are read. A damaged one gives no bytes."""
 
     def __init__(self, photos: FileImages, landmarks: np.ndarray) -> None:
         super().__init__(photos)
         self.landmarks = landmarks
 
     def read(self, positions: np.ndarray) -> list[bytes]:
-        return [self._crop(position) for position in positions.tolist()]
+        return list(map(self._crop, self.photos.read(positions), self.landmarks[positions]))
 
-    def _crop(self, position: int) -> bytes:
+    @staticmethod
+    def _crop(encoded: bytes, landmarks: np.ndarray) -> bytes:
         try:
-            return encode_png(
-                crop_face(read_photo(self.photos.file(position)), self.landmarks[position], anywhere=True)
-            )
+            photo = decode(encoded, size_of(encoded))  # Any size will do, since no detector has to see it.
         except BadImage:
             return b""
+        try:
+            return encode_png(crop_face(photo, landmarks, anywhere=True))
+        except BadImage:  # The photo is so small that its landmarks coincide. It is still part of the benchmark.
+            return encode_png(np.zeros((CROP, CROP, 3), np.uint8))
 
     @cached_property
     def contents(self) -> Contents:
-        """Of each file's size, time and landmarks. Reading half a million files would take longer than scoring."""
+        """The checksums cover each photo's bytes and landmarks. A file that is not an image gets the size 0."""
         require_files(self.photos)
-        contents = Contents(np.empty(len(self), "<u8"), np.empty(len(self), np.int64))
-        for position, landmarks in enumerate(self.landmarks):
-            file = self.photos.file(position).stat()
-            key = f"{self.name(position)} {file.st_size} {file.st_mtime_ns}".encode() + landmarks.tobytes()
-            contents.checksums[position] = int.from_bytes(checksum_of(key), "little")
-            contents.sizes[position] = file.st_size
+        contents = Contents(np.empty(len(self), "<u8"), np.zeros(len(self), np.int64))
+        for position, encoded in track(self.photos.stream(np.arange(len(self))), len(self), "Taking checksums"):
+            checksum = checksum_of(encoded + self.landmarks[position].tobytes())
+            contents.checksums[position] = int.from_bytes(checksum, "little")
+            with suppress(BadImage):
+                size_of(encoded)
+                contents.sizes[position] = len(encoded)
         return contents
 
 

@@ -1,6 +1,7 @@
 """A small set in IJB-C's layout, against a slow reference."""
 
 import json
+import os
 import shutil
 from collections import defaultdict
 from itertools import combinations
@@ -16,6 +17,7 @@ from sklearn.metrics import roc_auc_score
 import facenoise
 from facenoise import UserError
 from facenoise.alignment.warp import TEMPLATE
+from facenoise.data.images import decode
 from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.ijb import LooseCrops
 from facenoise.evaluation.people import open_people
@@ -84,12 +86,12 @@ def test_it_matches_the_slow_reference(ijb, reader):
 
 
 def test_two_processes_agree_and_a_second_run_warps_nothing(ijb, reader, tmp_path, monkeypatch):
-    options = "--scaling", "-1..1", "--json", "--worst", tmp_path / "worst.html"
+    options = "--scaling", "-1..1", "--channels", "rgb", "--json", "--worst", tmp_path / "worst.html"
     results = ranks(2, "-m", "facenoise", "verify", reader, ijb[0], *options)
     assert_succeeded(results)
     read = LooseCrops.read
     monkeypatch.setattr(LooseCrops, "read", lambda self, ids: read(self, ids) if len(ids) == 1 else pytest.fail())
-    (result,) = facenoise.verify(reader, ijb[0], scaling="-1..1")
+    (result,) = facenoise.verify(reader, ijb[0], scaling="-1..1", channels="rgb")
     assert json.loads(results[0][1][results[0][1].index("[\n") :]) == [result.as_dict()]
     assert (tmp_path / "worst.html").read_text().count("<img") == 120
 
@@ -113,3 +115,40 @@ def test_a_damaged_copy_is_refused(ijb, reader, tmp_path, file, change, message)
     write(root / file, change((root / file).read_bytes()))
     with pytest.raises(UserError, match=message):
         facenoise.verify(reader, root, scaling="-1..1")
+
+
+def templates_of(root, reader, keep):
+    return embed_pair_set(OnnxEmbedder(reader), open_pair_sets([root])[0], keep=keep)
+
+
+def test_a_photo_that_is_replaced_with_the_same_size_and_time_is_embedded_again(ijb, reader, tmp_path):
+    root = shutil.copytree(ijb[0], tmp_path / "IJBC")
+    results = []
+    for level in (50, 200):
+        path = write(
+            root / "loose_crop/9.png", cv2.imencode(".bmp", np.full((152, 152, 3), level, np.uint8))[1].tobytes()
+        )
+        os.utime(path, (1e9, 1e9))
+        results.append(templates_of(root, reader, keep=True))
+    assert not np.allclose(*results)
+    np.testing.assert_allclose(results[1], templates_of(root, reader, keep=False), atol=1e-5)
+
+
+@pytest.mark.parametrize("side", [14, 1])
+def test_a_tiny_photo_is_part_of_the_benchmark(ijb, reader, tmp_path, side):
+    root = shutil.copytree(ijb[0], tmp_path / "IJBC")
+    write(root / "loose_crop/1.png", cv2.imencode(".png", np.full((side, side, 3), 200, np.uint8))[1].tobytes())
+    faces = root / "meta/ijbc_name_5pts_score.txt"
+    landmarks = " ".join(map(str, (TEMPLATE * side / 112).ravel()))
+    write(faces, f"1.png {landmarks} 0.5\n" + faces.read_text().partition("\n")[2])
+    assert facenoise.verify(reader, root, scaling="-1..1", channels="rgb")[0].pairs == len(ijb[2])
+    crop = decode(open_pair_sets([root])[0].images.read(np.array([0]))[0])
+    assert crop[56, 56, 0] == (200 if side > 1 else 0)
+
+
+def test_a_file_that_is_no_image_is_reported_before_anything_is_embedded(ijb, reader, tmp_path, monkeypatch):
+    root = shutil.copytree(ijb[0], tmp_path / "IJBC")
+    write(root / "loose_crop/99.png", bytes(500))
+    monkeypatch.setattr(OnnxEmbedder, "mirrored", lambda *_: pytest.fail("It embedded a batch."))
+    with pytest.raises(UserError, match=r"99\.png cannot be read"):
+        templates_of(root, reader, keep=True)
