@@ -68,7 +68,7 @@ class Experiment:
             has_validation=self.run_data.validation is not None,
         )
         if recipe.head.init and not list_checkpoints(folder.checkpoints):
-            keep_known_centres(self.method, train.classes, Path(recipe.head.init))
+            keep_known_centres(self.method, train, Path(recipe.head.init), are_faces=recipe.model.is_for_faces)
         self.summary = {"recipe": recipe.as_dict(), "data": self._describe_data(), "stages": self._describe_stages()}
         self.results: list[Verification] = []  # Of the latest evaluation.
         self.feeds: dict[str, Feed] = {}  # "train", and perhaps "validation" and "test"

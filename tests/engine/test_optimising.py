@@ -7,11 +7,12 @@ from unittest import mock
 import pytest
 import torch
 import vector_runs
-from helpers import final, latest, snapshot
+from helpers import final, latest, snapshot, write_folders
 from torch import nn
 from torch.testing import assert_close
 
 from facenoise import UserError, methods
+from facenoise.data.synthetic import synthetic_faces
 from facenoise.engine.loop import Trainer
 from facenoise.engine.loss_scale import LossScale
 from facenoise.models.checkpoint_files import list_checkpoints
@@ -122,7 +123,9 @@ def test_polynomial_decay_starts_where_the_ramp_ends():
     assert [schedule.lr_at(epoch) for epoch in (1, 2, 6, 10)] == pytest.approx([0.505, 1, 0.25, 0])
 
 
-def test_an_extended_run_keeps_the_centres_of_those_whom_it_knows(train, finished_run, faces, tmp_path):
+def test_an_extended_run_keeps_the_centres_of_those_whom_it_knows(train, faces, tmp_path):
+    train("schedule.epochs=12", "schedule.lr=0.05", recipe="ms1mv0_arcface", out="first")
+    finished_run = tmp_path / "first"
     more = shutil.copytree(faces, tmp_path / "more")
     (more / "person_0003").rename(more / "a newcomer")  # The first three's labels move up by one.
     before = snapshot(finished_run)
@@ -132,6 +135,12 @@ def test_an_extended_run_keeps_the_centres_of_those_whom_it_knows(train, finishe
     assert not torch.allclose(new["net.head.centres"][0], old["net.head.centres"][3], atol=1e-3)
     assert_close(new["net.head.scale_logit"], old["net.head.scale_logit"])
     assert snapshot(finished_run) == before
+
+    namesakes = write_folders(tmp_path / "namesakes", synthetic_faces(7, 10, seed=1))
+    train(
+        "schedule.epochs=1", "schedule.lr=1e-12", recipe="ms1mv0_arcface", data=namesakes, extend=finished_run, out="b"
+    )
+    assert not (latest(tmp_path / "b")["method"]["net.head.centres"] == old["net.head.centres"]).any()
 
     with pytest.raises(UserError, match="has another shape"):
         train("head.sub_centres=2", out="other", extend=finished_run)
