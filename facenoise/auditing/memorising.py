@@ -56,7 +56,7 @@ def _held_out_doubt(estimate: LabelEstimate, trained: Tensor) -> str | None:
     is_flagged = estimate.noise_types != CLEAN
     held_out = is_flagged[estimate.checked & ~is_trained].float()
     if not len(held_out):
-        return "The model was trained on these labels, and no images were held out to show whether it memorised them."
+        return "The model was trained on these images, and none is known to have been held out to test for memorising."
 
     trained_rate = float(is_flagged[estimate.checked & is_trained].float().mean())
     # Agresti and Coull's upper bound, which holds for few images and for rates near 0.

@@ -107,11 +107,15 @@ def _earlier_decisions(folder: StrPath | None, out: Path, source: Path) -> Path 
 
 
 def _own_training(model: Path, data: Dataset) -> OwnTraining | None:
-    """Which of the images `model` was trained on, if it is known to come from a run on this data."""
+    """Return which of the images `model` was trained on, if it comes from a run on this data or on much of it."""
     own_record = trained_on(model) if is_main() else None
     record = gather_json(own_record and asdict(own_record))[0]
     if not record:
         return None
     run = TrainedOn(**record)
     trained = split_validation(data.labels, run.validation, run.seed)[0] if run.validation else np.arange(len(data))
-    return OwnTraining(trained) if data.select(trained).fingerprint() == run.fingerprint else None
+    if data.select(trained).fingerprint() == run.fingerprint:
+        return OwnTraining(trained)
+    # In an edited copy of the set, the images that were held out cannot be told from the others.
+    has_seen_much = is_main() and run.has_seen_much_of(data.images.contents.checksums)
+    return OwnTraining(np.arange(len(data))) if gather_json(has_seen_much)[0] else None

@@ -5,15 +5,17 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.records import LABEL_MAP, write_label_map
-from facenoise.distributed import barrier, is_main
+from facenoise.distributed import barrier, gather_json, is_main, own_span
 from facenoise.engine.outputs import Outputs
 from facenoise.errors import UserError, require
 from facenoise.experiments.former_settings import former_settings, former_values
 from facenoise.files import is_unused, locked, read_json, remove_partials, write_json
 from facenoise.methods import ArcFace
-from facenoise.models.provenance import RECIPE, RUN_ONNX
+from facenoise.models.provenance import RECIPE, RUN_ONNX, SKETCH, sketch_of
 from facenoise.progress import log
 from facenoise.recipe import Recipe
 from facenoise.recipe.settings import apply_settings, flatten
@@ -97,18 +99,27 @@ class RunFolder(Outputs):
     @contextmanager
     def claim(self, recipe: Recipe, data: Dataset) -> Iterator[None]:
         """Makes the folder this job's alone. The system lifts the lock however the job ends."""
+        sketch = self._sketch(data) if recipe.model.is_for_faces else None
         barrier()  # The other ranks are done looking at the folder.
         with ExitStack() as stack:
             if is_main():
                 stack.enter_context(locked(self.path))
-                self._record(recipe, data)
+                self._record(recipe, data, sketch)
             barrier()
             require(self.recipe.is_file(), f"{self.path} must be on a file system that all machines share.")
             self.check_recipe(recipe)  # Each machine was given its own command, and reads its own data.
             self.check_data(data)
             yield
 
-    def _record(self, recipe: Recipe, data: Dataset) -> None:
+    def _sketch(self, data: Dataset) -> list[int]:
+        """Return the sketch of the training images. Unless it is recorded already, the ranks read a part each."""
+        recorded = read_json(self.recipe).get(SKETCH) if is_main() and self.recipe.is_file() else None
+        if recorded := gather_json(recorded)[0]:
+            return list(recorded)
+        own_part = data.select(np.arange(len(data))[own_span(len(data))])
+        return list(np.sum(gather_json(sketch_of(own_part.images.contents.checksums).tolist()), axis=0).tolist())
+
+    def _record(self, recipe: Recipe, data: Dataset, sketch: list[int] | None) -> None:
         self.check_recipe(recipe)  # Another job may have come and gone since the first look.
         self.check_data(data)
         remove_partials(self.path)
@@ -117,7 +128,7 @@ class RunFolder(Outputs):
         for name in self.absent_fields(recipe):  # They stay absent, so that the next start knows the run's age.
             group, _, field = name.partition(".")
             del recorded[group][field]
-        write_json(self.recipe, {"recipe": recorded, "data": _describe(data)})
+        write_json(self.recipe, {"recipe": recorded, "data": _describe(data), SKETCH: sketch})
         if not (self.path / LABEL_MAP).exists():
             write_label_map(self.path, data.classes)
 
