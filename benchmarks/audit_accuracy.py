@@ -101,20 +101,25 @@ def measure(rows: np.ndarray, labels: np.ndarray, truth: Truth) -> dict[str, flo
         "calibration error": calibration_error(wrong, 1 - p_clean),
         "overlap": audit.overlap,
         "reliable": audit.reliable,
+        "contested": audit.contested.sum(),
     }
     person = np.arange(labels.max() + 1) if truth.person is None else truth.person
     claimed = audit.same_as >= 0
     right = np.sum(person[audit.classes[claimed]] == person[audit.classes[audit.same_as[claimed]]])
     figures["false merges"] = claimed.sum() - right
     if wrong.any():
-        moved = audit.noise_types == CLOSED
+        is_closed = audit.noise_types == CLOSED
+        kept_apart = is_closed & (audit.nearest_other >= audit.listed)
+        moved = is_closed & ~kept_apart
         is_flipped = truth.noise_types == CLOSED
-        put_right = moved & is_flipped & (person[audit.suggested_label] == truth.labels)
+        put_right = moved & is_flipped & (person[np.where(moved, audit.suggested_label, labels)] == truth.labels)
         figures["F1"] = f1_score(wrong, flagged)
         figures["best F1"] = max(best_f1(wrong, plain_scores(rows, labels)), best_f1(wrong, audit.own_scores))
         figures["AUC"] = roc_auc_score(wrong, -p_clean)
         figures["wrong believed"] = np.mean(p_clean[wrong] > 0.5)
         figures["strangers moved"] = np.mean(moved[truth.noise_types == OPEN])
+        figures["strangers kept apart"] = np.mean(kept_apart[truth.noise_types == OPEN])
+        figures["listed faces kept apart"] = np.mean(kept_apart[truth.noise_types != OPEN])
         figures["flips put right"] = put_right.sum() / is_flipped.sum()
     if truth.person is not None:
         figures["split recall"] = right / np.sum(person != np.arange(len(person)))

@@ -18,7 +18,7 @@ from facenoise.caching import cache_folder as cache_folder
 from facenoise.caching import cache_subfolder as cache_subfolder
 from facenoise.errors import UserError, require
 
-FORMAT = 1  # The version of every stored file except checkpoints. It is also the highest that this code reads.
+FORMAT = 1  # The version of every stored file whose module does not name a later one.
 _PARTIAL = ".partial-"
 INCOMPLETE = ".incomplete"  # A folder holds this while `publish` moves its contents in.
 LOCK = ".lock"
@@ -200,8 +200,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
         scratch.write_text(text + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    """What `write_json` wrote, with its `format` key.
+def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
+    """Return what `write_json` wrote, with its `format` key, which may be at most `newest`.
 
     Raises:
         UserError: If the file is damaged, is not ours, or is from a later version.
@@ -211,7 +211,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except ValueError as error:
         cure = "If it was edited, correct it there. Otherwise restore it from a copy."
         raise UserError(f"{path} is damaged ({error}). {cure}") from None
-    check_format(content, path)
+    check_format(content, path, newest)
     return content
 
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from coded_faces import write_people
 from helpers import picture, write
 
 import facenoise
@@ -38,3 +39,20 @@ def audited(tmp_path_factory):
 @pytest.fixture
 def editable(audited, tmp_path):
     return shutil.copytree(audited / "audit", tmp_path / "audit")
+
+
+@pytest.fixture(scope="session")
+def contested_audit(reader, tmp_path_factory):
+    """A set in which "Kim" holds 8 photos of one person and 6 of another, and its audit. Read only.
+
+    The folder p00 has a higher share of wrong labels, but they are all of different people.
+    """
+    root = tmp_path_factory.mktemp("contested")
+    write_people(root / "data", {f"p{i:02d}": i for i in range(20)} | {"Kim": 100}, range(8))
+    write_people(root / "data", {"Kim": 101}, range(20, 26))
+    for number in range(20, 30):
+        write_people(root / "data", {"p00": 200 + number}, [number])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FACENOISE_CACHE", str(root / "cache"))
+        facenoise.audit(root / "data", model=reader, out=root / "audit")
+    return root

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from facenoise.auditing.contested import with_new_labels
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import folded, printable
-from facenoise.data.noise_types import CLOSED
+from facenoise.data.noise_types import CLEAN, CLOSED
 from facenoise.errors import UserError
 
 BASELINE = "baseline.npz"
@@ -22,9 +23,10 @@ class Baseline(NamedTuple):
     """An audit of N images and c identities, before any edit. What has no comment is as in `Audit`."""
 
     image_checksums: np.ndarray  # (N,) as in `Images.contents`
-    name_checksums: np.ndarray  # (c,) CRC-32 of each identity's name
+    name_checksums: np.ndarray  # CRC-32 of the name of each identity that the data lists
     suggested: np.ndarray  # (N,) labels, or NOBODY
     second_person: np.ndarray
+    found_in: np.ndarray
     same_as: np.ndarray
     near_miss: np.ndarray
     similarity: np.ndarray
@@ -40,12 +42,15 @@ class Baseline(NamedTuple):
     shows_stranger: np.ndarray
     duplicate_of: np.ndarray
 
+    def labels(self) -> np.ndarray:
+        """Return (N,) the identity that the audit gives each image before any merge, or `NOBODY` if it drops it."""
+        return np.where(self.noise_types == CLEAN, self.given, self.suggested)
+
     def audit(self, classes: np.ndarray, stamp: dict[str, Any]) -> Audit:
         """The whole audit again, given its data's `classes` and its audit.json."""
         arrays = {name: getattr(self, name) for name in _FROM_AUDIT}
-        return Audit(
-            classes=classes, overlap=stamp["overlap"], unreliable_because=stamp["unreliable_because"], **arrays
-        )
+        classes = with_new_labels(classes, self.found_in)
+        return Audit(classes, overlap=stamp["overlap"], unreliable_because=stamp["unreliable_because"], **arrays)
 
 
 _FROM_AUDIT = [field.name for field in fields(Audit) if field.name in Baseline._fields]
@@ -71,7 +76,8 @@ def read_baseline(path: Path) -> Baseline:
     """
     try:
         with path.open("rb") as file, np.load(file) as stored:
-            return Baseline(*(stored[field] for field in Baseline._fields))
+            arrays = {"found_in": np.empty(0, np.int64), **stored}  # Format 1 has no new identities.
+            return Baseline(*(arrays[field] for field in Baseline._fields))
     except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
         raise UserError(
             f"{path} is missing or damaged. It ties the audit to its data: restore it, or audit again."

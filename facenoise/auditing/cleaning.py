@@ -7,8 +7,8 @@ import numpy as np
 from facenoise.auditing.baseline import NOBODY
 from facenoise.auditing.changes import Change, Changes
 from facenoise.auditing.decisions import DECISIONS, Decisions
-from facenoise.auditing.edits import Edits, read_edits
-from facenoise.auditing.reasons import JUNK
+from facenoise.auditing.edits import Edits, open_audit, read_tables
+from facenoise.auditing.reasons import JUNK, Reason
 from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES
 from facenoise.data.dataset import Dataset
 from facenoise.data.noise_types import OPEN
@@ -29,12 +29,13 @@ def apply_audit(changes: Changes, audit: Path, *, drop_duplicates: bool = False,
         UserError: If the audit is unreliable or of other data, has a bad edit, or drops every image.
     """
     data = changes.source
-    edits = read_edits(audit, data, drop_duplicates=drop_duplicates, force=force)
+    stamp, baseline = open_audit(audit, data, force=force)
+    edits = read_tables(audit, stamp, baseline, data, drop_duplicates=drop_duplicates)
     _require_edits_hold(audit, data, edits)
     if edited := edits.samples.by_hand.sum():
         log.info("Rows of %s that were edited by hand: %s.", SAMPLES, f"{edited:,}")
     if (audit / DECISIONS).exists():
-        edits = _overruled(edits, Decisions(audit, data, data.images.contents.checksums))
+        edits = _overruled(edits, Decisions(audit, data, baseline))
 
     record_edits(changes, edits)
     require((changes.labels != NOBODY).any(), f"The audit in {audit} drops every image. Check its verdicts.")
@@ -79,6 +80,7 @@ def _reasons(edits: Edits, given: np.ndarray, labels: np.ndarray, is_copy: np.nd
         Change("drop", "manual drop of a duplicate"): is_copy & edits.copy_by_hand,
         Change("drop", "near-duplicate"): is_copy,
         Change("relabel", "manual relabel"): is_moved & samples.by_hand,
+        Change("relabel", Reason.SECOND_PERSON.text): is_moved & (samples.reasons == Reason.SECOND_PERSON),
         Change("relabel", "it shows another identity"): is_moved,
         Change("merge", "manual merge"): is_merged & edits.merged_by_hand[given],
         Change("merge", "two names of one person"): is_merged,

@@ -1,6 +1,7 @@
 """What a person has decided in `facenoise review`: decisions.json, and its effect on an audit's edits.
 
 A decision names its image by path, label and checksum, and an identity by name. So it outlives the audit's ids.
+The people of a contested folder may swap names in the next audit, so a decision also records one face of each.
 """
 
 from collections import defaultdict
@@ -11,8 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from facenoise.auditing.baseline import NOBODY
+from facenoise.auditing.baseline import NOBODY, Baseline
+from facenoise.auditing.contested import with_new_labels
 from facenoise.auditing.edits import Edits
+from facenoise.auditing.reasons import Reason
 from facenoise.data.dataset import Dataset
 from facenoise.errors import UserError, require
 from facenoise.files import read_json, write_json
@@ -37,16 +40,23 @@ class Decisions:
     Args:
         folder: The audit's.
         data: The audited data set.
-        checksums: (N,) of its images.
+        baseline: What the audit found, if it has stored that.
+
+    Attributes:
+        checksums: (N,) of the images as they were audited.
 
     Raises:
         UserError: If the file is damaged.
     """
 
-    def __init__(self, folder: Path, data: Dataset, checksums: np.ndarray) -> None:
+    def __init__(self, folder: Path, data: Dataset, baseline: Baseline | None) -> None:
         self.path = folder / DECISIONS
         self._data = data
-        self._checksums = checksums
+        self.checksums = baseline.image_checksums if baseline else data.images.contents.checksums
+        self._classes = with_new_labels(data.classes, baseline.found_in) if baseline else data.classes
+        self._audited_labels = baseline.labels() if baseline else data.labels
+        is_second_person = baseline.reasons == Reason.SECOND_PERSON if baseline else np.zeros(len(data), bool)
+        self._in_contest = np.union1d(data.labels[is_second_person], self._audited_labels[is_second_person])
         self._stored: list[list[_Stored]] = read_steps(self.path) if self.path.exists() else []
         found = [[self._find(stored) for stored in step] for step in self._stored]
         self.steps = [[decision for decision in step if decision] for step in found]
@@ -99,21 +109,25 @@ class Decisions:
 
     def _is_sound(self, decision: Decision) -> bool:
         kind, subject, action, other = decision
-        classes = len(self._data.classes)
+        classes = len(self._classes)
         has_subject = 0 <= subject < (len(self._data) if kind == "image" else classes)
         has_other = 0 <= other < classes if action in _WITH_OTHER else other == NOBODY
         return action in _ACTIONS.get(kind, ()) and has_subject and has_other and (kind == "image" or other != subject)
 
     def _describe(self, decision: Decision) -> _Stored:
         kind, subject, action, other = decision
-        classes = self._data.classes
+        classes = self._classes
         stored: _Stored = {"action": action, "other": classes[other] if action in _WITH_OTHER else None}
+        named = [other, subject] if kind == "identity" else [other]
+        for label in np.intersect1d(named, self._in_contest):
+            for face in self._faces_of(label)[:1]:
+                stored.setdefault("faces", {})[classes[label]] = f"{face:016x}"
         if kind == "identity":
             return {"identity": classes[subject], **stored}
         return {
             "image": self._data.images.source_name(subject),
             "label": classes[self._data.labels[subject]],
-            "checksum": f"{self._checksums[subject]:016x}",
+            "checksum": f"{self.checksums[subject]:016x}",
             "id": subject,
             **stored,
         }
@@ -122,9 +136,19 @@ class Decisions:
 
     def _find(self, stored: _Stored) -> Decision | None:
         kind = "image" if "image" in stored else "identity"
-        subject = self._find_image(stored) if kind == "image" else self._labels.get(stored["identity"], NOBODY)
-        decision = Decision(kind, subject, stored["action"], self._labels.get(stored["other"], NOBODY))
+        subject = self._find_image(stored) if kind == "image" else self._find_identity(stored, "identity")
+        decision = Decision(kind, subject, stored["action"], self._find_identity(stored, "other"))
         return decision if self._is_sound(decision) else None
+
+    def _find_identity(self, stored: _Stored, key: str) -> int:
+        """Return the label of the name under `key`, unless that name now belongs to another face."""
+        label = self._labels.get(stored[key], NOBODY)
+        face = stored.get("faces", {}).get(stored[key])
+        return label if face is None or np.uint64(int(face, 16)) in self._faces_of(label) else NOBODY
+
+    def _faces_of(self, label: int) -> np.ndarray:
+        """Return the checksums of the images that the audit gives to the identity."""
+        return self.checksums[self._audited_labels == label]
 
     def _find_image(self, stored: _Stored) -> int:
         """The image with those bytes under that label. Of several, the one with that path."""
@@ -138,17 +162,17 @@ class Decisions:
         return matches[0] if matches else NOBODY
 
     def _key(self, i: int) -> tuple[int, int]:
-        return int(self._checksums[i]), int(self._data.labels[i])
+        return int(self.checksums[i]), int(self._data.labels[i])
 
     @cached_property
     def _labels(self) -> dict[str, int]:
-        return {name: label for label, name in enumerate(self._data.classes.tolist())}
+        return {name: label for label, name in enumerate(self._classes.tolist())}
 
     @cached_property
     def _ids_by_key(self) -> dict[tuple[int, int], list[int]]:
         decided = [int(stored["checksum"], 16) for step in self._stored for stored in step if "image" in stored]
         ids = defaultdict(list)
-        for i in np.flatnonzero(np.isin(self._checksums, np.array(decided, np.uint64))).tolist():
+        for i in np.flatnonzero(np.isin(self.checksums, np.array(decided, np.uint64))).tolist():
             ids[self._key(i)].append(i)
         return ids
 
@@ -172,8 +196,14 @@ def read_steps(path: Path) -> list[list[_Stored]]:
 def _is_well_formed(stored: _Stored) -> bool:
     kind = "image" if "image" in stored else "identity"
     names = [stored[kind], stored["other"] or ""]
+    checksums = list(dict.values(stored.get("faces", {})))
     if kind == "image":
         names.append(stored["label"])
-        if not (isinstance(stored["id"], int) and 0 <= int(stored["checksum"], 16) < 2**64):
+        checksums.append(stored["checksum"])
+        if not isinstance(stored["id"], int):
             return False
-    return stored["action"] in _ACTIONS[kind] and all(isinstance(name, str) for name in names)
+    return (
+        stored["action"] in _ACTIONS[kind]
+        and all(isinstance(name, str) for name in names)
+        and all(0 <= int(checksum, 16) < 2**64 for checksum in checksums)
+    )

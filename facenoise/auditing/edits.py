@@ -9,8 +9,9 @@ import numpy as np
 
 from facenoise.auditing.baseline import BASELINE, NOBODY, Baseline, find_difference, read_baseline
 from facenoise.auditing.cells import ANSWERS, Names, parse_id, read_rows, require_all_rows, require_path, require_table
+from facenoise.auditing.contested import with_new_labels
 from facenoise.auditing.sample_edits import SampleEdits, read_samples, unedited_samples
-from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES, STAMP
+from facenoise.auditing.tables import AUDIT_FORMAT, DUPLICATES, IDENTITIES, SAMPLES, STAMP
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import from_cell, line_error
 from facenoise.data.images import TEXT
@@ -24,7 +25,7 @@ class Edits:
     """What an audit's tables say about N images and c identities.
 
     Attributes:
-        classes: (c,) the data's, then any that the user added.
+        classes: (c,) the data's, then the audit's new identities, then any that the user added.
         samples: Where each image is to go, before identities are merged or dropped.
         same_as: (c,) the class that each is to be merged into, or `NOBODY`.
         merged_by_hand: (c,) bool, whether a user typed its `same_as`.
@@ -53,30 +54,34 @@ class _IdentityRow(NamedTuple):
     dropped: bool
 
 
-def read_edits(folder: Path, data: Dataset, *, drop_duplicates: bool, force: bool) -> Edits:
-    """Read the tables in the audit's `folder`, once it is known to be a reliable audit of `data`.
+def open_audit(folder: Path, data: Dataset, *, force: bool) -> tuple[dict[str, Any], Baseline | None]:
+    """Return the audit.json and the baseline of the audit in `folder`, once it is known to apply to `data`.
 
     Args:
         folder: What `facenoise audit` wrote.
         data: The data set to clean. All its images are read.
-        drop_duplicates: Whether duplicates.csv counts.
         force: Accept an unreliable audit.
 
     Raises:
-        UserError: If a file is missing, the audit is unreliable or not of `data`, or an edit cannot be obeyed.
+        UserError: If a file is missing, or the audit is unreliable or not of `data`.
     """
     stamp = read_stamp(folder)
     check_reliable("audit", folder, stamp, force=force)
     baseline = read_baseline(folder / BASELINE) if "baseline" in stamp else None  # Older audits have none.
     _require_same_data(folder, stamp, baseline, data)
-    return read_tables(folder, stamp, baseline, data, drop_duplicates=drop_duplicates)
+    return stamp, baseline
 
 
 def read_tables(
     folder: Path, stamp: dict[str, Any], baseline: Baseline | None, data: Dataset, *, drop_duplicates: bool
 ) -> Edits:
-    """As `read_edits`, without the checks of the audit and its data."""
-    names = Names(data.classes)
+    """Read the tables of an audit of `data`. The table of duplicates counts only with `drop_duplicates`.
+
+    Raises:
+        UserError: If a table is missing, or an edit cannot be obeyed.
+    """
+    audited_classes = with_new_labels(data.classes, baseline.found_in) if baseline else data.classes
+    names = Names(audited_classes)
     rows = _read_identities(folder / IDENTITIES, names, baseline)
     same_as, merged_by_hand = _read_same_as(folder / IDENTITIES, rows, names, baseline)
     require_table(folder / SAMPLES)
@@ -84,7 +89,7 @@ def read_tables(
         samples = unedited_samples(baseline)
     else:
         samples = read_samples(folder / SAMPLES, data, names, baseline)
-    _require_added_are_used(folder / IDENTITIES, rows, names, len(data.classes), samples.labels, same_as)
+    _require_added_are_used(folder / IDENTITIES, rows, names, len(audited_classes), samples.labels, same_as)
     originals, copy_by_hand = _copies(folder / DUPLICATES, data, names, baseline, drop_duplicates=drop_duplicates)
     return Edits(
         classes=np.array(names.classes, TEXT),
@@ -100,7 +105,7 @@ def read_tables(
 def read_stamp(folder: Path) -> dict[str, Any]:
     """An audit's audit.json."""
     require((folder / STAMP).is_file(), f"{folder} has no {STAMP}. Give a folder that `facenoise audit` wrote.")
-    return read_json(folder / STAMP)
+    return read_json(folder / STAMP, AUDIT_FORMAT)
 
 
 def check_reliable(kind: str, folder: Path, stamp: dict[str, Any], *, force: bool) -> None:

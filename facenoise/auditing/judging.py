@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from facenoise.auditing.contested import centroids_with, find_second_people, with_new_labels
 from facenoise.auditing.duplicates import find_duplicates
 from facenoise.auditing.junk import likeness_to_no_face
 from facenoise.auditing.memorising import OwnTraining, allow_for_memorising
@@ -41,7 +43,8 @@ def audit_embeddings(embeddings: Any, labels: Any) -> Audit:
 
     Returns:
         For each image: `verdict` ("clean", "closed" or "open"), `suggested_label`, `probabilities` of the three
-        verdicts, and `duplicate_of`. For each identity in `classes`: `noise_rate`, `second_person` and `same_as`.
+        verdicts, and `duplicate_of`. For each identity in `classes`: `noise_rate`, `second_person`, `contested`
+        and `same_as`. The second person of a contested identity becomes a new identity at the end of `classes`.
 
     Raises:
         UserError: If the shapes do not match, an embedding is not finite, or fewer than 2 identities have a readable
@@ -50,9 +53,10 @@ def audit_embeddings(embeddings: Any, labels: Any) -> Audit:
     embeddings = np.asarray(embeddings)
     labels = np.asarray(labels)
     require(
-        embeddings.ndim == 2 and labels.shape == embeddings.shape[:1] and embeddings.dtype.kind in "fi",
+        embeddings.ndim == 2 and labels.shape == embeddings.shape[:1],
         f"An audit takes (N, d) numbers and (N,) labels, not {embeddings.shape} and {labels.shape}.",
     )
+    require(embeddings.dtype.kind in "fiub", f"The embeddings must be real numbers, not of type {embeddings.dtype}.")
     classes, given = distinct(labels)
     device = pick_device()
     with alone(), stored(unit_batches(embeddings, device), given, len(classes), device) as store:
@@ -108,28 +112,56 @@ def audit_store(
         reasons = _reasons(estimate, estimator, duplicate_of, no_face).where(~has_no_embedding, Reason.NO_EMBEDDING)
         is_junk = torch.isin(reasons, reasons.new_tensor(JUNK))
         noise_types = estimate.noise_types.where(~is_junk, OPEN)
-        near_miss, similarity = ClassNeighbours.of(estimator.centroids(), estimator.mixture).near_misses()
+        second_people = find_second_people(estimator, noise_types, is_junk)
+        new_identities = len(second_people.found_in)
+        centroids = centroids_with(estimator, second_people.labels, len(classes) + new_identities)
+        near_miss, similarity = ClassNeighbours.of(centroids, estimator.mixture).near_misses()
+        is_moved = second_people.labels >= 0
+        moved = is_moved.nonzero()[:, 0]
+        other_scores = estimate.other_scores.clone()
+        other_scores[moved] = centroids.cosines(faces.rows(moved), second_people.labels[moved, None])[:, 0]
+
+    def with_new_identities(values: Tensor, value_of_new: float) -> Tensor:
+        return F.pad(values, (0, new_identities), value=value_of_new)
+
+    is_new_person = second_people.labels >= len(classes)
+    noise_types = noise_types.masked_fill(is_moved, CLOSED)
+    reasons = reasons.masked_fill(is_moved, Reason.OTHER).masked_fill(is_new_person, Reason.SECOND_PERSON)
+    probabilities = estimate.probabilities.where(~is_junk[:, None], torch.eye(3, device=labels.device)[OPEN])
+    probabilities[moved] = _as_closed_set(probabilities[moved])
 
     is_second_name = estimate.main_class != torch.arange(len(classes), device=labels.device)
-    probabilities = estimate.probabilities.where(~is_junk[:, None], torch.eye(3, device=labels.device)[OPEN])
+    same_as = with_new_identities(estimate.main_class.where(is_second_name, -1), -1)
+    strangers = estimator.strangers * (noise_types != CLOSED) * ~is_junk
     arrays = {
-        "same_as": estimate.main_class.where(is_second_name, -1),
-        "near_miss": near_miss.where(~is_second_name & estimate.reliable, -1),
-        "similarity": estimator.merge_similarity.where(is_second_name, similarity),
-        "checked": labels[estimate.checked].bincount(minlength=len(classes)) > 0,
-        "stranger_images": class_totals(labels, estimator.strangers * estimator.votes * ~is_junk, len(classes)),
+        "same_as": same_as,
+        "near_miss": near_miss.where((same_as < 0) & estimate.reliable, -1),
+        "similarity": with_new_identities(estimator.merge_similarity, 0).where(same_as >= 0, similarity),
+        "checked": with_new_identities(labels[estimate.checked].bincount(minlength=len(classes)), 1) > 0,
+        "stranger_images": class_totals(labels, strangers * estimator.votes, len(classes) + new_identities),
+        "found_in": second_people.found_in,
         "given": labels,
         "noise_types": noise_types.byte(),
         "reasons": reasons.byte(),
         "probabilities": probabilities,
         "own_scores": estimate.own_scores,
-        "nearest_other": estimate.nearest_other,
-        "other_scores": estimate.other_scores,
-        "shows_stranger": (estimator.strangers > 0.5) & (noise_types == OPEN) & ~is_junk,
+        "nearest_other": second_people.labels.where(is_moved, estimate.nearest_other),
+        "other_scores": other_scores,
+        "shows_stranger": (strangers > 0.5) & (noise_types == OPEN),
         "duplicate_of": duplicate_of,
     }
     on_host = {name: tensor.cpu().numpy() for name, tensor in arrays.items()}
-    return Audit(classes=classes, overlap=estimate.overlap, unreliable_because=doubt, **on_host)
+    all_classes = with_new_labels(classes, on_host["found_in"])
+    return Audit(classes=all_classes, overlap=estimate.overlap, unreliable_because=doubt, **on_host)
+
+
+def _as_closed_set(probabilities: Tensor) -> Tensor:
+    """Return the (n, 3) probabilities of images whose person has been found: a wrong label is then closed-set.
+
+    A look-alike whom the noise model had accepted gets even odds, which makes the image borderline.
+    """
+    p_clean = probabilities[:, CLEAN].clamp(max=0.5)
+    return torch.stack([p_clean, 1 - p_clean, torch.zeros_like(p_clean)], dim=1)
 
 
 def _has_no_embedding(embeddings: EmbeddingStore, labels: Tensor) -> Tensor:

@@ -4,20 +4,41 @@ import numpy as np
 
 from facenoise.auditing.baseline import NOBODY
 from facenoise.auditing.changes import Change, Changes
-from facenoise.auditing.overlap_tables import OverlapFolder
+from facenoise.auditing.contested import numbered_names
+from facenoise.auditing.overlap_tables import PEOPLE, OverlapFolder
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import folded
 from facenoise.data.images import TEXT, Selection
 from facenoise.evaluation.pair_set import linked_people
 from facenoise.progress import log
 
+_MOST_STRAY_SHARE = 0.25  # An added identity goes whole if more of its images show people of the other set.
+
 
 def leave_out(changes: Changes, overlap: OverlapFolder, side: str) -> None:
-    """Drops the people and the pictures that the other set has too. `changes` are those of the set `side`."""
+    """Drop the people and the pictures that the other set has, or may have. `changes` are those of the set `side`.
+
+    A benchmark's person who stays in a training set inflates every score, while a look-alike who is dropped costs a
+    few images. So the near misses go too.
+    """
     data = changes.source
-    shared_people = changes.person[overlap.shared_labels(side, data)]
-    changes.drop(np.isin(changes.labels, shared_people), "the person is in the other set")
+    shared, near_misses = (changes.person[labels] for labels in overlap.matched_labels(side, data))
+    changes.drop(np.isin(changes.labels, shared), "the person is in the other set")
+    changes.drop(np.isin(changes.labels, near_misses), "the person may be in the other set")
     changes.drop(np.isin(np.arange(len(data)), overlap.shared_images(side, data)), "the picture is in the other set")
+
+    # The overlap never compared the identities that an audit added, but it did compare their images one by one.
+    is_stray = np.isin(np.arange(len(data)), overlap.strays(side, data))
+    is_added = changes.labels >= len(data.classes)
+    is_suspect = is_stray | np.isin(changes.person[data.labels], np.union1d(shared, near_misses))
+    sizes = np.bincount(changes.labels[is_added], minlength=len(changes.classes))
+    suspects = np.bincount(changes.labels[is_added & is_suspect], minlength=len(changes.classes))
+    is_stray |= is_added & (suspects > _MOST_STRAY_SHARE * sizes)[changes.labels]
+    changes.drop(is_stray, "it shows a person of the other set under another label")
+
+    if count := len(np.setdiff1d(near_misses, shared)):
+        message = "Identities that are left out as near misses: %s. To keep one, delete its rows in %s."
+        log.info(message, f"{count:,}", overlap.path / PEOPLE)
 
 
 def merge(
@@ -33,8 +54,8 @@ def merge(
         drop_duplicates: Drop the second set's copy of a picture, if the first set's stays under the same label.
     """
     offset = len(first.classes)
-    in_first = first.person[overlap.shared_labels(sides[0], first.source)]
-    in_second = overlap.shared_labels(sides[1], second.source) + offset
+    in_first = first.person[overlap.matched_labels(sides[0], first.source)[0]]
+    in_second = overlap.matched_labels(sides[1], second.source)[0] + offset
     person = _lowest_linked(in_first, in_second, offset + len(second.classes))
     first.classes = second.classes = _distinct_names(first.classes, second.classes, person)
 
@@ -65,23 +86,15 @@ def _lowest_linked(starts: np.ndarray, ends: np.ndarray, count: int) -> np.ndarr
 
 def _distinct_names(first: np.ndarray, second: np.ndarray, person: np.ndarray) -> np.ndarray:
     """Both sets' names. If the second has one of the first's for somebody else, it gets " (2)" or the like."""
-    names = [*first.tolist(), *second.tolist()]
+    names = np.concatenate([first, second]).astype(TEXT)
     in_first = set(map(folded, first))
-    taken = set(map(folded, names))
-    renamed = []
-    for label in range(len(first), len(names)):
-        if person[label] != label or folded(names[label]) not in in_first:
-            continue
-        copy = 2
-        while folded(f"{names[label]} ({copy})") in taken:
-            copy += 1
-        names[label] = f"{names[label]} ({copy})"
-        taken.add(folded(names[label]))
-        renamed.append(names[label])
+    clashing = [i for i in range(len(first), len(names)) if person[i] == i and folded(names[i]) in in_first]
+    renamed = numbered_names(names[clashing].tolist(), names)
+    names[clashing] = renamed
     if renamed:
         log.warning(
             "Names that both sets have, for people who were not matched: %s. The second set's are now such as '%s'.",
             f"{len(renamed):,}",
             renamed[0],
         )
-    return np.array(names, TEXT)
+    return names

@@ -24,6 +24,7 @@ from facenoise.progress import log
 from facenoise.seeding import generator
 
 _NEIGHBOURS = 4  # Of the other set, for each person. The last is taken to be somebody else.
+_STRAYS_AT_ONCE = 1 << 15
 _LEAST_SIZE = 0.5  # A class with no image that is likely its person's has no face to match.
 
 
@@ -41,25 +42,31 @@ class Overlap:
         similarity: (m,) near 1 for one person, and near 0 for two.
         is_same: (m,) whether they are surely one person. The others are near misses.
         duplicates: (k, 2) an image of A and one of B that are nearly the same picture.
+        strays: For A and for B, (s, 2) a wrongly labelled image, and the label in the other set whose face it shows.
     """
 
     people: np.ndarray
     similarity: np.ndarray
     is_same: np.ndarray
     duplicates: np.ndarray
+    strays: tuple[np.ndarray, np.ndarray]
 
 
 def find_overlap(a: AuditedSet, b: AuditedSet, scratch: Path | None = None) -> Overlap:
     """Compares two sets, each with its wrong labels discounted. Every rank calls this, and gets the same result."""
     log.info("Comparing the two sets.")
     device = a.embeddings.device
-    classes_of_a = len(a.audit.classes)
-    classes = classes_of_a + len(b.audit.classes)
+    classes_of_a = a.audit.listed
+    classes = classes_of_a + b.audit.listed
+    images_of_a = len(a.embeddings)
     # B's images and classes are numbered after A's.
-    person = np.concatenate([a.audit.person, b.audit.person + classes_of_a])
+    person = np.concatenate([a.audit.person[:classes_of_a], b.audit.person[: b.audit.listed] + classes_of_a])
     labels = torch.from_numpy(person[np.concatenate([a.audit.given, b.audit.given + classes_of_a])]).to(device)
     beliefs = torch.from_numpy(np.concatenate([side.audit.probabilities[:, CLEAN] for side in (a, b)])).to(device)
     votes = torch.from_numpy(np.concatenate([_has_vote(side.audit) for side in (a, b)])).to(device).float()
+
+    is_junk = np.isin(np.concatenate([a.audit.reasons, b.audit.reasons]), JUNK)
+    is_mislabelled = (np.concatenate([a.audit.noise_types, b.audit.noise_types]) != CLEAN) & ~is_junk
 
     rng = generator(0, "overlap")
     with EmbeddingStore.by_class(labels, classes, scratch) as joined:
@@ -71,16 +78,18 @@ def find_overlap(a: AuditedSet, b: AuditedSet, scratch: Path | None = None) -> O
         groups = FaceGroups(faces, labels, rng)
         centroids = Centroids(faces, labels, classes, beliefs, votes)
         pairs, similarity, level = _match_people(centroids, groups, classes_of_a)
+        strays = _match_strays(centroids, groups, classes_of_a, torch.from_numpy(is_mislabelled).to(device))
         candidates = nearest_classes(centroids, wanted=beliefs < SURE)
         duplicate_of = find_duplicates(faces, candidates, groups.copy_cosine).cpu().numpy()
 
     people, row_of_pair = _under_every_name(pairs, person)
-    is_junk = np.isin(np.concatenate([a.audit.reasons, b.audit.reasons]), JUNK)
+    is_in_a = strays[:, 0] < images_of_a
     return Overlap(
         people=people - [0, classes_of_a],
         similarity=similarity[row_of_pair],
         is_same=level[row_of_pair] > SAME_FACE,
-        duplicates=_across_sets(duplicate_of, is_junk, len(a.embeddings)),
+        duplicates=_across_sets(duplicate_of, is_junk, images_of_a),
+        strays=(strays[is_in_a] - [0, classes_of_a], strays[~is_in_a] - [images_of_a, 0]),
     )
 
 
@@ -90,13 +99,16 @@ def _has_vote(audit: Audit) -> np.ndarray:
     return ~is_repeat & ~np.isin(audit.reasons, JUNK)
 
 
+def _classes_with_a_face(centroids: Centroids, classes_of_a: int) -> tuple[Tensor, Tensor]:
+    with_face = (centroids.sizes > _LEAST_SIZE).nonzero()[:, 0]
+    return with_face[with_face < classes_of_a], with_face[with_face >= classes_of_a]
+
+
 def _match_people(
     centroids: Centroids, groups: FaceGroups, classes_of_a: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """(m, 2) classes of A and B that are at least a near miss, the most alike first; their similarity and level."""
-    with_face = (centroids.sizes > _LEAST_SIZE).nonzero()[:, 0]
-    of_a = with_face[with_face < classes_of_a]
-    of_b = with_face[with_face >= classes_of_a]
+    of_a, of_b = _classes_with_a_face(centroids, classes_of_a)
     if not (len(of_a) and len(of_b)):
         return np.empty((0, 2), np.int64), np.empty(0), np.empty(0)
     # Both ways, since a person may have many classes in either set, as in a benchmark with no names.
@@ -108,8 +120,9 @@ def _match_people(
 
     by_level = np.argsort(-level, kind="stable")
     kept = by_level[np.unique(pairs[by_level], axis=0, return_index=True)[1]]
-    is_matched = np.isin(pairs[kept], pairs[level > SAME_FACE]).any(1)
-    kept = kept[(level[kept] > SAME_FACE) | ~is_matched]  # Once a person is found, their look-alikes are no news.
+    # A near miss adds nothing if both classes have a sure match. If only one has, the other may be a second name.
+    are_both_matched = np.isin(pairs[kept], pairs[level > SAME_FACE]).all(1)
+    kept = kept[(level[kept] > SAME_FACE) | ~are_both_matched]
     kept = kept[np.argsort(-similarity[kept], kind="stable")]
     return pairs[kept], similarity[kept], level[kept]
 
@@ -131,6 +144,29 @@ def _nearest_among(
     is_near = level > NEAR_MISS
     pairs = torch.stack([asking[:, None].expand_as(neighbours), neighbours], dim=2)
     return pairs[is_near].cpu().numpy(), similarity[is_near].cpu().numpy(), level[is_near].cpu().numpy()
+
+
+def _match_strays(centroids: Centroids, groups: FaceGroups, classes_of_a: int, is_mislabelled: Tensor) -> np.ndarray:
+    """Return (s, 2) each mislabelled image that is at least a near miss of a class in the other set, and that class.
+
+    Such an image has no part in its own class's centroid, so comparing the classes cannot find it.
+    """
+    of_a, of_b = _classes_with_a_face(centroids, classes_of_a)
+    is_in_a = centroids.labels < classes_of_a
+    fidelities = fidelity(centroids, groups.same_person) * groups.same_person**0.5  # The second factor is one photo's.
+    strays = [np.empty((0, 2), np.int64)]
+    for is_asking, others in ((is_in_a, of_b), (~is_in_a, of_a)):
+        asking = (is_asking & is_mislabelled).nonzero()[:, 0]
+        if not (len(asking) and len(others)):
+            continue
+        search = index(centroids.directions[others], _NEIGHBOURS)
+        found = [search(centroids.faces.rows(ids)) for ids in asking.split(_STRAYS_AT_ONCE)]
+        cosines, columns = (torch.cat(parts) for parts in zip(*found, strict=True))
+        neighbours = others[columns]
+        similarity, surely = similarities(cosines, fidelities[neighbours], groups.deviation)
+        is_near = from_main(levels(surely[:, 0], similarity[:, 1:2].flatten())) > NEAR_MISS
+        strays.append(torch.stack([asking, neighbours[:, 0]], dim=1)[is_near].cpu().numpy())
+    return np.concatenate(strays)
 
 
 def _under_every_name(pairs: np.ndarray, person: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -18,6 +18,7 @@ class Reason(IntEnum):
     NO_EMBEDDING = 9
     UNREADABLE = 10
     NO_LANDMARKS = 11
+    SECOND_PERSON = 12
 
     @property
     def text(self) -> str:
@@ -37,6 +38,7 @@ _TEXTS = {
     Reason.NO_EMBEDDING: "zero or constant embedding",
     Reason.UNREADABLE: "unreadable",
     Reason.NO_LANDMARKS: "not in the landmark file",
+    Reason.SECOND_PERSON: "second person of a contested folder",
 }
 # These say that the image is of no use under any label.
 JUNK = (Reason.MANY_NAMES, Reason.NO_FACE, Reason.BLANK, Reason.NO_EMBEDDING, Reason.UNREADABLE, Reason.NO_LANDMARKS)

@@ -15,6 +15,7 @@ from facenoise.auditing.decisions import Decision, Decisions
 from facenoise.auditing.edits import Edits, read_stamp, read_tables
 from facenoise.auditing.reasons import Reason
 from facenoise.auditing.verdicts import Audit
+from facenoise.data.formats.labels import split_column
 from facenoise.data.formats.sources import open_photos
 from facenoise.data.images import checksum_of
 from facenoise.data.noise_types import NOISE_TYPES
@@ -60,8 +61,7 @@ class Review:
         self.audit = baseline.audit(self.data.classes, self.stamp) if baseline else self._older_audit(tables)
         self.drops_duplicates = bool(tables.copy_by_hand.any())  # `pack` would insist.
         self._tables = tables if self.drops_duplicates else replace(tables, originals=np.full(len(self.data), NOBODY))
-        self._checksums = baseline.image_checksums if baseline else self.data.images.contents.checksums
-        self.decisions = Decisions(folder, self.data, self._checksums)
+        self.decisions = Decisions(folder, self.data, baseline)
         self._update()
 
     def decide(self, step: list[Decision]) -> None:
@@ -76,16 +76,18 @@ class Review:
 
     def is_as_audited(self, i: int) -> bool:
         """Whether image `i` still has the bytes that were judged."""
-        return checksum_of(self.data.images.read(np.array([i]))[0]) == int(self._checksums[i]).to_bytes(8, "little")
+        audited = int(self.decisions.checksums[i]).to_bytes(8, "little")
+        return checksum_of(self.data.images.read(np.array([i]))[0]) == audited
 
     def pack_command(self) -> str:
         """The command that applies the audit as it now stands."""
         source = self.source.resolve()
+        location, _ = split_column(source)
         words = [
             "facenoise",
             "pack",
             source,
-            source.with_name(f"{source.stem}-cleaned"),
+            location.with_name(f"{location.stem}-cleaned"),
             "--audit",
             self.folder.resolve(),
         ]
@@ -108,6 +110,7 @@ class Review:
         unknown = np.full(len(given), np.nan, np.float32)
         return Audit(
             classes=self.data.classes,
+            found_in=np.empty(0, np.int64),
             same_as=np.where(tables.same_as < classes, tables.same_as, NOBODY)[:classes],
             near_miss=np.full(classes, NOBODY),
             similarity=np.full(classes, np.nan),
@@ -131,5 +134,5 @@ def _recorded_source(folder: Path, stamp: dict[str, Any]) -> Path:
     if not stamp.get("source"):
         raise UserError(f"{folder} does not say where its data is. Give that with --data.")
     source = Path(stamp["source"])
-    require(source.exists(), f"The data of {folder} is no longer at {source}. Give it with --data.")
+    require(split_column(source)[0].exists(), f"The data of {folder} is no longer at {source}. Give it with --data.")
     return source

@@ -87,7 +87,7 @@ def read_samples(path: Path, data: Dataset, names: Names, baseline: Baseline | N
 
 def unedited_samples(baseline: Baseline) -> SampleEdits:
     """What `read_samples` gives for the table as the audit wrote it."""
-    labels = np.where(baseline.noise_types == CLEAN, baseline.given, baseline.suggested)
+    labels = baseline.labels()
     return SampleEdits(baseline.noise_types, labels, np.zeros(len(labels), bool), baseline.reasons)
 
 

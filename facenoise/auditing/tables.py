@@ -15,6 +15,7 @@ from facenoise.data.noise_types import CLOSED, NOISE_TYPES
 from facenoise.files import sha256_of, write_json
 
 STAMP = "audit.json"
+AUDIT_FORMAT = 2  # Format 1 has no new identities.
 SAMPLES = "samples.csv"
 IDENTITIES = "identities.csv"
 DUPLICATES = "duplicates.csv"
@@ -45,7 +46,7 @@ def write_tables(
     write_baseline(folder / BASELINE, audit, data)
     ties = {"fingerprint": data.fingerprint(), "baseline": BASELINE, "samples_sha256": sha256_of(folder / SAMPLES)}
     stamp = ties | facts | audit.summary()
-    write_json(folder / STAMP, stamp)
+    write_json(folder / STAMP, {"format": AUDIT_FORMAT} | stamp)
     return stamp
 
 
@@ -79,9 +80,13 @@ def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
 
 
 def _identities(audit: Audit) -> Iterator[str]:
-    yield "label,images,clean,closed,open,noise_rate,second_person,same_as,drop,note,similarity,near_miss\n"
+    yield "label,images,clean,closed,open,noise_rate,second_person,same_as,drop,note,similarity,near_miss,contested\n"
     for label, (name, counts) in enumerate(zip(audit.classes, audit.counts.tolist(), strict=True)):
-        if audit.checked[label]:
+        if label >= audit.listed:
+            noise_rate = None
+            second_person = None
+            note = f"new identity: a second person in {audit.classes[audit.found_in[label - audit.listed]]}"
+        elif audit.checked[label]:
             noise_rate = round(float(audit.noise_rate[label]), 4)
             second_person = "yes" if audit.second_person[label] else "no"
             note = None
@@ -94,9 +99,8 @@ def _identities(audit: Audit) -> Iterator[str]:
         drop = "no"  # For the user to change.
         near_miss = audit.classes[audit.near_miss[label]] if audit.near_miss[label] >= 0 else None
         similarity = None if same_as is None and near_miss is None else round(float(audit.similarity[label]), 3)
-        yield csv_line(
-            [name, sum(counts), *counts, noise_rate, second_person, same_as, drop, note, similarity, near_miss]
-        )
+        findings = [note, similarity, near_miss, "yes" if audit.contested[label] else "no"]
+        yield csv_line([name, sum(counts), *counts, noise_rate, second_person, same_as, drop, *findings])
 
 
 def _duplicates(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:

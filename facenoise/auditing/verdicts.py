@@ -10,7 +10,7 @@ from facenoise.auditing.reasons import JUNK, Reason
 from facenoise.data.images import TEXT
 from facenoise.data.noise_types import CLEAN, CLOSED, NOISE_TYPES, OPEN, noise_rates
 
-_TWO_OR_MORE = 1.5  # For a soft count of images.
+_TWO_OR_MORE = 1.5  # The threshold on a soft count of images.
 _SURE = 0.9  # A verdict with less than this probability is borderline.
 
 
@@ -21,7 +21,8 @@ class Audit:
     `verdict`, `suggested_label`, `noise_rate` and `second_person` are derived from these.
 
     Attributes:
-        classes: (c,) the distinct labels.
+        classes: (c,) the distinct given labels, followed by those of the m new identities.
+        found_in: (m,) the contested identity in which each new identity was found.
         same_as: (c,) the position in `classes` of the same person's main name, or −1.
         near_miss: (c,) for an identity with no `same_as`, one that is unusually like it, or −1.
         similarity: (c,) to that `same_as` or `near_miss`: near 1 for one person, and near 0 for two.
@@ -42,6 +43,7 @@ class Audit:
     """
 
     classes: np.ndarray
+    found_in: np.ndarray
     same_as: np.ndarray
     near_miss: np.ndarray
     similarity: np.ndarray
@@ -64,6 +66,17 @@ class Audit:
         """Whether the verdicts can be acted on."""
         return self.unreliable_because is None
 
+    @property
+    def listed(self) -> int:
+        """The number of identities that the data itself has. The new identities are numbered from here."""
+        return len(self.classes) - len(self.found_in)
+
+    @cached_property
+    def contested(self) -> np.ndarray:
+        """(c,) whether the identity holds a second unlisted person who might own its name, and was kept apart."""
+        has_new_person = self.given[self.reasons == Reason.SECOND_PERSON]
+        return np.bincount(has_new_person, minlength=len(self.classes)) > 0
+
     @cached_property
     def borderline(self) -> np.ndarray:
         """(N,) whether a person should look: it is unsure whether the label is right, or the image could be moved."""
@@ -73,7 +86,7 @@ class Audit:
 
     @property
     def verdict(self) -> np.ndarray:
-        """(N,) "clean", "closed" (another listed person) or "open" (nobody listed)."""
+        """(N,) "clean", "closed" (another identity in `classes`) or "open" (nobody listed)."""
         return np.array(NOISE_TYPES, TEXT)[self.noise_types]
 
     @property
@@ -118,10 +131,12 @@ class Audit:
         totals = self.counts.sum(0).tolist()
         return {
             "images": images,
-            "classes": len(self.classes),
+            "classes": self.listed,
             **dict(zip(NOISE_TYPES, totals, strict=True)),
             **noise_rates(totals[CLOSED] / images, totals[OPEN] / images),
             "with_second_person": int(self.second_person.sum()),
+            "contested": int(self.contested.sum()),
+            "new_identities": len(self.found_in),
             "same_as_another": int((self.same_as >= 0).sum()),
             "too_few_to_judge": int((~self.checked).sum()),
             "duplicates": int((self.duplicate_of >= 0).sum()),

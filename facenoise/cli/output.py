@@ -134,6 +134,11 @@ def audit(summary: dict[str, Any], folder: Path) -> None:
         "another, {too_few_to_judge:,} have too few images to judge\n"
         "Near-duplicate images: {duplicates:,}".format(**summary)
     )
+    if summary["contested"]:
+        print(
+            "Contested folders: {contested:,}. Each holds more than one person who might own its name, so all are "
+            "kept apart (new identities: {new_identities:,}). Look at these first.".format(**summary)
+        )
     if summary["junk"]:
         print("Junk among the open-set:", ", ".join(f"{reason} {count:,}" for reason, count in summary["junk"].items()))
     print(
@@ -151,7 +156,8 @@ def overlap(summary: dict[str, Any], folder: Path) -> None:
         print(
             "{path}: {shared:,} of {classes:,} identities are in the other set".format(shared=shared, **summary[side])
         )
-    print(f"Near misses to look at: {len(summary['near_misses']):,}")
+    print(f"Near misses to look at: {len(summary['near_misses']):,} (pack leaves them out, and never merges them)")
+    print(f"Mislabelled images of the other set's people: {summary['strays']:,}")
     print(f"Pictures in both sets: {summary['duplicates']:,}")
     if not summary["reliable"]:
         print("These matches are unreliable.", summary["unreliable_because"])

@@ -53,7 +53,8 @@ def overlap(
     Returns:
         What `--json` prints. `people` has the labels `a` and `b` of each person in both sets, and a `score` that
         is near 1 for one person and near 0 for two. `near_misses` is of the same form, `duplicates` counts pairs of
-        images, and `reliable` says whether the model is strong enough.
+        images, `strays` counts mislabelled images that show a person of the other set, and `reliable` says
+        whether the model is strong enough.
 
     Raises:
         UserError: If `out` exists, a set or the model cannot be read, or a set has fewer than 2 identities.
@@ -96,7 +97,7 @@ def _summary(found: Overlap, paths: tuple[Path, Path], audits: list[Audit]) -> d
         for (in_a, in_b), similarity in zip(found.people, found.similarity.tolist(), strict=True)
     ]
     sets = {
-        side: {"path": str(path.resolve()), "images": len(audit.given), "classes": len(audit.classes)}
+        side: {"path": str(path.resolve()), "images": len(audit.given), "classes": audit.listed}
         for side, path, audit in zip(SIDES, paths, audits, strict=True)
     }
     doubt = _doubt(paths, audits)
@@ -105,6 +106,7 @@ def _summary(found: Overlap, paths: tuple[Path, Path], audits: list[Audit]) -> d
         "people": [row for row, is_same in zip(rows, found.is_same, strict=True) if is_same],
         "near_misses": [row for row, is_same in zip(rows, found.is_same, strict=True) if not is_same],
         "duplicates": len(found.duplicates),
+        "strays": sum(map(len, found.strays)),
         "reliable": doubt is None,
         "unreliable_because": doubt,
     }

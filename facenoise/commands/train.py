@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from facenoise.auditing.edits import read_stamp
 from facenoise.auditing.memorising import OwnTraining
 from facenoise.auditing.tables import STAMP
 from facenoise.auditing.verdicts import Audit
@@ -15,7 +16,7 @@ from facenoise.errors import require
 from facenoise.experiments.audit_folder import Origin, write_audit
 from facenoise.experiments.experiment import Experiment, explain_faults
 from facenoise.experiments.run_folder import RunFolder
-from facenoise.files import StrPath, locked, read_json, write_json
+from facenoise.files import StrPath, locked, write_json
 from facenoise.models.embedders import TorchEmbedder
 from facenoise.models.embedding import embed_batches
 from facenoise.models.onnx_export import export_backbone
@@ -132,7 +133,7 @@ def _audited_noise(audit: Audit | None, experiment: Experiment) -> dict[str, Any
     if audit:
         summary = audit.summary()
     elif is_main() and stamp.is_file():
-        summary = read_json(stamp)
+        summary = read_stamp(stamp.parent)
     summary = gather_json(summary)[0]
     if "unreliable_because" not in summary:  # No audit, or one that made no allowance for memorising.
         return None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from facenoise.alignment.on_demand import AlignedPhotos, AlignOptions
+from facenoise.auditing.baseline import BASELINE, read_baseline
 from facenoise.auditing.decisions import DECISIONS, Decisions
 from facenoise.auditing.tables import write_tables
 from facenoise.auditing.verdicts import Audit
@@ -56,5 +57,5 @@ def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin, *, 
         if origin.decisions:
             shutil.copyfile(origin.decisions, scratch / DECISIONS)
     if origin.decisions:
-        carried = sum(map(len, Decisions(folder, data, data.images.contents.checksums).steps))
+        carried = sum(map(len, Decisions(folder, data, read_baseline(folder / BASELINE)).steps))
         log.info("Decisions carried over from %s: %s.", origin.decisions.parent, f"{carried:,}")

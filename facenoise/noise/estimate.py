@@ -16,7 +16,14 @@ from facenoise.noise.hard_faces import face_shifts
 from facenoise.noise.label_estimate import LabelEstimate
 from facenoise.noise.score_mixture import Evidence, Mixture, Posterior
 from facenoise.noise.scores import Centroids, Scores, class_totals
-from facenoise.noise.split_identities import ClassNeighbours, follow_to_roots, is_split_identity
+from facenoise.noise.split_identities import (
+    ClassNeighbours,
+    best_in_group,
+    follow_to_roots,
+    is_comparable,
+    is_likely_owner,
+    is_split_identity,
+)
 from facenoise.noise.store import EmbeddingStore
 from facenoise.noise.whitening import whitened
 
@@ -28,7 +35,10 @@ _FITTED_ON = 30_000  # Ample for a mixture of eight numbers, and for a slope in 
 _MERGE_PASSES = 3  # A class that gives up another's face may then show a third class's.
 _LAST_PASSES = 2
 _CONTEST_POWER = 4  # A stranger with half the owner's images leaves 94% for the owner, and with as many, 50%.
-_TIE_BREAK = 0.01  # Of the earlier beliefs. Where other classes claim every face, the main face stays as it was.
+# The weight of the previous P(clean). It breaks the tie when other classes claim every face in a class.
+_TIE_BREAK = 0.01
+_PRIOR_OWNER_PHOTOS = 0.25  # The pseudo-count of an owner's photos, in a class where no other owner was found.
+_PRIOR_WRONG_IMAGES = 8  # The pseudo-count that keeps a tiny class from seeming the purest of a person's classes.
 
 
 def estimate_labels(
@@ -63,9 +73,11 @@ class Estimator:
 
     Attributes:
         votes: (N,) 1, or 1/k for each of k copies in a class, or 0.
+        evidence: (N,) the votes, reduced further for the frames of a video. It decides who owns a class.
         beliefs: (N,) how far each image is believed to show its class's person.
         main_class: (c,) as in `LabelEstimate`, after the merges so far.
         merge_similarity: (c,) of a second name to its person.
+        shared_a_face: (c,) whether the class has had the same main face as another class.
         labels: (N,) each image's main class.
         strangers: (N,) how far each image is of the commonest unlisted person in its given class.
         candidates: (N, a few) each image's nearest classes, in the latest search.
@@ -91,14 +103,16 @@ class Estimator:
         self.labels = labels
         self.main_class = torch.arange(classes, device=labels.device)
         self.merge_similarity = torch.zeros(classes, device=labels.device)
+        self.shared_a_face = torch.zeros(classes, dtype=torch.bool, device=labels.device)
         self.sample_ids, self.sample_rows = faces.sample(_FITTED_ON, rng)
         self.readable = faces.for_each_row(lambda _, rows: rows.any(1).float()) > 0
 
         # Step 2.
         self.groups = FaceGroups(faces, labels, rng)
         has_say = (self.readable if silenced is None else self.readable & ~silenced).float()
-        self.votes = has_say / self.groups.copies(has_say).clamp(min=1)
-        self.beliefs = self.groups.largest(has_say, self.votes)
+        self.votes, self.evidence = self.groups.weigh(has_say)
+        self.beliefs = self.groups.largest(has_say, self.evidence)
+        self.may_own = has_say  # How far each image may be of its class's main face.
 
         self.mixture = Mixture.first(self.groups.same_person, labels.device)
         self.shifts = torch.zeros_like(self.beliefs)
@@ -140,6 +154,10 @@ class Estimator:
     def totals(self, values: Tensor) -> Tensor:
         """(c,) the sum of the (N,) `values` in each main class, with copies counted once."""
         return class_totals(self.labels, values * self.votes, self.classes)
+
+    def photos(self, values: Tensor) -> Tensor:
+        """Return (c,) the sum of the (N,) `values` in each main class, in independent photos."""
+        return class_totals(self.labels, values * self.evidence, self.classes)
 
     def _can_judge(self) -> bool:
         """Whether there is a class to check, another to compare it with, and any sign that the labels mean anything."""
@@ -191,47 +209,70 @@ class Estimator:
     # Step 6.
 
     def _merge_or_reseed(self) -> bool:
-        """Deals with each *lesser* class, which shows the face of a *greater*. Returns whether there was any.
+        """Resolve each group of classes that have the same main face. Return whether there was any such group.
 
-        Either it is a second name of that person, and is merged. Or flipped labels have flooded it, and its own
-        person is the largest group among its other faces.
+        One class of the group keeps the face. Each of the others is either a second name of that person, and is
+        merged; or it was flooded with that person's images, and is re-seeded with its second person, the owner.
         """
         centroids = self.centroids()
         sizes = centroids.sizes
-        greatest, similarity = ClassNeighbours.of(centroids, self.mixture).greatest_with_same_face(sizes)
-        is_lesser = from_main(greatest) != torch.arange(self.classes, device=sizes.device)
-        lesser = is_lesser.nonzero()[:, 0]
-        if not len(lesser):
+        neighbours = ClassNeighbours.of(centroids, self.mixture)
+        group = from_main(neighbours.same_face_groups(sizes))
+        shares_a_face = group.bincount(minlength=self.classes)[group] > 1
+        if not shares_a_face.any():
             return False
-        greater = greatest[lesser]
+        self.shared_a_face |= shares_a_face
 
+        # Find the second person of every class. Those of the other classes show how common strangers are.
         probabilities = self.posterior.probabilities
-        unclaimed = probabilities[:, OPEN] * (self.votes > 0) * torch.isin(self.labels, torch.cat([lesser, greater]))
-        runner_up = self.groups.largest(unclaimed, self.votes)
-        purity = sizes / (sizes + self.totals(unclaimed / 2 + runner_up))  # Faces that agree count for more.
+        p_open = from_main(probabilities[:, OPEN])
+        unclaimed = p_open.where(shares_a_face[self.labels] | (p_open > 0.5), 0) * self.may_own
+        second_person = self.groups.largest(unclaimed, self.evidence)
+        second_photos = self.photos(second_person)
+        main_photos = self.photos(self.beliefs)
+        is_ordinary = ~shares_a_face & (self.totals(self.checked) > 0)
+        has_owner = shares_a_face & is_likely_owner(second_photos, main_photos, is_ordinary)
+
+        # The face stays where it faces the least competition. If it is contested even there, it owns no class.
+        keeper = best_in_group(group, sizes / (second_photos * has_owner + _PRIOR_OWNER_PHOTOS))
+        owns_no_class = (has_owner & is_comparable(second_photos, main_photos))[keeper]
+        gives_up_face = owns_no_class | (keeper != torch.arange(self.classes, device=sizes.device))
+
+        purity = sizes / (sizes + self.totals(unclaimed / 2 + second_person))  # Faces that agree count for more.
         totals = self.votes @ probabilities
         is_split = is_split_identity(
-            here=sizes[lesser],
-            elsewhere=class_totals(greatest, sizes, self.classes)[greater] - sizes[lesser],
-            purity=purity[lesser].minimum(purity[greater]),  # Either of the two may be the flooded one.
+            here=sizes,
+            elsewhere=class_totals(group, sizes, self.classes)[group] - sizes,
+            purity=purity.minimum(purity[keeper]),  # Either of the two may be the flooded one.
             flip_odds=totals[CLOSED] / totals[CLEAN].clamp(min=1),
         )
-        is_split = from_main(is_split.long()) > 0
+        is_second_name = from_main((gives_up_face & is_split & ~has_owner & ~owns_no_class).long()) > 0
 
-        self.beliefs = runner_up.where(torch.isin(self.labels, lesser[~is_split]), self.beliefs)
-        self.main_class[lesser[is_split]] = greater[is_split]
-        self.merge_similarity[lesser[is_split]] = similarity[lesser[is_split]]
-        self.main_class = follow_to_roots(self.main_class)
-        self.labels = self.main_class[self.given_labels]
+        self.may_own = self.may_own * (1 - self.beliefs * owns_no_class[self.labels])
+        self.beliefs = second_person.where((gives_up_face & ~is_second_name)[self.labels], self.beliefs)
+        self._merge(is_second_name, keeper, sizes, similarity=neighbours.near_misses()[1])
         return True
+
+    def _merge(self, is_second_name: Tensor, keeper: Tensor, sizes: Tensor, similarity: Tensor) -> None:
+        """Merge each second name with its `keeper`. All arguments are (c,).
+
+        The name that stays is that of the purest class, because an impure one may be named after somebody else.
+        """
+        every_class = torch.arange(self.classes, device=sizes.device)
+        purity = sizes / (self.totals(torch.ones_like(self.votes)) + _PRIOR_WRONG_IMAGES)
+        name = best_in_group(keeper.where(is_second_name, every_class), purity)
+        is_renamed = name != every_class
+        self.merge_similarity = similarity.where(is_renamed, self.merge_similarity)
+        self.main_class = follow_to_roots(name.where(is_renamed, self.main_class))
+        self.labels = self.main_class[self.given_labels]
 
     def _find_main_faces_again(self) -> None:
         """Step 2 once more, without the faces that other classes claim."""
         sizes = self.totals(self.beliefs)
         other_is_larger = sizes[self.scores.nearest_other] > sizes[self.labels]
         p_claimed = self.posterior.p_nearest.maximum(self.posterior.p_matches_other * other_is_larger)
-        allowed = (1 - p_claimed + _TIE_BREAK * self.beliefs).clamp(0, 1) * (self.votes > 0)
-        self.beliefs = self.groups.largest(allowed, self.votes)
+        allowed = (1 - p_claimed + _TIE_BREAK * self.beliefs).clamp(0, 1) * self.may_own
+        self.beliefs = self.groups.largest(allowed, self.evidence)
 
     # Step 7.
 
@@ -241,8 +282,9 @@ class Estimator:
         p_clean, p_closed, p_open = self.posterior.probabilities.unbind(1)
 
         # A stranger who nearly outnumbers a class's person may be its real owner. No face is moved there for sure.
-        self.strangers = self.groups.largest(p_open.where(checked & (p_open > 0.5), 0) * (self.votes > 0), self.votes)
-        contest = self.totals(self.strangers) / self.totals(p_clean).clamp(min=1)
+        unclaimed = p_open.where(checked & (p_open > 0.5), 0) * (self.votes > 0)
+        self.strangers = self.groups.largest(unclaimed, self.evidence)
+        contest = self.photos(self.strangers) / self.photos(p_clean).clamp(min=1)
         p_owner_is_right = 1 / (1 + contest**_CONTEST_POWER)
 
         # A face in a tiny class is wrong only if it is clearly somebody whose class is large enough to check.

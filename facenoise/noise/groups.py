@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from facenoise.distributed import all_sum, from_main
+from facenoise.noise.scores import class_totals
 from facenoise.noise.store import EmbeddingStore
 
 _PIECE = 256  # All pairs in a class are compared, so a larger class is cut at random into pieces of at most this.
@@ -26,6 +27,9 @@ _LONE_LINK = 0.1  # The least link of an image to itself, so that a class of fac
 _SAME_PICTURE = 0.999  # Such pairs say nothing of how alike two photos are.
 _COPY_DISTANCE = 0.15  # A copy's distance is under this share of that between two photos of a person.
 _MIN_COPY_COSINE = 0.9  # However far apart a weak embedder puts one person's photos.
+# The faces of a group count as frames of one video once their mean cosine passes this point between two ordinary
+# photos of a person (0) and identical pictures (1). A lower level discounts people whose photos are merely uniform.
+_FRAME_LEVEL = 0.4
 
 
 class FaceGroups:
@@ -47,6 +51,7 @@ class FaceGroups:
 
     def __init__(self, faces: EmbeddingStore, labels: Tensor, rng: np.random.Generator) -> None:
         self.faces = faces
+        self._labels = labels
         shuffled = torch.from_numpy(rng.permutation(len(labels))).to(labels.device)
         by_class = shuffled[labels[shuffled].argsort(stable=True)]
         self._pieces = _cut_into_pieces(labels, by_class)
@@ -54,40 +59,82 @@ class FaceGroups:
         self.random_cosine, self.deviation, self.same_person, self.signal = from_main(measured).tolist()
         photo_distance = max(1 - self.random_cosine - self.same_person, 0.01)
         self.copy_cosine = max(1 - _COPY_DISTANCE * photo_distance, _MIN_COPY_COSINE)
+        self._frame_cosine = 1 - (1 - _FRAME_LEVEL) * photo_distance
 
-    def copies(self, allowed: Tensor) -> Tensor:
-        """(N,) how many `allowed` images of each one's class are its picture, itself among them; 0 if not allowed."""
-        counts = torch.zeros_like(allowed)
+    def weigh(self, allowed: Tensor) -> tuple[Tensor, Tensor]:
+        """Weigh the images so that repeating a picture, or filming a face, does not multiply its influence.
+
+        Args:
+            allowed: (N,) 1 for the images that count, and 0 for the others.
+
+        Returns:
+            votes: (N,) 1/k for each of k copies of a picture in a class, and 0 for an image that is not allowed.
+            evidence: (N,) the votes, reduced further for the frames of a video. Summed over a group of faces, it is
+                the effective number of independent photos: n frames with the correlation ρ are worth
+                n / (1 + (n − 1)ρ).
+        """
+        votes = torch.zeros_like(allowed)
+        evidence = torch.zeros_like(allowed)
         for ids, cosines, same_piece in self._windows(allowed):
             is_copy = same_piece & (cosines > self.copy_cosine)
-            counts[ids] = (is_copy.float() @ allowed[ids]).clamp(min=1) * allowed[ids]
-        return all_sum(counts)
+            own_votes = allowed[ids] / (is_copy.float() @ allowed[ids]).clamp(min=1)
+            # Negative correlations are kept in the sum, so that the spread of ordinary photos cancels out.
+            correlations = (cosines - self._frame_cosine) / (1 - self._frame_cosine)
+            redundancy = (self._links(cosines, same_piece) * ~is_copy * correlations) @ own_votes
+            votes[ids] = own_votes
+            evidence[ids] = own_votes / (1 + redundancy.clamp(min=0))
+        return all_sum(votes), all_sum(evidence)
 
-    def largest(self, allowed: Tensor, votes: Tensor) -> Tensor:
-        """How far each image belongs to the largest group of its class.
+    def largest(self, allowed: Tensor, evidence: Tensor) -> Tensor:
+        """Return how far each image belongs to the largest group of like faces in its class.
 
         Args:
             allowed: (N,) from 0 to 1, how far each image may be in a group.
-            votes: (N,) how much each counts towards a group's size.
+            evidence: (N,) how much each image counts towards a group's size.
 
         Returns:
-            (N,) from 0 to `allowed`. If the embedder cannot tell a pair of one person, it is about even in a class.
+            (N,) from 0 to `allowed`. If the embedder cannot recognise people, it is nearly uniform within a class.
         """
         membership = torch.zeros_like(allowed)
         for ids, cosines, same_piece in self._windows(allowed):
             links = self._links(cosines, same_piece)
-            say = allowed[ids] * votes[ids]
+            say = allowed[ids] * evidence[ids]
             best_linked = (same_piece * (allowed[ids] * (links @ say) + 1e-9)).argmax(1)
             group = say * links.gather(1, best_linked[:, None])[:, 0]
             # One link may be chance, so membership goes by the share of the group that a face links to.
             membership[ids] = allowed[ids] * (links @ group) / (same_piece.float() @ group).clamp(min=1e-6)
-        return all_sum(membership)
+        return self._same_person_in_all_pieces(all_sum(membership), allowed, evidence)
+
+    def _same_person_in_all_pieces(self, membership: Tensor, allowed: Tensor, evidence: Tensor) -> Tensor:
+        """Return the (N,) `membership`, in which every large class follows the piece that has its largest group.
+
+        If a class holds two people in similar numbers, its pieces may each have chosen a different one.
+        """
+        is_large = self._labels.bincount() > _PIECE
+        if not is_large.any():
+            return membership
+        in_large_class = is_large[self._labels]
+        large_classes = int(is_large.sum())
+        large_class = (is_large.cumsum(0) - 1)[self._labels].clamp(min=0)
+
+        weights = membership * evidence * in_large_class
+        group_sizes = class_totals(self._pieces, weights, int(self._pieces.max()) + 1)
+        rank_of_piece = group_sizes.argsort(stable=True).argsort()[self._pieces] * in_large_class
+        best_rank = rank_of_piece.new_zeros(large_classes).scatter_reduce_(0, large_class, rank_of_piece, "amax")
+        weights = weights * (rank_of_piece == best_rank[large_class])
+        means = self.faces.sums(large_class, weights, large_classes)
+        means /= class_totals(large_class, weights, large_classes).clamp(min=1e-6)[:, None]
+
+        mean_cosines = self.faces.for_each_row(lambda ids, rows: (rows * means[large_class[ids]]).sum(1))
+        return (allowed * self._p_same_person(mean_cosines)).where(in_large_class, membership)
+
+    def _p_same_person(self, cosines: Tensor) -> Tensor:
+        return _log_odds(cosines - self.random_cosine, self.same_person, self.deviation, _LINK_LEVEL).sigmoid()
 
     def _links(self, cosines: Tensor, same_piece: Tensor) -> Tensor:
         """(n, n) from 0 to 1. An image's link to itself is its best to another picture, since it proves nothing."""
-        log_odds = _log_odds(cosines - self.random_cosine, self.same_person, self.deviation, _LINK_LEVEL)
         is_copy = same_piece & (cosines > self.copy_cosine)
-        links = log_odds.sigmoid() * (same_piece & ~is_copy)
+        links = self._p_same_person(cosines) * (same_piece & ~is_copy)
         return torch.where(is_copy, links.amax(1, keepdim=True).clamp(min=_LONE_LINK), links)
 
     def _windows(self, allowed: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

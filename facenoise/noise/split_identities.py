@@ -8,7 +8,7 @@ from torch import Tensor
 from facenoise.noise.score_mixture import Mixture
 from facenoise.noise.scores import Centroids
 
-_MIN_SIZE = 1.2  # More than one image.
+_MIN_SIZE = 1.2  # A soft count above this stands for more than one photo.
 _PRIOR_PAIRS = 2  # A class's mean cosine starts from so many pairs' worth of the whole set's.
 _DOUBT = 2  # A similarity must pass its level by so many standard errors.
 _MAX_USUAL_SIMILARITY = 0.6  # Where most classes are split, the usual nearest other class is the same person.
@@ -19,6 +19,10 @@ NEAR_MISS = 0.25
 # more split identities, and lower ones merge more classes that flips have flooded.
 _FLIP_MARGIN = 2
 _MAX_NEEDED_RATIO = 0.31
+_COMPARABLE_SHARE = 0.2  # A second person contests a class with this share of the main person's photos.
+# A second person is taken for the owner if at most this share of the other classes hold a similar stranger,
+_RARE_STRANGERS = 0.1
+_SIMILAR_STRANGER = 0.5  # which is one with at least this share of the second person's relative support.
 
 
 @dataclass(frozen=True)
@@ -50,16 +54,12 @@ class ClassNeighbours:
         to_nearest = similarity.where(is_pair, 0).amax(1)[is_large]
         return cls(neighbours, similarity, levels(surely, to_nearest).where(is_pair, -1))
 
-    def greatest_with_same_face(self, sizes: Tensor) -> tuple[Tensor, Tensor]:
-        """(c,) the class with the most images of each class's face, which may be itself; and (c,) their similarity.
-
-        A much-photographed person floods several classes. Each is weighed against that person's own.
-        """
+    def same_face_groups(self, sizes: Tensor) -> Tensor:
+        """Return (c,) for each class, the class that has the most images of its main face. That may be itself."""
         ranks = sizes.argsort(stable=True).argsort()
-        is_greater = (self.level > SAME_FACE) & (ranks[self.classes] > ranks[:, None])
-        column = ranks[self.classes].where(is_greater, -1).argmax(1, keepdim=True)
-        greater = self.classes.gather(1, column)[:, 0].where(is_greater.any(1), _all(sizes))
-        return follow_to_roots(greater), self.similarity.gather(1, column)[:, 0]
+        is_larger_match = (self.level > SAME_FACE) & (ranks[self.classes] > ranks[:, None])
+        column = ranks[self.classes].where(is_larger_match, -1).argmax(1, keepdim=True)
+        return follow_to_roots(self.classes.gather(1, column)[:, 0].where(is_larger_match.any(1), _all(sizes)))
 
     def near_misses(self) -> tuple[Tensor, Tensor]:
         """(c,) the class that is unusually like each, or −1; and (c,) their similarity."""
@@ -107,6 +107,37 @@ def is_split_identity(here: Tensor, elsewhere: Tensor, purity: Tensor, flip_odds
         (n,) bool.
     """
     return here / elsewhere * purity > (_FLIP_MARGIN * flip_odds).clamp(max=_MAX_NEEDED_RATIO)
+
+
+def is_comparable(second: Tensor, main: Tensor) -> Tensor:
+    """Return whether a `second` person has enough photos in a class, beside its `main` person's, to own it.
+
+    Any stranger's face forms a group of one, so only the photos beyond `_MIN_SIZE` count.
+    """
+    return second - _MIN_SIZE > _COMPARABLE_SHARE * main
+
+
+def is_likely_owner(second: Tensor, main: Tensor, is_ordinary: Tensor) -> Tensor:
+    """Return (c,) whether each class's second person is its owner, should its main face prove to be an intruder's.
+
+    That is so unless recurring strangers are common in the set. Then a second person is no sign of an owner.
+
+    Args:
+        second: (c,) the photos of the commonest unlisted person in each class.
+        main: (c,) the photos of its main person.
+        is_ordinary: (c,) the classes that show how common recurring strangers are.
+    """
+    ratios = (second / main.clamp(min=1)).where(second > _MIN_SIZE, 0)
+    usual_ratios = ratios[is_ordinary].sort().values
+    with_similar_stranger = len(usual_ratios) - torch.searchsorted(usual_ratios, _SIMILAR_STRANGER * ratios)
+    return (ratios > 0) & (with_similar_stranger <= _RARE_STRANGERS * len(usual_ratios))
+
+
+def best_in_group(groups: Tensor, scores: Tensor) -> Tensor:
+    """Return (c,) for each class, the class with the highest of the (c,) `scores` in its one of the (c,) `groups`."""
+    by_score = scores.argsort(stable=True)
+    best_rank = torch.zeros_like(groups).scatter_reduce_(0, groups, by_score.argsort(), "amax")
+    return by_score[best_rank[groups]]
 
 
 def follow_to_roots(parents: Tensor) -> Tensor:

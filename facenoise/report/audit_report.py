@@ -81,7 +81,8 @@ def _sections(views: AuditViews) -> dict[int, _Section]:
         if faces >= _MOST_IDENTITY_FACES:
             break
     audit = views.audit
-    for others in (audit.same_as, audit.near_miss):
+    found_in = np.concatenate([np.full(audit.listed, -1), audit.found_in])
+    for others in (found_in, audit.same_as, audit.near_miss):
         paired = np.flatnonzero(others >= 0)
         paired = paired[np.argsort(-audit.similarity[paired], kind="stable")[:_MOST_PAIRS]]
         for label in np.union1d(paired, others[paired]).tolist():

@@ -24,18 +24,29 @@ class AuditViews:
     def __init__(self, audit: Audit, data: Dataset) -> None:
         self.audit = audit
         self.data = data
-        self._by_class = np.lexsort((-audit.own_scores, audit.noise_types != CLEAN, audit.given))
-        self._starts = np.concatenate([[0], audit.counts.sum(1).cumsum()])
+        # An image of a new identity is listed twice: as a suspect in its folder, and as accepted in the new identity.
+        moved = np.flatnonzero(audit.reasons == Reason.SECOND_PERSON)
+        new_labels = audit.nearest_other[moved]
+        self._by_class = np.concatenate(
+            [
+                np.lexsort((-audit.own_scores, audit.noise_types != CLEAN, audit.given)),
+                moved[np.lexsort((-audit.other_scores[moved], new_labels))],
+            ]
+        )
+        self.counts = audit.counts.copy()
+        self.counts[:, CLEAN] += np.bincount(new_labels, minlength=len(audit.classes))
+        self._starts = np.concatenate([[0], self.counts.sum(1).cumsum()])
 
     @cached_property
     def worst_first(self) -> np.ndarray:
-        """The labels that have images: by noise rate, then by number of suspects, then split identities first."""
+        """The labels that have images: contested ones, then by noise rate, then by suspects, then split ones."""
         audit = self.audit
         wrong = audit.counts[:, 1:].sum(1)
         nothing_to_say = ~audit.checked & (wrong == 0)  # These go to the very end.
         # `lexsort` sorts by its last key first.
-        order = np.lexsort((audit.same_as < 0, -wrong, -np.nan_to_num(audit.noise_rate), nothing_to_say))
-        return order[audit.counts.sum(1)[order] > 0]
+        keys = (audit.same_as < 0, -wrong, -np.nan_to_num(audit.noise_rate), nothing_to_say, ~audit.contested)
+        order = np.lexsort(keys)
+        return order[self.counts.sum(1)[order] > 0]
 
     @cached_property
     def portraits(self) -> np.ndarray:
@@ -48,14 +59,14 @@ class AuditViews:
 
     def accepted(self, label: int, count: int = ACCEPTED_SHOWN) -> np.ndarray:
         """A range of an identity's accepted images, from the most typical on."""
-        total = self.audit.counts[label, CLEAN]
+        total = self.counts[label, CLEAN]
         shown = min(count, total)
         return self.members(label)[np.arange(shown) * total // max(shown, 1)]
 
     def suspects(self, label: int) -> np.ndarray:
         """An identity's suspects. Those that show one other person stand together, the most numerous first."""
         audit = self.audit
-        ids = self.members(label)[audit.counts[label, CLEAN] :][::-1]
+        ids = self.members(label)[self.counts[label, CLEAN] :][::-1]
         nobody_in_particular = -2 - np.arange(len(ids))
         strangers = np.where(audit.shows_stranger[ids], -1, nobody_in_particular)
         person = np.where(audit.noise_types[ids] == CLOSED, audit.nearest_other[ids], strangers)
@@ -101,12 +112,14 @@ class AuditViews:
         return {
             "names": audit.classes.tolist(),
             "order": self.worst_first.tolist(),
-            "counts": audit.counts.T.tolist(),
+            "counts": self.counts.T.tolist(),
             "portraits": self.portraits.tolist(),
             "sameAs": audit.same_as.tolist(),
             "nearMiss": audit.near_miss.tolist(),
             "similarity": _rounded(audit.similarity),
             "second": audit.second_person.astype(int).tolist(),
+            "contested": audit.contested.astype(int).tolist(),
+            "foundIn": [-1] * audit.listed + audit.found_in.tolist(),
             "checked": audit.checked.astype(int).tolist(),
             "cardFields": _CARD_FIELDS,
             "verdicts": NOISE_TYPES,

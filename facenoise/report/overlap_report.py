@@ -50,6 +50,9 @@ def write_overlap_report(path: Path, overlap: Overlap, a: PicturedSet, b: Pictur
         return {"total": len(rows), "pairs": pairs}
 
     copies = [_Pair([a.image(in_a), b.image(in_b)]) for in_a, in_b in overlap.duplicates[:_MOST_PAIRS].tolist()]
+    strays_in_a, strays_in_b = (rows[: _MOST_PAIRS // 2].tolist() for rows in overlap.strays)
+    strays = [_Pair([a.image(i), b.person(label)]) for i, label in strays_in_a]
+    strays += [_Pair([a.person(label), b.image(i)]) for i, label in strays_in_b]
     sections = [
         {
             "title": "People in both sets",
@@ -59,7 +62,8 @@ def write_overlap_report(path: Path, overlap: Overlap, a: PicturedSet, b: Pictur
         },
         {
             "title": "Near misses",
-            "advice": "Unusually alike, but not surely the same. Where they are, set same to yes in people.csv.",
+            "advice": "These are unusually alike, but not surely the same. pack leaves them out, and never merges "
+            "them. Where you can tell, set same to yes or no in people.csv.",
             **people(np.flatnonzero(~overlap.is_same)),
         },
         {
@@ -67,6 +71,13 @@ def write_overlap_report(path: Path, overlap: Overlap, a: PicturedSet, b: Pictur
             "advice": "Where these are two pictures, delete their row in duplicates.csv.",
             "total": len(overlap.duplicates),
             "pairs": copies,
+        },
+        {
+            "title": "Strays",
+            "advice": "These mislabelled images seem to show a person of the other set. pack leaves them out. "
+            "To keep one, delete its row in strays.csv.",
+            "total": summary["strays"],
+            "pairs": strays,
         },
     ]
     names = " and ".join(Path(summary[side]["path"]).name for side in ("a", "b"))

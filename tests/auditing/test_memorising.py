@@ -5,15 +5,18 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import noisy_vectors
+from helpers import noisy_vectors, write, write_folders
 
 import facenoise
+from facenoise.auditing.edits import read_stamp
 from facenoise.auditing.judging import audit_store, stored
 from facenoise.auditing.memorising import OwnTraining
 from facenoise.cli import output
+from facenoise.data.synthetic import synthetic_faces
 from facenoise.devices import CPU
 from facenoise.files import read_json
 from facenoise.models.checkpoint_files import list_checkpoints
+from facenoise.models.provenance import TrainedOn, sketch_of
 
 VECTORS, GIVEN, TRUE = noisy_vectors(spread=0.7)
 IS_WRONG = (GIVEN != TRUE).numpy()
@@ -47,7 +50,10 @@ def test_a_model_that_has_memorised_says_that_it_cannot_judge():
 
 
 def test_without_held_out_images_nothing_vouches_for_it():
-    assert "no images were held out" in audit_of(VECTORS, OwnTraining(np.arange(len(GIVEN)))).unreliable_because
+    assert (
+        "none is known to have been held out"
+        in audit_of(VECTORS, OwnTraining(np.arange(len(GIVEN)))).unreliable_because
+    )
 
 
 @pytest.mark.parametrize("settled", [True, False])
@@ -70,15 +76,40 @@ def test_a_run_is_known_by_its_folder_checkpoint_or_export(finished_run, faces, 
     trained = read_json(finished_run / "metrics.json")["data"]["images"]
     assert [len(training.trained) for training in seen] == [trained] * 3
 
-    other = shutil.copytree(faces, tmp_path / "other")
-    shutil.rmtree(min(other.iterdir()))
+    edited = shutil.copytree(faces, tmp_path / "edited")
+    shutil.rmtree(min(edited.iterdir()))
+    write(max(edited.iterdir()) / "broken.jpg", b"not an image")
+    facenoise.embed(edited, tmp_path / "edited.npz", model=elsewhere)
+    for model in (finished_run, elsewhere, tmp_path / "edited.npz"):
+        facenoise.audit(edited, model=model, out=tmp_path / "of-edited")
+        assert len(seen[-1].trained) == 61
+
+    other = write_folders(tmp_path / "other", synthetic_faces(7, 10, seed=1, group="other"))
     facenoise.audit(other, model=finished_run, out=tmp_path / "of-other")
     assert seen[-1] is None
 
 
+@pytest.mark.parametrize(
+    ("trained", "audited", "common", "is_recognised"),
+    [
+        (50, 50, 49, True),
+        (100_000, 60_000, 60_000, True),
+        (100_000, 10_000, 10_000, True),
+        (50_000, 150_000, 50_000, True),
+        (10_000, 200_000, 10_000, False),
+        (100_000, 100_000, 0, False),
+        (100_000, 50, 0, False),
+    ],
+)
+def test_a_sketch_recognises_a_set_that_was_largely_trained_on(trained, audited, common, is_recognised):
+    checksums = np.random.default_rng(0).integers(2**64, size=trained + audited, dtype=np.uint64)
+    run = TrainedOn("", 0, 0, sketch_of(checksums[:trained]).tolist())
+    assert run.has_seen_much_of(checksums[trained - common :][:audited]) == is_recognised
+
+
 def test_a_run_gives_one_noise_rate_and_one_word_on_it(finished_run):
     noise = read_json(finished_run / "metrics.json")["estimated_noise"]
-    audit = read_json(finished_run / "audit/audit.json")
+    audit = read_stamp(finished_run / "audit")
     assert (noise["noise_rate"], noise["settled"]) == (audit["noise_rate"], audit["reliable"])
     for page in (finished_run / "report.html", finished_run / "audit/report.html"):
         text = page.read_text(encoding="utf-8")

@@ -90,7 +90,34 @@ def test_a_bin_has_its_people_left_out(compared, reader, tmp_path):
 def test_either_set_can_lose_the_others_people(compared, tmp_path, side, names):
     facenoise.pack(compared / side, tmp_path / "records", overlap=compared / "overlap")
     assert set(names) - set(open_crops(tmp_path / "records").classes) == {pair["ab".index(side)] for pair in SHARED}
-    assert {row["reason"] for row in records_of(tmp_path / "records/changes.csv")} == {"the person is in the other set"}
+    changes = records_of(tmp_path / "records/changes.csv")
+    strays = [row["path"] for row in changes if row["reason"] != "the person is in the other set"]
+    assert strays == {"a": [], "b": ["b101/stray.png"]}[side]
+
+
+def test_a_near_miss_is_left_out_by_default_but_never_merged(compared, editable, tmp_path, caplog):
+    write(editable / "people.csv", "a,b,same\na00,b00,yes\na10,b110,Maybe\na11,b111,no\n")
+    with caplog.at_level("INFO", "facenoise"):
+        facenoise.pack(compared / "a", tmp_path / "without", overlap=editable)
+    assert set(A) - set(open_crops(tmp_path / "without").classes) == {"a00", "a10"}
+    assert "left out as near misses: 1." in caplog.text
+    facenoise.pack(compared / "a", tmp_path / "merged", overlap=editable, merge=compared / "b")
+    assert labels_by_image(tmp_path / "merged")[photo(110, 10)] == "b110"
+
+
+@pytest.mark.parametrize("with_audit", [False, True])
+def test_the_other_sets_people_are_left_out_of_flooded_and_contested_folders(compared, reader, tmp_path, with_audit):
+    crawl = shutil.copytree(compared / "a", tmp_path / "crawl")
+    write_people(crawl, {"a20": 1}, range(30, 42))
+    write_people(crawl, {"a21": 110}, range(30, 35))
+    facenoise.overlap(crawl, compared / "b", model=reader, out=tmp_path / "overlap")
+    audit = tmp_path / "audit" if with_audit else None
+    if audit:
+        assert facenoise.audit(crawl, model=reader, out=audit)["new_identities"] == 1
+    facenoise.pack(crawl, tmp_path / "records", overlap=tmp_path / "overlap", audit=audit)
+    labels = labels_by_image(tmp_path / "records")
+    assert not {photo(person, number) for person in (1, 110) for number in range(42)} & labels.keys()
+    assert [labels[photo(person, 0)] for person in (20, 21)] == ["a20", "a21"]
 
 
 def test_a_merge_has_one_label_for_each_person(compared, tmp_path):
@@ -128,8 +155,8 @@ def test_edits_are_obeyed_however_they_are_saved(compared, editable, tmp_path, t
 @pytest.mark.parametrize(
     ("table", "message"),
     [
-        ("a,b,same\na00,b00,\n", "same is yes or no"),
-        ("a,b,same\na00,b00,perhaps\n", "same is yes or no"),
+        ("a,b,same\na00,b00,\n", "same is yes, no or maybe"),
+        ("a,b,same\na00,b00,perhaps\n", "same is yes, no or maybe"),
         ("a,b,same\nnobody,b00,yes\n", "'nobody' is no identity"),
         ("a,b,same,keep\na00,b00,yes,x\n", "would have no effect"),
         ("a,b\na00,b00\n", "same"),

@@ -43,9 +43,9 @@ def test_the_tables_hold_what_was_planted(audited):
     assert all(float(r["p_clean"]) + float(r["p_closed"]) + float(r["p_open"]) == pytest.approx(1, 1e-3) for r in rows)
 
     identities = read_csv(audited / "audit/identities.csv")
-    assert identities['say "hi"; ok, bye'] == ["8", "6", "1", "1", "0.25", "no", "", "no", "", "", ""]
+    assert identities['say "hi"; ok, bye'] == ["8", "6", "1", "1", "0.25", "no", "", "no", "", "", "", "no"]
     assert identities["p00"][4:6] == ["0.25", "yes"]
-    assert identities["lone"] == ["1", "1", "0", "0", "", "", "", "no", "too few images to judge", "", ""]
+    assert identities["lone"] == ["1", "1", "0", "0", "", "", "", "no", "too few images to judge", "", "", "no"]
     assert {name: row[6] for name, row in identities.items() if row[6]} == {"alias": "p01"}
     assert [row[0::3] for row in read_csv(audited / "audit/duplicates.csv").values()] == [["p02/7.jpg", "p02/6.jpg"]]
 
@@ -135,6 +135,13 @@ def test_synthetic_noise_is_found_whatever_the_labels_are_called(seed):
     assert audit.reliable
 
 
+@pytest.mark.parametrize(("number", "scale", "zero"), [(np.uint8, 200, 128), (np.int8, 200, 0), (np.float16, 1, 0)])
+def test_quantised_embeddings_give_the_same_verdicts(number, scale, zero):
+    vectors, labels, true = (tensor.numpy() for tensor in noisy_vectors(spread=0.7))
+    audit = audit_embeddings((scale * vectors + zero).astype(number), labels)
+    assert np.mean((audit.verdict == "clean") == (true == labels)) > 0.995
+
+
 @pytest.mark.parametrize("vectors", [np.ones((60, 8)), np.random.default_rng(0).normal(size=(60, 8))])
 @pytest.mark.parametrize("each", [1, 2, 10])
 def test_embeddings_that_say_nothing_are_called_unreliable(vectors, each):
@@ -149,6 +156,7 @@ def test_embeddings_that_say_nothing_are_called_unreliable(vectors, each):
     ("vectors", "labels", "message"),
     [
         (np.ones((4, 8)), [0, 1, 1], r"\(N, d\) numbers"),
+        (np.full((4, 8), "a"), [0, 0, 1, 1], "must be real numbers"),
         (np.ones((4, 8)), [1, 1, 1, 1], "at least 2 identities"),
         (np.full((4, 8), np.nan), [0, 0, 1, 1], "not finite"),
     ],

@@ -1,6 +1,7 @@
 """The audit's report and its review, in a real browser."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -178,3 +179,28 @@ def test_a_decision_that_was_not_saved_is_not_shown_as_made(page, editable, serv
     page.click("text=Keep apart")
     expect(page.locator("#problem")).to_contain_text("That was not saved")
     expect(page.locator(".merge > .fate")).to_have_text("Merged as p01")
+
+
+def test_the_report_starts_with_a_contested_folder(page, contested_audit):
+    page.goto((contested_audit / "audit/report.html").as_uri())
+    expect(page.locator("h3").first).to_have_text("Kim")
+    expect(page.locator("#list .merge").first).to_contain_text("the faces cannot say who owns the name")
+    page.click("#list .merge a:text-is('Kim (2)')")
+    expect(page.locator("h3")).to_have_text(["Kim (2)"])
+    expect(page.locator("#list figcaption:has-text('Kim/2')")).to_have_count(6)
+    expect_pictures(page)
+
+
+def test_the_review_starts_with_a_contested_folder_and_can_drop_either_person(page, contested_audit, serve, tmp_path):
+    audit = shutil.copytree(contested_audit / "audit", tmp_path / "audit")
+    page.goto(serve(audit))
+    expect(page.locator("#list h2").first).to_have_text("Contested folders: 1")
+    expect(page.locator("#outcome")).to_contain_text("drop 10, move 6")
+    page.click("text=Drop identity")
+    expect(page.locator("#outcome")).to_contain_text("drop 18, move 6")
+    page.click("#undo")
+    page.click("#list .merge a:text-is('Kim (2)')")
+    expect(page.locator("h3")).to_have_text(["Kim (2)"])
+    page.click("text=Drop identity")
+    expect(page.locator("#outcome")).to_contain_text("drop 16, move 0")
+    assert facenoise.pack(contested_audit / "data", tmp_path / "out", audit=audit)["dropped"] == 16

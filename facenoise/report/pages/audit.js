@@ -19,6 +19,7 @@ const identityFilters = {
   wrong: (label) => wrongCount(label) > 0,
   closed: (label) => closedCounts[label] > 0,
   open: (label) => openCounts[label] > 0,
+  contested: (label) => audit.contested[label],
   second: (label) => audit.second[label],
   small: (label) => !audit.checked[label],
 };
@@ -58,12 +59,12 @@ async function loadSections(labels) {
   )));
 }
 
-async function identitiesPart({ show, query, page }) {
+async function identitiesPart({ show, query, page }, title = "Identities") {
   const labels = audit.order.filter(identityFilters[show] ?? identityFilters.all).filter(nameMatcher(query));
   const shown = slice(labels, page, IDENTITIES_A_PAGE);
   const sections = await loadSections(shown);
   const content = shown.map((label) => identitySection(label, sections));
-  return { title: "Identities", total: labels.length, pages: labels.length / IDENTITIES_A_PAGE, content };
+  return { title, total: labels.length, pages: labels.length / IDENTITIES_A_PAGE, content };
 }
 
 async function pairsPart({ query, page }) {
@@ -101,9 +102,9 @@ async function oneIdentityPart(view, label) {
     source.images(asking(view, { list: "identity", label })),
   ]);
   const images = items.map(readCard);
-  const clean = images.filter((image) => image.verdict === "clean");
+  const clean = images.filter((image) => isAccepted(image, label));
   const section = element("section", {}, ...identityHead(label, sections));
-  section.append(...suspectGroups(label, images.filter((image) => image.verdict !== "clean")));
+  section.append(...suspectGroups(label, images.filter((image) => !isAccepted(image, label))));
   if (clean.length) section.append(element("h4", {}, "Accepted, from the least typical on"), row(clean.map(memberCard)));
   return { ...cardsPart("", "identity", total, []), content: [section] };
 }
@@ -113,7 +114,10 @@ function partsOf(view) {
   if (view.identity !== null) return label < 0 ? [] : [oneIdentityPart(view, label)];
   const searchesAll = view.query && ["all", "decide"].includes(view.show);
   if (searchesAll) return [identitiesPart(view), imagesPart(view, "search", "Images")];
-  if (view.show === "decide") return [pairsPart(view), imagesPart(view, "borderline", "Borderline images")];
+  if (view.show === "decide") {
+    const contested = identitiesPart({ ...view, show: "contested" }, "Contested folders");
+    return [contested, pairsPart(view), imagesPart(view, "borderline", "Borderline images")];
+  }
   if (view.show === "split") return [pairsPart(view)];
   if (view.show === "borderline") return [imagesPart(view, "borderline", "Borderline images")];
   if (view.show === "copies") return [copiesPart(view)];

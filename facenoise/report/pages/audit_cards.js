@@ -6,6 +6,8 @@
 //   sameAs, nearMiss       The label that it is merged into, and one that is unusually like it; or -1.
 //   similarity             To that label.
 //   second, checked        Whether it holds a second person, and whether it has enough images to judge.
+//   contested              Whether a second unlisted person might own its name, and was made a new identity.
+//   foundIn                For such a new identity, the label that it was found in; otherwise -1.
 // `order` is the labels, worst first. A card is a list of an image's `cardFields`.
 
 const [cleanCounts, closedCounts, openCounts] = audit.counts;
@@ -135,6 +137,9 @@ function acceptedRow(images) {
 
 // Identities
 
+// Each is { lesser, greater, isContest }: the new identity `lesser` was found in `greater`.
+const contests = audit.foundIn.flatMap((greater, lesser) => (greater < 0 ? [] : [{ lesser, greater, isContest: true, score: null }]));
+
 // Each is { lesser, greater, isMerged, score }: the audit merges `lesser` into `greater`, or nearly did.
 const pairs = audit.order.flatMap((lesser) => {
   const isMerged = audit.sameAs[lesser] >= 0;
@@ -145,13 +150,13 @@ const pairs = audit.order.flatMap((lesser) => {
 }).sort((a, b) => b.isMerged - a.isMerged || b.score - a.score);
 
 // `sections` has each label's accepted faces and suspects.
-function pairPanel({ lesser, greater, isMerged, score }, sections) {
+function pairPanel({ lesser, greater, isMerged, isContest, score }, sections) {
   const side = (label) => element("div", {},
     element("h4", {}, identityLink(label), ` · ${counted(imageCount(label), "image")}`),
     acceptedRow(sections.get(label).accepted.slice(0, 5)));
-  const finding = isMerged
-    ? `One person under two names. The name ${audit.names[greater]} stays.`
-    : "Unusually alike, but not merged.";
+  let finding = "Unusually alike, but not merged.";
+  if (isMerged) finding = `One person under two names. The name ${audit.names[greater]} stays.`;
+  if (isContest) finding = `Two people share the folder ${audit.names[greater]}, and the faces cannot say who owns the name. Both are kept apart.`;
   const scored = score === null ? "" : ` Similarity ${score.toFixed(2)}, where one person has about 1, and two have about 0.`;
   return element("div", { className: "merge", tabIndex: 0, data: { lesser, greater } },
     element("p", {}, element("b", {}, finding), scored),
@@ -159,19 +164,26 @@ function pairPanel({ lesser, greater, isMerged, score }, sections) {
 }
 
 function pairsOf(label) {
-  return pairs.filter((pair) => pair.lesser === label || pair.greater === label);
+  return [...contests, ...pairs].filter((pair) => pair.lesser === label || pair.greater === label);
 }
 
 function identityFacts(label) {
   const images = imageCount(label);
+  if (audit.foundIn[label] >= 0) return `${counted(images, "image")} · a new identity, found in ${audit.names[audit.foundIn[label]]}`;
   const facts = [
     counted(images, "image"),
     audit.checked[label] ? `${Math.round(100 * wrongCount(label) / images)}% wrong` : "too few images to judge",
   ];
   if (closedCounts[label]) facts.push(`${closedCounts[label]} closed-set`);
   if (openCounts[label]) facts.push(`${openCounts[label]} open-set`);
-  if (audit.second[label]) facts.push("holds a second person");
+  if (audit.contested[label]) facts.push("contested");
+  else if (audit.second[label]) facts.push("holds a second person");
   return facts.join(" · ");
+}
+
+// A new identity's images are suspects only in the folder that they came from.
+function isAccepted(image, label) {
+  return image.verdict === "clean" || image.label !== label;
 }
 
 // Runs of suspects that show one other person get a heading of their own. They come sorted that way.

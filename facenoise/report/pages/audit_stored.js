@@ -51,7 +51,9 @@ function pageOf(items, { start, count }, toCards) {
 // Its suspects in their section's order, and then its other images from the least typical on.
 function idsOfIdentity(label) {
   const suspects = stored.sections[label]?.[1] ?? [];
-  const others = storedImages.filter((image) => image.label === label && !suspects.includes(image.id));
+  const isNew = audit.foundIn[label] >= 0;
+  const belongs = (image) => (isNew ? image.verdict === "closed" && image.nearest === label : image.label === label);
+  const others = storedImages.filter((image) => belongs(image) && !suspects.includes(image.id));
   others.sort((a, b) => (a.verdict === "clean") - (b.verdict === "clean") || a.own - b.own);
   return [...suspects, ...others.map((image) => image.id)];
 }

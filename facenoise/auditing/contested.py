@@ -1,0 +1,208 @@
+"""Finds the people who contest a folder with its main person, so that cleaning neither drops nor mixes them.
+
+If two unlisted people have a comparable number of photos in a folder, the faces cannot say who owns its name. The
+main person keeps the name, and the other becomes a new identity.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.cluster.hierarchy import fcluster, linkage
+from scipy.spatial.distance import squareform
+from torch import Tensor
+
+from facenoise.data.dataset import rank_in_class
+from facenoise.data.formats.text import folded
+from facenoise.data.images import TEXT
+from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
+from facenoise.distributed import all_sum, from_main
+from facenoise.noise.estimate import Estimator
+from facenoise.noise.groups import FaceGroups
+from facenoise.noise.scores import Centroids, class_totals
+from facenoise.noise.split_identities import ClassNeighbours, is_comparable
+
+_NOBODY = -1
+_MOST_CLUSTERED = 4096  # Clustering compares all pairs, so a larger folder is clustered in parts of this size.
+# Faces form a group if their mean cosine passes this point between a random pair (0) and one person (1). The level is
+# lower than that of a single link, because a mean over several pairs is less noisy.
+_GROUP_LEVEL = 0.45
+_JOIN_LEVEL = 0.35  # Once a group is known to be a person, a hard face needs only this level to join it.
+_SURE_LEVEL = 0.7  # An accepted face that resembles the main person so much never leaves for a group.
+# With a weak embedder those levels lie among the cosines of strangers, so none may be under so many deviations.
+_MIN_DEVIATIONS = 2
+_CHANCE_MARGIN = 0.75  # In deviations. Real strangers resemble each other more often than independent draws would.
+
+
+class SecondPeople(NamedTuple):
+    """The result for N images in c folders, which gave m new identities. Those are numbered from c.
+
+    Attributes:
+        labels: (N,) the identity that each image of a second person moves to, and −1 for the other images. It is a
+            new identity, unless the person turned out to be listed.
+        found_in: (m,) the folder that has the most photos of each new identity.
+    """
+
+    labels: Tensor
+    found_in: Tensor
+
+
+def find_second_people(estimator: Estimator, noise_types: Tensor, is_junk: Tensor) -> SecondPeople:
+    """Find the second people of contested folders. Every rank calls this, and gets the same result.
+
+    Args:
+        estimator: The noise model, after its `run`.
+        noise_types: (N,) the verdicts so far.
+        is_junk: (N,) the images that are of no use under any label.
+    """
+    folders = estimator.given_labels
+    classes = estimator.classes
+    is_usable = ~is_junk & (estimator.votes > 0) & estimator.reliable  # A weak embedder finds people in any crowd.
+    is_unclaimed = is_usable & (noise_types == OPEN) & (estimator.beliefs < 0.5)
+    is_accepted = is_usable & (noise_types == CLEAN)
+
+    def photos_in_folders(values: Tensor) -> Tensor:
+        return class_totals(folders, values * estimator.evidence, classes)
+
+    # A folder whose main face is also another folder's may be named after any second person, however few the photos.
+    photos_to_match = photos_in_folders(estimator.beliefs).where(~estimator.shared_a_face, 0)
+    # The soft count of the commonest stranger is quick but rather low, so it only selects the folders to cluster.
+    strangers = estimator.groups.largest(is_unclaimed.float(), estimator.evidence)
+    may_be_contested = is_comparable(2 * photos_in_folders(strangers), photos_to_match)
+    is_candidate = (is_unclaimed | is_accepted) & may_be_contested[folders]
+    first_of_group = _cluster_folders(estimator, is_candidate, is_unclaimed, photos_to_match)
+
+    is_member = first_of_group != _NOBODY
+    firsts, group_of_member = first_of_group[is_member].unique(return_inverse=True)
+    labels = torch.full_like(folders, _NOBODY)
+    if not len(firsts):
+        return SecondPeople(labels, found_in=firsts)
+    labels[is_member] = classes + group_of_member
+    return _one_identity_for_each_person(estimator, labels, folder_of_group=folders[firsts])
+
+
+def _cluster_folders(
+    estimator: Estimator, is_candidate: Tensor, is_unclaimed: Tensor, photos_to_match: Tensor
+) -> Tensor:
+    """Return (N,) the first image of each image's group, or −1 if it is in no group that contests its folder.
+
+    Args:
+        estimator: The noise model.
+        is_candidate: (N,) the images to consider, each within its own folder.
+        is_unclaimed: (N,) those that form the groups. The others were accepted as the folder's main person.
+        photos_to_match: (c,) the number of photos with which a group in each folder must be comparable.
+    """
+    folders = estimator.given_labels
+    part = torch.from_numpy(rank_in_class(folders[is_candidate].cpu().numpy()) // _MOST_CLUSTERED)
+    parts = torch.full_like(folders, _NOBODY)
+    parts[is_candidate] = part.to(folders.device) * estimator.classes + folders[is_candidate]
+
+    first_plus_one = torch.zeros_like(folders)  # Zero stands for no group, so that the ranks' results can be summed.
+    for ids, rows in estimator.faces.own_groups(parts):
+        cosines = (rows @ rows.T).fill_diagonal_(0)
+        members = _coherent_groups(cosines, is_unclaimed[ids], estimator.groups)
+        members = members[:, is_comparable(estimator.evidence[ids] @ members, photos_to_match[folders[ids[0]]])]
+        if not members.shape[1]:
+            continue
+        # Each face goes to the person whom it resembles most. That also frees a look-alike who passed as the main one.
+        to_group, group = _mean_cosines(cosines, members).max(1)
+        to_main_person = _mean_cosines(cosines, (~is_unclaimed[ids])[:, None].float())[:, 0]
+        joins = to_group > to_main_person.clamp(min=_threshold(estimator.groups, _JOIN_LEVEL))
+        joins &= is_unclaimed[ids] | (to_main_person < _threshold(estimator.groups, _SURE_LEVEL))
+        first_plus_one[ids] = (ids[members.argmax(0)][group] + 1) * joins
+    return all_sum(first_plus_one) - 1
+
+
+def _coherent_groups(cosines: Tensor, is_unclaimed: Tensor, groups: FaceGroups) -> Tensor:
+    """Cluster the unclaimed ones of n faces by average linkage, and return (n, g) the members of each group.
+
+    Args:
+        cosines: (n, n) between the faces, with zeros on the diagonal.
+        is_unclaimed: (n,) the faces to cluster.
+        groups: Says how alike two photos of one person are.
+    """
+    unclaimed = is_unclaimed.nonzero()[:, 0]
+    if len(unclaimed) < 2:
+        return cosines[:, :0]
+    distances = squareform((1 - cosines[unclaimed][:, unclaimed]).clamp(min=0).cpu().numpy(), checks=False)
+    clusters = fcluster(linkage(distances, "average"), 1 - _threshold(groups, _GROUP_LEVEL), "distance")
+    members = cosines.new_zeros(len(cosines), clusters.max())
+    members[unclaimed] = F.one_hot(torch.from_numpy(clusters - 1).long()).to(members)
+
+    # Among n strangers, the most alike k have a mean cosine of up to √(4 ln(en/k) / (k − 1)) deviations by chance.
+    sizes = members.sum(0)
+    mean_cosine = (_mean_cosines(cosines, members) * members).sum(0) / sizes
+    by_chance = (4 * (1 + (len(unclaimed) / sizes).log()) / (sizes - 1).clamp(min=1)).sqrt()
+    return members[:, mean_cosine > groups.random_cosine + (by_chance + _CHANCE_MARGIN) * groups.deviation]
+
+
+def _threshold(groups: FaceGroups, level: float) -> float:
+    return groups.random_cosine + max(level * groups.same_person, _MIN_DEVIATIONS * groups.deviation)
+
+
+def _mean_cosines(cosines: Tensor, members: Tensor) -> Tensor:
+    """Return (n, g) each face's mean cosine to the other `members` (n, g) of each group."""
+    return cosines @ members / (members.sum(0) - members).clamp(min=1)
+
+
+def _one_identity_for_each_person(estimator: Estimator, labels: Tensor, folder_of_group: Tensor) -> SecondPeople:
+    """Join the groups that show one person, and give a group that shows a listed person to that identity.
+
+    Args:
+        estimator: The noise model.
+        labels: (N,) c plus each image's group, or −1.
+        folder_of_group: (g,) the folder that each group is in.
+    """
+    classes = estimator.classes
+    centroids = centroids_with(estimator, labels, classes + len(folder_of_group))
+    is_listed = torch.arange(centroids.classes, device=labels.device) < classes
+    precedence = centroids.sizes + is_listed * centroids.sizes.max()
+    person = from_main(ClassNeighbours.of(centroids, estimator.mixture).same_face_groups(precedence))[classes:]
+
+    # A group that probably shows a listed person, but matches none for sure, must not list that person twice.
+    is_member = labels != _NOBODY
+    p_closed = estimator.posterior.probabilities[:, CLOSED] * is_member
+    closed_photos = class_totals(labels.clamp(min=0), p_closed * estimator.votes, centroids.classes)
+    may_be_listed = (person >= classes) & (closed_photos > centroids.sizes / 2)[person]
+    person = person.where(~may_be_listed, _NOBODY)
+
+    new_people = person[person >= classes].unique()
+    identity = (classes + torch.searchsorted(new_people, person)).where(person >= classes, person)
+    # A group that shows the folder's own person consists of hard faces. Their verdicts stand.
+    identity = identity.where(identity != estimator.main_class[folder_of_group], _NOBODY)
+    moved_to = identity[(labels - classes).clamp(min=0)].where(is_member, _NOBODY)
+    return SecondPeople(moved_to, found_in=folder_of_group[new_people - classes])
+
+
+def centroids_with(estimator: Estimator, moved_to: Tensor, identities: int) -> Centroids:
+    """Return the centroids of so many `identities`, after the images have been (N,) `moved_to` them, or −1."""
+    is_moved = moved_to != _NOBODY
+    labels = moved_to.where(is_moved, estimator.labels)
+    return Centroids(estimator.faces, labels, identities, estimator.beliefs.where(~is_moved, 1), estimator.votes)
+
+
+def with_new_labels(classes: np.ndarray, found_in: np.ndarray) -> np.ndarray:
+    """Return the (c,) `classes`, followed by a label for each new identity that was (m,) `found_in` one of them.
+
+    A name is the folder's with " (2)", " (3)" and so on. If the labels are numbers, it is the next free number.
+    """
+    if not len(found_in):
+        return classes
+    if classes.dtype.kind in "biuf":
+        return np.concatenate([classes, int(classes.max()) + 1 + np.arange(len(found_in))])
+    names = classes.astype(TEXT)
+    return np.concatenate([names, np.array(numbered_names(names[found_in].tolist(), names), TEXT)])
+
+
+def numbered_names(wanted: list[str], existing: np.ndarray) -> list[str]:
+    """Return each `wanted` name with the first suffix " (2)", " (3)" and so on that makes it unique, in any case."""
+    taken = set(map(folded, existing))
+    names = []
+    for name in wanted:
+        number = 2
+        while folded(f"{name} ({number})") in taken:
+            number += 1
+        names.append(f"{name} ({number})")
+        taken.add(folded(names[-1]))
+    return names
