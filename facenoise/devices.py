@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from facenoise.errors import UserError
+from facenoise.errors import UserError, first_line, is_out_of_memory
 from facenoise.progress import warn_once
 
 CPU = torch.device("cpu")
@@ -26,7 +26,7 @@ def pick_device(name: str = "auto") -> torch.device:
     "auto" warns if the machine has a GPU that PyTorch cannot use.
 
     Raises:
-        UserError: If "cuda" cannot be had.
+        UserError: If "cuda" cannot be had, or if this process of a job has a GPU that does not work.
     """
     if name == "cpu":
         return CPU
@@ -35,14 +35,43 @@ def pick_device(name: str = "auto") -> torch.device:
     problem = gpu_problem()
     if name == "cuda":
         raise UserError(f"{problem or 'PyTorch finds no GPU.'} To train without one, set runtime.device=cpu.")
+    if problem and _sees_gpu() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        # The other processes' GPUs may work, and a job cannot mix devices.
+        raise UserError(f"{problem} To run the whole job on the CPU, set CUDA_VISIBLE_DEVICES to nothing.")
     if problem:
         warn_once(f"Running on the CPU. {problem}")
     return CPU
 
 
 def has_gpu() -> bool:
-    with warnings.catch_warnings(action="ignore"):  # `gpu_problem` says it, with the cure.
+    """Return whether PyTorch can compute on this process's GPU."""
+    return _sees_gpu() and not _kernel_problem()
+
+
+def _sees_gpu() -> bool:
+    with warnings.catch_warnings(action="ignore"):  # `gpu_problem` gives the same cause, and the cure.
         return torch.cuda.is_available()
+
+
+def _kernel_problem() -> str | None:
+    """Return why a small kernel fails on this process's GPU, with the cure, or None if it runs.
+
+    PyTorch reports a GPU as available even if its build has no code for it.
+    """
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            # Under torchrun each process tries its own GPU, since using GPU 0 would take memory there for good.
+            number = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
+            if number < torch.cuda.device_count():  # Otherwise joining the job says that there are too few GPUs.
+                torch.ones(1, device=torch.device("cuda", number)).add(1).item()
+    except RuntimeError as error:
+        if is_out_of_memory(error) or "busy or unavailable" in str(error):
+            return "The GPU is full or busy. Stop what uses it, or choose another with CUDA_VISIBLE_DEVICES."
+        return (
+            f"PyTorch {torch.__version__} cannot run code on the GPU ({first_line(error)}). "
+            "Install a PyTorch that is built for this GPU (docs/gpus.md)."
+        )
+    return None
 
 
 def driver_version() -> str | None:
@@ -57,7 +86,9 @@ def driver_version() -> str | None:
 
 def gpu_problem() -> str | None:
     """Why PyTorch cannot use this machine's GPU, with the cure. None if it can, or there is none, or it is hidden."""
-    if has_gpu() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    if _sees_gpu():
+        return _kernel_problem()
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     driver = driver_version()
     if not driver:

@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 from helpers import write
+from simulated_cuda import simulated_cuda
 
 import facenoise
 from facenoise import UserError
@@ -53,3 +56,43 @@ def test_the_doctor_fails_the_driver(old_driver, monkeypatch):
     monkeypatch.setattr("facenoise.commands.doctor.quick_checks", lambda _: [])
     failed = [row for row in facenoise.doctor() if row["status"] == "failed"]
     assert [(row["name"], "Update the driver" in row["detail"]) for row in failed] == [("driver", True)]
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """A GPU that PyTorch sees. Set `error` to make its kernels fail. `devices` records where they were started."""
+    state = SimpleNamespace(error=None, devices=[])
+    ones = torch.ones
+
+    def first_kernel(*shape, device=None, **options):
+        if device is not None and torch.device(device).type == "cuda":
+            state.devices.append(device)
+            if state.error:
+                raise RuntimeError(f"CUDA error: {state.error}\nFor debugging consider passing CUDA_LAUNCH_BLOCKING=1")
+        return ones(*shape, device=device, **options)
+
+    warn_once.cache_clear()
+    monkeypatch.setattr(torch, "ones", first_kernel)
+    with simulated_cuda():
+        yield state
+
+
+@pytest.mark.parametrize(
+    ("error", "cure"),
+    [("no kernel image is available for execution on the device", "built for this GPU"), ("out of memory", "is full")],
+)
+def test_a_gpu_that_cannot_run_a_kernel_is_not_trusted(kernels, caplog, monkeypatch, error, cure):
+    kernels.error = error
+    assert pick_device() == CPU
+    assert cure in caplog.text
+    with pytest.raises(UserError, match=cure):
+        pick_device("cuda")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UserError, match=f"{cure}.*whole job"):
+        pick_device()
+
+
+def test_each_process_of_a_job_tries_only_its_own_gpu(kernels, monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    assert pick_device().type == "cuda"
+    assert kernels.devices == [torch.device("cuda", 3)]

@@ -95,6 +95,6 @@ def _measure_speed(device: torch.device, scratch: Path, findings: dict[str, Find
 
 
 def _announce(name: str) -> None:
-    """So that a check that hangs can be told."""
+    """Log each check before it starts, so that the user can see which one hangs."""
     if os.environ.get("RANK", "0") == "0":
         log.info("Checking %s.", name)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from facenoise.engine.graphs import EAGER_STEPS, capture
+from facenoise.engine.graphs import EAGER_STEPS, capture, with_one_retry
 from facenoise.engine.tuned_backbone import Segment, TunedBackbone
 from facenoise.errors import first_line
 from facenoise.models.net import channels_last
@@ -93,7 +93,8 @@ class BackboneGraphs:
         self._calls = []
         if self._usual_steps == EAGER_STEPS and not self.refused:
             try:
-                self._captured = [self._capture(call) for call in self._usual_calls]
+                # A failed backward capture has used up its autograd graph, so the retry starts from the forward pass.
+                self._captured = with_one_retry(lambda: [self._capture(call) for call in self._usual_calls])
             except RuntimeError as error:
                 rank_log.warning("The backbone cannot be a CUDA graph, so it runs eagerly: %s", first_line(error))
                 self.refused = True

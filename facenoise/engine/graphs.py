@@ -1,10 +1,12 @@
 """Replays a whole training step as one CUDA graph, which spares the host some thousand kernel launches."""
 
 import copy
+import gc
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -31,9 +33,19 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(part)
 
 
+@cache
+def rehearsal_stream(device_index: int) -> torch.cuda.Stream:
+    """Return the one side stream for a GPU's rehearsals. PyTorch keeps a cuBLAS workspace for every stream it uses."""
+    return torch.cuda.Stream(device_index)
+
+
 def rehearse(step: Callable[[], Terms]) -> tuple[Terms, bool]:
-    """A real step on a side stream, as capture requires; and whether it made the host wait, which capture forbids."""
-    side = torch.cuda.Stream()
+    """Take a real step on a side stream, as capture requires beforehand.
+
+    Returns:
+        The step's terms, and whether it made the host wait for the GPU, which capture forbids.
+    """
+    side = rehearsal_stream(torch.cuda.current_device())
     main = torch.cuda.current_stream()
     mode = torch.cuda.get_sync_debug_mode()
     side.wait_stream(main)
@@ -63,12 +75,34 @@ def capture(work: Callable[[], T], pool: Any = None) -> tuple[T, Callable[[], No
         raise
 
 
+def with_one_retry(attempt: Callable[[], T]) -> T:
+    """Call `attempt`, which captures graphs, and call it again if it fails.
+
+    Another thread can break a capture by chance. For example, DALI synchronises the device after a batch is freed.
+    """
+    with suppress(RuntimeError):
+        return attempt()
+    return attempt()
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the collector. It could destroy an abandoned graph, which CUDA forbids while another is being captured."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _record(work: Callable[[], T], pool: Any) -> tuple[T, Callable[[], None]]:
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.current_stream()
     try:
         # Other threads go on using CUDA meanwhile: the loader's, which pins memory, and NCCL's watchdog.
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
+        with _without_garbage_collection(), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             results = work()
     finally:
         torch.cuda.set_stream(stream)  # PyTorch does not, if the capture fails.
@@ -122,7 +156,7 @@ class StepGraph:
             if self._reads_on_host:
                 raise RuntimeError("it reads a value on the host")
             self._inputs = copy.deepcopy(inputs)
-            self._captured = capture(lambda: step(self._inputs))
+            self._captured = with_one_retry(lambda: capture(lambda: step(self._inputs)))
         except RuntimeError as error:
             if not self.refused:
                 log.warning("A step cannot be a CUDA graph, so it runs eagerly: %s", first_line(error))

@@ -118,13 +118,14 @@ class EvidentialMixMethod(Method):
         net_s_optim = self._net_s_schedule().optim(self.net_s, name="judge")  # The name that checkpoints store.
         train_net_s = partial(Round, optim=net_s_optim, loss=self.net_s_loss)
         train_net_d = partial(Round, optim=schedule.optim(self.net))
+        warm_up_net_d = partial(train_net_d, stage="warm-up", loss=partial(plain_loss, self.net))
         mix_match = partial(train_net_d, loss=step.loss, draw=step.draw, streams=partial(self.net_d_streams, step))
 
         rounds = []
         for epoch in range(warmup_epochs):
             for _ in range(self.options.evidence_warmup):
                 rounds.append(train_net_s(stage="warm-up", epoch=epoch))
-            rounds.append(train_net_d(stage="warm-up", epoch=epoch, loss=partial(plain_loss, self.net)))
+            rounds.append(warm_up_net_d(epoch=epoch))
         for epoch in range(warmup_epochs, schedule.epochs):
             rounds.append(mix_match(stage="mix", epoch=epoch, prepare=self.divide))
             rounds.append(train_net_s(stage="mix", epoch=epoch, prepare=self.relabel, streams=self.net_s_streams))

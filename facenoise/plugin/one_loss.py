@@ -74,9 +74,8 @@ class _OneLossMethod(Method):
         schedule = self.setup.schedule
         optim = schedule.optim(self.net)
         warmup_epochs = schedule.part(self.options.warmup)
-        rounds = []
-        for epoch in range(warmup_epochs):
-            rounds.append(Round(stage="warm-up", epoch=epoch, optim=optim, loss=partial(plain_loss, self.net)))
-        for epoch in range(warmup_epochs, schedule.epochs):
-            rounds.append(Round(stage="train", epoch=epoch, optim=optim, loss=partial(self.options.loss, self.net)))
-        return rounds
+        # Each stage's rounds share one loss object, so that the engine compiles and rehearses it only once.
+        warm_up = partial(Round, stage="warm-up", optim=optim, loss=partial(plain_loss, self.net))
+        train = partial(Round, stage="train", optim=optim, loss=partial(self.options.loss, self.net))
+        rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]
+        return rounds + [train(epoch=epoch) for epoch in range(warmup_epochs, schedule.epochs)]

@@ -133,7 +133,7 @@ class Round:
             only the last of them is evaluated.
         optim: What the round trains. With no optimiser and no loss, the round only prepares.
         loss: From a batch to scalars by name. "loss" is minimised, and all are logged. It must keep shapes fixed,
-            and read no tensor's value.
+            and read no tensor's value. Give a stage's rounds the same object, since each new one is compiled again.
         prepare: Runs once, before the steps, and writes its results into the method's buffers.
         streams: Called after `prepare`. The first stream sets the round's length, and the others cycle.
         draw: From (generator, fractional epoch, B) to the numbers that change from step to step, by name. They reach

@@ -31,7 +31,8 @@ def tensors_in(*values):
 
 
 class Stream:
-    capturing = False
+    def __init__(self, device=None):
+        self.capturing = False
 
     def is_capturing(self):
         return self.capturing
@@ -50,6 +51,7 @@ class Gpu:
     generator_is_capturing = False
     events: list = field(default_factory=list)  # (kind, name), with kinds "host read", "nccl", "gloo" and "replay"
     graphs: list = field(default_factory=list)  # Weak references to every graph.
+    streams_used: set = field(default_factory=set)  # Those that ran a matrix product. cuBLAS keeps memory for each.
     compiled: list = field(default_factory=list)  # What torch.compile was given.
 
     def __post_init__(self):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.overrides import _pop_mode_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
+from facenoise.engine.graphs import rehearsal_stream
 from simulated_cuda.gpu import CUDA, Gpu, Stream, is_marked, tensors_in
 from simulated_cuda.graphs import Graph
 from simulated_cuda.tensors import Kernels, Placement, reported
@@ -26,6 +27,8 @@ def simulated_cuda(*, bf16=False):
         for owner, replacements in patches(gpu).items():
             for name, replacement in replacements.items():
                 stack.enter_context(mock.patch.object(owner, name, replacement, create=True))
+        rehearsal_stream.cache_clear()  # A stream of one device must not serve the next.
+        stack.callback(rehearsal_stream.cache_clear)
         stack.enter_context(Placement(gpu))
         stack.enter_context(Kernels(gpu))
         yield gpu

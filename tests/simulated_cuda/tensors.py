@@ -164,6 +164,8 @@ class Kernels(TorchDispatchMode):
         on_gpu = any(map(is_marked, tensors_in(args, kwargs)))
         if on_gpu and (name in WAITING_OPERATIONS or selects_by_mask(name, args)):
             self.gpu.host_read(name)
+        if on_gpu and name in ("mm", "addmm", "bmm"):
+            self.gpu.streams_used.add(self.gpu.stream)
         if on_gpu and name == "bernoulli_" and self.gpu.generator_is_capturing and not self.gpu.capture:
             raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
         with torch._C.DisableTorchFunction():  # What C++ makes for itself is not Python's to place.

@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -100,8 +100,7 @@ def _tuned_steps(device: torch.device) -> Finding:
     recipe = replace(recipe, schedule=replace(recipe.schedule, clip=0, lr=1e-7, weight_decay=0))
     if device.type == "cpu":  # At so small a batch, bf16's rounding would hide a fault.
         recipe = replace(recipe, runtime=replace(recipe.runtime, precision="fp32"))
-    pair = SideBySide(recipe, 1000, device)
-    with held_log() as records:
+    with closing(SideBySide(recipe, 1000, device)) as pair, held_log() as records:
         for _ in range(_COMPARED_STEPS):
             pair.tuned_step()
             pair.plain_step()
@@ -149,6 +148,7 @@ def _resume(device: torch.device, scratch: Path) -> Finding:
     stopped = build_trainer(recipe, data, device, folder, validate=True, kind=_StopsMidway)
     with suppress(Stopped):
         stopped.run()
+    stopped.stepper.end()  # It stopped in the middle of a round, so it still holds its graph.
     barrier()
     resumed = build_trainer(recipe, data, device, folder, validate=True, kind=Trainer)
     same_place = (resumed.state.round, resumed.state.step) == (stopped.state.round, stopped.state.step)

@@ -74,6 +74,6 @@ def pass_rows(recipe: Recipe, data: Dataset, device: torch.device, scratch: Path
         export_backbone(net.backbone, scratch / "model.onnx")
         embedder = OnnxEmbedder(scratch / "model.onnx", gpu=device.type == "cuda")
         images = torch.zeros(batch_size, 3, CROP, CROP)
-        embedder.forward(images)  # To warm up.
-        inference = seconds(lambda: embedder.forward(images), device, times=2)
+        embedder.embed(images)  # To warm up.
+        inference = seconds(lambda: embedder.embed(images), device, times=2)
         yield {"name": "ONNX inference", "images_per_second": batch_size / inference}

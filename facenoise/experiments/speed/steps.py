@@ -1,6 +1,7 @@
 """The product's training step beside the baseline's."""
 
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -61,6 +62,10 @@ class SideBySide:
         self._plain_losses: list[Tensor] = []
         self._tuned_losses: list[Tensor] = []
 
+    def close(self) -> None:
+        """Free the graphs now. They are in reference cycles, so otherwise they would wait for the garbage collector."""
+        self.stepper.end()
+
     def plain_step(self) -> None:
         images, labels = self._plain_batches[len(self._plain_losses) % 2]
         self._plain_losses.append(self.baseline.step(images, labels))
@@ -97,7 +102,11 @@ def _flat(parameters: Iterable[Tensor]) -> Tensor:
 
 def step_row(recipe: Recipe, classes: int, device: torch.device, turns: int) -> Row:
     """The rate and memory of both steps, each the median of `turns` timings."""
-    pair = SideBySide(recipe, classes, device)
+    with closing(SideBySide(recipe, classes, device)) as pair:
+        return _timed(pair, recipe, device, turns)
+
+
+def _timed(pair: SideBySide, recipe: Recipe, device: torch.device, turns: int) -> Row:
     first_step = seconds(pair.tuned_step, device)
     pair.plain_step()
     warm_up_steps = EAGER_STEPS + 1 if pair.stepper.graph else 1
