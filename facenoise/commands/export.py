@@ -21,6 +21,7 @@ from facenoise.models.onnx_embedder import OnnxEmbedder
 from facenoise.models.onnx_export import export_backbone
 from facenoise.models.onnx_precision import compare, write_fp16, write_int8
 from facenoise.models.provenance import trained_on
+from facenoise.models.scaling_trial import settle_scaling
 from facenoise.progress import log
 from facenoise.seeding import generator
 
@@ -61,15 +62,18 @@ def export(model: StrPath, output: StrPath, *, precision: str = "fp32", data: St
     if precision == "fp32":
         return _write_fp32(Path(model), output)
 
-    images = _sample(open_crops(Path(data)) if data else synthetic_faces(_LEAST_CROPS, 1, seed=0))
+    crops = open_crops(Path(data)) if data else synthetic_faces(_LEAST_CROPS, 1, seed=0)
+    images = _sample(crops)
     with tempfile.TemporaryDirectory() as folder, staged(output) as scratch:
         _write_fp32(Path(model), Path(folder, "fp32.onnx"))
         original = OnnxEmbedder(Path(folder, "fp32.onnx"))
+        if data:  # int8's ranges must be calibrated in the pixel format that the model was trained with.
+            settle_scaling(original, crops.images, crops.labels)
         if precision == "fp16":
             write_fp16(original.path, scratch)
         else:
             write_int8(original, scratch, images[::2])
-        comparison = compare(original, OnnxEmbedder(scratch), images[1::2])
+        comparison = compare(original, OnnxEmbedder(scratch).fed_as(original.formats[0]), images[1::2])
         is_close = comparison.mean_cosine >= _LEAST_COSINE
         require(
             is_close, f"The model loses too much in {precision}, so {output} was not written. {comparison.describe()}"

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from facenoise.errors import UserError, first_line
+from facenoise.errors import UserError, first_line, is_out_of_memory
 from facenoise.models.onnx_embedder import OnnxEmbedder
 
 _BATCH = 16
@@ -82,9 +82,9 @@ def _converting(precision: str) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except (MemoryError, OSError):
-        raise
     except Exception as error:
+        if isinstance(error, OSError) or is_out_of_memory(error):
+            raise
         raise UserError(f"onnxruntime cannot convert this model to {precision} ({first_line(error)}).") from None
     finally:
         logging.disable(logging.NOTSET)

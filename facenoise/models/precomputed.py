@@ -102,21 +102,27 @@ class PrecomputedEmbeddings:
         return np.concatenate([self._paths[start : start + _CHUNK].astype(str).astype(TEXT) for start in starts])
 
     def rows_of(self, images: Images, *, by_path: bool = False) -> ChosenRows:
-        """(N, d) for a whole data set, with no Python object for each image. `by_path` ignores any checksums.
+        """Return (N, d) rows for a whole data set, with no Python object for each image.
+
+        Args:
+            images: The N images.
+            by_path: Ignore the file's checksums.
 
         Raises:
-            UserError: If an image has no embedding.
+            UserError: If an image has no embedding, or was replaced after the file was written.
         """
         if self.checksums is not None and not by_path:
-            positions = positions_in(self.checksums, images.contents.checksums)
-            if positions.min() >= 0:
+            checksums, sizes = images.contents
+            positions = positions_in(self.checksums, checksums)
+            is_changed = (positions < 0) & (sizes > 0)  # A file that cannot be read gets a row of zeros.
+            if not is_changed.any():
                 return ChosenRows(self.embeddings, positions)
-            example = images.name(int(positions.argmin()))
-            problem = (
-                f"{self.path} was made from other bytes than {(positions < 0).sum():,} images have, such as {example}."
-            )
-            # A path may name another copy of a picture, but a record's key says nothing about it.
-            require(is_image_path(example), f"{problem} Embed this data.")
+            example = images.name(int(is_changed.argmax()))
+            problem = f"{self.path} was made from other bytes than {is_changed.sum():,} images have, such as {example}."
+            # If every file differs, this is a converted copy of the set, and its paths name the same pictures. If only
+            # some differ, they may be new pictures under old names. A record's key says nothing about its picture.
+            is_converted_copy = is_image_path(example) and not (positions[sizes > 0] >= 0).any()
+            require(is_converted_copy, f"{problem} Run `facenoise embed` on this data again.")
             log.warning("%s Images are matched by path.", problem)
         return ChosenRows(self.embeddings, self._positions_by_path(images.names(np.arange(len(images)))))
 

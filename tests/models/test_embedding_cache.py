@@ -1,13 +1,15 @@
-"""What a power cut can do to the cache's files."""
+"""Stored embeddings that are damaged or out of date must never be used."""
 
+import cv2
 import numpy as np
 import pytest
-from coded_faces import write_people
+from coded_faces import photo, write_people
 from helpers import write
 from hypothesis import given
 from hypothesis import strategies as st
 
 import facenoise
+from facenoise import UserError
 from facenoise.files import cache_folder
 from facenoise.models.embedding_cache import EmbeddingCache
 
@@ -46,3 +48,15 @@ def test_an_audit_after_a_power_cut_is_the_same(reader, tmp_path, file):
     size = path.stat().st_size
     write(path, path.read_bytes()[: size * 2 // 3].ljust(size, b"\0"))
     assert facenoise.audit(data, model=reader, out=tmp_path / "after") == before
+
+
+def test_a_file_of_embeddings_does_not_serve_for_a_picture_that_was_replaced(reader, tmp_path):
+    data = write_people(tmp_path / "data", {f"p{i}": i for i in range(12)})
+    facenoise.embed(data, tmp_path / "e.npz", model=reader)
+    write(data / "p0/1.png", photo(5, 99))
+    with pytest.raises(UserError, match=r"other bytes than 1 images have, such as p0/1\.png.* embed"):
+        facenoise.audit(data, model=tmp_path / "e.npz", out=tmp_path / "refused")
+
+    for path in data.glob("*/*.png"):  # A converted copy of the whole set is matched by its paths.
+        write(path, cv2.imencode(".bmp", cv2.imread(str(path)))[1].tobytes())
+    assert facenoise.audit(data, model=tmp_path / "e.npz", out=tmp_path / "audit")["images"] == 72

@@ -16,10 +16,12 @@ from helpers import write
 import facenoise
 from facenoise import UserError
 from facenoise.alignment.weights import load_weights
+from facenoise.data.images import decode
+from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import CPU
 from facenoise.models import foreign_weights
 from facenoise.models.backbone_files import initialise_backbone, load_backbone
-from facenoise.models.conventions import ModelOptions
+from facenoise.models.conventions import ModelOptions, PixelFormat
 from facenoise.models.embedding import open_embedder
 from facenoise.recipe import Model
 
@@ -195,3 +197,15 @@ def test_running_out_of_memory_is_not_blamed_on_the_file(tiny, tmp_path, pair_li
     monkeypatch.setattr(torch, "load", Mock(side_effect=failure))
     with pytest.raises(UserError, match="The machine ran out of memory"):
         facenoise.verify(tmp_path / "model.pt", pair_list)
+
+
+@pytest.mark.slow
+def test_an_export_claims_no_pixel_format_and_int8_is_calibrated_in_the_one_found(tiny, faces, tmp_path, monkeypatch):
+    torch.save(tiny.state_dict(), tmp_path / "model.pt")
+    found = PixelFormat("bgr", "0..255")
+    monkeypatch.setattr("facenoise.models.scaling_trial._choose", lambda *_: (found, ""))
+    facenoise.export(tmp_path / "model.pt", tmp_path / "m.onnx", precision="int8", data=faces)
+    exported = open_embedder(tmp_path / "m.onnx", CPU)
+    assert len(exported.formats) == 8
+    crops = to_inputs(torch.from_numpy(decode(next(faces.glob("*/*.jpg")).read_bytes())[None]))
+    assert torch.cosine_similarity(exported.fed_as(found).forward(crops), tiny(found.convert(crops))) > 0.98
