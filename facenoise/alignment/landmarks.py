@@ -1,4 +1,4 @@
-"""Landmark files in VGGFace2's format: a name without its suffix, then x and y of five points."""
+"""Landmark files, such as VGGFace2's, CelebA's and RFW's: a photo's name, then x and y of five points."""
 
 import csv
 import hashlib
@@ -12,16 +12,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from facenoise.alignment.warp import misfit
 from facenoise.data.formats import text
-from facenoise.errors import require
+from facenoise.data.images import BadImage
+from facenoise.errors import UserError, require
 
 _COORDINATE_HEADINGS = [f"P{point}{axis}" for point in range(1, 6) for axis in "XY"]
+# CelebA's "left" is the image's left, so its points come in the same order.
+_CELEBA_POINTS = ("LEFTEYE", "RIGHTEYE", "NOSE", "LEFTMOUTH", "RIGHTMOUTH")
+_OTHER_HEADINGS = {
+    "IMAGEID": "NAMEID",
+    **{f"{name}{axis}": f"P{point}{axis}" for point, name in enumerate(_CELEBA_POINTS, 1) for axis in "XY"},
+}
 _COORDINATES = len(_COORDINATE_HEADINGS)
 HEADER = ["NAME_ID", *_COORDINATE_HEADINGS]
 
 _SEPARATORS = "\t;|, "  # In the order tried. Commas and spaces come last, since names and decimals hold them too.
 _TITLE_LINES = 50  # How far down the header or the first row may stand.
 _LIKE_A_COORDINATE = re.compile(r"\D*[1-5]\D*|.*[XY]")  # Headings such as X1 and NOSEX.
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+_CHECKED_ROWS = 50  # So many rows are enough to tell in which order a file has its coordinates.
+_CLEARLY_BETTER = 1.5  # Another reading of a row wins only if it fits a face this many times better.
 
 
 class LandmarkTable:
@@ -40,6 +51,9 @@ class LandmarkTable:
         self.path = path
         self.database = sqlite3.connect("")
         self.database.execute("CREATE TABLE faces (name TEXT PRIMARY KEY, points BLOB) WITHOUT ROWID")
+        # Absolute names are also stored backwards, so that the index can find one by its end.
+        self.database.execute("CREATE TABLE endings (backwards TEXT PRIMARY KEY, points BLOB) WITHOUT ROWID")
+        _require_interleaved(path)
         digest = hashlib.sha256()
         for number, name, points in _read_rows(path):
             stored = np.array(points).tobytes()
@@ -47,15 +61,32 @@ class LandmarkTable:
             added = self.database.execute("INSERT OR IGNORE INTO faces VALUES (?, ?)", (name, stored)).rowcount
             if not added and np.any(self.find(name) != np.reshape(points, (5, 2))):
                 raise text.line_error(path, number, f"{name} already has other landmarks")
+            if added and _ABSOLUTE.match(name):
+                self.database.execute("INSERT INTO endings VALUES (?, ?)", (name[::-1], stored))
         require(self.database.total_changes, f"{path} has no landmarks below its header.")
         self.sha256 = digest.hexdigest()
 
     def find(self, *names: str) -> np.ndarray | None:
-        """The (5, 2) landmarks of the first of `names` that is listed, or None if none is."""
+        """The (5, 2) landmarks of the first of `names` that is listed, or None if none is.
+
+        An absolute path in the file, as RFW has, is one on its author's machine. It matches any name that it ends in.
+
+        Raises:
+            UserError: If several absolute paths end in the name.
+        """
         for name in names:
             row = self.database.execute("SELECT points FROM faces WHERE name = ?", (name,)).fetchone()
             if row:
                 return np.frombuffer(row[0]).reshape(5, 2)
+        for name in names:
+            # "0" follows "/", so this range holds exactly the paths that have a "/" before the name.
+            query = "SELECT backwards, points FROM endings WHERE backwards >= ? AND backwards < ? LIMIT 2"
+            rows = self.database.execute(query, (f"{name[::-1]}/", f"{name[::-1]}0")).fetchall()
+            if len(rows) > 1:
+                first, second = (backwards[::-1] for backwards, _ in rows)
+                raise UserError(f"In {self.path}, {name} could be {first} or {second}. Give a folder further up.")
+            if rows:
+                return np.frombuffer(rows[0][1]).reshape(5, 2)
         return None
 
     def example(self) -> str:
@@ -81,11 +112,39 @@ def _read_rows(path: Path) -> Iterator[tuple[int, str, list[float]]]:
         if fields == header:  # Joined files repeat their header.
             continue
         name, *cells = _name_and_coordinates(fields, layout)
-        points = [float(cell.replace(",", ".")) if text.is_number(cell) else math.nan for cell in cells]
+        points = _numbers(cells)
         complete = len(points) == _COORDINATES and all(map(math.isfinite, points))
-        if not name or not complete or (not layout.columns and _has_extra_number(fields)):
+        has_stray_number = not layout.columns and _has_extra_number(fields)
+        if not name or not complete or has_stray_number:
             raise text.line_error(path, number, "expected a name, then x and y of five points")
         yield number, text.as_path(text.from_cell(name)), points
+
+
+def _numbers(cells: list[str]) -> list[float]:
+    return [float(cell.replace(",", ".")) if text.is_number(cell) else math.nan for cell in cells]
+
+
+def _misfit(points: list[float] | np.ndarray) -> float:
+    """How unlike a face ten numbers are, when they are read as x and y of five points."""
+    try:
+        return misfit(np.reshape(points, (5, 2)))
+    except BadImage:
+        return math.inf
+
+
+def _require_interleaved(path: Path) -> None:
+    """Refuse a file that lists five x and then five y, as MTCNN does. It would give a wrong crop of every photo."""
+    rows = [points for _, _, points in islice(_read_rows(path), _CHECKED_ROWS)]
+    votes = sum(_CLEARLY_BETTER * _misfit(np.reshape(points, (2, 5)).T) < _misfit(points) for points in rows)
+    by_axis = ",".join([HEADER[0], *HEADER[1::2], *HEADER[2::2]])
+    require(votes <= len(rows) / 2, f"{path} lists five x and then five y. Give it the header {by_axis}")
+
+
+def _has_label_column(fields: list[str]) -> bool:
+    """Whether a row is as RFW's: a name, a class number, and the points. Other files end in a score instead."""
+    if len(fields) != len(HEADER) + 1 or text.whole_number(fields[1]) is None:
+        return False
+    return _CLEARLY_BETTER * _misfit(_numbers(fields[2:])) <= _misfit(_numbers(fields[1:-1]))
 
 
 def _name_and_coordinates(fields: list[str], layout: _Layout) -> list[str]:
@@ -107,12 +166,15 @@ def _find_layout(path: Path) -> _Layout:
         for separator in _SEPARATORS:
             fields = _split(line, separator)
             headings = [re.sub(r"[\W_]", "", field).upper() for field in fields]
+            headings = [_OTHER_HEADINGS.get(heading, heading) for heading in headings]
             if set(_COORDINATE_HEADINGS) <= set(headings):
                 return _Layout(number + 1, separator, _find_columns(headings))
             if len(fields) < len(HEADER):
                 continue
             mostly_numbers = sum(map(text.is_number, fields)) > _COORDINATES // 2
             if mostly_numbers:
+                if _has_label_column(fields):
+                    return _Layout(number, separator, [0, *range(2, len(fields))])
                 if _has_extra_number(fields):
                     raise text.line_error(path, number, f"too many numbers; name the columns {expected}")
                 return _Layout(number, separator, None)
@@ -124,6 +186,8 @@ def _find_layout(path: Path) -> _Layout:
 
 def _find_columns(headings: list[str]) -> list[int] | None:
     coordinates = [headings.index(heading) for heading in _COORDINATE_HEADINGS]
+    if len(headings) == _COORDINATES:  # The first column has no heading, as in CelebA's text files.
+        return None if coordinates == sorted(coordinates) else [0, *(column + 1 for column in coordinates)]
     first_other = min(set(range(len(headings) + 1)) - set(coordinates))
     name = headings.index("NAMEID") if "NAMEID" in headings else first_other
     columns = [name, *coordinates]

@@ -32,6 +32,21 @@ def similarity(landmarks: np.ndarray) -> np.ndarray:
     return np.array([[gain.real, -gain.imag, shift.real], [gain.imag, gain.real, shift.imag]])
 
 
+def misplacement(landmarks: np.ndarray) -> float:
+    """The mean distance in pixels by which aligning would move the (5, 2) landmarks."""
+    return float(np.linalg.norm(_warped(landmarks) - landmarks, axis=1).mean())
+
+
+def misfit(landmarks: np.ndarray) -> float:
+    """The mean distance in pixels from the template that is left after aligning. It is small for a real face."""
+    return float(np.linalg.norm(_warped(landmarks) - TEMPLATE, axis=1).mean())
+
+
+def _warped(landmarks: np.ndarray) -> np.ndarray:
+    warp = similarity(landmarks)
+    return landmarks @ warp[:, :2].T + warp[:, 2]
+
+
 def _as_complex(points: np.ndarray) -> np.ndarray:
     return points @ np.array([1, 1j])
 
