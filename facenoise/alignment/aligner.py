@@ -16,7 +16,7 @@ from facenoise.alignment.detector import Detector
 from facenoise.alignment.photos import read_photo
 from facenoise.alignment.search import MIN_SCORE, Face, find_faces
 from facenoise.alignment.warp import crop_face
-from facenoise.data.images import BadImage, encode_jpeg, encode_png
+from facenoise.data.images import CANNOT_OPEN, BadImage, encode_jpeg, encode_png
 from facenoise.devices import cores, tensor_float_32
 
 # Photos that one thread aligns at a time. A detector's last bits depend on its batch, so batches never cross
@@ -47,6 +47,11 @@ class Photo:
     face: Face | None = None
     crop: bytes | None = None
     problem: str | None = None
+
+
+def is_temporary(problem: str | None) -> bool:
+    """Whether a `Photo.problem` lies with the system and not with the photo, so that a later try may succeed."""
+    return bool(problem and problem.startswith(CANNOT_OPEN))
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ class Faces(NamedTuple):
     scores: np.ndarray  # (n,)
     boxes: np.ndarray  # (n, 4) left, top, right, bottom
     landmarks: np.ndarray  # (n, 5, 2)
+    sure_score: float = 1.0  # From this score on, the detector that found them is sure of a face.
 
 
 class Detector(Protocol):

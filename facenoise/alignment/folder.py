@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.alignment.aligner import Aligner, Photo
+from facenoise.alignment.aligner import Aligner, Photo, is_temporary
 from facenoise.alignment.journal import Entry, Journal
 from facenoise.alignment.landmarks import HEADER
 from facenoise.alignment.locator import Locator
@@ -47,7 +47,10 @@ def align_folder(source: Path, destination: Path, locator: Locator, suffix: str)
     Raises:
         UserError: If `destination` holds anything else.
     """
-    journal = Journal(destination, {"faces": locator.name, "suffix": suffix})
+    options = {"faces": locator.identity, "suffix": suffix}
+    journal = Journal(destination, options, options | {"faces": locator.former_identity})
+    if to_retry := {entry.source for entry in journal.entries() if _deserves_retry(entry, source)}:
+        journal.forget(to_retry)
 
     def is_new(name: str) -> bool:
         size = journal.size_when_done(name)
@@ -69,11 +72,24 @@ def align_folder(source: Path, destination: Path, locator: Locator, suffix: str)
         # Crops first: a chunk that the journal lacks is done again, over any crop that was cut short.
         journal.add([_save(photo, source, destination) for photo in chunk])
     _follow_moves(source, destination, journal)
+    unread = [entry for entry in journal.entries() if is_temporary(entry.problem)]
+    if unread:
+        log.warning(
+            "Photos that could not be read: %s. For example, %s %s. The same command tries them again.",
+            f"{len(unread):,}",
+            printable(unread[0].source),
+            unread[0].problem,
+        )
     return journal
 
 
+def _deserves_retry(entry: Entry, source: Path) -> bool:
+    """Whether the photo was rejected for a reason that may have passed, or has been replaced since it was."""
+    return is_temporary(entry.problem) or (bool(entry.problem) and _size(source / entry.source) != entry.size)
+
+
 def _follow_moves(source: Path, destination: Path, journal: Journal) -> None:
-    """Removes the old crop of a photo that has moved. That of a photo that is gone may be its last trace, and stays."""
+    """Remove the old crops of photos that have moved. The crop of a deleted photo stays: it may be the only copy."""
     gone = defaultdict(list)
     for entry in journal.entries():
         if not (source / entry.source).exists():
@@ -109,7 +125,10 @@ def _is_same_photo(old: Entry, new: Entry) -> bool:
 
 
 def _size(path: Path) -> int:
-    return path.stat().st_size if path.exists() else 0
+    try:
+        return path.stat().st_size
+    except OSError:  # Reading the photo reports the cause.
+        return 0
 
 
 def _save(photo: Photo, source: Path, destination: Path) -> Entry:

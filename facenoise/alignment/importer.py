@@ -2,18 +2,30 @@
 
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from facenoise.alignment.aligner import Aligner, Photo
+from facenoise.alignment.aligner import Aligner, Photo, is_temporary
+from facenoise.alignment.locator import Locator
 from facenoise.data.formats.recordio import frame_record
 from facenoise.data.formats.records import describe_records
 from facenoise.data.formats.text import csv_line, printable
 from facenoise.errors import UserError, require
-from facenoise.files import LOCK, is_unused, locked, read_json, remove, remove_partials, require_new, write_json
+from facenoise.files import (
+    LOCK,
+    is_unused,
+    locked,
+    publish,
+    read_json,
+    remove,
+    remove_partials,
+    require_new,
+    write_json,
+)
 from facenoise.progress import log
 
 _STATE = "import.json"
@@ -25,7 +37,7 @@ PhotosAfter = Callable[[int], Iterator[Photo]]
 
 
 def import_records(
-    photos_after: PhotosAfter, aligner: Aligner, job: dict[str, Any], destination: Path
+    photos_after: PhotosAfter, locator: Locator, source: dict[str, Any], destination: Path
 ) -> dict[str, int]:
     """Align photos into a RecordIO folder, or carry on doing so.
 
@@ -34,8 +46,8 @@ def import_records(
 
     Args:
         photos_after: Gives the photos that follow a `Photo.position`, or all for 0. Each one's `target` is its class.
-        aligner: Makes the crops.
-        job: Plain values that identify the source and the options. Only the same job may resume.
+        locator: Where landmarks come from.
+        source: Plain values that identify the photos. Only a job with the same ones and the same locator may resume.
         destination: A new folder, or the finished output of the same job.
 
     Returns:
@@ -45,34 +57,44 @@ def import_records(
         UserError: If either folder holds something else, or if no photo gives a crop.
     """
     if (destination / _STATE).is_file():
-        return _counts(_load_state(destination, job))
+        return _counts(_load_state(destination, source, locator))
     require_new(destination)
     resolved = destination.resolve()
     work = resolved.with_name(resolved.name + ".unfinished")
     require(is_unused(work) or (work / _STATE).is_file(), f"{work} already exists. Choose another name, or remove it.")
 
     with locked(work), ExitStack() as stack:
-        state = _start_or_resume(work, job)
+        if destination.is_dir():  # The unfinished work is as private as the empty folder that will receive it.
+            shutil.copymode(destination, work)
+        state = _start_or_resume(work, source, locator)
         files = {name: stack.enter_context((work / name).open("ab+")) for name in _GROWING}
         writer = _Writer(work, files, state)
-        writer.add_all(aligner.chunks(photos_after(state["position"])))
+        writer.add_all(Aligner(locator.detector).chunks(photos_after(state["position"])))
     if not state["images"]:
         reject = _first_reject(work)
         remove(work)
         raise UserError(f"No photo could be imported. The first reject: {reject}.")
+    if "unread" in state:
+        log.warning(
+            "Photos that could not be read: %s. For example, %s. To include them, make them readable and import "
+            "into a new folder.",
+            f"{state['unread']:,}",
+            state["first_unread"],
+        )
     describe_records(work, list(writer.labels))
     (work / LOCK).unlink(missing_ok=True)
-    work.replace(destination)
+    publish(work, resolved)
     return _counts(state)
 
 
-def _start_or_resume(work: Path, job: dict[str, Any]) -> dict[str, Any]:
+def _start_or_resume(work: Path, source: dict[str, Any], locator: Locator) -> dict[str, Any]:
     """The last commit in `work`, which is an empty one if the folder is new."""
     remove_partials(work)
     if not (work / _STATE).is_file():
         counts = {"position": 0, "images": 0, "classes": 0, "rejected": 0}
+        job = source | {"faces": locator.identity}
         write_json(work / _STATE, {"job": job, "lengths": dict.fromkeys(_GROWING, 0), **counts})
-    state = _load_state(work, job)
+    state = _load_state(work, source, locator)
     if state["position"]:
         log.info("Resuming after %d photos.", state["images"] + state["rejected"])
     return state
@@ -84,13 +106,14 @@ def _first_reject(work: Path) -> str:
         return file.readline().strip() or "none"
 
 
-def _load_state(folder: Path, job: dict[str, Any]) -> dict[str, Any]:
+def _load_state(folder: Path, source: dict[str, Any], locator: Locator) -> dict[str, Any]:
     state = read_json(folder / _STATE)
+    job = source | {"faces": locator.identity}
     require(
-        state.get("job") == job,
+        state.get("job") in (job, source | {"faces": locator.former_identity}),
         f"{folder} holds an import of other photos, or with other options. Choose a new folder.",
     )
-    return state
+    return state | {"job": job}
 
 
 def _counts(state: dict[str, Any]) -> dict[str, int]:
@@ -133,6 +156,9 @@ class _Writer:
 
     def _add(self, photo: Photo) -> None:
         self.state["position"] = photo.position
+        if is_temporary(photo.problem):
+            self.state["unread"] = self.state.get("unread", 0) + 1
+            self.state.setdefault("first_unread", f"{printable(photo.name)} {photo.problem}")
         if not photo.crop:
             self.state["rejected"] += 1
             self._write("rejects.csv", csv_line([photo.name, photo.problem]))

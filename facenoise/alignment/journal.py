@@ -37,22 +37,21 @@ class Journal:
     Args:
         folder: The destination of `align`, past `require_own`. If it is new, an empty journal is started there.
         options: Plain values that a later run must repeat.
+        former_options: What earlier versions stored for the same options. A journal with those is upgraded.
 
     Raises:
         UserError: If the folder was aligned with other options, or has a damaged journal.
     """
 
-    def __init__(self, folder: Path, options: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, options: dict[str, Any], former_options: dict[str, Any]) -> None:
         self.path = folder / NAME
         if not self.path.exists():
             self._start(options)
-        self._reopen(options)
+        self._reopen(options, former_options)
         self.index = sqlite3.connect("")  # A temporary file: there may be millions of photos.
         self.index.execute("CREATE TABLE done (source TEXT PRIMARY KEY, size INTEGER) WITHOUT ROWID")
         self.index.execute("CREATE TABLE taken (crop TEXT PRIMARY KEY) WITHOUT ROWID")
-        for entry in self.entries():
-            self.index.execute("INSERT INTO done VALUES (?, ?)", (ascii(entry.source), entry.size))
-            self._reserve(entry.crop)
+        self._fill_index()
 
     def entries(self) -> Iterator[Entry]:
         """Every photo done so far, in order."""
@@ -67,12 +66,13 @@ class Journal:
             file.write(json.dumps(entries) + "\n")
 
     def forget(self, sources: Container[str]) -> None:
-        """Drops these photos' entries, so that they would be done again if they came back."""
+        """Drop these photos' entries, so that they would be done again if they came back."""
         with self.path.open("rb") as old, staged(self.path) as scratch, scratch.open("wb") as new:
             new.write(old.readline())
             for line in old:
                 kept = [entry for entry in self._parse(line) if Entry(*entry).source not in sources]
                 new.write(json.dumps(kept).encode() + b"\n")
+        self._fill_index()
 
     def size_when_done(self, source: str) -> int | None:
         """The photo's size in bytes when an earlier run did it, or None if none has."""
@@ -96,22 +96,34 @@ class Journal:
             crop = f"{name}.{copy}{suffix}"
         return crop
 
+    def _fill_index(self) -> None:
+        self.index.execute("DELETE FROM done")
+        self.index.execute("DELETE FROM taken")
+        for entry in self.entries():
+            self.index.execute("INSERT INTO done VALUES (?, ?)", (ascii(entry.source), entry.size))
+            self._reserve(entry.crop)
+
     def _start(self, options: dict[str, Any]) -> None:
         with staged(self.path) as scratch:
-            scratch.write_text(json.dumps({"format": FORMAT, "options": options}) + "\n")
+            scratch.write_bytes(_header(options))
 
-    def _reopen(self, options: dict[str, Any]) -> None:
+    def _reopen(self, options: dict[str, Any], former_options: dict[str, Any]) -> None:
         """Check the header, and drop a last line that a kill cut short."""
         with self.path.open("rb+") as file:
             header = self._parse(file.readline())
             check_format(header, self.path)
             require(
-                header["options"] == options,
+                header["options"] in (options, former_options),
                 f"{self.path.parent} was aligned with {header['options']}, not {options}. Choose a new folder.",
             )
             header_bytes = file.tell()
             whole_line_bytes = sum(len(line) for line in file if line.endswith(b"\n"))
             file.truncate(header_bytes + whole_line_bytes)
+        if header["options"] != options:
+            with staged(self.path) as scratch, scratch.open("wb") as new, self.path.open("rb") as old:
+                old.readline()
+                new.write(_header(options))
+                new.writelines(old)
 
     def _parse(self, line: bytes) -> Any:
         try:
@@ -123,6 +135,10 @@ class Journal:
         """False if the name is taken. Case is ignored, as on macOS and Windows, where the crops may be copied to."""
         inserted = self.index.execute("INSERT OR IGNORE INTO taken VALUES (?)", (crop.casefold(),))
         return inserted.rowcount > 0
+
+
+def _header(options: dict[str, Any]) -> bytes:
+    return json.dumps({"format": FORMAT, "options": options}).encode() + b"\n"
 
 
 def _same_file(root: Path, first: str, second: str) -> bool:

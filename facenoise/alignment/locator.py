@@ -1,7 +1,10 @@
 """Chooses where landmarks come from: our RetinaFace, an InsightFace pack, or a file."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+import torch
 
 from facenoise.alignment.aligner import Photo
 from facenoise.alignment.detector import Detector
@@ -10,7 +13,6 @@ from facenoise.alignment.landmarks import LandmarkTable
 from facenoise.alignment.retinaface import RetinaFace
 from facenoise.alignment.search import Face
 from facenoise.alignment.weights import load_weights
-from facenoise.data.formats.folders import walk_files
 from facenoise.data.formats.text import printable
 from facenoise.devices import pick_device
 from facenoise.errors import UserError, require
@@ -22,11 +24,17 @@ NOT_LISTED = "is not in the landmark file"
 
 @dataclass(frozen=True)
 class Locator:
-    """A source of landmarks: either `detector` or `table`."""
+    """A source of landmarks: either `detector` or `table`.
 
-    name: str  # Stored with unfinished work, which must carry on with the same one.
+    Attributes:
+        identity: Text that changes with its content. It keys the cache, and is stored with audits and unfinished work.
+        former_identity: What earlier versions stored for it with unfinished work, if that was something else.
+    """
+
+    identity: str
     detector: Detector | None = None
     table: LandmarkTable | None = None
+    former_identity: str | None = None
 
     def look_up(self, photo: Photo, *names: str) -> Photo:
         """Return `photo`. With a landmark file it gets the face of the first of `names` there, or a problem."""
@@ -38,11 +46,11 @@ class Locator:
                 photo.face = Face(points, score=1.0, others=0)
         return photo
 
-    def require_match(self, root: Path) -> None:
-        """Raise `UserError` if the landmark file lists no photo in `root`, as when its names start elsewhere."""
-        if self.table and all(self.table.find(*listed_names(name)) is None for name in walk_files(root)):
+    def require_match(self, names: Iterable[str], place: Path | str) -> None:
+        """Raise `UserError` if the landmark file lists none of `names`, which are those of the photos in `place`."""
+        if self.table and all(self.table.find(*listed_names(name)) is None for name in names):
             raise UserError(
-                f"No photo in {root} is in {self.table.path}, which has names such as {self.table.example()}. "
+                f"No photo in {place} is in {self.table.path}, which has names such as {self.table.example()}. "
                 "Give the folder that those names start from."
             )
 
@@ -69,9 +77,13 @@ def open_locator(weights: StrPath | None, detector: StrPath | None, landmarks: S
     if landmarks:
         table = LandmarkTable(Path(landmarks))
         return Locator(f"landmarks {table.sha256[:12]}", table=table)
-    if detector:
-        return Locator(f"insightface {Path(detector).name}", InsightFacePack(str(detector)))
     device = pick_device()
+    if device.type == "cuda":
+        # A bare "cuda" would mean GPU 0 in the aligner's threads, whichever GPU this rank has claimed.
+        device = torch.device("cuda", torch.cuda.current_device())
+    if detector:
+        pack = InsightFacePack(str(detector), device)
+        return Locator(f"insightface {pack.sha256[:12]}", pack, former_identity=f"insightface {Path(detector).name}")
     model = RetinaFace(load_weights(Path(weights) if weights else None), device)
     log.info("Detecting with RetinaFace on %s.", device)
-    return Locator("retinaface", model)
+    return Locator("retinaface", model)  # `load_weights` accepts only one SHA-256, so the name fixes the content.

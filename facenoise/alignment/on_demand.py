@@ -1,121 +1,280 @@
-"""Lets a command that needs crops take a data set of raw photos. They are aligned into the cache, once."""
+"""Lets a command that needs crops take raw photos, or a mix of both. Photos are aligned into the cache, once.
 
-import hashlib
-from dataclasses import asdict, dataclass, replace
+An image of another size than 112×112 is always a raw photo. Whether the 112×112 ones are aligned is decided in three
+steps, so that an aligned set needs no detector:
+
+1. A test without a model scores a sample of them (`data/placement.py`).
+2. If that raises doubt, or if a detector is wanted anyway, the detector looks at the sample's low scorers.
+3. If it finds faces in the wrong place, it looks at every image. Those whose face is in place are not changed.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import cv2
 import numpy as np
+import torch
 
-from facenoise.alignment.aligner import Aligner, Photo
+from facenoise.alignment.aligner import Aligner, Photo, is_temporary
+from facenoise.alignment.crop_cache import CropCache, Result
 from facenoise.alignment.locator import Locator, listed_names, open_locator
 from facenoise.alignment.photos import read_photo
+from facenoise.alignment.warp import misplacement
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.sources import are_raw_photos, require_crops
-from facenoise.data.images import CROP, BadImage, FileImages, PhotoCrops, checksum_of, encode_jpeg
-from facenoise.distributed import barrier, own_span
-from facenoise.errors import require
-from facenoise.files import StrPath, cache_subfolder, staged
+from facenoise.data.formats.sources import require_readable
+from facenoise.data.images import CROP, BadImage, Images, PhotoCrops, checksum_of, encode_jpeg
+from facenoise.data.placement import ASSUME_ALIGNED, Placement, clearly_exceeds, is_assumed_aligned, sample_placement
+from facenoise.distributed import barrier, gather_rows, is_main, own_span, world_size
+from facenoise.errors import UserError, require
+from facenoise.files import StrPath
 from facenoise.progress import log, track
+
+# A crop whose landmarks are this many pixels from their aligned places is aligned again. Those of real aligned
+# crops lie within about 2, those of profiles within 6, and those of a face at 0.7 of the right size at about 10.
+_MOST_MISPLACEMENT = 7
+# Even in an aligned set, the detector and the score agree that this share of masked faces is out of place.
+_USUAL_MISPLACED_SHARE = 0.02
+_NO_CHOICE = np.empty((0, 3), np.int64)
 
 
 @dataclass(frozen=True)
 class AlignOptions:
-    """Where landmarks come from, as in `align`."""
+    """Where landmarks come from.
+
+    Attributes:
+        weights: As in `align`. So are `landmarks` and `detector`.
+        identity: The `Locator.identity` that an audit or an overlap recorded, if its crops are to be made again.
+    """
 
     weights: StrPath | None = None
     landmarks: StrPath | None = None
     detector: StrPath | None = None
+    identity: str | None = None
+
+    def chosen(self) -> dict[str, str]:
+        """The options that the user set, in a form that means the same from any working folder."""
+        options = {"weights": self.weights, "landmarks": self.landmarks, "detector": self.detector}
+        paths = {name: Path(value) for name, value in options.items() if value}
+        return {name: str(path.resolve() if path.exists() else path) for name, path in paths.items()}
 
     def given(self) -> dict[str, str]:
-        """Those that are set, in a form that means the same from any working folder."""
-        options = {name: Path(value) for name, value in asdict(self).items() if value}
-        return {name: str(path.resolve() if path.exists() else path) for name, path in options.items()}
+        """The record to store once crops have been made. `AlignOptions(**record)` makes the same crops or refuses."""
+        return self.chosen() | {"identity": self.locator.identity}
+
+    @cached_property
+    def locator(self) -> Locator:
+        """The source of landmarks, which is opened on first use.
+
+        Raises:
+            UserError: If it cannot be opened, or does not have the recorded `identity`.
+        """
+        if not self.identity:
+            return open_locator(self.weights, self.detector, self.landmarks)
+        cure = "Put back the one that was used, or run the audit or overlap again."
+        for path in map(Path, self.chosen().values()):
+            require(
+                path.exists() or not path.is_absolute(), f"The photos were aligned with {path}, which is gone. {cure}"
+            )
+        locator = open_locator(self.weights, self.detector, self.landmarks)
+        require(
+            locator.identity == self.identity,
+            f"{self.landmarks or self.detector} has changed since the photos were aligned with it, "
+            f"so it would give crops that nobody has checked. {cure}",
+        )
+        return locator
 
 
-class AlignedPhotos(PhotoCrops):
-    """The crops of `photos`, under the photos' own names. One that has no crop reads as no bytes.
+class AlignedPhotos(PhotoCrops[Images]):
+    """A crop for each of `photos`, under the photo's own name. A photo that has no crop reads as no bytes.
 
-    A crop's file is named by its photo's checksum, so photos can be moved or renamed without being aligned again.
+    Args:
+        photos: Raw photos, crops, or both.
+        locator: Where landmarks come from.
+        choice: The images that may need aligning, as `_choose` gives them. The others are read as they are.
     """
 
-    def __init__(self, photos: FileImages, locator: Locator) -> None:
+    def __init__(self, photos: Images, locator: Locator, choice: np.ndarray) -> None:
         super().__init__(photos)
-        self.folder = cache_subfolder("crops", hashlib.sha256(locator.name.encode()).hexdigest()[:16])
-        self._keys = photos.contents.checksums
-        if locator.table:  # It may name two faces in two copies of one photo.
-            self._keys = self._keys ^ _checksums_of_names(photos)
+        self.cache = CropCache(locator.identity)
+        self.chosen, checksums, self._is_crop = np.ascontiguousarray(choice.T)
+        self._keys = checksums.view(np.uint64)  # Keys come from the content, so a photo that moves keeps its crop.
+        if locator.table:  # A landmark file may name two faces in two copies of one photo.
+            digests = (checksum_of(photos.source_name(int(position)).encode()) for position in self.chosen)
+            self._keys = self._keys ^ np.fromiter(digests, "S8", len(choice)).view(np.uint64)
 
     def read(self, positions: np.ndarray) -> list[bytes]:
-        files = [self._cached(position, ".jpg") for position in positions]
-        return [file.read_bytes() if file.exists() else b"" for file in files]
+        results = [self._result(position) for position in positions]
+        is_unchanged = np.array([result == Result() for result in results], bool)
+        originals = iter(self.photos.read(positions[is_unchanged]))
+        return [next(originals) if result == Result() else result.crop for result in results]
 
     def previews(self, positions: np.ndarray) -> list[bytes]:
         return [crop or self._shrunk(position) for position, crop in self.stream(positions)]
 
     def problem(self, position: int) -> str | None:
-        """Why the photo has no crop, as `Photo.problem` says it."""
-        file = self._cached(position, ".txt")
-        return file.read_text(encoding="utf-8") if file.exists() else None
+        """Why the aligner gave the photo no crop, as `Photo.problem` says it."""
+        return self._result(position).problem or None
 
-    def align(self, locator: Locator, positions: np.ndarray) -> None:
-        """Aligns those of the photos at `positions` that are not in the cache yet."""
-        is_done = np.fromiter((self._is_done(position) for position in positions), bool, len(positions))
-        new = positions[~is_done]
+    def align(self, locator: Locator, part: slice) -> None:
+        """Align the images in this `part` of `chosen`, unless the cache has a sound result for them.
+
+        Raises:
+            UserError: If a photo that could be read a moment ago no longer can. That is not stored as its result.
+        """
+        rows = np.arange(len(self.chosen))[part]
+        new = rows[np.fromiter((self.cache.get(self._keys[row]) is None for row in rows), bool, len(rows))]
         if not len(new):
             return
-        log.info("%s photos to align. Their crops are kept in %s", f"{len(new):,}", self.folder)
-        photos = (self._photo(position, locator) for position in track(map(int, new), len(new), "Aligning"))
-        for chunk in Aligner(locator.detector).chunks(photos):
+        log.info("%s images to align. Their crops are kept in %s", f"{len(new):,}", self.cache.folder)
+        jobs = (_job(self.photos, int(self.chosen[row]), locator) for row in track(new, len(new), "Aligning"))
+        for chunk in Aligner(locator.detector).chunks(jobs):
             for photo in chunk:
-                with staged(self._cached(photo.position, ".jpg" if photo.crop else ".txt"), durable=False) as scratch:
-                    scratch.write_bytes(photo.crop or str(photo.problem).encode())
+                if is_temporary(photo.problem):
+                    raise UserError(f"{photo.name} {photo.problem}. Run the command again to carry on.")
+                row = int(np.searchsorted(self.chosen, photo.position))
+                is_aligned_already = self._is_crop[row] and not _is_misplaced(photo)
+                result = Result() if is_aligned_already else Result(photo.crop or b"", photo.problem or "")
+                self.cache.put(self._keys[row], result)
 
-    def _photo(self, position: int, locator: Locator) -> Photo:
-        name = self.name(position)
-        return locator.look_up(Photo(name, self.photos.file(position), position=position), *listed_names(name))
-
-    def _cached(self, position: int, suffix: str) -> Path:
-        key = f"{self._keys[position]:016x}"
-        return self.folder / key[:3] / f"{key}{suffix}"
-
-    def _is_done(self, position: int) -> bool:
-        files = (self._cached(position, suffix) for suffix in (".jpg", ".txt"))
-        return any(file.exists() and file.stat().st_size for file in files)  # A power cut can leave one empty.
+    def _result(self, position: int) -> Result:
+        row = np.searchsorted(self.chosen, position)
+        if row == len(self.chosen) or self.chosen[row] != position:
+            return Result()
+        result = self.cache.get(self._keys[row])
+        if result is None:
+            raise UserError(f"A crop in {self.cache.folder} was lost while in use. Run the command again.")
+        return result
 
     def _shrunk(self, position: int) -> bytes:
         try:
-            pixels = read_photo(self.photos.file(position))
+            pixels = read_photo(_source(self.photos, position))
         except BadImage:
             return b""
         return encode_jpeg(cv2.resize(pixels, (CROP, CROP), interpolation=cv2.INTER_AREA))
 
 
-def _checksums_of_names(photos: FileImages) -> np.ndarray:
-    digests = (checksum_of(name.encode()) for name in photos.paths)
-    return np.frombuffer(b"".join(digests), np.uint64)
-
-
 def as_crops(data: Dataset, options: AlignOptions) -> Dataset:
-    """`data` itself if it is aligned, and otherwise the crops of its photos. Every rank calls this.
+    """Return `data` itself if it is aligned, and otherwise the same set with its raw photos aligned.
+
+    Every rank calls this, and they share the work.
 
     Raises:
-        UserError: If the images are neither crops nor files of photos, or no photo gives a crop.
+        UserError: If many images are unreadable, the source of landmarks cannot be used, or no photo gives a crop.
     """
-    photos = data.images
-    if not (isinstance(photos, FileImages) and are_raw_photos(photos)):
-        require_crops(photos)
-        for option in options.given():
-            log.warning("The images are %d×%d, so they are taken as aligned, and --%s is not used.", CROP, CROP, option)
+    images = data.images
+    if isinstance(images, PhotoCrops):  # IJB's images are aligned by its own landmarks as they are read.
+        return data
+    # Rank 0 alone reads the whole set, and the others get its choice.
+    choice = gather_rows(torch.from_numpy(_choose(images, options) if is_main() else _NO_CHOICE)).numpy()
+    if not len(choice):
+        require_readable(images)
+        for option in options.chosen():
+            log.info("The images are taken as aligned crops, so --%s changes none of them.", option)
         return data
 
-    log.info("The images are not %d×%d crops, so they are taken as raw photos.", CROP, CROP)
-    locator = open_locator(options.weights, options.detector, options.landmarks)
-    locator.require_match(photos.root)
-    crops = AlignedPhotos(photos, locator)
-    everything = np.arange(len(photos))
-    crops.align(locator, everything[own_span(len(photos))])
+    locator = options.locator
+    locator.require_match(map(images.source_name, range(len(images))), "the data")
+    crops = AlignedPhotos(images, locator, choice)
+    crops.align(locator, own_span(len(choice)))
     barrier()
-    crops.align(locator, everything)  # Nothing is left, unless the machines have a cache each.
-    require(crops.contents.sizes.any(), f"No photo could be aligned: {crops.name(0)} {crops.problem(0)}.")
+    if world_size() > 1:
+        crops.align(locator, slice(None))  # Nothing is left, unless each machine has a cache of its own.
+    has_a_crop = any(encoded for _, encoded in crops.stream(np.arange(len(crops))))
+    first = int(crops.chosen[0])
+    require(has_a_crop, f"No photo could be aligned: {crops.source_name(first)} {crops.problem(first)}.")
+    if locator.table and (placement := sample_placement(crops, crops.chosen)).is_doubtful:
+        log.warning("%s Check that %s is for these very photos.", placement.describe(crops), locator.table.path)
     return replace(data, images=crops)
+
+
+def _choose(images: Images, options: AlignOptions) -> np.ndarray:
+    """Choose the images that go to the aligner. This reads every image.
+
+    Returns:
+        (n, 3) int64, in order: each one's position, its checksum, and whether it is 112×112.
+    """
+    if is_assumed_aligned() and not options.identity:
+        log.warning("%s is set, so no image is aligned.", ASSUME_ALIGNED)
+        return _NO_CHOICE
+    is_crop = images.find_crops()
+    checksums, sizes = images.contents
+    is_other = ~is_crop & (sizes > 0)
+    raw_photo = _first_photo(images, np.flatnonzero(is_other))
+    placement = sample_placement(images, np.flatnonzero(is_crop))
+
+    if raw_photo is not None:
+        example = images.source_name(raw_photo)
+        finding = f"Images that are not {CROP}×{CROP} crops: {is_other.sum():,}, such as {example}."
+        can_check = _open_locator_for(finding, options, is_essential=True)
+    elif placement.is_doubtful:
+        can_check = _open_locator_for(placement.describe(images), options, is_essential=placement.is_unaligned)
+    else:
+        can_check = bool(options.weights or options.detector)
+
+    is_chosen = is_other & (raw_photo is not None)
+    if can_check and _has_misplaced_faces(images, placement, options):
+        is_chosen |= is_crop
+    return np.stack([np.flatnonzero(is_chosen), checksums[is_chosen].view(np.int64), is_crop[is_chosen]], axis=1)
+
+
+def _open_locator_for(finding: str, options: AlignOptions, *, is_essential: bool) -> bool:
+    """Open `options.locator` because of the sentence `finding`, and return whether that worked.
+
+    Raises:
+        UserError: If it fails, unless it is only the default download that fails and the set may well be aligned.
+    """
+    log.info("%s", finding)
+    try:
+        return bool(options.locator)
+    except UserError as error:
+        if options.identity or options.chosen():
+            raise
+        if is_essential:
+            way_past = f"To use the images as they are, set {ASSUME_ALIGNED}=1."
+            raise UserError(f"{finding} Aligning them needs a detector. {error} {way_past}") from None
+        log.warning("%s No detector could check them, so they are used as they are. %s", finding, error)
+        return False
+
+
+def _first_photo(images: Images, positions: np.ndarray) -> int | None:
+    """The first of `positions` that the aligner can read. A damaged file is no reason to load a detector."""
+    for position in map(int, positions):
+        with suppress(BadImage):
+            read_photo(_source(images, position))
+            return position
+    return None
+
+
+def _has_misplaced_faces(images: Images, placement: Placement, options: AlignOptions) -> bool:
+    """Whether the locator confirms that some of the 112×112 images in the sample are not aligned."""
+    # A landmark file may be that of the photos which these crops were cut from, so it alone cannot raise doubt.
+    if not len(placement.suspects) or (options.landmarks and not placement.is_doubtful):
+        return False
+    locator = options.locator
+    jobs = (_job(images, position, locator) for position in placement.suspects.tolist())
+    photos = [photo for chunk in Aligner(locator.detector).chunks(jobs) for photo in chunk]
+    misplaced = sum(_is_misplaced(photo) for photo in photos if photo.face and photo.face.is_sure)
+    sampled = len(placement.scores)
+    if misplaced > sampled / 2 or clearly_exceeds(misplaced, sampled, _USUAL_MISPLACED_SHARE):
+        log.info("Faces are out of place in %d of %d sampled %d×%d images.", misplaced, sampled, CROP, CROP)
+        return True
+    if placement.is_doubtful:
+        log.warning("%s But few faces were found elsewhere, so they are used as they are.", placement.describe(images))
+    return False
+
+
+def _is_misplaced(photo: Photo) -> bool:
+    """Whether the face that was found in a 112×112 image is too far from its aligned place."""
+    return bool(photo.crop and photo.face and misplacement(photo.face.landmarks) > _MOST_MISPLACEMENT)
+
+
+def _job(images: Images, position: int, locator: Locator) -> Photo:
+    name = images.source_name(position)
+    return locator.look_up(Photo(name, _source(images, position), position=position), *listed_names(name))
+
+
+def _source(images: Images, position: int) -> Path | bytes:
+    """The image's own file, which the aligner's threads can read for themselves, or else its bytes."""
+    return images.file(position) or images.read(np.array([position]))[0]

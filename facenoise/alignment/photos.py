@@ -1,6 +1,8 @@
 """Decodes photos of any common format to upright RGB."""
 
+import errno
 import io
+import stat
 from functools import cache
 from pathlib import Path
 
@@ -8,7 +10,7 @@ import numpy as np
 from pi_heif import register_heif_opener
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from facenoise.data.images import BadImage
+from facenoise.data.images import BadImage, CannotOpen, require_read
 
 MAX_PIXELS = 120_000_000  # 360 MB once decoded, and every thread may hold one.
 MAX_SIDE = 32_000  # OpenCV's warp takes no more.
@@ -29,13 +31,15 @@ def read_photo(source: Path | bytes) -> np.ndarray:
     """A photo as (height, width, 3) uint8 RGB, turned upright. The format comes from the content, not the name.
 
     Raises:
-        BadImage: If it cannot be read, or is too small or too large. The size is checked before decoding.
+        CannotOpen: If the system fails to supply the file, or the memory for it.
+        BadImage: If it is damaged, too small or too large. The size is checked before decoding.
     """
-    if isinstance(source, Path) and not source.is_file():  # Opening a named pipe would wait for ever.
-        raise BadImage("is not a regular file")
-    file = io.BytesIO(source) if isinstance(source, bytes) else source
     try:
-        with Image.open(file, formats=_formats()) as photo:
+        if isinstance(source, bytes):
+            require_read(source)
+        elif not stat.S_ISREG(source.stat().st_mode):  # Opening a named pipe would wait for ever.
+            raise BadImage("is not a regular file")
+        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_formats()) as photo:
             _check_size(photo)
             return _upright_rgb(photo)
     except BadImage:
@@ -44,9 +48,12 @@ def read_photo(source: Path | bytes) -> np.ndarray:
         raise BadImage(_TOO_LARGE) from None
     except UnidentifiedImageError:
         raise BadImage("is not an image") from None
-    except PermissionError as error:
-        raise BadImage(f"cannot be opened: {error.strerror}") from None
-    except Exception:  # Each decoder has its own errors.
+    except MemoryError:
+        raise CannotOpen("Out of memory") from None
+    except Exception as error:  # Each decoder has its own errors.
+        # Only the system's errors have a number. EINVAL is the exception: a damaged header can lead to a bad seek.
+        if isinstance(error, OSError) and error.strerror and error.errno != errno.EINVAL:
+            raise CannotOpen(error.strerror) from None
         raise BadImage("is damaged or cut short") from None
 
 

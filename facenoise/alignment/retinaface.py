@@ -30,6 +30,7 @@ _OFFSET_UNIT = 0.1  # An output of 1 moves a point by this share of its anchor's
 _LOG_SIZE_UNIT = 0.2  # and adds this to the log of a box's size.
 _NORM_EPSILON = 1e-5
 
+SURE_SCORE = 0.9  # RetinaFace gives nearly every clear face over 0.99.
 _MAX_OVERLAP = 0.4  # Of two boxes with a larger intersection over union, the weaker is dropped.
 _BATCH_PIXELS = {"cpu": 1 << 18, "cuda": 1 << 23}  # A CPU is quickest when a batch stays in its cache.
 
@@ -172,4 +173,4 @@ def _decode(output: np.ndarray, anchors: np.ndarray, threshold: float) -> Faces:
 
     rectangles = np.hstack([top_left, sizes]).tolist()
     kept = np.array(cv2.dnn.NMSBoxes(rectangles, scores.tolist(), 0, _MAX_OVERLAP), int)
-    return Faces(scores[kept], boxes[kept], landmarks[kept])
+    return Faces(scores[kept], boxes[kept], landmarks[kept], SURE_SCORE)

@@ -12,7 +12,6 @@ from facenoise.alignment.settling import settled
 
 MIN_SCORE = 0.3  # With `_PADDED`, this misses 6 of CFP's 7,000 tight crops.
 _CANDIDATE_SCORE = 0.5  # Weaker faces count only where there is no such face.
-_SURE_SCORE = 0.9  # A face that scores this ends the search. A higher one costs more passes of the detector.
 _OFF_CENTRE_PENALTY = 2  # The area that a face must gain for each squared pixel of distance from the centre.
 # A face's span is the longer side of the box around its landmarks.
 _SHARP_SPAN = 30  # In the detector's pixels. Smaller faces have rough landmarks, and are worth a second pass.
@@ -25,6 +24,12 @@ class Face(NamedTuple):
     landmarks: np.ndarray  # (5, 2) in the photo's pixels
     score: float
     others: int  # How many more faces were found.
+    sure_score: float = 1.0  # As in `Faces`.
+
+    @property
+    def is_sure(self) -> bool:
+        """Whether the detector is sure of it. Such a face ends the search."""
+        return self.score >= self.sure_score
 
 
 class _View(NamedTuple):
@@ -55,7 +60,7 @@ def _search(detector: Detector, photos: Sequence[np.ndarray], min_score: float) 
     """Try one view after another on the photos that have no sure face yet, and keep each one's best."""
     best: list[Face | None] = [None] * len(photos)
     for view in (_WHOLE, _PADDED, _CLOSE):
-        unsure = [i for i, face in enumerate(best) if not face or face.score < _SURE_SCORE]
+        unsure = [i for i, face in enumerate(best) if not (face and face.is_sure)]
         if view is _CLOSE:
             unsure = [i for i in unsure if max(photos[i].shape) > _WHOLE.longest]
         shown = [_show(photos[i], view) for i in unsure]
@@ -82,7 +87,7 @@ def _look_closer(detector: Detector, photo: np.ndarray, face: Face) -> Face:
     window = photo[top_left[1] : bottom_right[1], top_left[0] : bottom_right[0]]
     if not window.size:
         return face
-    (closer,) = _search(detector, [window], _SURE_SCORE)
+    (closer,) = _search(detector, [window], face.sure_score)
     if not closer:
         return face
     landmarks = closer.landmarks + top_left
@@ -112,7 +117,7 @@ def _main_face(faces: Faces, image: np.ndarray) -> Face:
     off_centre = (top_left + bottom_right - _width_height(image)) / 2
     merit = areas - _OFF_CENTRE_PENALTY * (off_centre**2).sum(1)
     chosen = candidates[merit.argmax()]
-    return Face(faces.landmarks[chosen], float(faces.scores[chosen]), others=len(candidates) - 1)
+    return Face(faces.landmarks[chosen], float(faces.scores[chosen]), len(candidates) - 1, faces.sure_score)
 
 
 def _width_height(image: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import cv2
 import numpy as np
 
 from facenoise.alignment.detector import Detector, Faces
+from facenoise.alignment.retinaface import SURE_SCORE
 from facenoise.alignment.warp import TEMPLATE, similarity
 from facenoise.data.images import BadImage
 
@@ -17,8 +18,7 @@ _SIDE = 192
 _ZOOM = 1.5  # Of the crop's scale.
 _SHIFT = (_SIDE - 1) / 2 - _ZOOM * TEMPLATE.mean(0)
 _EXPECTED = _ZOOM * TEMPLATE + _SHIFT
-_SURE_SCORE = 0.9  # With less, or with landmarks further than this from the expected ones, the first ones stay.
-_MOST_MOVE = _SIDE / 8
+_MOST_MOVE = _SIDE / 8  # Landmarks further than this from the expected ones belong to another face.
 _MOST_SUPERSAMPLING = 8
 _MIRRORED_ORDER = [1, 0, 2, 4, 3]  # The eyes swap, and so do the mouth's corners.
 
@@ -34,9 +34,9 @@ def _look(
 ) -> list[np.ndarray]:
     warps = [_warp_to_view(points) for points in landmarks]
     views = [_view(photo, warp) for photo, warp in zip(photos, warps, strict=True)]
-    found = [[_middle_face(faces)] for faces in detector.detect(views, _SURE_SCORE)]
+    found = [[_middle_face(faces)] for faces in detector.detect(views, SURE_SCORE)]
     if with_mirror:
-        mirrors = detector.detect([view[:, ::-1] for view in views], _SURE_SCORE)
+        mirrors = detector.detect([view[:, ::-1] for view in views], SURE_SCORE)
         for sightings, faces in zip(found, mirrors, strict=True):
             unmirrored = (faces.landmarks * (-1, 1) + (_SIDE - 1, 0))[:, _MIRRORED_ORDER]
             sightings.append(_middle_face(faces._replace(landmarks=unmirrored)))

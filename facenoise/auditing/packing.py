@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.auditing.baseline import NOBODY
@@ -12,10 +13,12 @@ from facenoise.auditing.edits import check_reliable, read_stamp
 from facenoise.auditing.merging import joined, leave_out, merge
 from facenoise.auditing.overlap_tables import SIDES, OverlapFolder
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.sources import open_photos, require_crops
+from facenoise.data.formats.sources import open_photos
 from facenoise.data.formats.writing import write_set
+from facenoise.data.placement import is_assumed_aligned, sample_placement
 from facenoise.distributed import alone
 from facenoise.errors import require
+from facenoise.progress import log
 
 _SECOND_CHANGES = "changes_merged.csv"
 
@@ -37,25 +40,30 @@ class _Part:
     """One of the sets that go into the result."""
 
     changes: Changes
-    aligned_with: dict[str, str] | None = None  # If its images are raw photos.
+    aligned_with: dict[str, str] | None = None  # The stored `AlignOptions`, if any of its images had to be aligned.
 
     def kept(self, layout: str) -> Dataset:
         data = self.changes.source
         if layout == "records" and self.aligned_with is not None:
             with alone():
                 data = as_crops(data, AlignOptions(**self.aligned_with))
-        elif layout == "records":
-            require_crops(data.images)
+        elif layout == "records" and not is_assumed_aligned():
+            # These are the very images that were checked, so doubt is no reason to refuse them now.
+            placement = sample_placement(data.images)
+            if placement.is_doubtful:
+                log.warning("%s They are packed as they were checked.", placement.describe(data.images))
         return self.changes.applied_to(data)
 
 
 def pack_changed(source: Path, destination: Path, layout: str, orders: Orders) -> dict[str, int]:
-    """Applies the audit and then the overlap, says what changes, and writes the set. Returns `pack`'s counts."""
-    first = _Part(Changes(open_photos(source)))
+    """Apply the audit and then the overlap, log what changes, and write the set. Return `pack`'s counts."""
+    stamp = read_stamp(orders.audit) if orders.audit else {}
+    overlap = OverlapFolder.open(orders.overlap) if orders.overlap else None
+    first = _Part(Changes(open_photos(source, _image_counts(stamp, overlap))))
     if orders.audit:
         apply_audit(first.changes, orders.audit, drop_duplicates=orders.drop_duplicates, force=orders.force)
-        first.aligned_with = read_stamp(orders.audit).get("aligned_with")
-    second = _apply_overlap(first, source, orders.overlap, orders) if orders.overlap else None
+        first.aligned_with = stamp.get("aligned_with")
+    second = _apply_overlap(first, source, overlap, orders) if overlap else None
 
     data = first.kept(layout)
     notes = {CHANGES: first.changes.lines()}
@@ -67,10 +75,15 @@ def pack_changed(source: Path, destination: Path, layout: str, orders: Orders) -
     return write_set(data, destination, layout, notes, bom=orders.bom) | counts
 
 
-def _apply_overlap(first: _Part, source: Path, folder: Path, orders: Orders) -> _Part | None:
-    """Adds to the changes of `first`. Returns the other set, if that is to be merged in."""
-    overlap = OverlapFolder.open(folder)
-    check_reliable("overlap", folder, overlap.stamp, force=orders.force)
+def _image_counts(audit_stamp: dict[str, Any], overlap: OverlapFolder | None) -> list[int]:
+    """The numbers of images that the audit and the overlap recorded."""
+    stamps = [audit_stamp, *(overlap.stamp[side] for side in SIDES if overlap)]
+    return [stamp["images"] for stamp in stamps if "images" in stamp]
+
+
+def _apply_overlap(first: _Part, source: Path, overlap: OverlapFolder, orders: Orders) -> _Part | None:
+    """Add to the changes of `first`. Return the other set, if that is to be merged in."""
+    check_reliable("overlap", overlap.path, overlap.stamp, force=orders.force)
     side = overlap.side_of(first.changes.source, source)
     if first.aligned_with is None:
         first.aligned_with = overlap.stamp[side]["aligned_with"]
@@ -81,7 +94,7 @@ def _apply_overlap(first: _Part, source: Path, folder: Path, orders: Orders) -> 
         first.changes.announce(cause)
         return None
 
-    other = open_photos(orders.merge)
+    other = open_photos(orders.merge, _image_counts({}, overlap))
     other_side = overlap.side_of(other, orders.merge, tuple(each for each in SIDES if each != side))
     second = _Part(Changes(other), overlap.stamp[other_side]["aligned_with"])
     merge(first.changes, second.changes, overlap, (side, other_side), drop_duplicates=orders.drop_duplicates)

@@ -5,6 +5,7 @@ from pathlib import Path
 from facenoise.alignment.folder import align_folder, check_folders, write_lists
 from facenoise.alignment.journal import require_own
 from facenoise.alignment.locator import open_locator
+from facenoise.data.formats.folders import walk_files
 from facenoise.errors import require
 from facenoise.files import StrPath, locked, remove_partials
 from facenoise.report.contact_sheet import write_contact_sheet
@@ -30,7 +31,7 @@ def align(
         destination: A new folder, or an earlier output with the same options. It gets the crops in the source's
             layout, landmarks.csv, rejects.csv and contact_sheet.html.
         weights: A copy of RetinaFace's weights, in place of the download.
-        landmarks: A file of five points for each photo, in VGGFace2's format, in place of a detector.
+        landmarks: A file of five points for each photo, such as VGGFace2's, CelebA's or RFW's, in place of a detector.
         detector: An InsightFace pack, in place of RetinaFace: a folder, or a name such as "buffalo_l".
         png: Write lossless PNG crops, not JPEG at quality 95.
         bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.
@@ -46,7 +47,7 @@ def align(
     check_folders(source, destination)
     require_own(destination)
     locator = open_locator(weights, detector, landmarks)
-    locator.require_match(source)
+    locator.require_match(walk_files(source), source)
     with locked(destination):
         journal = align_folder(source, destination, locator, ".png" if png else ".jpg")
         remove_partials(destination)

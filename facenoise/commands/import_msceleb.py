@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from facenoise.alignment.aligner import Aligner, Photo
+from facenoise.alignment.aligner import Photo
 from facenoise.alignment.importer import import_records
 from facenoise.alignment.locator import open_locator
 from facenoise.alignment.msceleb import check_tsv, read_tsv
@@ -46,5 +46,4 @@ def import_msceleb(
         photos = read_tsv(source, position)
         return track(photos, size - position, "Importing", lambda photo: photo.position - position)
 
-    job = {"source": digest, "bytes": size, "faces": locator.name}
-    return import_records(photos_after, Aligner(locator.detector), job, Path(destination))
+    return import_records(photos_after, locator, {"source": digest, "bytes": size}, Path(destination))

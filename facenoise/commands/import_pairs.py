@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.alignment.aligner import Aligner, Photo
+from facenoise.alignment.aligner import Aligner, Photo, is_temporary
 from facenoise.alignment.detector import Detector
 from facenoise.alignment.locator import open_locator
 from facenoise.alignment.search import MIN_SCORE
@@ -68,5 +68,6 @@ def _guess_crops(missed: list[Photo], detector: Detector | None) -> None:
     for chunk in Aligner(detector, min_score=_GUESS_SCORE).chunks(missed):
         for photo in chunk:
             if not photo.crop:
-                raise UserError(f"{photo.name} {photo.problem}, and a benchmark needs every image. Replace it.")
+                cure = "Make it readable." if is_temporary(photo.problem) else "Replace it."
+                raise UserError(f"{photo.name} {photo.problem}, and a benchmark needs every image. {cure}")
             log.warning("%s: no face scored %g, so its crop is a guess.", photo.name, MIN_SCORE)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from facenoise.alignment.aligner import Aligner, Photo
+from facenoise.alignment.aligner import Photo
 from facenoise.alignment.folder import check_folders
 from facenoise.alignment.importer import import_records
 from facenoise.alignment.locator import listed_names, open_locator
@@ -46,7 +46,7 @@ def import_vggface2(
     check_folders(Path(source), Path(destination))
     root = _folder_of_people(Path(source))
     locator = open_locator(weights, detector, landmarks)
-    locator.require_match(root)
+    locator.require_match(walk_files(root), root)
     digest, total = _digest_and_count(root)
 
     def photos_after(position: int) -> Iterator[Photo]:
@@ -59,8 +59,7 @@ def import_vggface2(
                 photo.problem = "is in no person's folder"
             yield photo
 
-    job = {"source": digest, "faces": locator.name}
-    return import_records(photos_after, Aligner(locator.detector), job, Path(destination))
+    return import_records(photos_after, locator, {"source": digest}, Path(destination))
 
 
 def _folder_of_people(source: Path) -> Path:

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from facenoise.data.formats.plausibility import misreading
-from facenoise.data.formats.sources import missing_files, open_dataset
-from facenoise.data.images import BadImage, Images, decode
+from facenoise.data.formats.sources import ALIGN_FIRST, missing_files, open_dataset
+from facenoise.data.images import BadImage, Images, WrongSize, decode
+from facenoise.data.placement import is_assumed_aligned, sample_placement
 from facenoise.files import StrPath
 from facenoise.progress import track
 
@@ -40,6 +41,8 @@ def inspect(data: StrPath, *, every_image: bool = False) -> dict[str, Any]:
     if missing:
         faults.append(missing)
     faults += _bad_images(images, decoded)
+    if not is_assumed_aligned() and (placement := sample_placement(images)).is_doubtful:
+        faults.append(f"{placement.describe(images)} {ALIGN_FIRST}")
     return {
         "images": len(dataset),
         "classes": len(sizes),
@@ -59,7 +62,6 @@ def _bad_images(images: Images, positions: np.ndarray) -> list[str]:
             decode(encoded)
         except BadImage as error:
             counts[type(error)] += 1
-            examples.setdefault(type(error), f"{images.name(position)} {error}")
-    return [
-        f"{counts[kind]:,} of {len(positions):,} decoded images are like this: {examples[kind]}." for kind in counts
-    ]
+            cure = f" {ALIGN_FIRST}" if isinstance(error, WrongSize) else ""
+            examples.setdefault(type(error), f"{images.source_name(position)} {error}.{cure}")
+    return [f"{counts[kind]:,} of {len(positions):,} decoded images are like this: {examples[kind]}" for kind in counts]

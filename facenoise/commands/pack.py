@@ -31,8 +31,8 @@ def pack(
     Images keep their bytes. Records leave out bad images, and list them in skipped.txt.
 
     Args:
-        source: Aligned 112×112 crops, as RecordIO, class folders or a list; raw photos that `audit` or `overlap`
-            has seen; or a benchmark's pair list or folder.
+        source: Aligned 112×112 crops, in any form of data set; raw photos that `audit` or `overlap` has
+            seen; or a benchmark's pair list or folder.
         destination: A new folder or file, which appears only when it is complete.
         audit: The folder that `audit` wrote for this data set, edited or not. Images are dropped, relabelled and
             merged as its tables say, and changes.csv lists each change.
@@ -50,7 +50,8 @@ def pack(
 
     Raises:
         UserError: If `destination` exists, `source` cannot be opened or is not aligned, the options do not go
-            together, or an audit or overlap is unreliable, is of other data, or has a bad edit.
+            together, or an audit or overlap is unreliable, is of other data, or has a bad edit, or its source of
+            landmarks has changed.
     """
     source = Path(source)
     destination = Path(destination)

@@ -3,23 +3,25 @@
 import hashlib
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import cv2
 import numpy as np
 from PIL import Image
 
-from facenoise.progress import track
+from facenoise.progress import track, warn_once
 
 CROP = 112  # The side of an aligned face, in pixels.
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
 PHOTO_SUFFIXES = (*SUFFIXES, ".heic", ".heif", ".avif", ".gif", ".jfif", ".jp2")  # Only the aligner reads the rest.
 # One compact array instead of a Python object per image.
 TEXT = np.dtypes.StringDType()
-_STREAMED_AT_ONCE = 256  # Images. Trades memory against the cost of each call to `read`.
+_STREAMED_AT_ONCE = 64  # Images. More would save calls to `read`, but each may be a photo of many megabytes.
+_CROP_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM")  # Pillow's names for the formats of `SUFFIXES`.
+CANNOT_OPEN = "cannot be opened"
 
 
 class BadImage(Exception):
@@ -33,16 +35,44 @@ class WrongSize(BadImage):
         super().__init__(f"is {size[0]}×{size[1]}, not an aligned {wanted[0]}×{wanted[1]} crop")
 
 
+class CannotOpen(BadImage):
+    """The system did not hand the file over. The image itself may be sound, so a later try may succeed."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{CANNOT_OPEN}: {cause}")
+
+
+class Unread(bytes):
+    """Stands in for the bytes of a file that could not be read. It is empty, and decoding it raises `CannotOpen`."""
+
+    cause: str  # In the system's words, such as "Permission denied".
+
+
+def require_read(data: bytes) -> None:
+    """Raise `CannotOpen` if `data` stands in for a file that could not be read."""
+    if isinstance(data, Unread):
+        raise CannotOpen(data.cause)
+
+
 def size_of(data: bytes) -> tuple[int, int]:
     """(width, height) from the header alone, so that a huge image is refused before it is decoded.
 
     Raises:
         BadImage: If `data` is no image.
     """
+    require_read(data)
     try:
         return Image.open(io.BytesIO(data)).size
     except (OSError, ValueError, Image.DecompressionBombError):
         raise BadImage("is not a readable image") from None
+
+
+def has_crop_header(data: bytes) -> bool:
+    """Whether the header is that of a 112×112 image, in a format that `decode` reads."""
+    try:
+        return Image.open(io.BytesIO(data), formats=_CROP_FORMATS).size == (CROP, CROP)
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
 
 
 def suffix_of(data: bytes) -> str:
@@ -89,6 +119,11 @@ def checksum_of(encoded: bytes) -> bytes:
     return hashlib.sha256(encoded).digest()[:8]
 
 
+def evenly_spaced(total: int, count: int) -> np.ndarray:
+    """Up to `count` evenly spaced positions among `total`."""
+    return np.linspace(0, total - 1, min(count, total)).round().astype(np.int64)
+
+
 class Contents(NamedTuple):
     """What one reading of N images shows."""
 
@@ -104,7 +139,7 @@ class Images(ABC):
 
     @abstractmethod
     def read(self, positions: np.ndarray) -> list[bytes]:
-        """The encoded images at `positions`, in that order."""
+        """The encoded images at `positions`, in that order. A file that cannot be read gives an `Unread`."""
 
     @abstractmethod
     def name(self, position: int) -> str:
@@ -132,15 +167,33 @@ class Images(ABC):
 
     @cached_property
     def contents(self) -> Contents:
-        """The first use reads every image."""
+        """The first use reads every image, and warns of the files that cannot be read."""
+        return self._read_all(lambda position, encoded: None)
+
+    def find_crops(self) -> np.ndarray:
+        """(N,) whether each image `has_crop_header`. The same pass fills in `contents`, so the set is read once."""
+        is_crop = np.zeros(len(self), bool)
+
+        def look(position: int, encoded: bytes) -> None:
+            is_crop[position] = has_crop_header(encoded)
+
+        self.contents = self._read_all(look)
+        return is_crop
+
+    def _read_all(self, look: Callable[[int, bytes], None]) -> Contents:
+        """Read every image, and call `look` with its position and its bytes."""
         contents = Contents(np.empty(len(self), "<u8"), np.empty(len(self), np.int64))
-        starts = range(0, len(self), _STREAMED_AT_ONCE)
-        for start in track(starts, len(starts), "Taking checksums"):
-            positions = np.arange(start, min(start + _STREAMED_AT_ONCE, len(self)))
-            images = self.read(positions)
-            digests = b"".join(map(checksum_of, images))
-            contents.checksums[positions] = np.frombuffer(digests, "<u8")
-            contents.sizes[positions] = list(map(len, images))
+        unread_count = 0
+        example = ""
+        for position, encoded in track(self.stream(np.arange(len(self))), len(self), "Taking checksums"):
+            contents.checksums[position] = int.from_bytes(checksum_of(encoded), "little")
+            contents.sizes[position] = len(encoded)
+            look(position, encoded)
+            if isinstance(encoded, Unread):
+                unread_count += 1
+                example = example or f"{self.name(position)} ({encoded.cause})"
+        if unread_count:
+            warn_once(f"Files that {CANNOT_OPEN}: {unread_count:,}, such as {example}.")
         return contents
 
     def array(self) -> np.ndarray | None:
@@ -155,7 +208,7 @@ class Images(ABC):
 
     def spread(self, count: int) -> np.ndarray:
         """Up to `count` evenly spaced positions, for spot checks."""
-        return np.linspace(0, len(self) - 1, min(count, len(self))).round().astype(np.int64)
+        return evenly_spaced(len(self), count)
 
 
 class FileImages(Images):
@@ -174,8 +227,10 @@ class FileImages(Images):
     def _read(self, path: str) -> bytes:
         try:
             return (self.root / path).read_bytes()
-        except (FileNotFoundError, PermissionError):
-            return b""  # Fails to decode, so it is counted and named like any other bad image.
+        except OSError as error:
+            unread = Unread()
+            unread.cause = error.strerror or str(error)
+            return unread
 
     def name(self, position: int) -> str:
         return str(self.paths[position])
@@ -192,10 +247,13 @@ class FileImages(Images):
         return np.flatnonzero(~exists)
 
 
-class PhotoCrops(Images):
+_Photos = TypeVar("_Photos", bound=Images)
+
+
+class PhotoCrops(Images, Generic[_Photos]):
     """A crop of each of the `photos`, under the photo's own name. A subclass says how they are read."""
 
-    def __init__(self, photos: FileImages) -> None:
+    def __init__(self, photos: _Photos) -> None:
         self.photos = photos
 
     def __len__(self) -> int:
@@ -206,6 +264,12 @@ class PhotoCrops(Images):
 
     def names(self, positions: np.ndarray) -> np.ndarray:
         return self.photos.names(positions)
+
+    def source_name(self, position: int) -> str:
+        return self.photos.source_name(position)
+
+    def source_names(self, positions: np.ndarray) -> list[str]:
+        return self.photos.source_names(positions)
 
 
 class MemoryImages(Images):

@@ -11,9 +11,10 @@ from scipy.sparse.csgraph import connected_components
 
 from facenoise.data.dataset import distinct
 from facenoise.data.formats.folders import PROBED_PATHS, find_root
-from facenoise.data.formats.sources import ALIGN_FIRST, require_files
+from facenoise.data.formats.sources import require_files
 from facenoise.data.formats.text import is_image_path
-from facenoise.data.images import CROP, SUFFIXES, TEXT, BadImage, FileImages, Images, WrongSize, decode
+from facenoise.data.images import CROP, SUFFIXES, TEXT, BadImage, CannotOpen, FileImages, Images, WrongSize, decode
+from facenoise.data.placement import check_placement
 from facenoise.errors import UserError, require
 
 FOLDS = 10
@@ -21,6 +22,8 @@ FOLDS = 10
 # is grouped by kind. A lower limit would also catch small lists that are merely shuffled.
 _MOST_SKEW = 0.2
 _SPOT_CHECK_STEP = 1000
+_ALIGN_FIRST = "`facenoise import-pairs` aligns a benchmark."
+_CURES = {WrongSize: _ALIGN_FIRST, CannotOpen: "Make it readable.", BadImage: "Restore it."}
 
 
 @dataclass(frozen=True)
@@ -92,17 +95,25 @@ class PairSet:
         """The images. Listed ones are looked for on first use, which raises `UserError` if any is missing."""
         return self.source.find() if isinstance(self.source, ListedImages) else self.source
 
+    @cached_property
+    def _aligned_images(self) -> Images:
+        """`images`, checked once. IJB's are warped by its own landmarks, and many are too poor to judge."""
+        if not self.templates:
+            check_placement(self.images, _ALIGN_FIRST, prefix=f"{self.name}: ")
+        return self.images
+
     def decode(self, size: tuple[int, int] = (CROP, CROP), part: slice = slice(None)) -> Iterator[np.ndarray]:
         """The images in the slice `part`, in order, each as (height, width, 3) uint8 RGB.
 
         Raises:
             UserError: If one is damaged or is not of `size`. Skipping it would change the benchmark.
+                Also if the images are 112×112, but their faces are not where aligned crops have them.
         """
-        for position, data in self.images.stream(np.arange(len(self.images))[part]):
+        for position, data in self._aligned_images.stream(np.arange(len(self.images))[part]):
             try:
                 yield decode(data, size)
             except BadImage as error:
-                cure = ALIGN_FIRST if isinstance(error, WrongSize) else "Restore it."
+                cure = _CURES[type(error)]
                 raise UserError(f"{self.name}: {self.images.name(position)} {error}. {cure}") from None
 
     def people(self) -> np.ndarray:

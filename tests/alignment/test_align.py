@@ -1,12 +1,15 @@
+import errno
 import os
 
 import numpy as np
 import pytest
 from helpers import picture, read_csv, snapshot, write
+from PIL import Image
 
 import facenoise
 from facenoise import UserError
 from facenoise.alignment.landmarks import HEADER, LandmarkTable
+from facenoise.alignment.warp import TEMPLATE
 from facenoise.data.images import decode
 from facenoise.files import locked
 
@@ -106,6 +109,8 @@ def test_forms_of_a_landmark_file(tmp_path, content):
         ("file,x1,x2,x3,x4,x5,y1,y2,y3,y4,y5\na,1,2,3,4,5,6,7,8,9,10", "the header must name"),
         (",".join(HEADER), "has no landmarks"),
         ("", "no landmark file"),
+        ("a.jpg 38 52 74 52 56 72 42 92 71 92 1", "too many numbers"),
+        ("a.jpg 38 74 56 42 71 52 52 72 92 92", "five x and then five y"),
     ],
 )
 def test_a_bad_landmark_file(tmp_path, content, message):
@@ -143,3 +148,51 @@ def test_a_second_job_in_one_destination_is_refused(no_weights, tmp_path, monkey
         facenoise.align(tmp_path / "photos", tmp_path / "crops")
     with locked(tmp_path / "records.unfinished"), pytest.raises(UserError, match="Another job"):
         facenoise.import_vggface2(tmp_path / "photos", tmp_path / "records")
+
+
+CELEBA = [f"{part}_{axis}" for part in ("lefteye", "righteye", "nose", "leftmouth", "rightmouth") for axis in "xy"]
+POINTS = [str(round(value)) for value in TEMPLATE.ravel()]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        ",".join(["image_id", *CELEBA]) + "\n" + ",".join(["p/a.jpg", *POINTS]),
+        "1\r\n" + " ".join(CELEBA) + "\r\n" + "p/a.jpg " + "  ".join(POINTS) + "\r\n",
+        "\t".join(["/test/data/African/p/a.jpg", "0", *POINTS]) + "\n" + "\t".join(["/test/pp/a.jpg", "1", *VALUES]),
+    ],
+    ids=["CelebA's CSV", "CelebA's text", "RFW"],
+)
+def test_published_landmark_files(tmp_path, content):
+    write(tmp_path / "in/p/a.jpg", picture())
+    facenoise.align(tmp_path / "in", tmp_path / "out", landmarks=write(tmp_path / "list.txt", content))
+    assert list(map(float, read_csv(tmp_path / "out/landmarks.csv")["p/a"])) == list(map(float, POINTS))
+
+
+def test_two_absolute_paths_that_end_alike_are_refused(tmp_path):
+    listed = write(tmp_path / "l.txt", "".join(" ".join([f"/{top}/p/a.jpg", *POINTS]) + "\n" for top in "xy"))
+    with pytest.raises(UserError, match=r"could be /x/p/a\.jpg or /y/p/a\.jpg"):
+        LandmarkTable(listed).find("p/a.jpg")
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EIO])
+def test_a_photo_that_cannot_be_read_is_named_and_tried_again(tmp_path, monkeypatch, caplog, number):
+    photos = tmp_path / "in"
+    write(photos / "p/a.jpg", picture())
+    write(photos / "p/cut.jpg", picture()[:300])
+    locked_photo = write(photos / "p/b.jpg", picture())
+    open_image = Image.open
+
+    def failing(file, **options):
+        if file == locked_photo:
+            raise OSError(number, os.strerror(number))
+        return open_image(file, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Image, "open", failing)
+        assert facenoise.align(photos, tmp_path / "out") == {"aligned": 1, "rejected": 2}
+        assert facenoise.import_vggface2(photos, tmp_path / "records")["rejected"] == 2
+    assert caplog.text.count(f"1. For example, p/b.jpg cannot be opened: {os.strerror(number)}") == 2
+    write(photos / "p/cut.jpg", picture())
+    assert facenoise.align(photos, tmp_path / "out") == {"aligned": 3, "rejected": 0}
+    assert sorted(path.name for path in (tmp_path / "out/p").iterdir()) == ["a.jpg", "b.jpg", "cut.jpg"]

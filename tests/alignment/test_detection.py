@@ -1,3 +1,7 @@
+import json
+import shutil
+import zipfile
+
 import cv2
 import numpy as np
 import pytest
@@ -9,13 +13,15 @@ from facenoise import UserError
 from facenoise.alignment import weights as weights_module
 from facenoise.alignment.aligner import Aligner, Photo
 from facenoise.alignment.detector import Faces
+from facenoise.alignment.locator import open_locator
 from facenoise.alignment.photos import read_photo
 from facenoise.alignment.retinaface import RetinaFace
 from facenoise.alignment.search import find_faces
 from facenoise.alignment.warp import TEMPLATE
 from facenoise.alignment.weights import load_weights
 from facenoise.devices import tensor_float_32
-from facenoise.files import cache_folder
+from facenoise.files import cache_folder, sha256_of
+from facenoise.models import pretrained
 
 
 def test_real_photos(unpacked, weights, tmp_path):
@@ -75,7 +81,7 @@ class Scripted:
     def detect(self, images, threshold):
         self.seen += [len(image) for image in images]
         rows = [np.array(self.faces_by_side.get(len(image), []), float).reshape(-1, 5) for image in images]
-        return [Faces(row[:, 0], row[:, 1:], np.repeat(row[:, None, 1:3], 5, 1)) for row in rows]
+        return [Faces(row[:, 0], row[:, 1:], np.repeat(row[:, None, 1:3], 5, 1), sure_score=0.9) for row in rows]
 
 
 def test_a_miss_is_retried_with_padding_and_mapped_back():
@@ -163,5 +169,84 @@ def test_an_insightface_pack(tmp_path):
     expected = TEMPLATE - 56 + (160, 96)
     assert read_landmarks(tmp_path / "out/landmarks.csv")["a/red"] == pytest.approx(expected, abs=0.01)
     assert "no face" in read_csv(tmp_path / "out/rejects.csv")["a/blue.png"][0]
-    with pytest.raises(UserError, match="cannot load a detector"):
+    with pytest.raises(UserError, match="holds no face detector"):
         facenoise.align(tmp_path / "photos", tmp_path / "other", detector=tmp_path / "photos")
+
+
+@pytest.fixture
+def scrfd(shared):
+    pytest.importorskip("insightface")
+    return shared / "models/scrfd_pack"
+
+
+def test_scrfd_sees_a_clear_face_once(scrfd, unpacked, monkeypatch):
+    detector = open_locator(None, scrfd).detector
+    detect = detector.detect
+    seen = []
+    monkeypatch.setattr(detector, "detect", lambda images, threshold: seen.extend(images) or detect(images, threshold))
+    photos = [read_photo(path) for path in sorted(unpacked.glob("photos/lfw/*/*.jpg"))[::12]]
+    assert all(find_faces(detector, photos))
+    assert len(seen) <= len(photos) + 2
+
+
+def test_a_pack_is_known_by_its_content_and_may_have_an_inner_folder(scrfd, tmp_path):
+    model = (scrfd / "det_2.5g.onnx").read_bytes()
+    write(tmp_path / "nested/antelopev2/antelopev2/det.onnx", model)
+    write(tmp_path / "other/scrfd_pack/det.onnx", model + b"\x32\x01x")  # This adds a doc string to the model.
+    packs = (scrfd, tmp_path / "nested/antelopev2", tmp_path / "other/scrfd_pack")
+    original, nested, other = (open_locator(None, pack).identity for pack in packs)
+    assert original == nested != other
+
+
+def test_a_pack_by_name_comes_through_our_own_download(scrfd, tmp_path, tmp_url, monkeypatch):
+    file = scrfd / "det_2.5g.onnx"
+    detector = pretrained.Pretrained(file.name, sha256_of(file))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(pretrained, "URL", tmp_url)
+    monkeypatch.setitem(pretrained.PACKS, "antelopev2", pretrained.PACKS["antelopev2"]._replace(detector=detector))
+    with zipfile.ZipFile(tmp_path / "antelopev2.zip", "w") as archive:
+        archive.write(file, f"antelopev2/{file.name}")
+    assert open_locator(None, "antelopev2").identity == open_locator(None, scrfd).identity
+    with pytest.raises(UserError, match="Did you mean 'antelopev2'"):
+        open_locator(None, "antelope2")
+
+
+def test_each_rank_detects_on_its_own_gpu(scrfd, monkeypatch):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    insightface = pytest.importorskip("insightface.app")
+    analysis = insightface.FaceAnalysis
+    asked = []
+
+    def on_the_cpu(*arguments, providers, **options):
+        asked.append(providers[0])
+        return analysis(*arguments, providers=providers[1:], **options)
+
+    monkeypatch.setattr(insightface, "FaceAnalysis", on_the_cpu)
+    monkeypatch.setattr(
+        onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    )
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr("facenoise.alignment.locator.pick_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr("facenoise.alignment.locator.load_weights", lambda _: None)
+    monkeypatch.setattr("facenoise.alignment.locator.RetinaFace", lambda _, device: asked.append(device))
+    open_locator(None, scrfd)
+    open_locator(None, None)
+    assert (asked[0][1]["device_id"], asked[1]) == (3, torch.device("cuda", 3))
+
+
+def test_work_that_names_its_pack_by_folder_resumes(scrfd, unpacked, tmp_path):
+    photos = tmp_path / "photos"
+    first, second = sorted((unpacked / "photos/lfw").iterdir())[:2]
+    shutil.copytree(first, photos / "first")
+    identity = open_locator(None, scrfd).identity
+    facenoise.align(photos, tmp_path / "crops", detector=scrfd)
+    counts = facenoise.import_vggface2(photos, tmp_path / "records", detector=scrfd)
+    (tmp_path / "records").rename(tmp_path / "records.unfinished")
+    journal = tmp_path / "crops/.align.jsonl"
+    for file in (journal, tmp_path / "records.unfinished/import.json"):
+        write(file, file.read_text().replace(identity, "insightface scrfd_pack"))
+
+    assert facenoise.import_vggface2(photos, tmp_path / "records", detector=scrfd) == counts
+    shutil.copytree(second, photos / "second")
+    assert facenoise.align(photos, tmp_path / "crops", detector=scrfd) == {"aligned": 12, "rejected": 0}
+    assert json.loads(journal.read_text().splitlines()[0])["options"]["faces"] == identity

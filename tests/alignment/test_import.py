@@ -109,3 +109,10 @@ def test_a_benchmark_cannot_lose_an_image(no_weights, pair_list, tmp_path):
     with pytest.raises(UserError, match=r"p_0003/00\.jpg has no face"):
         facenoise.import_pairs(tmp_path / "raw", tmp_path / "toy.bin")
     assert not (tmp_path / "toy.bin").exists()
+
+
+def test_an_import_keeps_its_destination_private(no_weights, faces, tmp_path):
+    (tmp_path / "records").mkdir(0o700)
+    assert facenoise.import_vggface2(faces, tmp_path / "records")["images"] == 70
+    assert (tmp_path / "records").stat().st_mode & 0o777 == 0o700
+    assert [path.name for path in tmp_path.iterdir()] == ["records"]

@@ -1,19 +1,22 @@
 """Opens a data set, and checks that its images can be used."""
 
+from collections.abc import Container
 from dataclasses import replace
 from pathlib import Path
 
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.kinds import open_by_kind
 from facenoise.data.formats.plausibility import misreading, oddities
-from facenoise.data.images import PHOTO_SUFFIXES, SUFFIXES, BadImage, FileImages, Images, WrongSize, decode
-from facenoise.errors import UserError, require
+from facenoise.data.images import PHOTO_SUFFIXES, SUFFIXES, BadImage, CannotOpen, FileImages, Images, WrongSize, decode
+from facenoise.data.placement import SAMPLED, check_placement
+from facenoise.errors import UserError
 from facenoise.progress import log
 
-ALIGN_FIRST = "Align photos first with `facenoise align`, or a benchmark with `facenoise import-pairs`."
-# A spot check, quick enough for every start. It catches a set that was never aligned, not the odd bad image.
-_SPOT_CHECKED = 64
+# This works for every form of data set. `align` reads only folders, and would also crop the aligned images again.
+ALIGN_FIRST = "`facenoise audit` aligns the raw photos in any data set, and `facenoise pack --audit` writes the crops."
+# A spot check is quick enough for every start. These limits let the odd bad image or stray photo through.
 _MOST_BAD_SHARE = 0.25
+_STRAY_PHOTOS = 3
 
 
 def open_dataset(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
@@ -45,14 +48,20 @@ def open_crops(path: Path) -> Dataset:
     return data
 
 
-def open_photos(path: Path) -> Dataset:
-    """As `open_crops`, but the images may also be raw photos, in any format that the aligner reads."""
+def open_photos(path: Path, audited_counts: Container[int] = ()) -> Dataset:
+    """As `open_crops`, but the images may also be raw photos, in any format that the aligner reads.
+
+    Args:
+        path: The data set.
+        audited_counts: How many images a stored audit or overlap found in it. A run's audit leaves out the formats
+            that only the aligner reads, such as HEIC. They are left out here too if that gives such a count.
+    """
     data = open_dataset(path, PHOTO_SUFFIXES)
+    if audited_counts and len(data) not in audited_counts and isinstance(data.images, FileImages):
+        in_crop_formats = sum(name.lower().endswith(SUFFIXES) for name in data.images.paths)
+        data = open_dataset(path) if in_crop_formats in audited_counts else data
     _refuse_misreading(path, data)
     require_files(data.images)
-    if isinstance(data.images, FileImages) and not are_raw_photos(data.images):
-        has_other_formats = not all(map(_may_be_crop, data.images.paths))
-        data = open_dataset(path) if has_other_formats else data  # The same images as `open_crops` finds.
     _log_faults(data)
     return data
 
@@ -60,10 +69,6 @@ def open_photos(path: Path) -> Dataset:
 def _refuse_misreading(path: Path, data: Dataset) -> None:
     if path.is_dir() and (problem := misreading(data)):
         raise UserError(problem)
-
-
-def _may_be_crop(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)
 
 
 def _log_faults(data: Dataset) -> None:
@@ -89,33 +94,36 @@ def require_files(images: Images) -> None:
         raise UserError(f"{missing} Put the list beside its images, or remove those lines.")
 
 
-def are_raw_photos(images: FileImages) -> bool:
-    """Whether too many of the files have another size or format than crops do, for the set to be an aligned one."""
-    problems = _spot_check(images)
-    raw = [isinstance(error, WrongSize) or not _may_be_crop(name) for name, error in problems]
-    return _is_too_many(sum(raw), images)
-
-
 def require_crops(images: Images) -> None:
-    """Raise `UserError` if too many of the images are not aligned crops."""
+    """Raise `UserError` if a sample shows that the images are not aligned 112×112 crops."""
     problems = _spot_check(images)
-    if _is_too_many(len(problems), images):
-        name, error = problems[0]
-        cure = ALIGN_FIRST if isinstance(error, WrongSize) else "Run `facenoise inspect` on the data."
-        sampled = min(_SPOT_CHECKED, len(images))
-        raise UserError(f"{len(problems)} of {sampled} sampled images cannot be used: {name} {error}. {cure}")
+    raw = [(name, error) for name, error in problems if isinstance(error, WrongSize)]
+    sampled = min(SAMPLED, len(images))
+    if len(raw) > min(_STRAY_PHOTOS, _MOST_BAD_SHARE * sampled):
+        name, error = raw[0]
+        raise UserError(f"{len(raw)} of {sampled} sampled images are not aligned: {name} {error}. {ALIGN_FIRST}")
+    _require_few(problems, sampled)
+    check_placement(images, ALIGN_FIRST)
+
+
+def require_readable(images: Images) -> None:
+    """Raise `UserError` if too many of a sample of `images` cannot be decoded as 112×112 images."""
+    _require_few(_spot_check(images), min(SAMPLED, len(images)))
 
 
 def _spot_check(images: Images) -> list[tuple[str, BadImage]]:
-    """The name and the fault of each sampled image that is no crop."""
+    """The name and the fault of each sampled image that cannot be decoded as a 112×112 image."""
     problems = []
-    for position, data in images.stream(images.spread(_SPOT_CHECKED)):
+    for position, data in images.stream(images.spread(SAMPLED)):
         try:
             decode(data)
         except BadImage as error:
-            problems.append((images.name(position), error))
+            problems.append((images.source_name(position), error.with_traceback(None)))
     return problems
 
 
-def _is_too_many(problems: int, images: Images) -> bool:
-    return problems > _MOST_BAD_SHARE * min(_SPOT_CHECKED, len(images))
+def _require_few(problems: list[tuple[str, BadImage]], sampled: int) -> None:
+    if len(problems) > _MOST_BAD_SHARE * sampled:
+        name, error = problems[0]
+        cure = "Make the files readable." if isinstance(error, CannotOpen) else "Run `facenoise inspect` on the data."
+        raise UserError(f"{len(problems)} of {sampled} sampled images cannot be used: {name} {error}. {cure}")

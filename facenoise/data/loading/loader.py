@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from facenoise.data.images import BadImage, Images, decode
+from facenoise.data.formats.sources import ALIGN_FIRST
+from facenoise.data.images import BadImage, CannotOpen, Images, WrongSize, decode
 from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import cores
 from facenoise.distributed import all_max, world_size
@@ -52,21 +53,34 @@ class BadImages:
         problem = f"{self.images.name(position)} {reason}"
         if self.count <= _NAMED_IN_LOG:
             rank_log.warning("Skipping a bad image: %s.", problem)
-        self._check(f"The latest: {problem}.")
+        self._check(position, f"The latest: {problem}.")
 
     def merge(self) -> None:
-        """Adds what the other ranks have skipped."""
+        """Add what the other ranks have skipped."""
         if world_size() > 1:
             self.seen = all_max(torch.from_numpy(self.seen).byte()).bool().numpy()
             self.count = int(self.seen.sum())
-            self._check(f"One is {self.images.name(int(self.seen.argmax()))}.")
+            first = int(self.seen.argmax())
+            self._check(first, f"One is {self.images.name(first)}.")
 
-    def _check(self, example: str) -> None:
+    def _check(self, position: int, example: str) -> None:
         if is_too_many(self.count, len(self.images)):
             raise UserError(
                 f"{self.count:,} of {len(self.images):,} images cannot be used, over the limit of "
-                f"{MAX_BAD_SHARE:.0%}. {example} `facenoise pack` writes a copy without them."
+                f"{MAX_BAD_SHARE:.0%}. {example} {self._cure(position)}"
             )
+
+    def _cure(self, position: int) -> str:
+        """The advice that fits the bad image at `position`."""
+        try:
+            decode(self.images.read(np.array([position]))[0])
+        except WrongSize:
+            return ALIGN_FIRST
+        except CannotOpen:
+            return "Make the files readable, and run the same command again."
+        except BadImage:
+            pass
+        return "`facenoise pack` writes a copy without them."
 
 
 @dataclass
