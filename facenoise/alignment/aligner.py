@@ -75,7 +75,7 @@ class Aligner:
         pending: deque[Future[list[Photo]]] = deque()
         with (
             _one_torch_thread(),
-            tensor_float_32(False),  # So that a GPU finds the landmarks that a CPU does, to fp32's precision.
+            tensor_float_32(False),  # TF32 would make a GPU's landmarks differ from a CPU's.
             ThreadPoolExecutor(workers) as pool,
             warnings.catch_warnings(),
         ):

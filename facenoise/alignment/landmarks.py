@@ -31,7 +31,7 @@ _SEPARATORS = "\t;|, "  # In the order tried. Commas and spaces come last, since
 _TITLE_LINES = 50  # How far down the header or the first row may stand.
 _LIKE_A_COORDINATE = re.compile(r"\D*[1-5]\D*|.*[XY]")  # Headings such as X1 and NOSEX.
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
-_CHECKED_ROWS = 50  # So many rows are enough to tell in which order a file has its coordinates.
+_CHECKED_ROWS = 50  # This many rows are enough to tell in which order a file has its coordinates.
 _CLEARLY_BETTER = 1.5  # Another reading of a row wins only if it fits a face this many times better.
 
 
@@ -95,7 +95,7 @@ class LandmarkTable:
 
 
 class _Layout(NamedTuple):
-    first_row: int  # Its line number.
+    first_row: int  # The line number of the first row.
     separator: str
     columns: list[int] | None  # Where the name and each coordinate stand. None if just as in `HEADER`.
 

@@ -24,14 +24,14 @@ class _Stage(NamedTuple):
 # These are fixed by the weights, which come from biubug6/Pytorch_Retinaface.
 _MEAN_RGB = np.array((123, 117, 104), np.float32)
 _STAGES = (_Stage(1, range(1, 6), (2, 4)), _Stage(2, range(6), (0,)), _Stage(3, range(2), (0,)))
-_ANCHOR_SIDES = {8: (16, 32), 16: (64, 128), 32: (256, 512)}  # By each level's stride.
+_ANCHOR_SIDES = {8: (16, 32), 16: (64, 128), 32: (256, 512)}  # The key is a level's stride.
 _HEAD_WIDTHS = {"Class": 2, "Bbox": 4, "Landmark": 10}  # Outputs for each anchor.
 _OFFSET_UNIT = 0.1  # An output of 1 moves a point by this share of its anchor's side,
 _LOG_SIZE_UNIT = 0.2  # and adds this to the log of a box's size.
 _NORM_EPSILON = 1e-5
 
 SURE_SCORE = 0.9  # RetinaFace gives nearly every clear face over 0.99.
-_MAX_OVERLAP = 0.4  # Of two boxes with a larger intersection over union, the weaker is dropped.
+_MAX_OVERLAP = 0.4  # If two boxes have a larger intersection over union, the weaker is dropped.
 _BATCH_PIXELS = {"cpu": 1 << 18, "cuda": 1 << 23}  # A CPU is quickest when a batch stays in its cache.
 
 

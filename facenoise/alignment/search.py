@@ -15,7 +15,7 @@ _CANDIDATE_SCORE = 0.5  # Weaker faces count only where there is no such face.
 _OFF_CENTRE_PENALTY = 2  # The area that a face must gain for each squared pixel of distance from the centre.
 # A face's span is the longer side of the box around its landmarks.
 _SHARP_SPAN = 30  # In the detector's pixels. Smaller faces have rough landmarks, and are worth a second pass.
-_WINDOW_SPANS = 3  # That pass sees so many spans on each side of the face's centre.
+_WINDOW_SPANS = 3  # The second pass sees this many spans on each side of the face's centre.
 
 
 class Face(NamedTuple):

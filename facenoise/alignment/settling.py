@@ -15,7 +15,7 @@ from facenoise.data.images import BadImage
 
 # The view has the face upright in its middle. Of those tried on LFW, this size gave the steadiest landmarks.
 _SIDE = 192
-_ZOOM = 1.5  # Of the crop's scale.
+_ZOOM = 1.5  # The face is this much larger in the view than in a crop.
 _SHIFT = (_SIDE - 1) / 2 - _ZOOM * TEMPLATE.mean(0)
 _EXPECTED = _ZOOM * TEMPLATE + _SHIFT
 _MOST_MOVE = _SIDE / 8  # Landmarks further than this from the expected ones belong to another face.
