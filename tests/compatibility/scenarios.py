@@ -22,6 +22,9 @@ STORE = Path(__file__).resolve().parent / "format-1"
 ARCHIVE = STORE / "files.tar.xz"
 RESULTS = STORE / "results.json"
 INTERFACE = STORE / "interface.json"
+FORMAT_2_ARCHIVE = STORE.with_name("format-2") / ARCHIVE.name
+FORMAT_2_RESULTS = STORE.with_name("format-2") / RESULTS.name
+FORMAT_2_RUNS = ("arcface", "extended_t3", "triage", "evidentialmix")
 
 RECIPES = {
     "arcface": "ms1mv0_arcface",
@@ -62,8 +65,8 @@ def read_files(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def unpack(folder):
-    with tarfile.open(ARCHIVE) as archive:
+def unpack(folder, path=ARCHIVE):
+    with tarfile.open(path) as archive:
         archive.extractall(folder, filter="data")
 
 
@@ -148,6 +151,12 @@ def exported_embeddings(run):
 
 def clean(destination):
     return facenoise.pack("faces", destination, audit="audit", drop_duplicates=True)
+
+
+def changes_of(destination, **options):
+    """Packs the faces, and returns the lines of changes.csv."""
+    facenoise.pack("faces", destination, **options)
+    return Path(destination, "changes.csv").read_text(encoding="utf-8").splitlines()
 
 
 def compare():

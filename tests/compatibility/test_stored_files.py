@@ -17,6 +17,8 @@ from facenoise.report.review_server import make_app
 
 RESULTS = read_json(scenarios.RESULTS)
 METHODS = list(scenarios.RECIPES)
+RESULTS_2 = read_json(scenarios.FORMAT_2_RESULTS)
+RENAMED = {"kinds": "probabilities", "sharpness": "inverse_temperature", "rivals": "nearest_other"}
 WITH_BUFFERS = [name for name in METHODS if name != "arcface"]
 # Another CPU sums in another order, and a few steps of training magnify the difference.
 TOLERANCE = {"rel": 2e-3, "abs": 2e-3}
@@ -28,6 +30,7 @@ AUC_TOLERANCE = 2.1 / 400
 def unpacked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("format-1")
     scenarios.unpack(folder)
+    scenarios.unpack(folder, scenarios.FORMAT_2_ARCHIVE)
     return folder
 
 
@@ -63,17 +66,13 @@ def assert_keeps_history(metrics, stored_history):
 
 
 def lost_tensors(released, run):
-    """The release's tensors whose values the run's checkpoint lacks. Names do not count: a migration changes them."""
-    unmatched = {name: tensor.flatten().double().tolist() for name, tensor in scenarios.method_tensors(run).items()}
-    lost = []
-    for name, values in released.items():
-        expected = pytest.approx([float(value) for value in values], **TOLERANCE)
-        match = next((other for other, found in unmatched.items() if found == expected), None)
-        if match is None:
-            lost.append(name)
-        else:
-            del unmatched[match]
-    return lost
+    """The release's tensors that the run's checkpoint lacks, or holds with other values, under their present names."""
+    found = {name: tensor.flatten().double().tolist() for name, tensor in scenarios.method_tensors(run).items()}
+    return [
+        name
+        for name, values in released.items()
+        if found.get(name if name in found else RENAMED[name]) != pytest.approx(list(map(float, values)), **TOLERANCE)
+    ]
 
 
 @pytest.mark.parametrize("name", METHODS)
@@ -307,3 +306,57 @@ def test_a_half_done_import_resumes():
     found = facenoise.inspect("imported", every_image=True)
     assert found["images"] == counts["images"]
     assert found["faults"] == []
+
+
+# The files of the second release.
+
+
+@pytest.mark.parametrize("name", scenarios.FORMAT_2_RUNS)
+def test_a_half_done_run_of_format_2_resumes_to_the_released_result(name):
+    run = f"second/half-done/{name}"
+    released = RESULTS_2["resumed"][name]
+    stopped = read_checkpoint(run)
+    assert (stopped["format"], stopped["shards"]) == (2, 2 if name == "triage" else 1)
+
+    metrics = scenarios.carry_on(name, run)
+
+    assert_keeps_history(metrics, stopped["state"]["history"])
+    assert_same_rounds(metrics, released["rounds"])
+    assert set(lost_tensors(released["tensors"], run)) <= {"trust"}  # Extended T ranks the labels again at its end.
+    assert metrics["verification"][0]["auc"] == pytest.approx(released["auc"], abs=AUC_TOLERANCE)
+
+
+def test_a_finished_run_of_format_2_opens_whole():
+    run = Path("second/finished/triage")
+    stored = {part: read_files(run / part) for part in ("checkpoints", "audit")}
+    assert scenarios.verify(run)["auc"] == pytest.approx(RESULTS_2["verified"]["auc"], abs=AUC_TOLERANCE)
+    np.testing.assert_allclose(scenarios.exported_embeddings(run), RESULTS_2["exported"], atol=1e-3)
+    assert scenarios.changes_of("by-run", audit=run / "audit", force=True) == RESULTS_2["cleaned_by_run"]
+    assert read_json(run / "metrics.json")["history"] == scenarios.carry_on("triage", run)["history"]
+    assert {part: read_files(run / part) for part in stored} == stored
+
+
+def test_an_audit_with_edits_and_decisions_cleans_as_it_did():
+    assert scenarios.changes_of("cleaned-2", audit="second/audit") == RESULTS_2["cleaned"]
+
+
+def test_its_review_carries_on():
+    review = Review(Path("second/audit"), Path("faces"))
+    assert "".join(review.changes.lines()).splitlines() == RESULTS_2["cleaned"]
+    assert [len(step) for step in review.decisions.steps] == [1, 2, 1, 2, 2]
+    assert make_app(review, "token").test_client().get("/token/").status_code == 200
+
+
+def test_an_edited_overlap_applies_as_it_did_and_also_leaves_out_its_near_miss():
+    changes = scenarios.changes_of("left-out", overlap="second/overlap")
+    assert [line for line in changes if "may be" not in line] == RESULTS_2["left_out"]
+    assert {line.split(",")[2] for line in changes if "may be" in line} == {'"person_02"'}
+    merged = facenoise.pack("faces", "merged", overlap="second/overlap", merge="second/others")
+    assert RESULTS_2["merged"].items() <= merged.items()
+
+
+def test_a_file_of_embeddings_serves_as_its_model():
+    by_file = facenoise.audit("faces", model="second/embeddings.npz", out="by-file")
+    by_run = facenoise.audit("faces", model="second/finished/triage", out="by-run")
+    assert by_file["noise_rate"] == pytest.approx(by_run["noise_rate"], abs=0.02)
+    assert read_json("by-file/audit.json")["own_model"]

@@ -250,8 +250,8 @@ def write_files():
     write_archive()
 
 
-def resumed_results(name):
-    run = f"half-done/{name}"
+def resumed_results(name, folder="half-done"):
+    run = f"{folder}/{name}"
     metrics = scenarios.carry_on(name, run)
     return {
         "rounds": scenarios.rounds_of(metrics),
