@@ -5,13 +5,18 @@ it has not: they must be flagged about as often as the others.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from facenoise.data.dataset import Dataset
 from facenoise.data.noise_types import CLEAN
+from facenoise.data.split import split_validation
+from facenoise.distributed import gather_json, is_main
+from facenoise.models.provenance import TrainedOn, trained_on
 from facenoise.noise.label_estimate import LabelEstimate
 
 _MOST_EXCESS = 0.25  # By this share, held-out images may be flagged more often: memorising hides a fifth at most.
@@ -32,6 +37,21 @@ class OwnTraining:
     trained: np.ndarray
     probabilities: Tensor | None = None
     settled: bool = True
+
+
+def own_training(model: Path, data: Dataset) -> OwnTraining | None:
+    """Return which of the images `model` was trained on, if it comes from a run on this data or on much of it."""
+    own_record = trained_on(model) if is_main() else None
+    record = gather_json(own_record and asdict(own_record))[0]
+    if not record:
+        return None
+    run = TrainedOn(**record)
+    trained = split_validation(data.labels, run.validation, run.seed)[0] if run.validation else np.arange(len(data))
+    if data.select(trained).fingerprint() == run.fingerprint:
+        return OwnTraining(trained)
+    # In an edited copy of the set, the images that were held out cannot be told from the others.
+    has_seen_much = is_main() and run.has_seen_much_of(data.images.contents.checksums)
+    return OwnTraining(np.arange(len(data))) if gather_json(has_seen_much)[0] else None
 
 
 def allow_for_memorising(estimate: LabelEstimate, training: OwnTraining) -> tuple[LabelEstimate, str | None]:

@@ -1,20 +1,15 @@
 """`facenoise audit`"""
 
 from contextlib import suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.auditing.decisions import DECISIONS, read_steps
 from facenoise.auditing.edits import read_stamp
-from facenoise.auditing.memorising import OwnTraining
+from facenoise.auditing.memorising import own_training
 from facenoise.auditing.whole_set import audit_set
-from facenoise.data.dataset import Dataset
 from facenoise.data.formats.sources import open_photos
-from facenoise.data.split import split_validation
 from facenoise.devices import pick_device
 from facenoise.distributed import gather_json, is_main
 from facenoise.errors import UserError, require
@@ -23,7 +18,6 @@ from facenoise.experiments.shared_job import scratch_beside, shared_job
 from facenoise.files import StrPath
 from facenoise.models.conventions import ModelOptions
 from facenoise.models.pretrained import DEFAULT_PACK, find_model
-from facenoise.models.provenance import TrainedOn, trained_on
 from facenoise.models.scaling_trial import settle_scaling
 from facenoise.noise.embedded_set import open_on_every_rank, set_batches
 from facenoise.progress import log
@@ -79,7 +73,7 @@ def audit(
         crops = as_crops(photos, align_options)
         settle_scaling(embedder, crops.images, crops.labels)
         batches = set_batches(embedder, crops.images, device)
-        training = _own_training(model, crops)
+        training = own_training(model, crops)
         result = audit_set(embedder, batches, crops, device, scratch, training)
         summary: dict[str, Any] = gather_json(result.summary() if result else None)[0]
     if result:  # On rank 0. The other ranks have nothing more to do, and have left.
@@ -104,18 +98,3 @@ def _earlier_decisions(folder: StrPath | None, out: Path, source: Path) -> Path 
             if read_stamp(path.parent).get("source") == str(source.resolve()):
                 log.warning("%s has a review of this data. To carry it over, give it with --decisions.", path.parent)
     return None
-
-
-def _own_training(model: Path, data: Dataset) -> OwnTraining | None:
-    """Return which of the images `model` was trained on, if it comes from a run on this data or on much of it."""
-    own_record = trained_on(model) if is_main() else None
-    record = gather_json(own_record and asdict(own_record))[0]
-    if not record:
-        return None
-    run = TrainedOn(**record)
-    trained = split_validation(data.labels, run.validation, run.seed)[0] if run.validation else np.arange(len(data))
-    if data.select(trained).fingerprint() == run.fingerprint:
-        return OwnTraining(trained)
-    # In an edited copy of the set, the images that were held out cannot be told from the others.
-    has_seen_much = is_main() and run.has_seen_much_of(data.images.contents.checksums)
-    return OwnTraining(np.arange(len(data))) if gather_json(has_seen_much)[0] else None

@@ -6,6 +6,7 @@ from typing import Any
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.auditing.judging import audit_store, stored
+from facenoise.auditing.memorising import own_training
 from facenoise.auditing.overlap import AuditedSet, Overlap, find_overlap
 from facenoise.auditing.overlap_tables import SIDES, digest, write_overlap_tables
 from facenoise.auditing.verdicts import Audit
@@ -17,7 +18,7 @@ from facenoise.evaluation.people import open_people
 from facenoise.experiments.shared_job import scratch_beside, shared_job
 from facenoise.files import StrPath, staged
 from facenoise.models.conventions import ModelOptions
-from facenoise.models.pretrained import DEFAULT_PACK
+from facenoise.models.pretrained import DEFAULT_PACK, find_model
 from facenoise.models.scaling_trial import settle_scaling
 from facenoise.noise.embedded_set import open_on_every_rank, set_batches
 from facenoise.report.overlap_report import PicturedSet, write_overlap_report
@@ -65,7 +66,8 @@ def overlap(
     with shared_job(device, distributed=distributed), ExitStack() as stores:
         scratch = scratch_beside(Path(out))
         photos = [open_people(path) for path in paths]
-        embedder = open_on_every_rank(Path(model), device, ModelOptions(channels, scaling, embedding))
+        model = find_model(model)
+        embedder = open_on_every_rank(model, device, ModelOptions(channels, scaling, embedding))
         crops = [as_crops(data, align_options) for data in photos]
         deepest = max(crops, key=lambda data: len(data) / len(data.classes))
         settle_scaling(embedder, deepest.images, deepest.labels)
@@ -74,7 +76,8 @@ def overlap(
             batches = set_batches(embedder, data.images, device)
             embeddings = stores.enter_context(stored(batches, data.labels, len(data.classes), device, scratch))
             without_face = examples_without_face(embedder, embeddings, data.images)
-            audited.append(AuditedSet(embeddings, audit_store(embeddings, data.labels, data.classes, without_face)))
+            audit = audit_store(embeddings, data.labels, data.classes, without_face, own_training(model, data))
+            audited.append(AuditedSet(embeddings, audit))
         found = find_overlap(audited[0], audited[1], scratch)
         writes = is_main()
 

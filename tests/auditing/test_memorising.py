@@ -125,3 +125,9 @@ def test_a_runs_summary_says_that_the_audits_split_leans_to_open_set(finished_ru
     methods_own = {"noise_rate": 0.4, "closed_rate": 0.2, "open_rate": 0.2, "settled": True}
     output.run(metrics | {"estimated_noise": methods_own})
     assert "counts as open-set" not in capsys.readouterr().out
+
+
+def test_an_overlap_also_knows_its_models_training_set(finished_run, faces, pair_list, tmp_path, monkeypatch):
+    monkeypatch.setattr("facenoise.auditing.judging._weakness", lambda _: None)
+    found = facenoise.overlap(faces, pair_list, model=finished_run, out=tmp_path / "overlap")
+    assert "The model was trained on these" in found["unreliable_because"]
