@@ -20,7 +20,9 @@ _groups: list[dist.ProcessGroup] = []
 @contextmanager
 def side_channel() -> Iterator[None]:
     """Opens the group. All ranks do so at once, when they have joined the job."""
-    _groups.append(dist.new_group(backend="gloo", timeout=_TIMEOUT))
+    group = dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    assert isinstance(group, dist.ProcessGroup)  # Only a rank that is left out of a group gets something else.
+    _groups.append(group)
     try:
         yield
     finally:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from facenoise.errors import UserError, first_line, is_out_of_memory, require
-from facenoise.models.conventions import ModelOptions, choose_output, read_convention
+from facenoise.models.conventions import Convention, ModelOptions, choose_output, read_convention
 from facenoise.models.embedders import BATCH_SIZES, FINGERPRINT_DIGITS, ImageEmbedder
 from facenoise.models.model_files import require_model_content
 from facenoise.packages import warn_of_clash
@@ -46,6 +46,8 @@ class OnnxEmbedder(ImageEmbedder):
         UserError: If the file cannot be loaded or run, or is no embedder.
     """
 
+    convention: Convention
+    uses_gpu: bool
     gpu_failure: str | None = None
 
     def __init__(self, path: Path, options: ModelOptions | None = None, *, gpu: bool = False) -> None:
@@ -125,7 +127,7 @@ class OnnxEmbedder(ImageEmbedder):
         return dict(zip(names, values, strict=True))
 
     def _takes_batches(self, probes: Tensor) -> bool:
-        """A graph may declare any batch, and then reshape it to one image, or mix its images."""
+        """Return whether a batch works. A graph may declare any batch size, and still drop or mix its images."""
         alone = torch.cat([self.forward(probe[None]) for probe in probes])
         try:
             together = self.forward(probes)
