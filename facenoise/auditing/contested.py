@@ -16,7 +16,7 @@ from torch import Tensor
 from facenoise.data.dataset import rank_in_class
 from facenoise.data.formats.text import folded
 from facenoise.data.images import TEXT
-from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
+from facenoise.data.noise_types import CLOSED, OPEN
 from facenoise.distributed import all_sum, from_main
 from facenoise.noise.estimate import Estimator
 from facenoise.noise.groups import FaceGroups
@@ -29,8 +29,7 @@ _MOST_CLUSTERED = 4096  # Clustering compares all pairs, so a larger folder is c
 # lower than that of a single link, because a mean over several pairs is less noisy.
 _GROUP_LEVEL = 0.45
 _JOIN_LEVEL = 0.35  # Once a group is known to be a person, a hard face needs only this level to join it.
-_SURE_LEVEL = 0.7  # An accepted face that resembles the main person so much never leaves for a group.
-# With a weak embedder those levels lie among the cosines of strangers, so none may be under so many deviations.
+# With a weak embedder those levels lie among the cosines of strangers, so neither may be under so many deviations.
 _MIN_DEVIATIONS = 2
 _CHANCE_MARGIN = 0.75  # In deviations. Real strangers resemble each other more often than independent draws would.
 
@@ -60,7 +59,6 @@ def find_second_people(estimator: Estimator, noise_types: Tensor, is_junk: Tenso
     classes = estimator.classes
     is_usable = ~is_junk & (estimator.votes > 0) & estimator.reliable  # A weak embedder finds people in any crowd.
     is_unclaimed = is_usable & (noise_types == OPEN) & (estimator.beliefs < 0.5)
-    is_accepted = is_usable & (noise_types == CLEAN)
 
     def photos_in_folders(values: Tensor) -> Tensor:
         return class_totals(folders, values * estimator.evidence, classes)
@@ -70,8 +68,7 @@ def find_second_people(estimator: Estimator, noise_types: Tensor, is_junk: Tenso
     # The soft count of the commonest stranger is quick but rather low, so it only selects the folders to cluster.
     strangers = estimator.groups.largest(is_unclaimed.float(), estimator.evidence)
     may_be_contested = is_comparable(2 * photos_in_folders(strangers), photos_to_match)
-    is_candidate = (is_unclaimed | is_accepted) & may_be_contested[folders]
-    first_of_group = _cluster_folders(estimator, is_candidate, is_unclaimed, photos_to_match)
+    first_of_group = _cluster_folders(estimator, is_unclaimed & may_be_contested[folders], photos_to_match)
 
     is_member = first_of_group != _NOBODY
     firsts, group_of_member = first_of_group[is_member].unique(return_inverse=True)
@@ -83,14 +80,13 @@ def find_second_people(estimator: Estimator, noise_types: Tensor, is_junk: Tenso
 
 
 def _cluster_folders(
-    estimator: Estimator, is_candidate: Tensor, is_unclaimed: Tensor, photos_to_match: Tensor
+    estimator: Estimator, is_candidate: Tensor, photos_to_match: Tensor
 ) -> Tensor:
     """Return (N,) the first image of each image's group, or −1 if it is in no group that contests its folder.
 
     Args:
         estimator: The noise model.
-        is_candidate: (N,) the images to consider, each within its own folder.
-        is_unclaimed: (N,) those that form the groups. The others were accepted as the folder's main person.
+        is_candidate: (N,) the images to cluster, each within its own folder.
         photos_to_match: (c,) the number of photos with which a group in each folder must be comparable.
     """
     folders = estimator.given_labels
@@ -101,39 +97,33 @@ def _cluster_folders(
     first_plus_one = torch.zeros_like(folders)  # Zero stands for no group, so that the ranks' results can be summed.
     for ids, rows in estimator.faces.own_groups(parts):
         cosines = (rows @ rows.T).fill_diagonal_(0)
-        members = _coherent_groups(cosines, is_unclaimed[ids], estimator.groups)
+        members = _coherent_groups(cosines, estimator.groups)
         members = members[:, is_comparable(estimator.evidence[ids] @ members, photos_to_match[folders[ids[0]]])]
         if not members.shape[1]:
             continue
-        # Each face goes to the person whom it resembles most. That also frees a look-alike who passed as the main one.
         to_group, group = _mean_cosines(cosines, members).max(1)
-        to_main_person = _mean_cosines(cosines, (~is_unclaimed[ids])[:, None].float())[:, 0]
-        joins = to_group > to_main_person.clamp(min=_threshold(estimator.groups, _JOIN_LEVEL))
-        joins &= is_unclaimed[ids] | (to_main_person < _threshold(estimator.groups, _SURE_LEVEL))
+        joins = to_group > _threshold(estimator.groups, _JOIN_LEVEL)
         first_plus_one[ids] = (ids[members.argmax(0)][group] + 1) * joins
     return all_sum(first_plus_one) - 1
 
 
-def _coherent_groups(cosines: Tensor, is_unclaimed: Tensor, groups: FaceGroups) -> Tensor:
-    """Cluster the unclaimed ones of n faces by average linkage, and return (n, g) the members of each group.
+def _coherent_groups(cosines: Tensor, groups: FaceGroups) -> Tensor:
+    """Cluster n faces by average linkage, and return (n, g) the members of each group that is surely one person.
 
     Args:
         cosines: (n, n) between the faces, with zeros on the diagonal.
-        is_unclaimed: (n,) the faces to cluster.
         groups: Says how alike two photos of one person are.
     """
-    unclaimed = is_unclaimed.nonzero()[:, 0]
-    if len(unclaimed) < 2:
+    if len(cosines) < 2:
         return cosines[:, :0]
-    distances = squareform((1 - cosines[unclaimed][:, unclaimed]).clamp(min=0).cpu().numpy(), checks=False)
+    distances = squareform((1 - cosines).clamp(min=0).cpu().numpy(), checks=False)
     clusters = fcluster(linkage(distances, "average"), 1 - _threshold(groups, _GROUP_LEVEL), "distance")
-    members = cosines.new_zeros(len(cosines), clusters.max())
-    members[unclaimed] = F.one_hot(torch.from_numpy(clusters - 1).long()).to(members)
+    members = F.one_hot(torch.from_numpy(clusters - 1).long()).to(cosines)
 
     # Among n strangers, the most alike k have a mean cosine of up to √(4 ln(en/k) / (k − 1)) deviations by chance.
     sizes = members.sum(0)
     mean_cosine = (_mean_cosines(cosines, members) * members).sum(0) / sizes
-    by_chance = (4 * (1 + (len(unclaimed) / sizes).log()) / (sizes - 1).clamp(min=1)).sqrt()
+    by_chance = (4 * (1 + (len(cosines) / sizes).log()) / (sizes - 1).clamp(min=1)).sqrt()
     return members[:, mean_cosine > groups.random_cosine + (by_chance + _CHANCE_MARGIN) * groups.deviation]
 
 

@@ -128,7 +128,8 @@ def audit_store(
     noise_types = noise_types.masked_fill(is_moved, CLOSED)
     reasons = reasons.masked_fill(is_moved, Reason.OTHER).masked_fill(is_new_person, Reason.SECOND_PERSON)
     probabilities = estimate.probabilities.where(~is_junk[:, None], torch.eye(3, device=labels.device)[OPEN])
-    probabilities[moved] = _as_closed_set(probabilities[moved])
+    probabilities[moved, CLOSED] += probabilities[moved, OPEN]  # Their person now has an identity.
+    probabilities[moved, OPEN] = 0
 
     is_second_name = estimate.main_class != torch.arange(len(classes), device=labels.device)
     same_as = with_new_identities(estimate.main_class.where(is_second_name, -1), -1)
@@ -153,15 +154,6 @@ def audit_store(
     on_host = {name: tensor.cpu().numpy() for name, tensor in arrays.items()}
     all_classes = with_new_labels(classes, on_host["found_in"])
     return Audit(classes=all_classes, overlap=estimate.overlap, unreliable_because=doubt, **on_host)
-
-
-def _as_closed_set(probabilities: Tensor) -> Tensor:
-    """Return the (n, 3) probabilities of images whose person has been found: a wrong label is then closed-set.
-
-    A look-alike whom the noise model had accepted gets even odds, which makes the image borderline.
-    """
-    p_clean = probabilities[:, CLEAN].clamp(max=0.5)
-    return torch.stack([p_clean, 1 - p_clean, torch.zeros_like(p_clean)], dim=1)
 
 
 def _has_no_embedding(embeddings: EmbeddingStore, labels: Tensor) -> Tensor:

@@ -75,6 +75,7 @@ class Estimator:
         votes: (N,) 1, or 1/k for each of k copies in a class, or 0.
         evidence: (N,) the votes, reduced further for the frames of a video. It decides who owns a class.
         beliefs: (N,) how far each image is believed to show its class's person.
+        is_second_person: (N,) whether it belongs to a group in its given class that is clearly not the main person.
         main_class: (c,) as in `LabelEstimate`, after the merges so far.
         merge_similarity: (c,) of a second name to its person.
         shared_a_face: (c,) whether the class has had the same main face as another class.
@@ -111,8 +112,8 @@ class Estimator:
         self.groups = FaceGroups(faces, labels, rng)
         has_say = (self.readable if silenced is None else self.readable & ~silenced).float()
         self.votes, self.evidence = self.groups.weigh(has_say)
-        self.beliefs = self.groups.largest(has_say, self.evidence)
-        self.may_own = has_say  # How far each image may be of its class's main face.
+        self.is_evicted = torch.zeros_like(self.readable)  # The images of a face that was found to own no class.
+        self._find_main_faces(has_say)
 
         self.mixture = Mixture.first(self.groups.same_person, labels.device)
         self.shifts = torch.zeros_like(self.beliefs)
@@ -159,6 +160,11 @@ class Estimator:
         """Return (c,) the sum of the (N,) `values` in each main class, in independent photos."""
         return class_totals(self.labels, values * self.evidence, self.classes)
 
+    def _find_main_faces(self, allowed: Tensor) -> None:
+        """Start the beliefs from each class's largest group of the images that are (N,) `allowed`."""
+        self.beliefs = self.groups.largest(allowed, self.evidence)
+        self.is_second_person = self.groups.second_person(self.beliefs, allowed, self.evidence)
+
     def _can_judge(self) -> bool:
         """Whether there is a class to check, another to compare it with, and any sign that the labels mean anything."""
         has_two_classes = int((self.totals(self.beliefs) > 0).sum()) >= 2
@@ -189,7 +195,7 @@ class Estimator:
 
         unclaimed = 1 - self.p_closed
         rivals = (self.totals(unclaimed)[self.labels] - unclaimed).clamp(min=0)
-        evidence = Evidence(self.scores, self.shifts, rivals)
+        evidence = Evidence(self.scores, self.shifts, rivals, self.is_second_person | self.is_evicted)
         sampled = evidence.select(ids)
         self.mixture = self.mixture.fit(sampled, impostor_scores, self.beliefs[ids], weights)
         self.posterior = self.mixture.posterior(evidence)
@@ -226,7 +232,7 @@ class Estimator:
         # Find the second person of every class. Those of the other classes show how common strangers are.
         probabilities = self.posterior.probabilities
         p_open = from_main(probabilities[:, OPEN])
-        unclaimed = p_open.where(shares_a_face[self.labels] | (p_open > 0.5), 0) * self.may_own
+        unclaimed = p_open.where(shares_a_face[self.labels] | (p_open > 0.5), 0) * (self.votes > 0) * ~self.is_evicted
         second_person = self.groups.largest(unclaimed, self.evidence)
         second_photos = self.photos(second_person)
         main_photos = self.photos(self.beliefs)
@@ -248,8 +254,10 @@ class Estimator:
         )
         is_second_name = from_main((gives_up_face & is_split & ~has_owner & ~owns_no_class).long()) > 0
 
-        self.may_own = self.may_own * (1 - self.beliefs * owns_no_class[self.labels])
-        self.beliefs = second_person.where((gives_up_face & ~is_second_name)[self.labels], self.beliefs)
+        self.is_evicted |= owns_no_class[self.labels] & (self.beliefs > 0.5)
+        is_reseeded = (gives_up_face & ~is_second_name)[self.labels]
+        self.beliefs = second_person.where(is_reseeded, self.beliefs)
+        self.is_second_person &= ~is_reseeded
         self._merge(is_second_name, keeper, sizes, similarity=neighbours.near_misses()[1])
         return True
 
@@ -271,8 +279,8 @@ class Estimator:
         sizes = self.totals(self.beliefs)
         other_is_larger = sizes[self.scores.nearest_other] > sizes[self.labels]
         p_claimed = self.posterior.p_nearest.maximum(self.posterior.p_matches_other * other_is_larger)
-        allowed = (1 - p_claimed + _TIE_BREAK * self.beliefs).clamp(0, 1) * self.may_own
-        self.beliefs = self.groups.largest(allowed, self.evidence)
+        allowed = (1 - p_claimed + _TIE_BREAK * self.beliefs).clamp(0, 1) * (self.votes > 0) * ~self.is_evicted
+        self._find_main_faces(allowed)
 
     # Step 7.
 

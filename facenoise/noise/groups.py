@@ -30,6 +30,11 @@ _MIN_COPY_COSINE = 0.9  # However far apart a weak embedder puts one person's ph
 # The faces of a group count as frames of one video once their mean cosine passes this point between two ordinary
 # photos of a person (0) and identical pictures (1). A lower level discounts people whose photos are merely uniform.
 _FRAME_LEVEL = 0.4
+# A class's second group is another person if its mean cosine to the main group is under this share of that within it.
+# One person's profiles, or photos in sunglasses, also form a group, but that stays above this level.
+_OTHER_PERSON_LEVEL = 0.35
+_MIN_SECOND_GROUP = 2.5  # A soft count of photos. Two hard photos of the main person can be alike by chance.
+_COHERENT_DEVIATIONS = 3  # The group's mean cosine must also stand out so far from those of random pairs.
 
 
 class FaceGroups:
@@ -104,6 +109,40 @@ class FaceGroups:
             # One link may be chance, so membership goes by the share of the group that a face links to.
             membership[ids] = allowed[ids] * (links @ group) / (same_piece.float() @ group).clamp(min=1e-6)
         return self._same_person_in_all_pieces(all_sum(membership), allowed, evidence)
+
+    def second_person(self, main: Tensor, allowed: Tensor, evidence: Tensor) -> Tensor:
+        """Return (N,) whether each image belongs to a second group in its class that is clearly another person.
+
+        Judged one by one, the faces of somebody who slightly resembles the main person could pass for hard photos. Each
+        one that passed would pull the centroid towards the others. Judged as a group, they do not pass.
+
+        Args:
+            main: (N,) how far each image belongs to its class's largest group.
+            allowed: (N,) from 0 to 1, how far each image may be in a group.
+            evidence: (N,) how much each image counts towards a group's size.
+        """
+        classes = int(self._labels.max()) + 1
+        second = self.largest(allowed * (main < 0.5), evidence) * evidence
+        second_photos = class_totals(self._labels, second, classes)
+        has_second_group = (second_photos > _MIN_SECOND_GROUP)[self._labels]
+
+        # Each image's mean cosine to the main group and to the second one, over that of a random pair.
+        weights = torch.stack([main * evidence, second], dim=1)
+        excess = torch.zeros_like(weights)
+        for ids, cosines, same_piece in self._windows(allowed * has_second_group):
+            others = (same_piece & (cosines <= self.copy_cosine)).float()
+            totals = (others * (cosines - self.random_cosine)) @ weights[ids]
+            excess[ids] = totals / (others @ weights[ids]).clamp(min=1e-6)
+        to_main, to_second = all_sum(excess).unbind(1)
+
+        across, within = (
+            class_totals(self._labels, second * values, classes) / second_photos.clamp(min=1e-6)
+            for values in (to_main, to_second)
+        )
+        is_coherent = within > _COHERENT_DEVIATIONS * self.deviation
+        is_another_person = is_coherent & (across < _OTHER_PERSON_LEVEL * within.clamp(max=self.same_person))
+        is_member = to_second > to_main.clamp(min=_OTHER_PERSON_LEVEL * self.same_person)
+        return is_another_person[self._labels] & is_member
 
     def _same_person_in_all_pieces(self, membership: Tensor, allowed: Tensor, evidence: Tensor) -> Tensor:
         """Return the (N,) `membership`, in which every large class follows the piece that has its largest group.

@@ -29,6 +29,7 @@ _PLACED_POWER = 3  # Of P(nearest): a flip that is placed at even odds counts an
 _PRIOR_FLIPS = (2, 0.1)  # Where none is placed, as if so many had been, and so many of them were to look-alikes.
 _MIN_SPREAD = 0.8  # Of genuine scores, beside impostors'. With a weak embedder, a narrower one could fit any bump.
 _ECHO_SLOPE = 2  # The most by which a belief's log odds rise for one deviation of a logistic score.
+_SECOND_PERSON_LOG_ODDS = -10.0  # It outweighs the prior of a clean set, in which 999 labels of 1,000 are right.
 _MATCH_LOG_ODDS = -2  # The prior that a face is its nearest other class's, whatever its own score: about 1 in 8.
 _OVERLAP_DEVIATIONS = 2.33  # One impostor in 100 scores higher than this.
 _SIZE_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)  # They stand for the size of a true class that is not known.
@@ -54,15 +55,17 @@ class Evidence:
         scores: Against the centroids.
         shift: (N,) how much higher than usual each face would score against its own person.
         rivals: (N,) how many other pictures of its class could be the only one of the class's person.
+        is_second_person: (N,) whether it belongs to a group in its class that is clearly not the main person.
     """
 
     scores: Scores
     shift: Tensor
     rivals: Tensor
+    is_second_person: Tensor
 
     def select(self, ids: Tensor) -> "Evidence":
         """The evidence on the images `ids`."""
-        return Evidence(self.scores.select(ids), self.shift[ids], self.rivals[ids])
+        return Evidence(self.scores.select(ids), self.shift[ids], self.rivals[ids], self.is_second_person[ids])
 
 
 @dataclass(frozen=True)
@@ -180,12 +183,13 @@ class Mixture:
         odds_of_rivals = evidence.rivals * (log_shares[0] - log_shares[3]).exp()
         alone = (-scores.support).log1p() - odds_of_rivals.log1p()
         clean = torch.logaddexp(supported, alone)
+        clean_prior = _SECOND_PERSON_LOG_ODDS * evidence.is_second_person
 
         look_alike = self._over_impostor(own, Moments(_LOOK_ALIKE * lead, self.impostor.deviation))
         nearest_is_true, another_is_true, p_matches_other = self._weigh_other_score(evidence)
         flipped = torch.logaddexp(nearest_is_true, another_is_true)
 
-        log_ratios = torch.stack([clean, flipped, flipped + look_alike, torch.zeros_like(clean)], dim=1)
+        log_ratios = torch.stack([clean + clean_prior, flipped, flipped + look_alike, torch.zeros_like(clean)], dim=1)
         components = (log_ratios + log_shares).softmax(1)
         return Posterior(
             components=components,

@@ -18,7 +18,8 @@ from facenoise.auditing.reviewing import Review
 WIDTH = 128
 CENTRES = np.random.default_rng(0).normal(size=(400, WIDTH))
 LISTED = {f"p{person:02d}": {person: 20} for person in range(40)}
-OWNER, STRANGER, OTHER, FILMED = 40, 41, 42, 43
+OWNER, STRANGER, OTHER, FILMED, LOOK_ALIKE = 40, 41, 42, 43, 44
+CENTRES[LOOK_ALIKE] = 0.25 * CENTRES[OWNER] + 0.97 * CENTRES[LOOK_ALIKE]
 
 
 def outcome(folders, video_cosine=0.9):
@@ -74,6 +75,11 @@ def test_two_unlisted_people_with_comparable_support_are_both_kept(own, stranger
     assert sorted([*fates[OWNER], *fates[STRANGER]], key=str) == ["both", "both (2)"]
     assert contested(audit) == ["both"]
     assert (audit.summary()["classes"], audit.summary()["new_identities"]) == (41, 1)
+
+
+def test_two_people_who_slightly_resemble_each_other_are_not_mixed():
+    _, fates = outcome({"both": {OWNER: 10, LOOK_ALIKE: 30}})
+    assert (fates[LOOK_ALIKE], fates[OWNER]) == ({"both": 30}, {"both (2)": 10})
 
 
 def test_an_occasional_visitor_is_dropped():
