@@ -1,7 +1,7 @@
+import hashlib
 import os
 import pickle
-import sys
-from types import SimpleNamespace
+import tarfile
 
 import numpy as np
 import pytest
@@ -30,16 +30,17 @@ def test_cifar_100_opens_from_beside_cifar_10(cifar):
     assert data.classes[data.labels].tolist() == [f"c{i}" for i in range(100)]
 
 
-def test_torchvision_downloads_what_is_absent(tmp_path, monkeypatch):
-    datasets = SimpleNamespace(CIFAR10=lambda root, download: write_cifar(root), CIFAR100=None, SVHN=None)
-    monkeypatch.setitem(sys.modules, "torchvision", SimpleNamespace(datasets=datasets))
-    assert open_cifar("cifar10", tmp_path).labels.tolist() == list(range(10)) * 20
-
-
-def test_without_torchvision_the_message_names_the_extra(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "torchvision", None)
-    with pytest.raises(UserError, match=r"\[cifar\] extra"):
-        open_cifar("cifar10", tmp_path)
+def test_what_is_absent_is_downloaded_and_checked(cifar, tmp_path, tmp_url, monkeypatch):
+    with tarfile.open(tmp_path / "served.tar.gz", "w:gz") as archive:
+        archive.add(cifar / "cifar-10-batches-py", "cifar-10-batches-py")
+    md5 = hashlib.md5((tmp_path / "served.tar.gz").read_bytes()).hexdigest()
+    served = {"cifar10": (f"{tmp_url}/served.tar.gz", f"md5:{md5}"), "svhn": (f"{tmp_url}/served.tar.gz", "md5:0")}
+    monkeypatch.setattr("facenoise.data.formats.cifar._DOWNLOADS", served)
+    monkeypatch.setattr("facenoise.data.downloads.RETRIES", 0)
+    assert open_cifar("cifar10", tmp_path / "sets").labels.tolist() == list(range(10)) * 20
+    with pytest.raises(UserError, match=r"invalid hash.* Get train_32x32\.mat another way"):
+        open_outside("svhn", tmp_path / "sets")
+    assert [path.name for path in (tmp_path / "sets").iterdir() if path.suffix != ".lock"] == ["cifar-10-batches-py"]
 
 
 def test_a_batch_file_cannot_run_code(tmp_path):

@@ -1,25 +1,33 @@
 """CIFAR, the 32×32 sets that supply its outside images, and CIFAR-10N's human labels."""
 
+import tarfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO, Any
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from facenoise.data.dataset import Dataset, remap
+from facenoise.data.downloads import download, download_lock
 from facenoise.data.formats.folders import walk_files
 from facenoise.data.formats.pickles import plain, unpickle
 from facenoise.data.formats.text import is_image_path
 from facenoise.data.images import TEXT, ArrayImages
 from facenoise.errors import UserError, require
-from facenoise.progress import log
+from facenoise.files import publish
 
 SIDE = 32
 _FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
 _SVHN = "train_32x32.mat"
+_DOWNLOADS = {
+    "cifar10": ("https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz", "md5:c58f30108f718f92721af3b95e74349a"),
+    "cifar100": ("https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz", "md5:eb9058c3a382ffc7106e4002c42a8d85"),
+    "svhn": ("http://ufldl.stanford.edu/housenumbers/train_32x32.mat", "md5:e26dedcc434d2e4c54c9b2d4a06d8373"),
+}
 
 
 @contextmanager
@@ -71,18 +79,22 @@ def _read_batches(paths: list[Path]) -> tuple[ArrayImages, np.ndarray]:
 
 
 def _download(name: str, root: Path) -> None:
-    try:
-        from torchvision import datasets
-
-        log.info("Downloading %s to %s.", name, root)
-        downloaders = {"cifar10": datasets.CIFAR10, "cifar100": datasets.CIFAR100, "svhn": datasets.SVHN}
-        downloaders[name](root, download=True)
-    except (ImportError, OSError, RuntimeError) as error:
-        raise UserError(
-            f"{name} is not in {root}, and downloading it failed ({error}). "
-            f"Put {_FOLDERS.get(name, _SVHN)} there, give --data the folder that holds it, "
-            "or install the [cifar] extra, which downloads it."
-        ) from None
+    """Put the official folder of a CIFAR set, or SVHN's file, in `root`. It appears whole or not at all."""
+    url, known_hash = _DOWNLOADS[name]
+    target = root / _FOLDERS.get(name, _SVHN)
+    cure = f"Get {target.name} another way and put it in {root}, or give --data the folder that holds it."
+    root.mkdir(parents=True, exist_ok=True)
+    with download_lock(target):
+        if target.exists():  # Another process downloaded it while this one waited.
+            return
+        if name not in _FOLDERS:
+            download(url, target, cure, known_hash)
+            return
+        with TemporaryDirectory(dir=root) as scratch:
+            download(url, Path(scratch, "archive"), cure, known_hash)
+            with tarfile.open(Path(scratch, "archive")) as archive:
+                archive.extractall(scratch, filter="data")
+            publish(Path(scratch, target.name), target)
 
 
 def _holding_folder(root: Path) -> Path:
@@ -95,7 +107,7 @@ def open_cifar(name: str, root: Path, *, test: bool = False) -> Dataset:
 
     Args:
         name: "cifar10" or "cifar100".
-        root: The official folder, or the one that holds it. If it is absent, torchvision downloads it there.
+        root: The official folder, or the one that holds it. If it is absent, it is downloaded there.
         test: The test set, not the training set.
 
     Raises:
