@@ -46,7 +46,7 @@ class Review:
         self.folder = folder
         self.stamp = read_stamp(folder)
         self.source = source or _recorded_source(folder, self.stamp)
-        self.data = self.crops = open_photos(self.source)
+        self.data = self.crops = open_photos(self.source, [self.stamp["images"]])
         require(
             self.data.fingerprint() == self.stamp.get("fingerprint"),
             f"{folder} is not an audit of {self.source} as that is now, or is of a run with injected noise. "

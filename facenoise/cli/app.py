@@ -36,7 +36,7 @@ Weights = Annotated[Path | None, Option(help="RetinaFace's weights. Default: dow
 Landmarks = Annotated[Path | None, Option(help="A landmark file in VGGFace2's format, in place of a detector.")]
 Detector = Annotated[str | None, Option(help="An InsightFace pack's name or folder, in place of RetinaFace.")]
 Judge = Annotated[Path, Option(help=f"{_MODEL} The default is downloaded once, for non-commercial research.")]
-Channels = Annotated[str | None, Option(help="An ONNX model's order of colours: rgb or bgr. Default: rgb.")]
+Channels = Annotated[str | None, Option(help="The model's order of colours: rgb or bgr. Default: try both.")]
 Scaling = Annotated[str | None, Option(help="Its pixels: -1..1, 0..1, 0..255 or imagenet. Default: try each.")]
 Embedding = Annotated[str | None, Option(help="Its output to use, if several could be the embedding.")]
 Bom = Annotated[bool, Option("--bom", help="Start CSV files with the mark that Excel needs to read accents.")]

@@ -47,7 +47,7 @@ def audit(
         model: A run folder, a checkpoint, an ONNX embedder, an .npz of `paths` and `embeddings`, or the name of an
             InsightFace pack. A pack is downloaded once, and is for non-commercial research.
         out: A new folder.
-        channels: As in `verify`, for an ONNX model. So are `scaling` and `embedding`.
+        channels: As in `verify`, for another trainer's model. So are `scaling` and `embedding`.
         weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
         decisions: An earlier audit's folder. What was decided in its `review` is carried over.
         bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.

@@ -41,7 +41,7 @@ def embed(
         file: A new .npz file. It gets `paths` (N,) and `embeddings` (N, d): each image's plus its mirror's, as a
             unit vector. An image that is unreadable or has no face gets zeros.
         model: A run folder, a checkpoint, an ONNX embedder, or the name of an InsightFace pack.
-        channels: As in `verify`, for an ONNX model. So are `scaling` and `embedding`.
+        channels: As in `verify`, for another trainer's model. So are `scaling` and `embedding`.
         weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
         distributed: Under torchrun, share the work. Every process must then make this call.
 

@@ -46,7 +46,7 @@ def overlap(
         b: Another.
         model: As in `audit`. An .npz must hold the images of both.
         out: A new folder.
-        channels: As in `verify`, for an ONNX model. So are `scaling` and `embedding`.
+        channels: As in `verify`, for another trainer's model. So are `scaling` and `embedding`.
         weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
         bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.
         distributed: Under torchrun, share the work. Every process must then make this call.
