@@ -79,9 +79,7 @@ def find_second_people(estimator: Estimator, noise_types: Tensor, is_junk: Tenso
     return _one_identity_for_each_person(estimator, labels, folder_of_group=folders[firsts])
 
 
-def _cluster_folders(
-    estimator: Estimator, is_candidate: Tensor, photos_to_match: Tensor
-) -> Tensor:
+def _cluster_folders(estimator: Estimator, is_candidate: Tensor, photos_to_match: Tensor) -> Tensor:
     """Return (N,) the first image of each image's group, or −1 if it is in no group that contests its folder.
 
     Args:
