@@ -21,9 +21,9 @@ from facenoise.data.dataset import Dataset, remap
 from facenoise.data.images import TEXT, FileImages, MemoryImages
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.devices import pick_device
-from facenoise.models.embedding import open_embedder
+from facenoise.embedding.embedded_set import embed_set
+from facenoise.embedding.opening import open_embedder
 from facenoise.noise import candidates, estimate, search
-from facenoise.noise.embedded_set import embed_set
 
 NOISE_RATE = 0.4
 OPEN_FRACTION = 0.5

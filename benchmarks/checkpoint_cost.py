@@ -9,8 +9,8 @@ from facenoise.data.synthetic import synthetic_faces
 from facenoise.devices import pick_device
 from facenoise.engine.checkpoint import CheckpointWriter
 from facenoise.engine.loop import Trainer
-from facenoise.experiments.speed.short_runs import build_trainer
 from facenoise.recipe import load_recipe
+from facenoise.speed.short_runs import build_trainer
 
 
 def longest_stall(writer: CheckpointWriter) -> float:

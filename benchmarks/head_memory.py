@@ -7,7 +7,7 @@ import torch
 
 from facenoise.devices import CPU, peak_memory
 from facenoise.distributed import all_max, is_main, job, own_span, world_size
-from facenoise.models.head import ShardedHead
+from facenoise.networks.head import ShardedHead
 from facenoise.plugin import Net
 from facenoise.recipe import Head
 

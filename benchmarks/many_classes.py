@@ -17,12 +17,12 @@ from torch import Tensor, nn
 
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
-from facenoise.experiments.run_folder import RunFolder
 from facenoise.methods import ExtendedT
-from facenoise.models.head import ShardedHead
+from facenoise.networks.head import ShardedHead
 from facenoise.plugin import Method, Net, Round, Run, Setup, Stream
 from facenoise.recipe import Head, Recipe, Schedule
 from facenoise.seeding import uniform_by_id
+from facenoise.training.run_folder import RunFolder
 
 VECTOR_SIZE = 64
 CLOSED_RATE = 0.2

@@ -27,7 +27,7 @@ LABEL_WORD = 3
 OPEN_SCRIPT = """
 import sys
 from pathlib import Path
-from facenoise.data.formats.sources import open_dataset
+from facenoise.data.formats.opening import open_dataset
 data = open_dataset(Path(sys.argv[1]))
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM"))
 print(f"{len(data):,} records, {len(data.classes):,} classes, {int(peak.split()[1]) * 1024 / 1e6:.0f} MB", end="")

@@ -21,12 +21,12 @@ from facenoise import load_recipe
 from facenoise.devices import reuse_freed_memory
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
-from facenoise.experiments.run_folder import RunFolder
 from facenoise.methods import ArcFace
-from facenoise.models.head import ShardedHead
+from facenoise.networks.head import ShardedHead
 from facenoise.plugin import Method, Net, Setup
 from facenoise.recipe import Head, Recipe
 from facenoise.seeding import uniform_by_id
+from facenoise.training.run_folder import RunFolder
 
 IDENTITY_SIZE = 32  # Of a vector's numbers. The rest are nuisance, as pose and light are.
 NUISANCE_SPREAD = 2.0

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from facenoise.data.formats.recordio import frame_record
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.engine.checkpoint import load_checkpoint
-from facenoise.models.checkpoint_files import list_checkpoints
-from facenoise.noise.store import EmbeddingStore
+from facenoise.weights.checkpoint_files import list_checkpoints
 
 TINY = [
     "model.backbone=small",

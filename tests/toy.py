@@ -2,7 +2,7 @@
 
 import torch
 
-from facenoise.models.head import ShardedHead
+from facenoise.networks.head import ShardedHead
 from facenoise.plugin import Batch, Net, Schedule, Setup
 from facenoise.recipe import Head
 

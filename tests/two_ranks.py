@@ -11,11 +11,11 @@ from torch.utils.checkpoint import checkpoint
 
 from facenoise.devices import CPU
 from facenoise.distributed import all_sum, alone, job, rank
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.engine import segments
 from facenoise.engine.gradients import GradientSums
-from facenoise.models.head import ShardedHead
+from facenoise.networks.head import ShardedHead
 from facenoise.noise.estimate import estimate_labels
-from facenoise.noise.store import EmbeddingStore
 from facenoise.plugin import Net
 from facenoise.recipe import Head
 

@@ -12,10 +12,10 @@ from facenoise import methods as m
 from facenoise.distributed import is_main, job
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
-from facenoise.experiments.run_folder import RunFolder
-from facenoise.models.head import ShardedHead
+from facenoise.networks.head import ShardedHead
 from facenoise.plugin import Net, Setup
 from facenoise.recipe import Head, Recipe, Runtime, Schedule
+from facenoise.training.run_folder import RunFolder
 
 CLASSES = 11  # Neither 2 nor 3 divides it, nor the batch; and a scan's last batch has one sample.
 SCHEDULE = Schedule(epochs=3, batch_size=35, lr=1e-3, milestones=(0.9,))

@@ -11,7 +11,7 @@ import torch
 from facenoise.alignment.detector import Faces, padded_side
 from facenoise.errors import UserError, first_line, require, suggest
 from facenoise.files import sha256_of
-from facenoise.models.pretrained import PACKS, pack_detector
+from facenoise.weights.pretrained import PACKS, pack_detector
 
 # SCRFD scores lower than RetinaFace. SCRFD-2.5G gives LFW's clear faces a median of 0.84, and 95% of them over 0.77.
 _SURE_SCORE = 0.75

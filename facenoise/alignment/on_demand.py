@@ -23,7 +23,7 @@ from facenoise.alignment.locator import Locator, listed_names, open_locator
 from facenoise.alignment.photos import read_photo
 from facenoise.alignment.warp import misplacement
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.sources import require_readable
+from facenoise.data.formats.opening import require_readable
 from facenoise.data.images import CROP, BadImage, Images, PhotoCrops, checksum_of, encode_jpeg
 from facenoise.data.placement import ASSUME_ALIGNED, Placement, clearly_exceeds, is_assumed_aligned, sample_placement
 from facenoise.distributed import barrier, gather_rows, is_main, own_span, world_size

@@ -8,7 +8,7 @@ from torch import Tensor
 from facenoise.data.downloads import download
 from facenoise.errors import require
 from facenoise.files import cache_folder, cache_subfolder, sha256_of
-from facenoise.models.model_files import require_model_content
+from facenoise.weights.model_files import require_model_content
 
 URL = (
     "https://raw.githubusercontent.com/biubug6/Pytorch_Retinaface/"

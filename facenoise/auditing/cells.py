@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.auditing.baseline import NOBODY
+from facenoise.auditing.findings import NOBODY
 from facenoise.auditing.tables import IDENTITIES, SAMPLES
 from facenoise.data.formats.text import (
     TRUTHS,

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.distributed import from_main
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.split_identities import follow_to_roots
-from facenoise.noise.store import EmbeddingStore
 
 _REACH = 128  # Each sorted image is compared with at least so many after it. More miss fewer copies, and cost more.
 _WINDOW = 32 * _REACH  # Images that are read at once.

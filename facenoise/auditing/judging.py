@@ -19,13 +19,13 @@ from facenoise.data.dataset import distinct
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.devices import pick_device
 from facenoise.distributed import alone
+from facenoise.embedding.embedded_set import NOT_FINITE, unit_batches
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.errors import require
-from facenoise.noise.embedded_set import NOT_FINITE, unit_batches
 from facenoise.noise.estimate import MAX_OVERLAP, MIN_CLASS_SIZE, Estimator
 from facenoise.noise.label_estimate import LabelEstimate
 from facenoise.noise.scores import class_totals
 from facenoise.noise.split_identities import ClassNeighbours
-from facenoise.noise.store import EmbeddingStore
 from facenoise.noise.whitening import whitened
 from facenoise.progress import log
 from facenoise.seeding import generator

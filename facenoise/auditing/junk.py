@@ -11,8 +11,8 @@ from torch import Tensor
 
 from facenoise.data.images import CROP, BadImage, Images, decode
 from facenoise.distributed import from_main, gather_rows, is_main
-from facenoise.models.embedders import ImageEmbedder
-from facenoise.noise.store import EmbeddingStore
+from facenoise.embedding.embedders import ImageEmbedder
+from facenoise.embedding.store import EmbeddingStore
 
 _PATTERN_CELLS = (1, 2, 3, 4, 6, 8, 14, 28)  # Along a side: from one flat colour to fine speckles.
 _PATTERNS_EACH = 2

@@ -16,8 +16,8 @@ from facenoise.data.dataset import Dataset
 from facenoise.data.noise_types import CLEAN
 from facenoise.data.split import split_validation
 from facenoise.distributed import gather_json, is_main
-from facenoise.models.provenance import TrainedOn, trained_on
 from facenoise.noise.label_estimate import LabelEstimate
+from facenoise.weights.provenance import TrainedOn, trained_on
 
 _MOST_EXCESS = 0.25  # By this share, held-out images may be flagged more often: memorising hides a fifth at most.
 _SLACK = 0.002  # And by this much in any case, since a good audit flags about so many of a clean set.

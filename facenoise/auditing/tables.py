@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from facenoise.auditing.baseline import BASELINE, write_baseline
+from facenoise.auditing.findings import BASELINE, write_baseline
 from facenoise.auditing.reasons import Reason
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset

@@ -18,9 +18,9 @@ from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import Images
 from facenoise.distributed import gather_rows, is_main
-from facenoise.models.embedders import ImageEmbedder
-from facenoise.noise.embedded_set import Embedder
-from facenoise.noise.store import EmbeddingStore
+from facenoise.embedding.embedded_set import Embedder
+from facenoise.embedding.embedders import ImageEmbedder
+from facenoise.embedding.store import EmbeddingStore
 
 _BY_PIXELS = {"blank": Reason.BLANK, "unreadable": Reason.UNREADABLE}
 _BY_ALIGNER = {NO_FACE: Reason.NO_FACE, NOT_LISTED: Reason.NO_LANDMARKS}

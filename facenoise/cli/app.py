@@ -28,7 +28,7 @@ _PHOTOS = f"{_DATA} Raw photos are aligned."
 _MODEL = (
     "A run folder, a checkpoint, arcface_torch's weights, an ONNX embedder, an .npz, or an InsightFace pack's name."
 )
-_DEFAULT_MODEL = Path("buffalo_l")  # As in models/pretrained.py, which would bring in torch.
+_DEFAULT_MODEL = Path("buffalo_l")  # As in weights/pretrained.py, which would bring in torch.
 Benchmarks = Annotated[list[Path] | None, Option("--eval", help="One or more benchmarks.")]
 Settings = Annotated[list[str] | None, Option("--set", help="One or more of a.b=value.")]
 AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]

@@ -5,22 +5,22 @@ from pathlib import Path
 from typing import Any
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
-from facenoise.auditing.decisions import DECISIONS, read_steps
-from facenoise.auditing.edits import read_stamp
 from facenoise.auditing.memorising import own_training
 from facenoise.auditing.whole_set import audit_set
-from facenoise.data.formats.sources import open_photos
+from facenoise.cleaning.decisions import DECISIONS, read_steps
+from facenoise.cleaning.edits import read_stamp
+from facenoise.data.formats.opening import open_photos
 from facenoise.devices import pick_device
 from facenoise.distributed import gather_json, is_main
+from facenoise.embedding.conventions import ModelOptions
+from facenoise.embedding.embedded_set import open_on_every_rank, set_batches
+from facenoise.embedding.scaling_trial import settle_scaling
+from facenoise.embedding.shared_job import scratch_beside, shared_job
 from facenoise.errors import UserError, require
-from facenoise.experiments.audit_folder import Origin, write_audit
-from facenoise.experiments.shared_job import scratch_beside, shared_job
 from facenoise.files import StrPath
-from facenoise.models.conventions import ModelOptions
-from facenoise.models.pretrained import DEFAULT_PACK, find_model
-from facenoise.models.scaling_trial import settle_scaling
-from facenoise.noise.embedded_set import open_on_every_rank, set_batches
 from facenoise.progress import log
+from facenoise.report.audit_folder import Origin, write_audit
+from facenoise.weights.pretrained import DEFAULT_PACK, find_model
 
 
 def audit(

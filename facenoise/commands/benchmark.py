@@ -10,9 +10,9 @@ import torch
 
 from facenoise.devices import pick_device
 from facenoise.errors import explain_memory, require
-from facenoise.experiments.speed.short_runs import method_recipes, method_row
-from facenoise.experiments.speed.suite import speed_rows, timed_recipe
 from facenoise.progress import log
+from facenoise.speed.short_runs import method_recipes, method_row
+from facenoise.speed.suite import speed_rows, timed_recipe
 
 _MOST_CLASSES = 10_000_000
 

@@ -8,13 +8,13 @@ from typing import Any
 from facenoise.devices import pick_device
 from facenoise.distributed import barrier, is_main, job, world_size
 from facenoise.errors import UserError, require, suggest
-from facenoise.experiments.experiment import explain_faults
-from facenoise.experiments.grid import GridRun, plan_grid, train_all
-from facenoise.experiments.run_folder import RunFolder
 from facenoise.files import StrPath, is_unused, locked, read_json, write_json
 from facenoise.recipe import Recipe
 from facenoise.recipe.papers import TABLES
 from facenoise.report.comparison import FinishedRun, write_comparison
+from facenoise.training.experiment import explain_faults
+from facenoise.training.grid import GridRun, plan_grid, train_all
+from facenoise.training.run_folder import RunFolder
 
 _MARK = "compare.json"
 _DEFAULT_SEEDS = 3

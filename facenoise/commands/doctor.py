@@ -13,9 +13,9 @@ from facenoise.distributed.faults import PeerLost
 from facenoise.distributed.job import claim_gpu, under_torchrun
 from facenoise.distributed.watchdog import RESUME, before_abort
 from facenoise.errors import explain_memory
-from facenoise.experiments.doctor.findings import Check, Finding, failure, held_log, merge
-from facenoise.experiments.doctor.machine import machine_checks
-from facenoise.experiments.doctor.training import full_checks, quick_checks, speed_findings
+from facenoise.machine_check.findings import Check, Finding, failure, held_log, merge
+from facenoise.machine_check.machine import machine_checks
+from facenoise.machine_check.training import full_checks, quick_checks, speed_findings
 from facenoise.progress import log
 
 Rows = list[dict[str, str]]

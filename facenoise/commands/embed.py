@@ -4,21 +4,21 @@ from pathlib import Path
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.auditing.junk import embed_patterns
-from facenoise.data.formats.sources import open_photos
+from facenoise.data.formats.opening import open_photos
 from facenoise.devices import pick_device
 from facenoise.distributed import gather_json
+from facenoise.embedding.conventions import ModelOptions
+from facenoise.embedding.embedded_set import cached_embeddings
+from facenoise.embedding.embedders import ImageEmbedder
+from facenoise.embedding.opening import is_precomputed, open_embedder
+from facenoise.embedding.precomputed import write_embeddings
+from facenoise.embedding.scaling_trial import settle_scaling
+from facenoise.embedding.shared_job import scratch_beside, shared_job
 from facenoise.errors import require
-from facenoise.experiments.shared_job import scratch_beside, shared_job
 from facenoise.files import StrPath
-from facenoise.models.conventions import ModelOptions
-from facenoise.models.embedders import ImageEmbedder
-from facenoise.models.embedding import is_precomputed, open_embedder
-from facenoise.models.precomputed import write_embeddings
-from facenoise.models.pretrained import DEFAULT_PACK, find_model
-from facenoise.models.provenance import trained_on
-from facenoise.models.scaling_trial import settle_scaling
-from facenoise.noise.embedded_set import cached_embeddings
 from facenoise.progress import log
+from facenoise.weights.pretrained import DEFAULT_PACK, find_model
+from facenoise.weights.provenance import trained_on
 
 
 def embed(

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.sources import open_crops
+from facenoise.data.formats.opening import open_crops
 from facenoise.data.images import BadImage, decode
 from facenoise.data.loading.augment import to_inputs
 from facenoise.data.synthetic import synthetic_faces
+from facenoise.embedding.onnx_embedder import OnnxEmbedder
+from facenoise.embedding.scaling_trial import settle_scaling
 from facenoise.errors import require
+from facenoise.exporting.onnx_export import export_backbone
+from facenoise.exporting.onnx_precision import compare, write_fp16, write_int8
 from facenoise.files import StrPath, require_new, staged
-from facenoise.models.backbone_files import export_of_own_backbone, is_foreign, load_backbone
-from facenoise.models.onnx_embedder import OnnxEmbedder
-from facenoise.models.onnx_export import export_backbone
-from facenoise.models.onnx_precision import compare, write_fp16, write_int8
-from facenoise.models.provenance import trained_on
-from facenoise.models.scaling_trial import settle_scaling
 from facenoise.progress import log
 from facenoise.seeding import generator
+from facenoise.weights.backbone_files import export_of_own_backbone, is_foreign, load_backbone
+from facenoise.weights.provenance import trained_on
 
 _PRECISIONS = ("fp32", "fp16", "int8")
 # Of the mean cosine to fp32's embeddings. Under the first there is a warning, and under the second no file.

@@ -11,8 +11,8 @@ from facenoise.alignment.locator import open_locator
 from facenoise.alignment.search import MIN_SCORE
 from facenoise.data.images import Images, MemoryImages
 from facenoise.errors import UserError, require
+from facenoise.evaluation.benchmark_files import open_for_bin
 from facenoise.evaluation.bins import write_bin
-from facenoise.evaluation.sources import open_for_bin
 from facenoise.files import StrPath, require_new
 from facenoise.progress import log, track
 

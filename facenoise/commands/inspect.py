@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from facenoise.data.formats.opening import ALIGN_FIRST, missing_files, open_dataset
 from facenoise.data.formats.plausibility import misreading
-from facenoise.data.formats.sources import ALIGN_FIRST, missing_files, open_dataset
 from facenoise.data.images import BadImage, Images, WrongSize, decode
 from facenoise.data.placement import is_assumed_aligned, sample_placement
 from facenoise.files import StrPath

@@ -7,21 +7,21 @@ from typing import Any
 from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.auditing.judging import audit_store, stored
 from facenoise.auditing.memorising import own_training
-from facenoise.auditing.overlap import AuditedSet, Overlap, find_overlap
-from facenoise.auditing.overlap_tables import SIDES, digest, write_overlap_tables
 from facenoise.auditing.verdicts import Audit
 from facenoise.auditing.whole_set import examples_without_face
 from facenoise.data.dataset import Dataset
 from facenoise.devices import pick_device
 from facenoise.distributed import is_main
+from facenoise.embedding.conventions import ModelOptions
+from facenoise.embedding.embedded_set import open_on_every_rank, set_batches
+from facenoise.embedding.scaling_trial import settle_scaling
+from facenoise.embedding.shared_job import scratch_beside, shared_job
 from facenoise.evaluation.people import open_people
-from facenoise.experiments.shared_job import scratch_beside, shared_job
 from facenoise.files import StrPath, staged
-from facenoise.models.conventions import ModelOptions
-from facenoise.models.pretrained import DEFAULT_PACK, find_model
-from facenoise.models.scaling_trial import settle_scaling
-from facenoise.noise.embedded_set import open_on_every_rank, set_batches
+from facenoise.overlaps.matching import AuditedSet, Overlap, find_overlap
+from facenoise.overlaps.tables import SIDES, digest, write_overlap_tables
 from facenoise.report.overlap_report import PicturedSet, write_overlap_report
+from facenoise.weights.pretrained import DEFAULT_PACK, find_model
 
 
 def overlap(

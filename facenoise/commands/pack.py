@@ -3,11 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from facenoise.data.formats.sources import open_crops, open_photos
+from facenoise.data.formats.opening import open_crops, open_photos
 from facenoise.data.formats.writing import LAYOUTS, write_set
 from facenoise.errors import require
+from facenoise.evaluation.benchmark_files import open_for_bin
 from facenoise.evaluation.bins import write_bin
-from facenoise.evaluation.sources import open_for_bin
 from facenoise.files import StrPath, require_new
 from facenoise.progress import log
 
@@ -71,7 +71,7 @@ def pack(
     if not (audit or overlap):
         data = open_crops(source) if layout == "records" else open_photos(source)
         return write_set(data, destination, layout, bom=bom)
-    from facenoise.auditing.packing import Orders, pack_changed  # Brings in torch.
+    from facenoise.cleaning.packing import Orders, pack_changed  # Brings in torch.
 
     audit_folder, overlap_folder, other_set = (Path(path) if path else None for path in (audit, overlap, merge))
     orders = Orders(audit_folder, overlap_folder, other_set, drop_duplicates=drop_duplicates, force=force, bom=bom)

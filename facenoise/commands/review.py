@@ -8,8 +8,8 @@ from pathlib import Path
 
 from werkzeug.serving import make_server
 
-from facenoise.auditing.edits import read_stamp
-from facenoise.auditing.reviewing import Review
+from facenoise.cleaning.edits import read_stamp
+from facenoise.cleaning.reviewing import Review
 from facenoise.errors import UserError
 from facenoise.files import StrPath, locked
 from facenoise.progress import log

@@ -4,27 +4,27 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from facenoise.auditing.edits import read_stamp
 from facenoise.auditing.memorising import OwnTraining
 from facenoise.auditing.tables import STAMP
 from facenoise.auditing.verdicts import Audit
 from facenoise.auditing.whole_set import audit_set
+from facenoise.cleaning.edits import read_stamp
 from facenoise.data.noise_types import noise_rates
 from facenoise.devices import all_cores, pick_device
 from facenoise.distributed import any_rank, gather_json, is_main, job
+from facenoise.embedding.embedders import TorchEmbedder
+from facenoise.embedding.opening import embed_batches
 from facenoise.errors import require
-from facenoise.experiments.audit_folder import Origin, write_audit
-from facenoise.experiments.experiment import Experiment, explain_faults
-from facenoise.experiments.run_folder import RunFolder
+from facenoise.exporting.onnx_export import export_backbone
 from facenoise.files import StrPath, locked, write_json
-from facenoise.models.embedders import TorchEmbedder
-from facenoise.models.embedding import embed_batches
-from facenoise.models.onnx_export import export_backbone
-from facenoise.models.provenance import trained_on
 from facenoise.progress import log
 from facenoise.recipe import Recipe
 from facenoise.recipe.loading import resolve_recipe
+from facenoise.report.audit_folder import Origin, write_audit
 from facenoise.report.run_report import write_report
+from facenoise.training.experiment import Experiment, explain_faults
+from facenoise.training.run_folder import RunFolder
+from facenoise.weights.provenance import trained_on
 
 
 def train(

@@ -6,16 +6,16 @@ from pathlib import Path
 from facenoise.data.loading.loader import explain_dead_workers
 from facenoise.devices import pick_device
 from facenoise.distributed import is_main, job
+from facenoise.embedding.conventions import ModelOptions
+from facenoise.embedding.embedders import ImageEmbedder
+from facenoise.embedding.opening import open_embedder
+from facenoise.embedding.scaling_trial import settle_scaling
 from facenoise.errors import explain_memory, require
+from facenoise.evaluation.benchmark_files import open_pair_sets
 from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.groups import rates_by_group, read_groups
 from facenoise.evaluation.metrics import Verification, pair_cosines, score_cosines
-from facenoise.evaluation.sources import open_pair_sets
 from facenoise.files import StrPath, require_new, staged
-from facenoise.models.conventions import ModelOptions
-from facenoise.models.embedders import ImageEmbedder
-from facenoise.models.embedding import open_embedder
-from facenoise.models.scaling_trial import settle_scaling
 from facenoise.report.plots import roc_figure
 from facenoise.report.worst_pairs import worst_pairs, write_worst_pairs
 

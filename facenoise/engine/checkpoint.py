@@ -1,6 +1,6 @@
 """Writes checkpoints beside training, and loads them on any number of ranks.
 
-`models/checkpoint_files.py` describes their files.
+`weights/checkpoint_files.py` describes their files.
 """
 
 import os
@@ -15,14 +15,14 @@ from torch import Tensor
 
 from facenoise.distributed import is_main, own_span, rank, side_max, world_size
 from facenoise.files import remove
-from facenoise.models.checkpoint_files import (
+from facenoise.weights.checkpoint_files import (
     CHECKPOINT_FORMAT,
     STATE,
     list_checkpoints,
     read_state,
     shard_name,
 )
-from facenoise.models.model_files import read_tensors
+from facenoise.weights.model_files import read_tensors
 
 _SHARDED = "sharded rows"  # In state.pt, marks a tensor that is in the ranks' files, and gives its position there.
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from facenoise.distributed import world_size
 from facenoise.engine.tuned_backbone import TunedBackbone
 from facenoise.errors import first_line
-from facenoise.models.net import Net
+from facenoise.networks.net import Net
 from facenoise.plugin import Batch, Method
 from facenoise.progress import log, rank_log
 

@@ -15,8 +15,8 @@ from facenoise.data.loading.augment import Augment
 from facenoise.data.loading.loader import Loader, pad_for_ranks
 from facenoise.devices import send
 from facenoise.distributed import gather_rows, own_span, world_size
-from facenoise.models.small import Shrink
-from facenoise.noise.store import EmbeddingStore
+from facenoise.embedding.store import EmbeddingStore
+from facenoise.networks.small import Shrink
 from facenoise.plugin import Batch, Stream
 from facenoise.progress import track
 from facenoise.seeding import derive, generator

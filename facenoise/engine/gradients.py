@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from facenoise.distributed import start_sum, world_size
 from facenoise.engine.segments import split_backbone
-from facenoise.models.net import nets_of
+from facenoise.networks.net import nets_of
 
 
 class _Bucket:

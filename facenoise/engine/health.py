@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.engine.feed import Feed
-from facenoise.models.net import Net
+from facenoise.networks.net import Net
 from facenoise.recipe import Recipe
 from facenoise.seeding import generator
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from facenoise.devices import send, tensor_float_32
 from facenoise.distributed import any_rank, barrier, is_main, world_size
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.engine.accumulation import split_batch
 from facenoise.engine.checkpoint import CheckpointWriter, load_checkpoint
 from facenoise.engine.feed import Feed
@@ -24,14 +25,13 @@ from facenoise.engine.preemption import Sigterm
 from facenoise.engine.state import State
 from facenoise.engine.stepper import Stepper
 from facenoise.errors import Stopped, UserError
-from facenoise.models.checkpoint_files import latest_whole, list_checkpoints
-from facenoise.models.folding import folding
-from facenoise.models.net import Net, nets_of
-from facenoise.noise.store import EmbeddingStore
+from facenoise.networks.folding import folding
+from facenoise.networks.net import Net, nets_of
 from facenoise.plugin import Batch, Method, Round
 from facenoise.progress import log, shows_bars, track
 from facenoise.recipe import Recipe
 from facenoise.seeding import derive, generator
+from facenoise.weights.checkpoint_files import latest_whole, list_checkpoints
 
 
 class Trainer:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from facenoise.models.checkpoint_files import CHECKPOINTS
+from facenoise.weights.checkpoint_files import CHECKPOINTS
 
 
 class Outputs:

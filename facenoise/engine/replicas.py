@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from facenoise.distributed import from_main
 from facenoise.engine.checkpoint import Shard
-from facenoise.models.head import ShardedHead
+from facenoise.networks.head import ShardedHead
 
 
 class Replicas:

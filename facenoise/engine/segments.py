@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from torch import nn
 
 from facenoise.distributed import world_size
-from facenoise.models.layers import Layers
+from facenoise.networks.layers import Layers
 
 _MOST_SEGMENTS = 4  # Each costs a message and a compilation. Only the last to finish is waited for.
 MIN_SEGMENT_BYTES = 1 << 20  # The size of DDP's first bucket. A smaller message is all latency.

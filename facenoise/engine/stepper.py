@@ -18,8 +18,8 @@ from facenoise.engine.graphs import StepGraph
 from facenoise.engine.loss_scale import LossScale
 from facenoise.engine.replicas import Replicas
 from facenoise.engine.tuned_backbone import TunedBackbone
-from facenoise.models.head import Sample
-from facenoise.models.net import Net, nets_of
+from facenoise.networks.head import Sample
+from facenoise.networks.net import Net, nets_of
 from facenoise.plugin import Batch, Method, Optim, Round
 from facenoise.recipe import Recipe
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from facenoise.engine.segments import split_backbone
-from facenoise.models.net import Net, channels_last
+from facenoise.networks.net import Net, channels_last
 
 
 class Segment:

@@ -11,12 +11,12 @@ from facenoise.data.formats.row_files import ChosenRows
 from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import pick_device
 from facenoise.distributed import gather_json, gather_rows, is_main, own_span
+from facenoise.embedding.embedded_set import cached_embeddings
+from facenoise.embedding.embedders import ImageEmbedder
+from facenoise.embedding.opening import embed_batches
+from facenoise.embedding.precomputed import PrecomputedEmbeddings
 from facenoise.errors import UserError
 from facenoise.evaluation.pair_set import ListedImages, PairSet, Templates
-from facenoise.models.embedders import ImageEmbedder
-from facenoise.models.embedding import embed_batches
-from facenoise.models.precomputed import PrecomputedEmbeddings
-from facenoise.noise.embedded_set import cached_embeddings
 from facenoise.progress import track
 
 _BATCH = 64

@@ -9,7 +9,7 @@ import numpy as np
 
 from facenoise.alignment.warp import crop_face
 from facenoise.data.formats import text
-from facenoise.data.formats.sources import require_files
+from facenoise.data.formats.opening import require_files
 from facenoise.data.images import (
     CROP,
     TEXT,

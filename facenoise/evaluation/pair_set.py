@@ -11,7 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from facenoise.data.dataset import distinct
 from facenoise.data.formats.folders import PROBED_PATHS, find_root
-from facenoise.data.formats.sources import require_files
+from facenoise.data.formats.opening import require_files
 from facenoise.data.formats.text import is_image_path
 from facenoise.data.images import CROP, SUFFIXES, TEXT, BadImage, CannotOpen, FileImages, Images, WrongSize, decode
 from facenoise.data.placement import check_placement

@@ -9,13 +9,13 @@ import numpy as np
 from facenoise.data.dataset import Dataset, distinct, remap
 from facenoise.data.formats import text
 from facenoise.data.formats.folders import subfolders, unwrap
+from facenoise.data.formats.opening import open_photos
 from facenoise.data.formats.shards import find_shards
-from facenoise.data.formats.sources import open_photos
 from facenoise.data.images import TEXT, FileImages, Images
 from facenoise.errors import require
+from facenoise.evaluation.benchmark_files import cfp_protocol, open_pair_sets, protocol_files
 from facenoise.evaluation.ijb import ijb_pair_lists
 from facenoise.evaluation.pair_set import PairSet, linked_people
-from facenoise.evaluation.sources import cfp_protocol, open_pair_sets, protocol_files
 from facenoise.progress import log
 
 _MOST_ODD_PAIRS = 0.01  # Folders are people if all but this share of the pairs agree: a protocol has a few mistakes.

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from facenoise.distributed import all_sum, from_main
-from facenoise.noise.store import EmbeddingStore
+from facenoise.embedding.store import EmbeddingStore
 
 _FITTED_ON = 20_000  # A few centres are well fixed by a sample of this size.
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.distributed import from_main
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.candidates import SURE, is_exhaustive, nearest_classes
 from facenoise.noise.groups import FaceGroups
 from facenoise.noise.hard_faces import face_shifts
@@ -24,7 +25,6 @@ from facenoise.noise.split_identities import (
     is_likely_owner,
     is_split_identity,
 )
-from facenoise.noise.store import EmbeddingStore
 from facenoise.noise.whitening import whitened
 
 MIN_CLASS_SIZE = 3  # Of two images that disagree, nothing says which is wrong.

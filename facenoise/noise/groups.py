@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from facenoise.distributed import all_sum, from_main
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.scores import class_totals
-from facenoise.noise.store import EmbeddingStore
 
 _PIECE = 256  # All pairs in a class are compared, so a larger class is cut at random into pieces of at most this.
 _WINDOWS = {"cpu": 128, "cuda": 2048}  # About so many images, in whole pieces, are compared at once.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from facenoise.distributed import from_main
-from facenoise.noise.store import EmbeddingStore
+from facenoise.embedding.store import EmbeddingStore
 
 _PENALTY = 1  # There is a slope for each of d directions, which a small set could overfit.
 _FOLDS = 4

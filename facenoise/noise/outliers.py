@@ -8,7 +8,7 @@ from sklearn.neighbors import LocalOutlierFactor
 from torch import Tensor
 
 from facenoise.distributed import all_sum
-from facenoise.noise.store import EmbeddingStore
+from facenoise.embedding.store import EmbeddingStore
 
 _MAX_FACTOR = 1e3  # Beside duplicate images, whose distance is 0, a factor has no bound.
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from facenoise.distributed import from_main, gather_rows, own_span
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.search import index
-from facenoise.noise.store import EmbeddingStore
 
 _NEIGHBOURS = 5  # The classes that each is compared with, itself among them. Larger splits link up through chains.
 _IMPOSTOR_DRAWS = 4  # Random classes for each sampled image. They fix only a mean and a deviation.

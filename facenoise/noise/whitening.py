@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.distributed import from_main
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.scores import class_totals
-from facenoise.noise.store import EmbeddingStore
 
 _FITTED_ON = 20_000  # Enough for a mean and a d × d matrix, at a cost that does not grow with the set.
 # Of the mean variance, added to each. With less, whitening magnifies directions that hold only noise.

@@ -11,8 +11,8 @@ and b this rank's part of B.
 """
 
 from facenoise.errors import require
-from facenoise.models.logits import Logits
-from facenoise.models.net import Net
+from facenoise.networks.logits import Logits
+from facenoise.networks.net import Net
 from facenoise.plugin.method import Method, MethodOptions, NoiseEstimate, Setup
 from facenoise.plugin.one_loss import OneLoss, plain_loss, weighted_mean
 from facenoise.plugin.ranges import Count, NonNegative, Share

@@ -5,11 +5,11 @@ Each function gives the same result on every rank. All but `mix_images` are for 
 """
 
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.clustering import cluster
 from facenoise.noise.estimate import MIN_CLASS_SIZE, estimate_labels
 from facenoise.noise.label_estimate import LabelEstimate
 from facenoise.noise.outliers import outlier_factors
-from facenoise.noise.store import EmbeddingStore
 from facenoise.plugin.mixup import mix_images
 
 __all__ = [

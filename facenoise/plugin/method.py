@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
-from facenoise.models.logits import Head
-from facenoise.models.net import Net
+from facenoise.networks.logits import Head
+from facenoise.networks.net import Net
 from facenoise.plugin.ranges import AT_LEAST_ONE, NOT_NEGATIVE, ZERO_TO_ONE, annotated_ranges
 from facenoise.plugin.rounds import Batch, Round
 from facenoise.plugin.schedule import Schedule

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from facenoise.models.net import Net
+from facenoise.networks.net import Net
 from facenoise.plugin.method import Method, MethodOptions, Setup
 from facenoise.plugin.ranges import Share
 from facenoise.plugin.rounds import Batch, Round

@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from facenoise.noise.store import EmbeddingStore
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.plugin.schedule import Optim
 
 

@@ -1,8 +1,8 @@
 """A recipe: everything that defines a run, as one frozen, typed value."""
 
 from facenoise.data.loading.augment import Augment
-from facenoise.models.backbones import Model
-from facenoise.models.logits import Head
+from facenoise.networks.backbones import Model
+from facenoise.networks.logits import Head
 from facenoise.plugin import Schedule
 from facenoise.recipe.fields import Data, Recipe, Runtime
 from facenoise.recipe.loading import load_recipe

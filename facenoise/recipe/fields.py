@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from facenoise.data.loading.augment import Augment
 from facenoise.errors import require
-from facenoise.models.backbones import FUNCTION, Model
-from facenoise.models.logits import Head
+from facenoise.networks.backbones import FUNCTION, Model
+from facenoise.networks.logits import Head
 from facenoise.plugin import MethodOptions, Schedule
 
 

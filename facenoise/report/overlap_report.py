@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from facenoise.auditing.overlap import Overlap
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
+from facenoise.overlaps.matching import Overlap
 from facenoise.report.audit_views import AuditViews
 from facenoise.report.html import write_page
 from facenoise.report.thumbnails import thumbnails

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from flask import Blueprint, Flask, Response, abort, request
 
-from facenoise.auditing.baseline import NOBODY
-from facenoise.auditing.decisions import Decision
-from facenoise.auditing.reviewing import Review
+from facenoise.auditing.findings import NOBODY
+from facenoise.cleaning.decisions import Decision
+from facenoise.cleaning.reviewing import Review
 from facenoise.data.formats.text import folded
 from facenoise.data.images import TEXT, Images
 from facenoise.errors import UserError, describe

@@ -13,12 +13,12 @@ from facenoise.data.images import BadImage, decode, encode_jpeg, size_of
 from facenoise.data.noise_types import CLEAN, NOISE_TYPES
 from facenoise.evaluation.metrics import Verification
 from facenoise.evaluation.pair_set import FOLDS
-from facenoise.models.provenance import RUN_ONNX
 from facenoise.plugin import NoiseEstimate
 from facenoise.progress import duration
 from facenoise.recipe.settings import flatten
 from facenoise.report import plots
 from facenoise.report.html import data_url, figure_url, write_page
+from facenoise.weights.provenance import RUN_ONNX
 
 _GALLERY_CARDS = 36  # With the JPEG quality, this keeps the page small.
 _GALLERY_QUALITY = 85

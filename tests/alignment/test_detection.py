@@ -21,7 +21,7 @@ from facenoise.alignment.warp import TEMPLATE
 from facenoise.alignment.weights import load_weights
 from facenoise.devices import tensor_float_32
 from facenoise.files import cache_folder, sha256_of
-from facenoise.models import pretrained
+from facenoise.weights import pretrained
 
 
 def test_real_photos(unpacked, weights, tmp_path):

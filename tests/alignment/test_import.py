@@ -9,7 +9,7 @@ from helpers import picture, read_all, read_csv, snapshot, write
 import facenoise
 from facenoise import UserError
 from facenoise.alignment import msceleb
-from facenoise.data.formats.sources import open_crops
+from facenoise.data.formats.opening import open_crops
 from facenoise.data.images import decode
 
 

@@ -20,7 +20,7 @@ from facenoise.alignment.detector import Faces
 from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.alignment.photos import read_photo
 from facenoise.alignment.warp import TEMPLATE
-from facenoise.data.formats.sources import open_crops, open_dataset, open_photos
+from facenoise.data.formats.opening import open_crops, open_dataset, open_photos
 from facenoise.data.images import MemoryImages, decode, encode_png
 from facenoise.data.placement import sample_placement
 from facenoise.data.synthetic import synthetic_faces

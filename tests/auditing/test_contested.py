@@ -12,8 +12,8 @@ from launch import assert_succeeded, ranks
 import facenoise
 from facenoise import audit_embeddings
 from facenoise.auditing.contested import with_new_labels
-from facenoise.auditing.decisions import Decision
-from facenoise.auditing.reviewing import Review
+from facenoise.cleaning.decisions import Decision
+from facenoise.cleaning.reviewing import Review
 
 WIDTH = 128
 CENTRES = np.random.default_rng(0).normal(size=(400, WIDTH))

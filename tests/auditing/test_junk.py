@@ -15,8 +15,8 @@ from facenoise.data.dataset import Dataset, remap
 from facenoise.data.images import MemoryImages, decode, encode_jpeg
 from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import CPU
-from facenoise.models.embedders import ImageEmbedder
-from facenoise.noise.embedded_set import set_batches
+from facenoise.embedding.embedded_set import set_batches
+from facenoise.embedding.embedders import ImageEmbedder
 
 PEOPLE, EACH = 20, 8
 FACES = PEOPLE * EACH

@@ -8,15 +8,15 @@ import torch
 from helpers import noisy_vectors, write, write_folders
 
 import facenoise
-from facenoise.auditing.edits import read_stamp
 from facenoise.auditing.judging import audit_store, stored
 from facenoise.auditing.memorising import OwnTraining
+from facenoise.cleaning.edits import read_stamp
 from facenoise.cli import output
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.devices import CPU
 from facenoise.files import read_json
-from facenoise.models.checkpoint_files import list_checkpoints
-from facenoise.models.provenance import TrainedOn, sketch_of
+from facenoise.weights.checkpoint_files import list_checkpoints
+from facenoise.weights.provenance import TrainedOn, sketch_of
 
 VECTORS, GIVEN, TRUE = noisy_vectors(spread=0.7)
 IS_WRONG = (GIVEN != TRUE).numpy()

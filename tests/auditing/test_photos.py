@@ -9,7 +9,7 @@ from helpers import picture, read_all, snapshot, write
 import facenoise
 from facenoise import UserError
 from facenoise.alignment.aligner import Aligner
-from facenoise.data.formats.sources import open_crops, open_photos
+from facenoise.data.formats.opening import open_crops, open_photos
 
 SIZE = 224
 FAULTS = {

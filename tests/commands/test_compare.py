@@ -9,9 +9,9 @@ from scipy.stats import t
 import facenoise
 from facenoise import UserError, load_recipe
 from facenoise.data.corruption.uniform import Truth
-from facenoise.experiments.diagnostics import true_transition
-from facenoise.experiments.experiment import Experiment
 from facenoise.recipe.papers import TABLES
+from facenoise.training.diagnostics import true_transition
+from facenoise.training.experiment import Experiment
 
 SMALL = ["model.backbone=small32", "model.embedding_size=16", "schedule.epochs=3", "schedule.batch_size=32"]
 

@@ -11,8 +11,8 @@ from facenoise import packages
 from facenoise.cli import main
 from facenoise.data.loading.dali import DaliDecoder, has_dali
 from facenoise.devices import CPU
-from facenoise.experiments.doctor import machine, training
-from facenoise.experiments.doctor.findings import Finding, merge
+from facenoise.machine_check import machine, training
+from facenoise.machine_check.findings import Finding, merge
 
 
 def statuses(rows):
@@ -89,7 +89,7 @@ def test_full_on_two_processes(tmp_path):
     """With a sample of the recipes. The benchmark's check runs them all, and the contract every method on two."""
     script = """
 from facenoise.cli import main
-from facenoise.experiments.doctor import training
+from facenoise.machine_check import training
 
 sample = training.method_recipes()[::5]
 training.method_recipes = lambda: sample
@@ -115,7 +115,7 @@ def test_collectives_that_hang_end_the_doctor_with_a_cure(tmp_path):
 import time
 from facenoise.cli import main
 from facenoise.commands import doctor
-from facenoise.experiments.doctor import training
+from facenoise.machine_check import training
 
 doctor.machine_checks = lambda *_: []
 training._HANG_SECONDS = 0.5

@@ -9,9 +9,9 @@ from launch import assert_succeeded, ranks
 import facenoise
 from facenoise import UserError
 from facenoise.data.images import decode
+from facenoise.embedding.cache import EmbeddingCache
+from facenoise.embedding.onnx_embedder import OnnxEmbedder
 from facenoise.files import cache_folder
-from facenoise.models.embedding_cache import EmbeddingCache
-from facenoise.models.onnx_embedder import OnnxEmbedder
 
 IMAGES = 25 * 6
 

@@ -8,17 +8,17 @@ from onnx import TensorProto, helper
 
 import facenoise
 from facenoise import UserError
-from facenoise.data.formats.sources import open_dataset
+from facenoise.data.formats.opening import open_dataset
 from facenoise.data.images import decode
 from facenoise.data.loading.augment import to_inputs
 from facenoise.data.loading.loader import ImageLoader
+from facenoise.embedding.embedders import TorchEmbedder
+from facenoise.embedding.onnx_embedder import OnnxEmbedder
+from facenoise.evaluation.benchmark_files import open_pair_sets
 from facenoise.evaluation.embedding import embed_pair_set
-from facenoise.evaluation.sources import open_pair_sets
-from facenoise.models import onnx_export
-from facenoise.models.backbone_files import load_backbone
-from facenoise.models.embedders import TorchEmbedder
-from facenoise.models.onnx_embedder import OnnxEmbedder
+from facenoise.exporting import onnx_export
 from facenoise.recipe import Model
+from facenoise.weights.backbone_files import load_backbone
 
 
 def with_real_statistics(backbone):

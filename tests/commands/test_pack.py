@@ -10,8 +10,8 @@ from helpers import picture, read_all, snapshot, write
 
 import facenoise
 from facenoise import UserError, files
-from facenoise.data.formats.sources import open_dataset
-from facenoise.evaluation.sources import open_pair_sets
+from facenoise.data.formats.opening import open_dataset
+from facenoise.evaluation.benchmark_files import open_pair_sets
 
 
 def test_packing_keeps_bytes_and_names(faces, tmp_path):

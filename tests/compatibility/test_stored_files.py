@@ -12,7 +12,7 @@ from compatibility import scenarios
 from compatibility.scenarios import read_checkpoint, read_files, read_json
 
 import facenoise
-from facenoise.auditing.reviewing import Review
+from facenoise.cleaning.reviewing import Review
 from facenoise.report.review_server import make_app
 
 RESULTS = read_json(scenarios.RESULTS)

@@ -12,7 +12,7 @@ from scipy.io import savemat
 from facenoise import UserError, load_recipe
 from facenoise.data.formats.cifar import human_labels, open_cifar, open_outside
 from facenoise.data.loading.augment import Augment
-from facenoise.experiments.run_data import open_run_data
+from facenoise.training.run_data import open_run_data
 
 
 def test_the_official_layout_reads_as_torchvision_reads_it(cifar, monkeypatch):

@@ -8,17 +8,17 @@ from helpers import picture, read_all, write_rec
 from PIL import Image
 
 from facenoise import UserError
+from facenoise.data.formats.opening import open_dataset
 from facenoise.data.formats.records import write_records
-from facenoise.data.formats.sources import open_dataset
 from facenoise.data.images import MemoryImages, decode
 from facenoise.data.loading.dali import DaliDecoder, DaliLoader, has_dali
 from facenoise.data.loading.loader import ImageLoader
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.engine.feed import Feed
-from facenoise.experiments import build
 from facenoise.methods import ArcFace
-from facenoise.models.backbone_files import load_backbone
 from facenoise.recipe import Augment, Recipe, Runtime
+from facenoise.training import build
+from facenoise.weights.backbone_files import load_backbone
 
 pytestmark = pytest.mark.skipif(not has_dali(), reason="needs nvidia-dali-cuda130")
 CPU = torch.device("cpu")

@@ -8,7 +8,7 @@ from helpers import picture, write
 import facenoise
 from facenoise import UserError
 from facenoise.data.formats.folders import walk_files
-from facenoise.data.formats.sources import open_crops, open_dataset
+from facenoise.data.formats.opening import open_crops, open_dataset
 from facenoise.files import cache_subfolder, write_json
 
 NAMES = ["@jo/1.jpg", "al/1.jpg", "al/party/2.jpg", "bo/1.jpg"]

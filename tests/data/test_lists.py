@@ -6,7 +6,7 @@ from helpers import picture, read_all, write
 
 import facenoise
 from facenoise import UserError
-from facenoise.data.formats.sources import open_crops, open_dataset
+from facenoise.data.formats.opening import open_crops, open_dataset
 
 ROWS = [("50 Cent/1.jpg", 10), ("Smith, Jo/é 2.JPG", 2), ("b/3.png", 2), ("b/4.jpg", 7)]
 FORMS = {

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from facenoise import UserError
 from facenoise.caching import cache_job
 from facenoise.data.formats import record_index, records
+from facenoise.data.formats.opening import open_dataset
 from facenoise.data.formats.recordio import MAGIC_BYTES, frame_record, read_record
-from facenoise.data.formats.sources import open_dataset
 from facenoise.data.images import decode
 from facenoise.data.loading.loader import ImageLoader
 from facenoise.files import cache_folder

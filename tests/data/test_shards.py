@@ -13,7 +13,7 @@ from helpers import read_all, write, write_rec
 
 import facenoise
 from facenoise import UserError
-from facenoise.data.formats.sources import open_dataset
+from facenoise.data.formats.opening import open_dataset
 from facenoise.files import cache_folder
 
 webdataset = pytest.importorskip("webdataset")

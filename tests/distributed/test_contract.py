@@ -9,7 +9,7 @@ import vector_runs
 from launch import assert_succeeded, ranks
 
 from facenoise.engine.checkpoint import load_checkpoint
-from facenoise.models.checkpoint_files import list_checkpoints, read_state
+from facenoise.weights.checkpoint_files import list_checkpoints, read_state
 
 pytestmark = pytest.mark.slow
 CASES = list(vector_runs.CASES)

@@ -15,8 +15,8 @@ from facenoise.engine import checkpoint, pacing
 from facenoise.engine.checkpoint import CheckpointWriter, Shard, load_checkpoint
 from facenoise.engine.loop import Trainer
 from facenoise.errors import Stopped
-from facenoise.models.checkpoint_files import list_checkpoints
 from facenoise.recipe import Runtime
+from facenoise.weights.checkpoint_files import list_checkpoints
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from facenoise import UserError, methods
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.engine.loop import Trainer
 from facenoise.engine.loss_scale import LossScale
-from facenoise.models.checkpoint_files import list_checkpoints
 from facenoise.recipe import Head, Recipe, Runtime, Schedule
+from facenoise.weights.checkpoint_files import list_checkpoints
 
 SCHEDULE = replace(vector_runs.SCHEDULE, lr=0.01)
 

@@ -13,9 +13,9 @@ import facenoise
 from facenoise import UserError
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.engine.state import State
-from facenoise.experiments.run_data import open_run_data
-from facenoise.models.backbone_files import initialise_backbone, load_backbone
 from facenoise.recipe import Model, Schedule
+from facenoise.training.run_data import open_run_data
+from facenoise.weights.backbone_files import initialise_backbone, load_backbone
 
 
 def test_the_run_folder(finished_run):

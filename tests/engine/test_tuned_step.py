@@ -13,10 +13,10 @@ from vector_runs import CASES, trainer
 import facenoise
 from facenoise import load_recipe
 from facenoise.engine import compiling
-from facenoise.experiments.build import build_method
-from facenoise.experiments.speed.baseline import PlainTrainer
-from facenoise.models.folding import folded_copy
+from facenoise.networks.folding import folded_copy
 from facenoise.recipe.loading import shipped_recipes
+from facenoise.speed.baseline import PlainTrainer
+from facenoise.training.build import build_method
 
 CPU = torch.device("cpu")
 
@@ -75,7 +75,7 @@ def test_without_a_compiler_it_says_so_once_and_trains(tmp_path, monkeypatch, ca
 
 @pytest.mark.slow
 def test_the_benchmark_checks_every_recipe_and_reports_every_row(monkeypatch):
-    monkeypatch.setattr("facenoise.experiments.speed.short_runs.load_recipe", small_recipe)
+    monkeypatch.setattr("facenoise.speed.short_runs.load_recipe", small_recipe)
     rows = facenoise.benchmark(backbones=["tiny"], batch_sizes=[8], classes=50, check=True)
     steps = {row["name"].removeprefix("check, "): row["steps"] for row in rows if "steps" in row}
     assert set(steps) == {name for name in shipped_recipes() if name.startswith(("ms1mv0_", "cifar10_"))}

@@ -18,11 +18,11 @@ import facenoise
 from facenoise import UserError
 from facenoise.alignment.warp import TEMPLATE
 from facenoise.data.images import decode
+from facenoise.embedding.onnx_embedder import OnnxEmbedder
+from facenoise.evaluation.benchmark_files import open_pair_sets
 from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.ijb import LooseCrops
 from facenoise.evaluation.people import open_people
-from facenoise.evaluation.sources import open_pair_sets
-from facenoise.models.onnx_embedder import OnnxEmbedder
 
 BORDER = 20
 

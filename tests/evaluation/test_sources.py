@@ -11,7 +11,7 @@ from scipy.io import savemat
 
 import facenoise
 from facenoise import UserError
-from facenoise.evaluation.sources import open_pair_sets
+from facenoise.evaluation.benchmark_files import open_pair_sets
 
 
 def only(path):

@@ -15,7 +15,7 @@ from facenoise.engine import graphs
 from facenoise.engine.backbone_graphs import BackboneGraphs
 from facenoise.engine.feed import Feed
 from facenoise.engine.tuned_backbone import TunedBackbone
-from facenoise.experiments.doctor import training
+from facenoise.machine_check import training
 
 
 def fail_to_capture(capture):

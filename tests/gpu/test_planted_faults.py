@@ -8,10 +8,10 @@ import pytest
 import torch
 import vector_runs
 
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.engine import compiling, graphs, loop
 from facenoise.engine.stepper import Stepper
-from facenoise.models.head import ShardedHead
-from facenoise.noise.store import EmbeddingStore
+from facenoise.networks.head import ShardedHead
 from facenoise.plugin import OneLoss, plain_loss
 
 DIFFERENT_RESULT = "not close"

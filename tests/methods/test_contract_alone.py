@@ -10,7 +10,7 @@ from vector_runs import CASES, CLASSES, trainer
 
 from facenoise import methods
 from facenoise.engine.loop import Trainer
-from facenoise.models.checkpoint_files import list_checkpoints, read_state
+from facenoise.weights.checkpoint_files import list_checkpoints, read_state
 
 # `make test` resumes these, and gives them every extreme. It runs the other cases on one extreme only.
 LEADING = ("ce-arcface", "triage-arcface", "extended_t3-arcface", "evidentialmix-arcface")

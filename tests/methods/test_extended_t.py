@@ -10,8 +10,8 @@ from torch import nn
 from facenoise.methods import ArcFace, ExtendedT
 from facenoise.methods.calibration import meta_logit_for
 from facenoise.methods.sparse_transition import ExtendedMatrices
-from facenoise.models.head import ShardedHead
-from facenoise.models.logits import Head
+from facenoise.networks.head import ShardedHead
+from facenoise.networks.logits import Head
 from facenoise.plugin import Batch, Net, Schedule, Setup
 
 

@@ -17,14 +17,14 @@ from facenoise import load_recipe
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
-from facenoise.experiments.run_folder import RunFolder
 from facenoise.methods import DivideMix, EvidentialMix
 from facenoise.methods.evidentialmix import evidential_loss
 from facenoise.methods.mixmatch import MixMatchStep
 from facenoise.methods.mixtures import low_posterior
-from facenoise.models.head import ShardedHead
+from facenoise.networks.head import ShardedHead
 from facenoise.plugin import Net, Setup, Stream
 from facenoise.recipe import Head, Recipe
+from facenoise.training.run_folder import RunFolder
 
 seeds = given(st.integers(0, 1000))
 

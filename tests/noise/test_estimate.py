@@ -9,7 +9,8 @@ from sklearn.metrics import adjusted_rand_score, f1_score, precision_recall_curv
 from torch.testing import assert_close
 
 from facenoise.data.noise_types import CLEAN, CLOSED
-from facenoise.noise import candidates, store
+from facenoise.embedding import store
+from facenoise.noise import candidates
 from facenoise.noise.candidates import nearest_classes
 from facenoise.noise.clustering import cluster
 from facenoise.noise.estimate import estimate_labels

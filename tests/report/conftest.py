@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 from werkzeug.serving import make_server
 
-from facenoise.auditing.reviewing import Review
+from facenoise.cleaning.reviewing import Review
 from facenoise.report.review_server import LOOPBACK, make_app
 
 

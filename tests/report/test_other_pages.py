@@ -6,7 +6,7 @@ from helpers import TINY, picture, write
 
 import facenoise
 from facenoise import UserError, load_recipe
-from facenoise.experiments.experiment import Experiment
+from facenoise.training.experiment import Experiment
 
 pytestmark = pytest.mark.slow
 WIDTH = 390

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from facenoise.data.formats.sources import ALIGN_FIRST
+from facenoise.data.formats.opening import ALIGN_FIRST
 from facenoise.data.images import BadImage, CannotOpen, Images, WrongSize, decode
 from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import cores

@@ -1,0 +1,1 @@
+"""Applies an audit, a user's decisions and an overlap to a data set."""

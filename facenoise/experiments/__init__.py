@@ -1,1 +1,0 @@
-"""A run from its recipe to its folder, grids of runs, and the speed test."""

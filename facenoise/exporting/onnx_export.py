@@ -1,0 +1,92 @@
+"""Writes a backbone as an ONNX file, and checks the file against PyTorch."""
+
+import copy
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from facenoise.data.images import CROP, decode
+from facenoise.data.loading.augment import to_inputs
+from facenoise.data.synthetic import synthetic_faces
+from facenoise.embedding.conventions import own_metadata
+from facenoise.embedding.embedders import TorchEmbedder
+from facenoise.embedding.onnx_embedder import OnnxEmbedder, has_onnxruntime
+from facenoise.errors import require
+from facenoise.files import staged
+from facenoise.weights.provenance import TrainedOn
+
+_TOLERANCE = 1e-3  # Of the embedding's length, which is a cosine over 0.999999.
+_OPSET = 18
+_TRACED_BATCH = 2  # Not 1, which the exporter would take for a fixed size.
+_CHECKED_BATCHES = (1, _TRACED_BATCH, 7)  # The file must work at other sizes than the traced one.
+
+
+def export_backbone(backbone: nn.Module, path: Path, data: TrainedOn | None = None, *, foreign: bool = False) -> float:
+    """Write a face backbone as one ONNX file, for any batch size. `backbone` itself is left as it is.
+
+    The file's metadata says how it takes its pixels, and names the `data` that it was trained on, by a fingerprint.
+    The pixel format of a `foreign` backbone is unknown, so it is left out, and the commands find it by a trial.
+
+    Returns:
+        The largest distance from PyTorch's embeddings on a few faces, relative to their length.
+
+    Raises:
+        UserError: If that is over the tolerance. The file then does not appear.
+    """
+    backbone = copy.deepcopy(backbone).to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+    with staged(path) as scratch:
+        pixel_format = {} if foreign else own_metadata("images")
+        _write_onnx(backbone, scratch, pixel_format | (data.as_onnx_metadata() if data else {}))
+        difference = _difference(backbone, scratch)
+        require(
+            difference < _TOLERANCE,
+            f"The ONNX model differs from PyTorch by {difference:.2g}, so {path} was not written. "
+            "Upgrade onnx, onnxscript and onnxruntime.",
+        )
+    return difference
+
+
+def _write_onnx(backbone: nn.Module, path: Path, metadata: dict[str, str]) -> None:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):  # The exporter warns about its own internals.
+        program = torch.onnx.export(
+            backbone,
+            (torch.zeros(_TRACED_BATCH, 3, CROP, CROP),),
+            input_names=["images"],
+            output_names=["embeddings"],
+            dynamic_shapes=({0: "batch"},),
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph:
+        node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported.
+    program.model.metadata_props.update(metadata)
+    program.save(path, external_data=False)
+
+
+def _difference(backbone: nn.Module, path: Path) -> float:
+    """The largest distance between the file's embeddings and the backbone's, over the shortest one's length."""
+    faces = synthetic_faces(max(_CHECKED_BATCHES), 1, seed=0).images
+    pixels = np.stack([decode(encoded) for encoded in faces.read(np.arange(len(faces)))])
+    images = to_inputs(torch.from_numpy(pixels))
+    expected = TorchEmbedder(backbone).forward(images).numpy()
+    distances = [np.linalg.norm(found - expected[: len(found)], axis=1).max() for found in _run_onnx(path, images)]
+    shortest = np.linalg.norm(expected, axis=1).min()
+    return float(np.max(distances) / max(shortest, 1e-12))
+
+
+def _run_onnx(path: Path, images: Tensor) -> list[np.ndarray]:
+    """The file's embeddings of the first few `images`, for each batch size that is checked."""
+    if has_onnxruntime():
+        embedder = OnnxEmbedder(path)
+        return [embedder.forward(images[:size]).numpy() for size in _CHECKED_BATCHES]
+    from onnx.reference import ReferenceEvaluator  # Always installed, but so slow that it gets one image.
+
+    outputs = ReferenceEvaluator(str(path)).run(None, {"images": images[:1].contiguous().numpy()})
+    return list(np.asarray(outputs))

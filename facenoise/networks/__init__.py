@@ -1,0 +1,1 @@
+"""The backbones, the heads and the margins."""

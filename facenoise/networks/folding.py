@@ -1,0 +1,38 @@
+"""Folds batch norm into the convolution before it, for passes that do not train."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+
+from torch import nn
+from torch.nn.utils import fuse_conv_bn_eval
+
+from facenoise.networks.layers import Layers
+from facenoise.networks.net import nets_of
+
+
+def folded_copy(backbone: nn.Module) -> nn.Module:
+    """A copy in eval mode, which gives the same embeddings with fewer passes over memory."""
+    folded = copy.deepcopy(backbone).eval()
+    sequences = [module for module in folded.modules() if isinstance(module, nn.Sequential)]
+    for layers in [sequence for sequence in sequences if type(sequence) in (nn.Sequential, Layers)]:
+        for index, (conv, norm) in enumerate(pairwise(list(layers))):
+            # Not their subclasses: timm's batch norm, for one, has an activation inside.
+            if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and norm.track_running_stats:
+                layers[index] = fuse_conv_bn_eval(conv, norm)
+                layers[index + 1] = nn.Identity()
+    return folded
+
+
+@contextmanager
+def folding(method: nn.Module) -> Iterator[None]:
+    """Within this, every network of the method embeds with a folded copy. No weight may change meanwhile."""
+    nets = nets_of(method)
+    for net in nets:
+        net.folded = folded_copy(net.backbone).forward
+    try:
+        yield
+    finally:
+        for net in nets:
+            net.folded = None

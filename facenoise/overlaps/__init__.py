@@ -1,0 +1,1 @@
+"""Finds the people and the pictures that two data sets share."""

@@ -1,0 +1,61 @@
+"""Writes an audit's folder, for `audit` and at the end of a run."""
+
+import shutil
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from facenoise.alignment.on_demand import AlignedPhotos, AlignOptions
+from facenoise.auditing.findings import BASELINE, read_baseline
+from facenoise.auditing.tables import write_tables
+from facenoise.auditing.verdicts import Audit
+from facenoise.cleaning.decisions import DECISIONS, Decisions
+from facenoise.data.dataset import Dataset
+from facenoise.data.images import FileImages
+from facenoise.files import staged
+from facenoise.progress import log
+from facenoise.report.audit_report import write_audit_report
+from facenoise.report.html import name_of_set
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What an audit was made from.
+
+    Attributes:
+        source: Where the user has the data. The tables' paths start from there.
+        model: What the pages call the model.
+        is_own_model: Whether it was trained on this data.
+        align_options: Those that made the crops, if the user's images are raw photos.
+        decisions: A decisions.json from the review of an earlier audit, to carry over.
+    """
+
+    source: Path
+    model: str
+    is_own_model: bool
+    align_options: AlignOptions = field(default_factory=AlignOptions)
+    decisions: Path | None = None
+
+
+def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin, *, bom: bool = False) -> None:
+    """Writes the tables and the report on `crops` in the new `folder`, which appears when all are whole."""
+    data = crops
+    source = origin.source
+    facts = {"source": str(source.resolve()), "model": origin.model, "own_model": origin.is_own_model}
+    if isinstance(crops.images, AlignedPhotos):  # The tables are about the user's own photos.
+        data = replace(crops, images=crops.images.photos)
+        facts["aligned_with"] = origin.align_options.given()
+    base = source if source.is_dir() else source.parent
+    prefix = ""
+    if isinstance(data.images, FileImages) and base in data.images.root.parents:
+        prefix = f"{data.images.root.relative_to(base).as_posix()}/"
+
+    log.info("Writing the tables and the report.")
+    with staged(folder) as scratch:
+        scratch.mkdir()
+        stamp = write_tables(scratch, result, data, prefix, facts, bom=bom)
+        write_audit_report(scratch, name_of_set(source), result, crops, stamp)
+        if origin.decisions:
+            shutil.copyfile(origin.decisions, scratch / DECISIONS)
+    if origin.decisions:
+        carried = sum(map(len, Decisions(folder, data, read_baseline(folder / BASELINE)).steps))
+        log.info("Decisions carried over from %s: %s.", origin.decisions.parent, f"{carried:,}")

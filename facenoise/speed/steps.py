@@ -1,0 +1,134 @@
+"""The product's training step beside the baseline's."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from facenoise.data.images import CROP
+from facenoise.distributed import gather_rows, world_size
+from facenoise.engine.graphs import EAGER_STEPS, tensors_in
+from facenoise.engine.stepper import Stepper
+from facenoise.errors import require
+from facenoise.networks.net import channels_last
+from facenoise.plugin import Batch
+from facenoise.recipe import Recipe
+from facenoise.speed.baseline import PlainTrainer
+from facenoise.speed.meters import Work, in_turn, peak_bytes, seconds
+from facenoise.speed.short_runs import Row
+from facenoise.training.build import build_method
+
+_MOST_LOSS_DIFFERENCE = 0.05  # Relative. Rounding in bf16 stays well under it.
+UNTUNED = "Train with --set runtime.compile=off runtime.graph=false, and report this."
+
+
+class SideBySide:
+    """The tuned step and the baseline's, from the same weights and on the same two batches in turn.
+
+    On several processes, every rank's part of a batch is the same. The job then has the loss and the gradients of
+    one baseline on that part.
+    """
+
+    def __init__(self, recipe: Recipe, classes: int, device: torch.device) -> None:
+        recipe = replace(recipe, head=replace(recipe.head, learn_scale=False))  # The baseline's s is fixed.
+        self.lr = recipe.schedule.lr
+        self.method = build_method(recipe, np.zeros(recipe.schedule.batch_size, np.int64), classes, device)
+        self.stepper = Stepper(self.method, recipe)
+        self.round = self.method.plan()[0]
+        assert self.round.optim
+        self.optimiser = self.stepper.begin(self.round.optim)
+
+        net = self.method.net
+        self.baseline = PlainTrainer(recipe, classes, device, bf16=net.bf16)
+        self.baseline.backbone.load_state_dict(net.backbone.state_dict())
+        self.baseline.centres.data.copy_(gather_rows(net.head.centres.detach(), classes))
+        self._first_weights = _flat(net.backbone.parameters())
+
+        size = recipe.schedule.batch_size // world_size()
+        ids = torch.arange(size * world_size(), device=device)
+        rng = torch.Generator().manual_seed(0)
+        self._plain_batches = []
+        self._tuned_batches = []
+        for _ in range(2):
+            images = (2 * torch.rand(size, 3, CROP, CROP, generator=rng) - 1).to(device)
+            labels = torch.randint(classes, (size,), generator=rng).to(device)
+            self._plain_batches.append((images, labels))
+            self._tuned_batches.append(
+                Batch(views=(channels_last(images),), ids=ids, labels=labels.repeat(world_size()))
+            )
+        self._plain_losses: list[Tensor] = []
+        self._tuned_losses: list[Tensor] = []
+
+    def close(self) -> None:
+        """Free the graphs now. They are in reference cycles, so otherwise they would wait for the garbage collector."""
+        self.stepper.end()
+
+    def plain_step(self) -> None:
+        images, labels = self._plain_batches[len(self._plain_losses) % 2]
+        self._plain_losses.append(self.baseline.step(images, labels))
+
+    def tuned_step(self) -> None:
+        step = len(self._tuned_losses)
+        terms = self.stepper.step(self.round, [self._tuned_batches[step % 2]], self.lr, seed=step)
+        self._tuned_losses.append(terms["loss"].clone())
+
+    def check_losses(self, steps: int) -> float:
+        """The largest relative difference between the losses of the first `steps`.
+
+        Raises:
+            UserError: If it is more than rounding explains.
+        """
+        ratios = torch.stack(self._tuned_losses[:steps]) / torch.stack(self._plain_losses[:steps])
+        difference = float((ratios - 1).abs().max())
+        require(
+            difference < _MOST_LOSS_DIFFERENCE,
+            f"The tuned step's loss differs from plain PyTorch's by {difference:.1%}. {UNTUNED}",
+        )
+        return difference
+
+    def weight_difference(self) -> float:
+        """How far apart the two backbones are, as a share of how far the baseline's has moved."""
+        tuned = _flat(self.method.net.backbone.parameters())
+        plain = _flat(self.baseline.backbone.parameters())
+        return float((tuned - plain).norm() / (plain - self._first_weights).norm())
+
+
+def _flat(parameters: Iterable[Tensor]) -> Tensor:
+    return torch.cat([parameter.detach().flatten() for parameter in parameters])
+
+
+def step_row(recipe: Recipe, classes: int, device: torch.device, turns: int) -> Row:
+    """The rate and memory of both steps, each the median of `turns` timings."""
+    with closing(SideBySide(recipe, classes, device)) as pair:
+        return _timed(pair, recipe, device, turns)
+
+
+def _timed(pair: SideBySide, recipe: Recipe, device: torch.device, turns: int) -> Row:
+    first_step = seconds(pair.tuned_step, device)
+    pair.plain_step()
+    warm_up_steps = EAGER_STEPS + 1 if pair.stepper.graph else 1
+
+    def peak_megabytes(step: Work, module: nn.Module, optimiser: torch.optim.Optimizer) -> float:
+        held = tensors_in([module.state_dict(), optimiser.state])
+        return peak_bytes(lambda: seconds(step, device, warm_up_steps), device, held) / 1e6
+
+    plain_peak = peak_megabytes(pair.plain_step, pair.baseline, pair.baseline.optimiser)
+    tuned_peak = peak_megabytes(pair.tuned_step, pair.method, pair.optimiser)
+    steps_a_turn = 20 if device.type == "cuda" else 1
+    plain_time, tuned_time = in_turn([pair.plain_step, pair.tuned_step], device, turns, steps_a_turn)
+    compiled = bool(pair.stepper.compiler.enabled)
+    return {
+        "name": "training step",
+        "images_per_second": recipe.schedule.batch_size / tuned_time,
+        "peak_memory_mb": tuned_peak,
+        "baseline_images_per_second": recipe.schedule.batch_size / plain_time,
+        "baseline_peak_memory_mb": plain_peak,
+        "speedup": plain_time / tuned_time,
+        "compile_seconds": max(first_step - tuned_time, 0) if compiled else 0.0,
+        "compiled": compiled,
+        "graph": pair.stepper.used_graphs,
+        "loss_difference": pair.check_losses(warm_up_steps + 2),
+    }

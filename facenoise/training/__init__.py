@@ -1,0 +1,1 @@
+"""Turns a recipe into a finished run folder, and runs grids of recipes."""

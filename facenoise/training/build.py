@@ -1,0 +1,106 @@
+"""Builds the method and the feeds that a recipe describes."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from facenoise.data.dataset import Dataset
+from facenoise.data.loading.dali import DaliLoader, dali_problem, has_dali
+from facenoise.data.loading.loader import ImageLoader, default_workers
+from facenoise.data.loading.memory import MemoryLoader
+from facenoise.devices import gains_from_bf16
+from facenoise.distributed import world_size
+from facenoise.engine.feed import Feed
+from facenoise.errors import require
+from facenoise.networks.head import ShardedHead
+from facenoise.networks.net import Net
+from facenoise.networks.outside_backbones import Outside
+from facenoise.networks.small import Shrink
+from facenoise.plugin import Method, Setup
+from facenoise.progress import rank_log
+from facenoise.recipe import Head, Model, Recipe
+from facenoise.seeding import derive
+from facenoise.weights.backbone_files import initialise_backbone
+
+
+def build_method(
+    recipe: Recipe,
+    labels: np.ndarray,
+    classes: int,
+    device: torch.device,
+    *,
+    fresh: bool = True,
+    has_validation: bool = False,
+) -> Method:
+    """The recipe's method with its first weights, for the (N,) given `labels`.
+
+    A run that is not `fresh` gets its weights from its checkpoint, so `model.init` need no longer exist.
+    """
+    smallest = min(recipe.schedule.batch_size, len(labels))
+    require(
+        smallest >= 2 * world_size(),
+        f"A batch of {smallest} gives {world_size()} processes fewer than the 2 images each that batch norm needs. "
+        "Use fewer processes.",
+    )
+    precision = recipe.runtime.precision
+    bf16 = gains_from_bf16(device) if precision == "auto" else precision == "bf16"
+    initialise = fresh
+
+    def new_net(head: Head | None = None) -> Net:
+        backbone = first_backbone(recipe.model) if initialise else recipe.model.build()
+        if not isinstance(backbone, Outside):
+            backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
+        sharded_head = ShardedHead(head or recipe.head, classes, recipe.model.embedding_size)
+        return Net(backbone, sharded_head, bf16=bf16, fp16=precision == "fp16").to(device)
+
+    torch.manual_seed(derive(recipe.seed, "weights"))
+    setup = Setup(
+        labels=torch.from_numpy(labels).to(device, torch.long),
+        classes=classes,
+        schedule=recipe.schedule,
+        new_net=new_net,
+        has_validation=has_validation,
+        told_noise_rate=recipe.data.noise_rate,
+    )
+    method = recipe.method.build(setup).to(device)
+    initialise = True  # A network that is reset later starts as the first did.
+    return method
+
+
+def first_backbone(model: Model) -> nn.Module:
+    """A backbone as training starts: with the weights of `model.init`, with timm's, or with random ones."""
+    backbone = model.build(pretrained=model.pretrained and not model.init)
+    if model.init:
+        initialise_backbone(backbone, Path(model.init))
+    return backbone
+
+
+def pick_loader(recipe: Recipe, device: torch.device) -> type[ImageLoader]:
+    """The loader that `runtime.loader` names. "auto" is DALI on a GPU, if it is installed and works.
+
+    Raises:
+        UserError: If the recipe asks for DALI, and it cannot run.
+    """
+    name = recipe.runtime.loader
+    if name == "memory" or recipe.data.is_cifar:
+        return MemoryLoader
+    if name == "opencv" or (name == "auto" and not (device.type == "cuda" and has_dali())):
+        return ImageLoader
+    require(has_dali(), "runtime.loader=dali needs DALI: pip install nvidia-dali-cuda130")
+    problem = dali_problem(device)
+    if not problem:
+        return DaliLoader
+    require(name == "auto", f"DALI cannot start: {problem} Set runtime.loader=opencv, or run `facenoise doctor`.")
+    rank_log.warning("DALI cannot start, so OpenCV decodes: %s", problem)
+    return ImageLoader
+
+
+def build_feed(data: Dataset, recipe: Recipe, device: torch.device, kind: type[ImageLoader]) -> Feed:
+    """The batches of `data`, through the `kind` of loader that `pick_loader` gave."""
+    shrink = Shrink(recipe.model.resolution)
+    workers = default_workers(device) if recipe.runtime.workers is None else recipe.runtime.workers
+    loader = MemoryLoader(data.images, device, shrink) if kind is MemoryLoader else kind(data.images, device, workers)
+    labels = torch.from_numpy(data.labels).to(device, torch.long)
+    return Feed(loader, labels, recipe.schedule.batch_size, recipe.data.augment, shrink)

@@ -1,0 +1,107 @@
+"""From a recipe to the data that it trains, validates and is tested on."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from facenoise.data.corruption.uniform import Truth, corrected, inject_noise
+from facenoise.data.corruption.web import inject_web_noise
+from facenoise.data.dataset import Dataset
+from facenoise.data.formats.records import open_records, samples_of, write_records
+from facenoise.data.noise_types import CLEAN
+from facenoise.data.split import split_validation
+from facenoise.devices import pick_device
+from facenoise.distributed import barrier, is_main
+from facenoise.embedding.embedded_set import embed_set
+from facenoise.embedding.opening import open_embedder
+from facenoise.embedding.scaling_trial import settle_scaling
+from facenoise.errors import require
+from facenoise.evaluation.benchmark_files import distinctly_named, open_pair_sets
+from facenoise.evaluation.pair_set import PairSet
+from facenoise.files import staged
+from facenoise.recipe import Recipe
+from facenoise.training.data_sources import SourceData, open_source
+
+
+@dataclass(frozen=True)
+class RunData:
+    whole: Dataset  # With any injected noise, and before the validation split.
+    trained: np.ndarray  # The positions of `train` in `whole`.
+    train: Dataset
+    validation: Dataset | None
+    truth: Truth | None  # Of `train`, if we injected its noise.
+    pair_sets: list[PairSet]  # To verify on.
+    test: Dataset | None  # For a classifier.
+
+
+def open_run_data(recipe: Recipe) -> RunData:
+    """Opens the data, injects any noise, and holds out the validation split. It writes nothing in the run folder.
+
+    Raises:
+        UserError: If the data or a pair set cannot be read, or is too small to train on.
+    """
+    options = recipe.data
+    source = open_source(recipe)
+    pair_sets = distinctly_named([*source.pair_sets, *open_pair_sets(recipe.eval)])
+    classes = len(source.data.classes)
+    require(classes >= 2, f"Training needs at least 2 classes, and {options.path} gives {classes}.")
+    whole, truth = _with_noise(source, recipe)
+    if truth and options.clean_only:
+        clean = np.flatnonzero(truth.noise_types == CLEAN)
+        whole = whole.select(clean)
+        truth = truth.select(clean)
+    if truth and options.correct_labels:
+        whole, truth = corrected(whole, truth)
+
+    trained = np.arange(len(whole))
+    held_out = np.arange(0)
+    if options.validation:
+        trained, held_out = split_validation(whole.labels, options.validation, recipe.seed)
+    if options.source == "synthetic":  # Into the order that its records will have.
+        trained = trained[np.argsort(whole.labels[trained], kind="stable")]
+    train = whole.select(trained) if len(held_out) or options.source == "synthetic" else whole
+    require(len(train) >= 2, "Training needs at least 2 images.")
+
+    for pair_set in pair_sets:
+        pair_set.check_images()  # Now, not after the first epoch.
+    return RunData(
+        whole=whole,
+        trained=trained,
+        train=train,
+        validation=whole.select(held_out) if len(held_out) else None,
+        truth=truth.select(trained) if truth else None,
+        pair_sets=pair_sets,
+        test=source.test,
+    )
+
+
+def _with_noise(source: SourceData, recipe: Recipe) -> tuple[Dataset, Truth | None]:
+    """The data with the recipe's injected noise, and the truth if it is known."""
+    options = recipe.data
+    if source.truth or (options.source == "files" and not options.noise_rate):
+        return source.data, source.truth
+    if options.look_alikes:
+        device = pick_device(recipe.runtime.device)
+        embedder = open_embedder(Path(options.look_alikes), device)
+        settle_scaling(embedder, source.data.images, source.data.labels)
+        embeddings = embed_set(embedder, source.data.images, device)
+        rates = {"noise_rate": options.noise_rate, "open_fraction": options.open_fraction}
+        return inject_web_noise(source.data, source.outside, embeddings, **rates, seed=recipe.seed)
+    return inject_noise(
+        source.data,
+        source.outside.images if source.outside else None,
+        noise_rate=options.noise_rate,
+        open_fraction=options.open_fraction,
+        flip_includes_true=options.flip_includes_true,
+        seed=recipe.seed,
+    )
+
+
+def through_records(data: Dataset, folder: Path) -> Dataset:
+    """The same samples, which are sorted by label, packed in `folder` and read from there as a real set would be."""
+    if is_main() and not folder.exists():
+        with staged(folder) as scratch:
+            write_records(scratch, samples_of(data))
+    barrier()
+    return replace(data, images=open_records(folder / "train.rec").images)

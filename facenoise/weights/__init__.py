@@ -1,0 +1,1 @@
+"""Files of weights: checkpoints, other trainers' files, and pretrained models to download."""
