@@ -23,7 +23,7 @@ from facenoise.recipe import Head
 def three_layers():
     torch.manual_seed(0)
     backbone = nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(3)))
-    return Net(backbone.to(memory_format=torch.channels_last), ShardedHead(Head(), 2, 4))
+    return Net(backbone.to(memory_format=torch.channels_last), ShardedHead(Head(learn_scale=False), 2, 4))
 
 
 def gradients_are_summed_whichever_layers_a_step_uses():

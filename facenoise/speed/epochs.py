@@ -22,12 +22,13 @@ from facenoise.speed.short_runs import Row, build_trainer
 
 _IMAGES_EACH = 8
 _PEOPLE_DRAWN = 32
+_TRIAGE_INTERVAL = 2
 # Each with the epochs from one of its scans to the next. Extended T is at its dearest: it estimates at every
 # scan, where a real run stops once the estimate is final.
 _METHODS = {
     "ArcFace": (ArcFace(), 1),
     "Extended T-3": (ExtendedT(clusters=3, settle=0), SCAN_INTERVAL),
-    "Triage": (Triage(), Triage.interval),
+    "Triage": (Triage(warmup=None, interval=_TRIAGE_INTERVAL), _TRIAGE_INTERVAL),
 }
 
 

@@ -16,7 +16,7 @@ from facenoise.methods import ArcFace
 from facenoise.recipe import Head, Recipe, Schedule
 from facenoise.report.run_report import write_report
 
-FIXED = Recipe(method=ArcFace())
+FIXED = Recipe(method=ArcFace(), head=Head(learn_scale=False))
 SOUND = {"directions": 20, "label_auc": 0.8}
 COLLAPSED = {"directions": 2.4, "label_auc": 0.8}
 GUESSING = {"directions": 20, "label_auc": 0.51}

@@ -55,7 +55,10 @@ def test_forward_has_the_gradient_p_minus_r(seed):
 
 def test_forward_on_a_margin_head_has_nearly_that_gradient():
     z, y = random_case(0, classes=3)
-    method, true = build(Forward(), y, 3, Head(scale=3, margin=0)), (y + (torch.arange(24) % 4 == 0)) % 3
+    method, true = (
+        build(Forward(), y, 3, Head(scale=3, learn_scale=False, margin=0)),
+        (y + (torch.arange(24) % 4 == 0)) % 3,
+    )
     method.matrices.count(y, torch.zeros_like(y), true, (true != y).float(), torch.zeros(24))
     ours, exact = method.loss(batch_of(z, y))["loss"], -method.label_probability(method.net(z), y).log().mean()
     assert F.cosine_similarity(gradient(ours, z).flatten(), gradient(exact, z).flatten(), dim=0) > 0.99

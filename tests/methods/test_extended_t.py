@@ -17,7 +17,7 @@ from facenoise.plugin import Batch, Net, Schedule, Setup
 
 def build(labels, classes, width=64, **options):
     def new_net():
-        return Net(nn.Identity(), ShardedHead(Head(), classes, width))
+        return Net(nn.Identity(), ShardedHead(Head(learn_scale=False), classes, width))
 
     return ExtendedT(**options).build(Setup(labels=labels, classes=classes, schedule=Schedule(), new_net=new_net))
 
@@ -158,7 +158,7 @@ def test_samples_are_drawn_by_the_dense_formula_s_beta_from_one_scan():
     first.prepare(run)
 
     cosines = F.normalize(vectors) @ F.normalize(method.net.head.centres.detach()).T
-    logits = Head().scale * method.inverse_temperature * cosines
+    logits = Head(learn_scale=False).scale * method.inverse_temperature * cosines
     posterior = F.pad(logits, (0, 1), value=float(method.meta_logit)).softmax(1)
     columns = dense(method.matrices)[method.cluster.long(), :, labels]
     expected = posterior.gather(1, labels[:, None])[:, 0] / (posterior * columns).sum(1)

@@ -44,7 +44,7 @@ def test_gce_scales_the_gradient_of_cross_entropy(seed):
 
 def test_gce_weights_arcface_by_the_posterior_without_the_margin():
     z, y = random_case(0)
-    head = Head(scale=4)
+    head = Head(scale=4, learn_scale=False)
     weights = at((4 * F.normalize(z)).softmax(1), y)[:, 0] ** 0.7
     losses = passing_net(6, head)(z).margin_loss(y)
     assert_close(loss(GCE(), z, y, head), (weights * losses).sum() / weights.sum())
@@ -117,7 +117,7 @@ def slow_boundaryface(cosines, label, scale, margin):
     return logits.logsumexp(0) - logits[label] + math.pi * hardness, label
 
 
-@pytest.mark.parametrize("head", [Head(scale=4), Head(learn_scale=True)])
+@pytest.mark.parametrize("head", [Head(scale=4, learn_scale=False), Head(learn_scale=True)])
 def test_boundaryface_matches_a_slow_version(head):
     torch.manual_seed(0)
     z = torch.randn(60, 6, requires_grad=True)

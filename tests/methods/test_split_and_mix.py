@@ -45,7 +45,7 @@ def step_with(trust, head=None):
     return MixMatchStep(method.setup, method.options, method.net, trust)
 
 
-@pytest.mark.parametrize("head", [None, Head()])
+@pytest.mark.parametrize("head", [None, Head(learn_scale=False)])
 @seeds
 def test_targets_sum_to_one_and_full_trust_is_one_hot(head, seed):
     batch, step = two_streams(seed), step_with(torch.tensor([1, 1, 1, 1, 0.7, 0.5, 0.2, 0]), head)
