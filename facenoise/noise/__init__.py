@@ -1,1 +1,4 @@
-"""From embeddings and labels to the probability that each label is wrong."""
+"""The noise model, which turns embeddings and labels into the probability that each label is wrong.
+
+`estimate.py` runs the steps, and docs/noise-model.md explains them.
+"""

@@ -1,4 +1,7 @@
-"""Each image's few nearest classes. This search is the costly step, so the passes only score those again."""
+"""Finds the few nearest classes of each image.
+
+This search is the most expensive step of the noise model, so later passes only rescore these candidates.
+"""
 
 from torch import Tensor
 
@@ -6,23 +9,24 @@ from facenoise.noise.scores import Centroids
 from facenoise.noise.search import index
 
 _CANDIDATES = 4
-# Up to so many images × classes, every image is searched for, since that takes only seconds.
+# While images × classes stays below this limit, comparing every image with every class takes only seconds.
 _EXHAUSTIVE_UP_TO = {"cpu": 1e9, "cuda": 1e12}
-SURE = 0.9  # An image that is believed so far is its class's person's, and its other score will not change that.
+SURE = 0.9  # Above this P(clean), no score against another class would change an image's verdict.
 
 
 def is_exhaustive(centroids: Centroids) -> bool:
-    """Whether the set is small enough for `nearest_classes` to search for every image."""
+    """Return whether the set is small enough to compare every image with every class."""
     return len(centroids.labels) * centroids.classes <= _EXHAUSTIVE_UP_TO[centroids.labels.device.type]
 
 
 def nearest_classes(centroids: Centroids, wanted: Tensor, known: Tensor | None = None) -> Tensor:
-    """(N, a few) each image's nearest classes, the nearest first. Every rank calls this.
+    """Return (N, k) the nearest classes of each image, the nearest first. Every rank must call this.
 
     Args:
-        centroids: Of the classes, with the N images.
+        centroids: The class centroids, which also hold the N images.
         wanted: (N,) bool. In a large set, only these images are compared with every class.
-        known: An earlier result, which stands for the others. By default they get their own class's neighbours.
+        known: The result of an earlier search, which is reused for the other images. By default, the candidates of
+            those images are the neighbours of their given class.
     """
     search = index(centroids.directions, _CANDIDATES)
     if is_exhaustive(centroids):

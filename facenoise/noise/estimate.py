@@ -1,7 +1,7 @@
-"""The noise model of the audit and of training: which labels are wrong, from embeddings and given labels alone.
+"""Estimates which labels are wrong, from embeddings and given labels alone. Audits and training both use it.
 
-The steps' numbers are those of docs/noise-model.md. Each rank works on the embeddings of its own classes, and all get
-the same results.
+The steps are numbered as in docs/noise-model.md. Each rank works on the embeddings of its own classes, and all ranks
+get the same results.
 """
 
 import numpy as np
@@ -27,14 +27,20 @@ from facenoise.noise.split_identities import (
 )
 from facenoise.noise.whitening import whitened
 
-MIN_CLASS_SIZE = 3  # Of two images that disagree, nothing says which is wrong.
-# Past this overlap, a set with 40% of wrong labels has about one verdict in ten wrong.
+# A class needs this many pictures to be checked. If only two images disagree, nothing says which is wrong.
+MIN_CLASS_SIZE = 3
+# The limit on the score overlap. Above it, a set with 40% wrong labels gets about one verdict in ten wrong.
 MAX_OVERLAP = 0.25
-_MIN_SIGNAL = 5  # Standard errors. Chance gives one set in 3 million so much.
-_FITTED_ON = 30_000  # Ample for a mixture of eight numbers, and for a slope in each of 512 directions.
-_MERGE_PASSES = 3  # A class that gives up another's face may then show a third class's.
+# The least `FaceGroups.signal` at which labels are judged. Meaningless labels reach it in one set of 3 million.
+_MIN_SIGNAL = 5
+# The size of the sample that the mixture's 8 parameters and the regression's d coefficients are fitted on.
+_FITTED_ON = 30_000
+# Classes are compared several times, because a class that gives up one intruder may then reveal another.
+_MERGE_PASSES = 3
 _LAST_PASSES = 2
-_CONTEST_POWER = 4  # A stranger with half the owner's images leaves 94% for the owner, and with as many, 50%.
+# The odds that a stranger owns a class are the ratio of their photos to the main person's, to this power. Half as many
+# photos give a probability of 6%, and equally many give 50%.
+_CONTEST_POWER = 4
 # The weight of the previous P(clean). It breaks the tie when other classes claim every face in a class.
 _TIE_BREAK = 0.01
 _PRIOR_OWNER_PHOTOS = 0.25  # The pseudo-count of an owner's photos, in a class where no other owner was found.
@@ -44,47 +50,47 @@ _PRIOR_WRONG_IMAGES = 8  # The pseudo-count that keeps a tiny class from seeming
 def estimate_labels(
     embeddings: EmbeddingStore, labels: Tensor, classes: int, rng: np.random.Generator
 ) -> LabelEstimate:
-    """Estimates, for each image, whether its label is right, and if not, whose face it is.
+    """Estimate whether each image's label is right, and if it is not, whose face the image shows.
 
-    It needs no noise rate and no threshold. Every rank must call it.
+    No noise rate or threshold is needed. Every rank must call this.
 
     Args:
-        embeddings: N unit vectors, from a `run.scan` of all samples. A zero vector marks an unreadable image.
+        embeddings: N unit vectors from a `run.scan` of all samples. A row of zeros marks an unreadable image.
         labels: (N,) the given labels, from 0 to c − 1.
-        classes: c.
-        rng: `run.rng`.
+        classes: The number of classes, c.
+        rng: The run's generator, `run.rng`.
 
     Returns:
-        The probabilities of clean, closed-set and open-set, the evidence for them, and whether they are reliable.
+        The probabilities of clean, closed-set and open-set, the scores behind them, and whether they are reliable.
     """
     with whitened(embeddings, labels, classes, rng) as faces:
         return Estimator(faces, labels, classes, rng).run()
 
 
 class Estimator:
-    """Steps 2 to 7, and what they share. After `run`, the attributes are its findings.
+    """Runs steps 2 to 7 of the noise model. After `run`, its attributes hold the findings.
 
     Args:
         faces: N `whitened` embeddings.
         labels: (N,) the given labels.
-        classes: c.
-        rng: The same on every rank.
-        silenced: (N,) bool, images that are judged but have no say, such as those with no face.
+        classes: The number of classes, c.
+        rng: A generator that is in the same state on every rank.
+        silenced: (N,) bool, the images that get a verdict but must not influence any centroid, such as blank ones.
 
     Attributes:
-        votes: (N,) 1, or 1/k for each of k copies in a class, or 0.
+        votes: (N,) 1 for an ordinary image, 1/k for each of k copies in a class, and 0 for a silenced image.
         evidence: (N,) the votes, reduced further for the frames of a video. It decides who owns a class.
-        beliefs: (N,) how far each image is believed to show its class's person.
-        is_second_person: (N,) whether it belongs to a group in its given class that is clearly not the main person.
-        main_class: (c,) as in `LabelEstimate`, after the merges so far.
-        merge_similarity: (c,) of a second name to its person.
+        beliefs: (N,) the current probability that each image shows its class's person.
+        is_second_person: (N,) whether the image is in a group of faces that is clearly not its class's main person.
+        main_class: (c,) the class that represents each class's person, after the merges so far.
+        merge_similarity: (c,) the similarity of each second name to the class that it was merged with.
         shared_a_face: (c,) whether the class has had the same main face as another class.
-        labels: (N,) each image's main class.
-        strangers: (N,) how far each image is of the commonest unlisted person in its given class.
-        candidates: (N, a few) each image's nearest classes, in the latest search.
+        labels: (N,) the main class of each image.
+        strangers: (N,) how far each image belongs to the most frequent unlisted person in its given class.
+        candidates: (N, k) the nearest classes of each image, from the latest search.
     """
 
-    # Of the latest pass.
+    # Each pass replaces these.
     candidates: Tensor
     scores: Scores
     posterior: Posterior
@@ -122,7 +128,7 @@ class Estimator:
         self.overlap = 1.0
 
     def run(self) -> LabelEstimate:
-        """Takes the steps in order."""
+        """Run the steps in order, and return the estimate."""
         self.candidates = nearest_classes(self.centroids(), self._worth_a_search(self.beliefs))
         if not self._can_judge():
             return self._believe_all()
@@ -145,15 +151,15 @@ class Estimator:
 
     @property
     def checked(self) -> Tensor:
-        """(N,) as in `LabelEstimate`."""
+        """Return (N,) whether each image is readable, and is in a class that is large enough to check."""
         return self.readable & (self.totals(torch.ones_like(self.votes))[self.labels] > MIN_CLASS_SIZE - 0.5)
 
     def centroids(self) -> Centroids:
-        """Those that the present beliefs give."""
+        """Return the class centroids under the current beliefs."""
         return Centroids(self.faces, self.labels, self.classes, self.beliefs, self.votes)
 
     def totals(self, values: Tensor) -> Tensor:
-        """(c,) the sum of the (N,) `values` in each main class, with copies counted once."""
+        """Return (c,) the sum of the (N,) `values` in each main class, with copies counted once."""
         return class_totals(self.labels, values * self.votes, self.classes)
 
     def photos(self, values: Tensor) -> Tensor:
@@ -166,16 +172,16 @@ class Estimator:
         self.is_second_person = self.groups.second_person(self.beliefs, allowed, self.evidence)
 
     def _can_judge(self) -> bool:
-        """Whether there is a class to check, another to compare it with, and any sign that the labels mean anything."""
+        """Return whether there are two classes, one of them large enough to check, and labels that mean something."""
         has_two_classes = int((self.totals(self.beliefs) > 0).sum()) >= 2
         return has_two_classes and bool(self.checked[self.sample_ids].any()) and self.groups.signal > _MIN_SIGNAL
 
     def _worth_a_search(self, p_placed: Tensor) -> Tensor:
-        """(N,) the images whose person is in doubt, and those that the mixture is fitted on."""
+        """Return (N,) whether each image's person is in doubt, or the image is in the sample that the mixture fits."""
         return (p_placed < SURE).index_fill_(0, self.sample_ids, True) & self.readable
 
     def _search_again(self, *, has_changed: bool) -> None:
-        """For the classes that have changed, and in a large set for the images that have come into doubt."""
+        """Update the candidates if classes have changed, or, in a large set, for images that have come into doubt."""
         centroids = self.centroids()
         if has_changed or not is_exhaustive(centroids):
             p_placed = from_main(self.beliefs + self.posterior.p_nearest)
@@ -184,13 +190,13 @@ class Estimator:
     # Steps 3 to 5.
 
     def _judge(self) -> None:
-        """One pass: scores every image, fits the mixture, and moves the beliefs half way to its verdicts."""
+        """Run one pass: score every image, fit the mixture, and move the beliefs half way towards its posterior."""
         ids = self.sample_ids
         centroids = self.centroids()
         self.scores = centroids.score(self.candidates, self.main_class)
         weights = (self.votes * self.checked)[ids]
         impostor_scores = centroids.impostor_scores(ids, self.sample_rows, self.rng)
-        if not len(impostor_scores):  # Merges have left one person.
+        if not len(impostor_scores):  # The merges have left only one person.
             return
 
         unclaimed = 1 - self.p_closed
@@ -204,12 +210,13 @@ class Estimator:
 
         probabilities = from_main(self.posterior.probabilities)
         self.p_closed = probabilities[:, CLOSED]
-        # Where most faces are clear, a doubtful one is likely a look-alike, who would pull the centroid over.
+        # With a good embedder, a doubtful face is probably a look-alike. Squaring keeps it from pulling the centroid
+        # over.
         target = probabilities[:, CLEAN].square() if self.reliable else probabilities[:, CLEAN]
-        self.beliefs = (self.beliefs + target) / 2  # A whole step could swing to and fro.
-        surprises = self.mixture.surprises(sampled.scores)
+        self.beliefs = (self.beliefs + target) / 2  # A full step could oscillate.
+        residuals = self.mixture.residuals(sampled.scores)
         self.shifts = face_shifts(
-            self.faces, self.labels, ids, self.sample_rows, surprises, weights * self.posterior.p_genuine[ids]
+            self.faces, self.labels, ids, self.sample_rows, residuals, weights * self.posterior.p_genuine[ids]
         )
 
     # Step 6.
@@ -239,12 +246,14 @@ class Estimator:
         is_ordinary = ~shares_a_face & (self.totals(self.checked) > 0)
         has_owner = shares_a_face & is_likely_owner(second_photos, main_photos, is_ordinary)
 
-        # The face stays where it faces the least competition. If it is contested even there, it owns no class.
+        # The face stays in the class where it has the least competition. If it is contested even there, it owns no
+        # class.
         keeper = best_in_group(group, sizes / (second_photos * has_owner + _PRIOR_OWNER_PHOTOS))
         owns_no_class = (has_owner & is_comparable(second_photos, main_photos))[keeper]
         gives_up_face = owns_no_class | (keeper != torch.arange(self.classes, device=sizes.device))
 
-        purity = sizes / (sizes + self.totals(unclaimed / 2 + second_person))  # Faces that agree count for more.
+        # Unclaimed faces count for more if they show one person.
+        purity = sizes / (sizes + self.totals(unclaimed / 2 + second_person))
         totals = self.votes @ probabilities
         is_split = is_split_identity(
             here=sizes,
@@ -275,7 +284,7 @@ class Estimator:
         self.labels = self.main_class[self.given_labels]
 
     def _find_main_faces_again(self) -> None:
-        """Step 2 once more, without the faces that other classes claim."""
+        """Repeat step 2 without the faces that belong to other classes."""
         sizes = self.totals(self.beliefs)
         other_is_larger = sizes[self.scores.nearest_other] > sizes[self.labels]
         p_claimed = self.posterior.p_nearest.maximum(self.posterior.p_matches_other * other_is_larger)
@@ -289,13 +298,15 @@ class Estimator:
         nearest_other = self.scores.nearest_other
         p_clean, p_closed, p_open = self.posterior.probabilities.unbind(1)
 
-        # A stranger who nearly outnumbers a class's person may be its real owner. No face is moved there for sure.
+        # A stranger with nearly as many photos as a class's main person may be its real owner. That lowers the
+        # confidence of every move into the class.
         unclaimed = p_open.where(checked & (p_open > 0.5), 0) * (self.votes > 0)
         self.strangers = self.groups.largest(unclaimed, self.evidence)
         contest = self.photos(self.strangers) / self.photos(p_clean).clamp(min=1)
         p_owner_is_right = 1 / (1 + contest**_CONTEST_POWER)
 
-        # A face in a tiny class is wrong only if it is clearly somebody whose class is large enough to check.
+        # In a class that is too small to check, a label is wrong only if the face clearly matches a class that can be
+        # checked.
         other_is_checked = self.totals(checked)[nearest_other] > 0
         can_move = (checked | other_is_checked) & self.readable & (nearest_other != self.labels)
         p_nearest = from_main(self.posterior.p_nearest * p_owner_is_right[nearest_other] * can_move)

@@ -1,6 +1,6 @@
-"""Step 2 of docs/noise-model.md: copies, and the largest group of like faces in each class, from pairs of images.
+"""Step 2 of docs/noise-model.md: finds copies, and groups of similar faces, within each class.
 
-A centroid would blur two people into one.
+It compares pairs of images, because a class's centroid would blur two people into one.
 """
 
 import math
@@ -14,44 +14,50 @@ from facenoise.distributed import all_sum, from_main
 from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.scores import class_totals
 
-_PIECE = 256  # All pairs in a class are compared, so a larger class is cut at random into pieces of at most this.
-_WINDOWS = {"cpu": 128, "cuda": 2048}  # About so many images, in whole pieces, are compared at once.
-_PAIRS = 20_000  # Of each kind: enough to fit three numbers.
+# All pairs in a class are compared, so a larger class is split at random into pieces of at most this many images.
+_PIECE = 256
+_WINDOWS = {"cpu": 128, "cuda": 2048}  # Roughly this many images, in whole pieces, are compared in one matrix product.
+# The number of pairs that are sampled within classes, and also across them. It is ample to fit three parameters.
+_PAIRS = 20_000
 _EM_STEPS = 20
-_SAME_PERSON_SHARES = (0.15, 0.9)  # The range of the share of classmates who are one person: (1 − noise rate)².
-_PAIR_SPREAD = 1.3  # Cosines of one person's photos spread so much wider than those of strangers.
-# Two faces are *linked* past this point between a random pair's cosine (0) and one person's (1). Past the middle, it
-# keeps look-alikes out of a group, and the later steps let the hard photos in.
+# The bounds on the share of within-class pairs that show one person, which is (1 − noise rate)².
+_SAME_PERSON_SHARES = (0.15, 0.9)
+# The deviation of cosines between one person's photos, as a multiple of the deviation between strangers.
+_PAIR_SPREAD = 1.3
+# Two faces are *linked* if their cosine passes this point between a random pair (0) and one person (1). A level above
+# the midpoint keeps look-alikes out of a group. Later steps let the person's hard photos back in.
 _LINK_LEVEL = 0.65
-_LONE_LINK = 0.1  # The least link of an image to itself, so that a class of faces that all differ has a centroid.
-_SAME_PICTURE = 0.999  # Such pairs say nothing of how alike two photos are.
-_COPY_DISTANCE = 0.15  # A copy's distance is under this share of that between two photos of a person.
-_MIN_COPY_COSINE = 0.9  # However far apart a weak embedder puts one person's photos.
+_LONE_LINK = 0.1  # The floor on an image's link to itself, which gives a centroid to a class whose faces all differ.
+_SAME_PICTURE = 0.999  # Pairs above this cosine are identical, and say nothing about how alike two photos are.
+# Two images are copies if their distance is below this share of the distance between two photos of a person.
+_COPY_DISTANCE = 0.15
+_MIN_COPY_COSINE = 0.9  # Copies must also pass this cosine, even if a weak embedder puts a person's photos far apart.
 # The faces of a group count as frames of one video once their mean cosine passes this point between two ordinary
 # photos of a person (0) and identical pictures (1). A lower level discounts people whose photos are merely uniform.
 _FRAME_LEVEL = 0.4
 # A class's second group is another person if its mean cosine to the main group is under this share of that within it.
 # One person's profiles, or photos in sunglasses, also form a group, but that stays above this level.
 _OTHER_PERSON_LEVEL = 0.35
-_MIN_SECOND_GROUP = 2.5  # A soft count of photos. Two hard photos of the main person can be alike by chance.
-_COHERENT_DEVIATIONS = 3  # The group's mean cosine must also stand out so far from those of random pairs.
+# The least soft count of photos in a second group. Two hard photos of the main person can be alike by chance.
+_MIN_SECOND_GROUP = 2.5
+_COHERENT_DEVIATIONS = 3  # A second group's mean cosine must also be this many deviations above that of random pairs.
 
 
 class FaceGroups:
-    """Finds groups of like faces within the given classes. What counts as alike is measured on the set itself.
+    """Finds groups of similar faces within the given classes. What counts as similar is measured on the set itself.
 
     Args:
-        faces: N whitened embeddings, with each class's on one rank.
+        faces: N whitened embeddings. All the embeddings of a class must be on one rank.
         labels: (N,) the given labels.
-        rng: Cuts the large classes, and draws the pairs.
+        rng: The generator that splits large classes and samples the pairs.
 
     Attributes:
-        random_cosine: The median of random pairs.
-        deviation: Of those pairs.
-        same_person: By how much two photos of a person score higher.
-        signal: By how many standard errors classmates are more alike than random pairs. Without a signal in the
-            embeddings it is near 0, whatever groups chance may form.
-        copy_cosine: Past this, two images are one picture.
+        random_cosine: The median cosine of pairs from different classes.
+        deviation: The standard deviation of those cosines.
+        same_person: The mean cosine between two photos of a person, minus `random_cosine`.
+        signal: The z-score by which within-class pairs are more alike than other pairs. It is near 0 if the embeddings
+            are unrelated to the labels, even when groups form by chance.
+        copy_cosine: The threshold above which two images are the same picture.
     """
 
     def __init__(self, faces: EmbeddingStore, labels: Tensor, rng: np.random.Generator) -> None:
@@ -171,13 +177,17 @@ class FaceGroups:
         return _log_odds(cosines - self.random_cosine, self.same_person, self.deviation, _LINK_LEVEL).sigmoid()
 
     def _links(self, cosines: Tensor, same_piece: Tensor) -> Tensor:
-        """(n, n) from 0 to 1. An image's link to itself is its best to another picture, since it proves nothing."""
+        """Return (n, n) the probability that each pair of images shows one person.
+
+        An image always resembles itself and its copies, which proves nothing. So those entries are replaced by its
+        strongest link to a different picture.
+        """
         is_copy = same_piece & (cosines > self.copy_cosine)
         links = self._p_same_person(cosines) * (same_piece & ~is_copy)
         return torch.where(is_copy, links.amax(1, keepdim=True).clamp(min=_LONE_LINK), links)
 
     def _windows(self, allowed: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For this rank's images that are `allowed` at all: (n,) ids, (n, n) cosines, (n, n) whether in one piece."""
+        """Yield this rank's `allowed` images in batches: (n,) ids, (n, n) cosines, and (n, n) whether in one piece."""
         is_allowed = allowed > 0
         sizes = self._pieces[is_allowed].bincount(minlength=int(self._pieces.max()) + 1)
         window_of_piece = (sizes.cumsum(0) - sizes) // _WINDOWS[allowed.device.type]
@@ -186,7 +196,7 @@ class FaceGroups:
 
 
 def _cut_into_pieces(labels: Tensor, by_class: Tensor) -> Tensor:
-    """(N,) a number for each image's piece of its class. `by_class` is the ids, sorted by label."""
+    """Return (N,) the number of each image's piece. `by_class` holds the ids, sorted by label."""
     sizes = labels.bincount()
     counts = (sizes + _PIECE - 1) // _PIECE
     rank_in_class = by_class.argsort() - (sizes.cumsum(0) - sizes)[labels]
@@ -196,7 +206,7 @@ def _cut_into_pieces(labels: Tensor, by_class: Tensor) -> Tensor:
 def _sample_pairs(
     faces: EmbeddingStore, labels: Tensor, by_class: Tensor, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
-    """The cosines of random pairs of different readable pictures: of one class, and of two."""
+    """Return the cosines of random pairs of different, readable pictures: first within a class, then across two."""
     count = len(labels)
 
     def cosines(first: np.ndarray, second: np.ndarray, *, classmates: bool) -> Tensor:
@@ -205,14 +215,17 @@ def _sample_pairs(
         is_wanted = (labels[first_ids] == labels[second_ids]) == classmates
         return values[is_wanted & (values != 0) & (values < _SAME_PICTURE)]
 
-    # In `by_class`, an image's next three are mostly its classmates. No pair is drawn twice.
+    # In `by_class`, the next three images after an image are usually in its class. No pair is drawn twice.
     first, step = np.divmod(rng.choice(3 * count, min(3 * count, _PAIRS), replace=False), 3)
     of_one_class = cosines(first, first + step + 1, classmates=True)
     return of_one_class, cosines(first, rng.integers(count, size=len(first)), classmates=False)
 
 
 def _measure_pairs(classmates: Tensor, random: Tensor) -> Tensor:
-    """(4,) the attributes of `FaceGroups`. Classmates are a mixture of random pairs and pairs of one person."""
+    """Return (4,) `random_cosine`, `deviation`, `same_person` and `signal` of `FaceGroups`.
+
+    Within-class pairs are a mixture of random pairs and pairs of one person, which EM separates.
+    """
     if not len(classmates) or len(random) < 2:
         return classmates.new_tensor([0, 1, 0.5, 0])
     deviation = random.std().clamp(min=1e-3)
@@ -230,5 +243,8 @@ def _measure_pairs(classmates: Tensor, random: Tensor) -> Tensor:
 
 
 def _log_odds(excess: Tensor, same_person: Tensor | float, deviation: Tensor | float, level: float) -> Tensor:
-    """That a pair is one person, from its cosine's `excess` over a random pair's. Two Gaussians give level 0.5."""
+    """Return the log odds that a pair shows one person, from the `excess` of its cosine over a random pair's.
+
+    The odds are even at `level` × `same_person`. For two Gaussians with equal priors, the level is 0.5.
+    """
     return (excess - level * same_person) * same_person / (_PAIR_SPREAD * deviation) ** 2

@@ -1,4 +1,4 @@
-"""What the noise model says about each label, and the verdicts that follow from it."""
+"""The noise model's probabilities for each label, and the verdicts that follow from them."""
 
 from dataclasses import dataclass
 
@@ -7,30 +7,34 @@ from torch import Tensor
 
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 
-# A dropped image costs little, and a stranger under a listed name costs more. So a label moves only when it is sure.
+# A label is changed only above this probability, because a stranger under a listed name does more harm than a dropped
+# image.
 SURE_TO_RELABEL = 0.9
 _LEAST_DOUBT_TO_FLAG = 1 / 3
 
 
 @dataclass(frozen=True)
 class LabelEstimate:
-    """Whether each of N labels is right. Where two classes are one person, either label is right for that person.
+    """The estimate of whether each of N labels is right.
+
+    If two classes show the same person, either label counts as right for that person.
 
     Attributes:
         p_clean: (N,) the probability that the label is right.
-        p_closed: (N,) that the image shows another listed person.
-        p_open: (N,) that it shows nobody listed. It is 1 for an unreadable image.
-        p_nearest: (N,) that it shows `nearest_other`. This is part of `p_closed`.
-        nearest_other: (N,) the nearest class of another person, or the given one if there is none.
-        own_scores: (N,) the cosine, after whitening, to the rest of the given person's images; 0 if there are none.
-        other_scores: (N,) that to `nearest_other`.
-        checked: (N,) bool: the image is readable, and its person has at least `MIN_CLASS_SIZE` different pictures.
-            If not, its label is believed unless it clearly shows a person who has.
-        main_class: (c,) the class that stands for each class's person: itself, unless it is a second name.
+        p_closed: (N,) the probability that the image shows another listed person.
+        p_open: (N,) the probability that the image shows nobody listed. It is 1 for an unreadable image.
+        p_nearest: (N,) the probability that the image shows `nearest_other`. It is a part of `p_closed`.
+        nearest_other: (N,) the nearest class of another person, or the given class if there is no other.
+        own_scores: (N,) the whitened cosine to the given person's other images, or 0 if there are none.
+        other_scores: (N,) the whitened cosine to `nearest_other`.
+        checked: (N,) whether the image is readable and its person has at least `MIN_CLASS_SIZE` different pictures. An
+            unchecked label is accepted, unless the image clearly shows a person who can be checked.
+        main_class: (c,) the class that represents each class's person. It is the class itself, unless that is a second
+            name of the person.
         noise_rate: The share of the checked labels that are wrong.
-        overlap: The share of right labels that score no better than one wrong label in 100 does. The higher it is,
-            the weaker the embedder. It is 1 if nothing could be judged.
-        reliable: Whether the overlap is low enough for the verdicts to be acted on.
+        overlap: The score overlap, which is the share of right labels that score below the 99th percentile of wrong
+            labels. A weaker embedder has a higher overlap. It is 1 if nothing could be judged.
+        reliable: Whether the score overlap is low enough to act on the verdicts.
     """
 
     p_clean: Tensor
@@ -48,12 +52,12 @@ class LabelEstimate:
 
     @property
     def probabilities(self) -> Tensor:
-        """(N, 3) clean, closed-set and open-set."""
+        """Return (N, 3) the probabilities of clean, closed-set and open-set."""
         return torch.stack([self.p_clean, self.p_closed, self.p_open], dim=1)
 
     @property
     def noise_types(self) -> Tensor:
-        """(N,) verdicts: `CLEAN`; `CLOSED` if it is sure whose face a wrong label is on; and `OPEN` otherwise."""
+        """Return (N,) the verdicts. A wrong label is `CLOSED` if the true class is nearly certain, and else `OPEN`."""
         p_wrong = 1 - self.p_clean
         doubt_to_flag = 0.5 if self.reliable else _best_doubt_to_flag(p_wrong)
         wrong_type = torch.where(self.p_nearest > SURE_TO_RELABEL, CLOSED, OPEN)
@@ -61,7 +65,10 @@ class LabelEstimate:
 
 
 def _best_doubt_to_flag(p_wrong: Tensor) -> float:
-    """A weak embedder leaves many wrong labels under an even chance. F1 is then best if flags start at half of it."""
+    """Return the threshold on P(wrong) that maximises the expected F1, which is half of that F1.
+
+    A weak embedder leaves many wrong labels below an even chance, so a threshold of 0.5 would miss them.
+    """
     is_flagged = p_wrong > _LEAST_DOUBT_TO_FLAG
     expected_f1 = 2 * (p_wrong * is_flagged).sum() / (is_flagged.sum() + p_wrong.sum()).clamp(min=1)
     return max(float(expected_f1) / 2, _LEAST_DOUBT_TO_FLAG)

@@ -1,7 +1,7 @@
-"""Step 5 of docs/noise-model.md: clean, closed-set or open-set, from a mixture model of each image's two scores.
+"""Step 5 of docs/noise-model.md: a mixture model that classifies each label from the image's two scores.
 
-Three distributions explain both scores: *genuine*, of a face against its own person; *impostor*, against a random
-person; and *best impostor*, the best against all other people.
+Three distributions explain both scores. A *genuine* score compares a face with its own person, an *impostor* score
+compares it with a random person, and the *best impostor* score is the highest against all other people.
 
     Component                  Own score                       Other score
     clean                      genuine                         best impostor
@@ -21,20 +21,33 @@ from torch import Tensor
 from facenoise.data.noise_types import CLOSED
 from facenoise.noise.scores import Scores
 
-_EM_STEPS = 15  # In each pass, which starts from the last one's mixture. Fixed, so that the cost is too.
-_FIRST_SHARES = (0.6, 0.15, 0.05, 0.2)  # Where EM starts: a noise rate of 0.4, half of it open-set.
-_MIN_SHARE = 1e-3  # Of each component, so that even a clean set's one wrong label can be found. Or one image's share.
-_LOOK_ALIKE = 0.4  # A look-alike's score, between an impostor's (0) and the person's own (1).
-_PLACED_POWER = 3  # Of P(nearest): a flip that is placed at even odds counts an eighth.
-_PRIOR_FLIPS = (2, 0.1)  # Where none is placed, as if so many had been, and so many of them were to look-alikes.
-_MIN_SPREAD = 0.8  # Of genuine scores, beside impostors'. With a weak embedder, a narrower one could fit any bump.
-_ECHO_SLOPE = 2  # The most by which a belief's log odds rise for one deviation of a logistic score.
-_SECOND_PERSON_LOG_ODDS = -10.0  # It outweighs the prior of a clean set, in which 999 labels of 1,000 are right.
-_MATCH_LOG_ODDS = -2  # The prior that a face is its nearest other class's, whatever its own score: about 1 in 8.
-_OVERLAP_DEVIATIONS = 2.33  # One impostor in 100 scores higher than this.
-_SIZE_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)  # They stand for the size of a true class that is not known.
+# The EM steps in each pass of the estimator. Each pass starts from the previous mixture, so a few steps suffice.
+_EM_STEPS = 15
+# EM starts from these shares of the four components: a noise rate of 0.4, of which half is open-set.
+_FIRST_SHARES = (0.6, 0.15, 0.05, 0.2)
+# The floor on each component's share, so that a single wrong label in a clean set can still be found.
+_MIN_SHARE = 1e-3
+_LOOK_ALIKE = 0.4  # A look-alike's expected score, on a scale from an impostor's (0) to the person's own (1).
+# A flip is weighted by P(nearest) to this power, so a flip whose true class is at even odds counts an eighth.
+_PLACED_POWER = 3
+_PRIOR_FLIPS = 2
+_PRIOR_LOOK_ALIKE_FLIPS = 0.1  # The prior on the share of flips that go to look-alikes, as pseudo-counts.
+# The floor on the deviation of genuine scores, as a share of the impostors' deviation. With a weak embedder, a narrower
+# component could fit any random bump.
+_MIN_SPREAD = 0.8
+_ECHO_SLOPE = 2  # The log odds of a belief rise by at most this much for one deviation of a logistic score.
+# The log prior odds of a right label for a face in a second person's group. They outweigh the prior of a clean set, in
+# which 999 of 1,000 labels are right.
+_SECOND_PERSON_LOG_ODDS = -10.0
+# The log prior odds, about 1 in 8, that a face belongs to its nearest other class, ignoring its own score.
+_MATCH_LOG_ODDS = -2
+_OVERLAP_DEVIATIONS = 2.33  # The 99th percentile of impostor scores lies this many deviations above their mean.
+# These quantiles of the class sizes represent the size of an unknown true class.
+_SIZE_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 _EULER_GAMMA = 0.5772156649  # The mean of the standard Gumbel distribution.
-_GUMBEL_LOWEST = -4  # Its left tail falls as exp(−exp(−z)), and would soon outweigh any other evidence.
+# The Gumbel distribution is cut off here. Its left tail falls as exp(−exp(−z)), which would outweigh all other
+# evidence.
+_GUMBEL_LOWEST = -4
 
 
 class Moments(NamedTuple):
@@ -49,13 +62,13 @@ class _Likelihood(NamedTuple):
 
 @dataclass(frozen=True)
 class Evidence:
-    """All that is known of N images, besides the mixture's own numbers.
+    """Everything that is known about N images, apart from the mixture's parameters.
 
     Attributes:
-        scores: Against the centroids.
-        shift: (N,) how much higher than usual each face would score against its own person.
-        rivals: (N,) how many other pictures of its class could be the only one of the class's person.
-        is_second_person: (N,) whether it belongs to a group in its class that is clearly not the main person.
+        scores: The scores against the class centroids.
+        shift: (N,) how much higher than usual each face is expected to score against its own person.
+        rivals: (N,) the number of other pictures in the class that could each be the only one of its person.
+        is_second_person: (N,) whether the image is in a group of faces that is clearly not its class's main person.
     """
 
     scores: Scores
@@ -64,19 +77,20 @@ class Evidence:
     is_second_person: Tensor
 
     def select(self, ids: Tensor) -> "Evidence":
-        """The evidence on the images `ids`."""
+        """Return the evidence on the images `ids`."""
         return Evidence(self.scores.select(ids), self.shift[ids], self.rivals[ids], self.is_second_person[ids])
 
 
 @dataclass(frozen=True)
 class Posterior:
-    """What the mixture concludes about N images.
+    """The mixture's posterior probabilities for N images.
 
     Attributes:
-        components: (N, 4) in the order of the table above.
-        p_genuine: (N,) that the label is right, and the rest of the class shows the same person.
-        p_nearest: (N,) that the label is wrong, and the nearest other class is the right one.
-        p_matches_other: (N,) that the face is that class's, going by the other score alone.
+        components: (N, 4) the probability of each component, in the order of the table at the top of this file.
+        p_genuine: (N,) the probability that the label is right, and that the rest of the class shows the same person.
+        p_nearest: (N,) the probability that the label is wrong, and that the nearest other class is right.
+        p_matches_other: (N,) the probability that the face belongs to the nearest other class, judged by the other
+            score alone.
     """
 
     components: Tensor
@@ -86,22 +100,23 @@ class Posterior:
 
     @property
     def probabilities(self) -> Tensor:
-        """(N, 3) clean, closed-set and open-set."""
+        """Return (N, 3) the probabilities of clean, closed-set and open-set."""
         p_clean, p_flipped_at_random, p_flipped_to_look_alike, p_open = self.components.unbind(1)
         return torch.stack([p_clean, p_flipped_at_random + p_flipped_to_look_alike, p_open], dim=1)
 
 
 @dataclass(frozen=True)
 class Mixture:
-    """The model's numbers.
+    """The parameters of the mixture model.
 
     Attributes:
-        impostor: Measured on random classes, and not fitted. That is what pins the noise rate down.
-        best_impostor: Of the other scores of the clean images.
-        same_person: By how much two photos of a person are more alike than strangers.
-        spread: The deviation of genuine scores.
-        shares: (4,) of the components.
-        usual_images: (5,) quantiles of the images that a class is worth.
+        impostor: The moments of impostor scores. They are measured against random classes instead of being fitted,
+            which makes the noise rate identifiable.
+        best_impostor: The moments of the other scores of clean images.
+        same_person: The mean cosine between two photos of a person, minus the mean cosine between strangers.
+        spread: The standard deviation of genuine scores.
+        shares: (4,) the prior probability of each component.
+        usual_images: (5,) quantiles of the effective number of images in a class.
     """
 
     impostor: Moments
@@ -113,19 +128,19 @@ class Mixture:
 
     @classmethod
     def first(cls, same_person: float, device: torch.device) -> "Mixture":
-        """Where the first `fit` starts. It measures the other numbers before it uses them."""
+        """Return the mixture that the first `fit` starts from. Its placeholders are replaced before they are used."""
         zero = torch.zeros((), device=device)
         unknown = Moments(zero, zero + 1)
         return cls(unknown, unknown, zero + same_person, zero, zero.new_tensor(_FIRST_SHARES), zero[None])
 
     def fit(self, evidence: Evidence, impostor_scores: Tensor, beliefs: Tensor, weights: Tensor) -> "Mixture":
-        """A better mixture, by EM from this one.
+        """Return a better mixture, found by EM from this one.
 
         Args:
-            evidence: On a sample of n images.
-            impostor_scores: Any number of cosines of images to random other classes.
-            beliefs: (n,) P(clean) so far.
-            weights: (n,) how much each image counts.
+            evidence: The evidence on a sample of n images.
+            impostor_scores: Any number of cosines between images and random other classes.
+            beliefs: (n,) the current P(clean) of the sampled images.
+            weights: (n,) the weight of each sampled image.
         """
         impostor = _moments(impostor_scores, torch.ones_like(impostor_scores))
         mixture = replace(
@@ -140,11 +155,12 @@ class Mixture:
         return mixture
 
     def _maximised(self, evidence: Evidence, posterior: Posterior, weights: Tensor) -> "Mixture":
+        """Return the mixture after one M-step."""
         genuine_weights = posterior.p_genuine * weights + 1e-9
         usual = self.lead(self._images_if_supported(evidence.scores))
-        surprises = self.surprises(evidence.scores) - evidence.shift
-        growth = 1 + genuine_weights @ (surprises * usual) / (genuine_weights @ usual.square())
-        spread = (genuine_weights @ surprises.square() / genuine_weights.sum()).sqrt()
+        residuals = self.residuals(evidence.scores) - evidence.shift
+        growth = 1 + genuine_weights @ (residuals * usual) / (genuine_weights @ usual.square())
+        spread = (genuine_weights @ residuals.square() / genuine_weights.sum()).sqrt()
         return replace(
             self,
             best_impostor=_moments(evidence.scores.other, posterior.components[:, 0] * weights),
@@ -154,32 +170,33 @@ class Mixture:
         )
 
     def lead(self, images: Tensor) -> Tensor:
-        """By how much a face outscores an impostor against the centroid of so many other `images` of its person.
+        """Return the expected margin of a genuine score over an impostor score, against a centroid of n `images`.
 
-        If any two photos of a person have the cosine r, a sum of n has the length √(n + n(n − 1)r), and a further
-        photo's product with it is nr.
+        If any two photos of a person have the cosine r, the sum of n photos has the length √(n + n(n − 1)r), and its
+        inner product with a further photo is nr.
         """
         r = self.same_person
         return r * (images / (1 + (images - 1) * r).clamp(min=1e-3)).sqrt()
 
-    def surprises(self, scores: Scores) -> Tensor:
-        """(N,) by how much each own score is above the usual genuine one, for a class of its size."""
+    def residuals(self, scores: Scores) -> Tensor:
+        """Return (N,) each own score minus the usual genuine score in a class of that size."""
         return self._own_excess(scores) - self.lead(self._images_if_supported(scores))
 
     def overlap(self, scores: Scores, weights: Tensor) -> Tensor:
-        """The share of right labels that score no better than one wrong label in 100 does."""
+        """Return the score overlap: the share of right labels that score below the 99th percentile of impostors."""
         genuine = Moments(self.lead(self._images_if_supported(scores)), self.spread)
         under = _logistic(_OVERLAP_DEVIATIONS * self.impostor.deviation, genuine).log_cdf.exp()
         return weights @ under / weights.sum()
 
     def posterior(self, evidence: Evidence) -> Posterior:
-        """Bayes' rule. Each term is the log of a likelihood over that of an open-set face."""
+        """Apply Bayes' rule. Every term is a log-likelihood ratio against the open-set component."""
         scores = evidence.scores
         log_shares = self.shares.log()
         own = self._own_excess(scores)
         lead = (self.lead(self._images_if_supported(scores)) + evidence.shift).clamp(min=0)
         supported = scores.support.log() + self._over_impostor(own, Moments(lead, self.spread))
-        # If no other image shows the class's person, this one or any of its rivals may, and no score says which.
+        # If no other image shows the class's person, then this image or any of its rivals may be the only one that
+        # does. The scores cannot tell which.
         odds_of_rivals = evidence.rivals * (log_shares[0] - log_shares[3]).exp()
         alone = (-scores.support).log1p() - odds_of_rivals.log1p()
         clean = torch.logaddexp(supported, alone)
@@ -199,11 +216,16 @@ class Mixture:
         )
 
     def _weigh_other_score(self, evidence: Evidence) -> tuple[Tensor, Tensor, Tensor]:
-        """(N,) each: the log ratios that the true class is the nearest other, and a farther; and `p_matches_other`."""
+        """Weigh the evidence of the other score.
+
+        Returns:
+            (N,) the log-likelihood ratio that the true class is the nearest other class; (N,) the log-likelihood ratio
+                that it is a more distant class; and (N,) `Posterior.p_matches_other`.
+        """
         scores = evidence.scores
         best = self.best_impostor
         base = self.impostor.mean + evidence.shift
-        # Outside this span, the ratio would only reflect the shapes of two tails.
+        # The score is clamped, because further out the ratio would only compare the shapes of two tails.
         highest = (self.impostor.mean + self.same_person.sqrt() + 2 * self.spread).maximum(
             best.mean + 4 * best.deviation
         )
@@ -219,37 +241,39 @@ class Mixture:
         return nearest_is_true, another_is_true, torch.sigmoid(match + _MATCH_LOG_ODDS) * (scores.other > best.mean)
 
     def _own_excess(self, scores: Scores) -> Tensor:
-        """(N,) the own score over an impostor's, less its echo: the Onsager term of message passing.
+        """Return (N,) the own score minus the impostor mean and the echo.
 
-        An image raises the belief in those classmates that happen to be like it, and they then raise its score. With
-        a weak embedder, that would pass a class of strangers as one person.
+        An image raises the belief in the classmates that happen to resemble it, and they then raise its score. With a
+        weak embedder, this feedback would make a class of strangers look like one person. Subtracting it is the Onsager
+        correction of approximate message passing.
         """
         deviation = self.impostor.deviation
         rise = self.lead(scores.own_images).minimum(_ECHO_SLOPE * deviation)
         return scores.own - self.impostor.mean - rise * scores.echo
 
     def _over_impostor(self, excess: Tensor, genuine: Moments) -> Tensor:
-        # A score far above the genuine ones is no stranger's, whichever tail is the heavier.
+        """Return the log-likelihood ratio of a score's `excess`: `genuine` against impostor."""
+        # A score far above the genuine ones must not count as an impostor's, even if that tail is heavier.
         excess = excess.minimum(genuine.mean + 3 * genuine.deviation)
         as_impostor = _logistic(excess, Moments(torch.zeros_like(excess), self.impostor.deviation))
         return _logistic(excess, genuine).log_density - as_impostor.log_density
 
     @staticmethod
     def _images_if_supported(scores: Scores) -> Tensor:
+        """Return (N,) the effective number of other images of the class's person, given that there is at least one."""
         return (scores.own_images / scores.support.clamp(min=1e-3)).clamp(min=0.5)
 
 
 def _shares(posterior: Posterior, weights: Tensor) -> Tensor:
-    """(4,) the components' shares.
+    """Return (4,) the prior probabilities of the components.
 
-    A hard face under its right label scores like a flip to a look-alike, and with a weak embedder EM would take it
-    for one. So the flips are divided between their two kinds as the surely placed ones are.
+    A hard face with a right label scores like a flip to a look-alike, and with a weak embedder EM would confuse the
+    two. So the split between the two kinds of flip is estimated only from flips whose true class is nearly certain.
     """
     clean, closed, open_set = weights @ posterior.probabilities / weights.sum()
     look_alike_if_closed = posterior.components[:, 2] / posterior.probabilities[:, CLOSED].clamp(min=1e-9)
     is_placed = weights * posterior.p_nearest**_PLACED_POWER
-    flips, look_alikes = _PRIOR_FLIPS
-    look_alike = (is_placed @ look_alike_if_closed + look_alikes) / (is_placed.sum() + flips)
+    look_alike = (is_placed @ look_alike_if_closed + _PRIOR_LOOK_ALIKE_FLIPS) / (is_placed.sum() + _PRIOR_FLIPS)
     shares = torch.stack([clean, closed * (1 - look_alike), closed * look_alike, open_set])
     return shares.maximum((1 / weights.sum()).clamp(min=_MIN_SHARE))
 
@@ -261,7 +285,7 @@ def _moments(values: Tensor, weights: Tensor) -> Moments:
 
 
 def _logistic(values: Tensor, moments: Moments) -> _Likelihood:
-    """Real scores have tails heavier than a Gaussian's."""
+    """Evaluate a logistic distribution. It fits real scores better than a Gaussian, because their tails are heavy."""
     scale = moments.deviation * math.sqrt(3) / math.pi
     z = (values - moments.mean) / scale
     log_cdf = F.logsigmoid(z)
@@ -269,7 +293,7 @@ def _logistic(values: Tensor, moments: Moments) -> _Likelihood:
 
 
 def _gumbel(values: Tensor, moments: Moments) -> _Likelihood:
-    """The distribution of the largest of many scores."""
+    """Evaluate a Gumbel distribution, which describes the maximum of many scores."""
     scale = moments.deviation * math.sqrt(6) / math.pi
     z = ((values - moments.mean) / scale + _EULER_GAMMA).clamp(min=_GUMBEL_LOWEST)
     return _Likelihood(log_density=-z - (-z).exp() - scale.log(), log_cdf=-(-z).exp())

@@ -1,4 +1,4 @@
-"""Step 3 of docs/noise-model.md: each image's scores against the centroids of the classes."""
+"""Step 3 of docs/noise-model.md: scores each image against the class centroids."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -11,31 +11,38 @@ from facenoise.distributed import from_main, gather_rows, own_span
 from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.search import index
 
-_NEIGHBOURS = 5  # The classes that each is compared with, itself among them. Larger splits link up through chains.
-_IMPOSTOR_DRAWS = 4  # Random classes for each sampled image. They fix only a mean and a deviation.
-_LEAST_BELIEF = 1e-3  # So that a class whose labels all seem wrong still has a centroid.
-_MOST_BELIEF = 1 - 1e-4  # So that log(1 − belief) is finite.
+# Each class is compared with this many nearest classes, including itself. A person with more names than that is linked
+# through chains.
+_NEIGHBOURS = 5
+_IMPOSTOR_DRAWS = 4  # The random classes for each sampled image. A few suffice to estimate a mean and a deviation.
+_LEAST_BELIEF = 1e-3  # This floor gives a centroid even to a class whose labels all seem wrong.
+_MOST_BELIEF = 1 - 1e-4  # This ceiling keeps log(1 − belief) finite.
 
 
 def class_totals(labels: Tensor, values: Tensor, classes: int) -> Tensor:
-    """(c,) the sum of the (N,) `values` in each class. A GPU adds in no fixed order, so all ranks take rank 0's."""
+    """Return (c,) the sum of the (N,) `values` in each class.
+
+    All ranks take rank 0's result, because a GPU adds in a varying order.
+    """
     totals = torch.zeros(classes, dtype=torch.double, device=labels.device).index_add_(0, labels, values.double())
     return from_main(totals.float())
 
 
 @dataclass(frozen=True)
 class Scores:
-    """What the mixture sees of N images. Each is (N,).
+    """The scores of N images, which are the input of the mixture model. Every attribute is (N,).
 
     Attributes:
-        own: The cosine to the rest of the given class.
-        other: The cosine to the nearest other class.
-        nearest_other: That class.
-        own_images: How many images of its person the rest of the given class is worth.
-        other_images: The same, of the nearest other class.
-        other_popularity: That class's size, over the mean size. A wrong label is likelier to show a common face.
-        support: The probability that the rest of the given class shows its person at all.
-        echo: How strongly the image has swayed the beliefs in its classmates, and so its own score.
+        own: The cosine to the centroid of the given class's other images.
+        other: The cosine to the centroid of the nearest other class.
+        nearest_other: The label of the nearest other class.
+        own_images: The effective number of images behind the own score, Σ belief².
+        other_images: The effective number of images behind the other score.
+        other_popularity: The size of the nearest other class divided by the mean size. It serves as a prior, because a
+            wrong label is more likely to show a person who has many images.
+        support: The probability that at least one other image of the given class shows that class's person.
+        echo: How strongly the image has influenced the beliefs in the other images of its class, and through them its
+            own score.
     """
 
     own: Tensor
@@ -48,23 +55,23 @@ class Scores:
     echo: Tensor
 
     def select(self, ids: Tensor) -> "Scores":
-        """The scores of the images `ids`."""
+        """Return the scores of the images `ids`."""
         return Scores(*(getattr(self, field.name)[ids] for field in fields(self)))
 
 
 class Centroids:
-    """The centroid of each class, in which an image counts as far as it is believed. Every rank has them all.
+    """The centroid of each class, in which each image is weighted by its belief. Every rank holds all of them.
 
     Args:
         faces: N whitened embeddings.
-        labels: (N,) the classes.
-        classes: c.
+        labels: (N,) the class of each image.
+        classes: The number of classes, c.
         beliefs: (N,) the probability that each image shows its class's person.
-        votes: (N,) 1, or 1/k for each of k copies, or 0 for an image that has no say.
+        votes: (N,) 1 for an ordinary image, 1/k for each of k copies, and 0 for an image that must not count.
 
     Attributes:
-        directions: (c, d) unit vectors, or zero for a class with no vote.
-        lengths: (c,) of the weighted sums.
+        directions: (c, d) the unit centroids. A class with no votes has a row of zeros.
+        lengths: (c,) the lengths of the weighted sums, before they were normalised.
     """
 
     def __init__(self, faces: EmbeddingStore, labels: Tensor, classes: int, beliefs: Tensor, votes: Tensor) -> None:
@@ -79,26 +86,26 @@ class Centroids:
 
     @cached_property
     def sizes(self) -> Tensor:
-        """(c,) the expected number of pictures of each class's own person."""
+        """Return (c,) the expected number of pictures of each class's own person."""
         return self._totals(self.beliefs)
 
     @cached_property
     def squares(self) -> Tensor:
-        """(c,) Σ belief². A centroid of doubtful images is as good as one of so many sure ones."""
+        """Return (c,) Σ belief², the number of certain images that would give an equally good centroid."""
         return self._totals(self.beliefs.square())
 
     @cached_property
     def neighbours(self) -> tuple[Tensor, Tensor]:
-        """(c, a few) the cosines of each class to its nearest, and which they are. Each rank searches for its span."""
+        """Return (c, k) the cosines of each class to its nearest classes, and (c, k) their labels."""
         cosines, classes = index(self.directions, _NEIGHBOURS)(self.directions[own_span(self.classes)])
         return gather_rows(cosines, self.classes), gather_rows(classes, self.classes)
 
     def cosines(self, rows: Tensor, classes: Tensor) -> Tensor:
-        """(n, k) of each of the (n, d) `rows` to its own k of the (n, k) `classes`."""
+        """Return (n, k) the cosine of each of the (n, d) `rows` to the classes in its row of the (n, k) `classes`."""
         return torch.stack([(self.directions.index_select(0, column) * rows).sum(1) for column in classes.T], dim=1)
 
     def impostor_scores(self, ids: Tensor, rows: Tensor, rng: np.random.Generator) -> Tensor:
-        """Cosines of the images `ids`, whose embeddings are `rows`, to the classes of random other images."""
+        """Return the cosines of the images `ids`, with the embeddings `rows`, to random other classes."""
         scores = []
         for _ in range(_IMPOSTOR_DRAWS):
             others = torch.from_numpy(rng.integers(len(self.labels), size=len(ids))).to(ids.device)
@@ -108,11 +115,11 @@ class Centroids:
         return torch.cat(scores)
 
     def score(self, candidates: Tensor, main_class: Tensor) -> Scores:
-        """Scores every image against its class, and against the `main_class` of each of its `candidates`."""
+        """Score every image against its own class, and against the `main_class` of each of its `candidates`."""
 
         def score_chunk(ids: Tensor, rows: Tensor) -> Tensor:
             labels = self.labels[ids]
-            # An image and its copies are left out of their own centroid, or a wrong label would confirm itself.
+            # An image and its copies are left out of their own centroid. Otherwise a wrong label would confirm itself.
             rest = self.directions.index_select(0, labels) * self.lengths[labels, None] - self.beliefs[ids, None] * rows
             others = main_class[candidates[ids].long()]
             best = self.cosines(rows, others).where(others != labels[:, None], -1).max(1)
@@ -139,5 +146,5 @@ class Centroids:
         return class_totals(self.labels, values * self.votes, self.classes)
 
     def _over_the_rest(self, values: Tensor) -> Tensor:
-        """(N,) the sum of `values`, which are not negative, over the other pictures of each image's class."""
+        """Return (N,) the sum of the non-negative `values` over the other pictures in each image's class."""
         return (self._totals(values)[self.labels] - values).clamp(min=0)

@@ -1,4 +1,4 @@
-"""Nearest neighbours by inner product: with PyTorch on a GPU, and with faiss on a CPU if it is installed."""
+"""Finds nearest neighbours by inner product, with faiss on a CPU if it is installed, and otherwise with PyTorch."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,22 +9,24 @@ from torch import Tensor
 
 from facenoise.packages import warn_of_clash
 
-# A tile of scores takes 128 MB, and has at least 1,024 queries however long the base. With few queries, reading the
-# base from memory would take longer than the products.
+# Scores are computed in tiles of 128 MB. The base is split so that a tile has at least 1,024 queries, because with
+# fewer, reading the base from memory would take longer than the products.
 _TILE_SCORES = 1 << 25
 _TILE_BASE_ROWS = 1 << 15
-# From so many rows, faiss first scans 4-bit codes of the base, and scores only a shortlist exactly.
+# For a base of at least this many rows, faiss first scans 4-bit product-quantised codes, and then scores a shortlist
+# exactly.
 _CODED_FROM = 1 << 13
-_SHORTLIST = 4  # For each neighbour that is asked for.
-_KMEANS_STEPS = 5  # For a code's 16 values. faiss's 25 would take longer than many a search.
-_MOST_CODES = 128  # Of a row. Each stands for 2 numbers, or for more in a longer row.
+_SHORTLIST = 4  # The shortlist has this many rows for each neighbour that is requested.
+# The steps that fit the 16 values of each code. faiss's default of 25 often takes longer than the search.
+_KMEANS_STEPS = 5
+_MOST_CODES = 128  # The most codes in a row. Each code stands for 2 dimensions, or for more in a longer row.
 
-# From (n, d) queries to their k best scores and those rows of the base, both (n, k) and best first.
+# A search maps (n, d) queries to their k best scores and to the base rows that have them. Both are (n, k), best first.
 Search = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 def nearest(queries: Tensor, base: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each query's k best scores in `base` and those rows, on their device. With fewer than k rows, all of them."""
+    """Return each query's k best scores in `base`, and the rows that have them. A shorter base returns all its rows."""
     tiles = base.split(_TILE_BASE_ROWS)
     all_scores = []
     all_rows = []
@@ -45,7 +47,10 @@ def has_faiss() -> bool:
 
 
 def index(base: Tensor, k: int) -> Search:
-    """The search of `base` on its own device. On a CPU, that of a long base may miss a row that hardly stands out."""
+    """Return a function that searches `base` for k neighbours, on the device of `base`.
+
+    On a CPU, the search of a long base is approximate, and may miss a neighbour that barely stands out.
+    """
     if base.is_cuda or not has_faiss() or not len(base):
         return partial(nearest, base=base, k=k)
     warn_of_clash("faiss")
@@ -57,7 +62,7 @@ def index(base: Tensor, k: int) -> Search:
     if count >= _CODED_FROM and codes and width % codes == 0:
         coded = faiss.IndexPQFastScan(width, codes, 4, faiss.METRIC_INNER_PRODUCT)
         coded.pq.cp.niter = _KMEANS_STEPS
-        coded.pq.cp.min_points_per_centroid = 1  # Or faiss warns of a short base, once for each code.
+        coded.pq.cp.min_points_per_centroid = 1  # Otherwise faiss warns about a short base once for each code.
         searched = refined = faiss.IndexRefineFlat(coded)
         refined.k_factor = _SHORTLIST
         searched.train(base.numpy())

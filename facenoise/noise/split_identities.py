@@ -1,7 +1,9 @@
-"""Step 6 of docs/noise-model.md: classes that show one face, such as one person listed under two names."""
+"""Step 6 of docs/noise-model.md: finds classes that show the same face, such as one person under two names."""
 
 from dataclasses import dataclass
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -9,20 +11,25 @@ from facenoise.noise.score_mixture import Mixture
 from facenoise.noise.scores import Centroids
 
 _MIN_SIZE = 1.2  # A soft count above this stands for more than one photo.
-_PRIOR_PAIRS = 2  # A class's mean cosine starts from so many pairs' worth of the whole set's.
-_DOUBT = 2  # A similarity must pass its level by so many standard errors.
-_MAX_USUAL_SIMILARITY = 0.6  # Where most classes are split, the usual nearest other class is the same person.
-# Levels of similarity, between a class's usual nearest other (0) and the same person (1).
+_PRIOR_PAIRS = 2  # A class's mean cosine is shrunk towards the whole set's, with a prior that is worth this many pairs.
+_DOUBT = 2  # The lower bound on a similarity lies this many standard errors below the estimate.
+# The cap on the usual similarity to the nearest other class. If most people have two names, that class is the same
+# person.
+_MAX_USUAL_SIMILARITY = 0.6
+# Thresholds on a scale from the usual nearest other class (0) to the same person (1).
 SAME_FACE = 0.5
 NEAR_MISS = 0.25
-# A merge needs so many times the images that flips would explain, but never more than the cap. Higher values miss
-# more split identities, and lower ones merge more classes that flips have flooded.
+# To be merged, a class needs this multiple of the images that flipped labels would explain, up to the cap below. Higher
+# values miss more second names, and lower values merge more classes that were only flooded by flips.
 _FLIP_MARGIN = 2
 _MAX_NEEDED_RATIO = 0.31
 _COMPARABLE_SHARE = 0.2  # A second person contests a class with this share of the main person's photos.
-# A second person is taken for the owner if at most this share of the other classes hold a similar stranger,
+# A second person is taken for the owner if at most this share of the other classes hold a similar stranger.
 _RARE_STRANGERS = 0.1
-_SIMILAR_STRANGER = 0.5  # which is one with at least this share of the second person's relative support.
+# A stranger is similar if their share of their class is at least this fraction of the second person's share.
+_SIMILAR_STRANGER = 0.5
+
+_Positions = TypeVar("_Positions", Tensor, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -30,11 +37,11 @@ class ClassNeighbours:
     """The k nearest classes of each of c classes.
 
     Attributes:
-        classes: (c, k) which they are.
-        similarity: (c, k) the mean cosine across the two classes over that within them. Two photos of one person
-            are as alike across two classes as within one, so it is near 1 however few the images.
-        level: (c, k) the least that it surely is, between the usual nearest other class (0) and one person (1).
-            It is −1 for the class itself.
+        classes: (c, k) the labels of the neighbours.
+        similarity: (c, k) the mean cosine across the two classes, divided by the mean cosine within them. Photos of one
+            person are as alike across two classes as within one, so their similarity is near 1 at any class size.
+        level: (c, k) a lower bound on the similarity, on a scale from the usual nearest other class (0) to the same
+            person (1). It is −1 for the class itself.
     """
 
     classes: Tensor
@@ -43,7 +50,7 @@ class ClassNeighbours:
 
     @classmethod
     def of(cls, centroids: Centroids, mixture: Mixture) -> "ClassNeighbours":
-        """Compares the `centroids` among themselves. Every rank calls this."""
+        """Compare the `centroids` with each other. Every rank must call this."""
         cosines, neighbours = centroids.neighbours
         fidelities = fidelity(centroids, mixture.same_person)
         if_one_person = fidelities[:, None] * fidelities[neighbours]
@@ -62,32 +69,33 @@ class ClassNeighbours:
         return follow_to_roots(self.classes.gather(1, column)[:, 0].where(is_larger_match.any(1), _all(sizes)))
 
     def near_misses(self) -> tuple[Tensor, Tensor]:
-        """(c,) the class that is unusually like each, or −1; and (c,) their similarity."""
+        """Return (c,) the class that is unusually similar to each class, or −1, and (c,) the similarity of the two."""
         level, column = self.level.max(1, keepdim=True)
         nearest = self.classes.gather(1, column).where(level > NEAR_MISS, -1)
         return nearest[:, 0], self.similarity.gather(1, column)[:, 0]
 
 
 def similarities(cosines: Tensor, if_one_person: Tensor, deviation: Tensor | float) -> tuple[Tensor, Tensor]:
-    """The similarity of pairs of classes, and the least that it surely is.
+    """Return the similarity of pairs of classes, and a lower confidence bound on it.
 
     Args:
-        cosines: Between their centroids.
-        if_one_person: What those would be for one person: the product of the two classes' `fidelity`.
-        deviation: Of the cosines between strangers.
+        cosines: The cosines between the two centroids of each pair.
+        if_one_person: The cosines that would be expected if both classes showed one person. That is the product of the
+            two classes' `fidelity`.
+        deviation: The standard deviation of the cosines between strangers.
     """
     standard_error = deviation * (1 - if_one_person.square()).sqrt()
     return cosines / if_one_person, (cosines - _DOUBT * standard_error) / if_one_person
 
 
 def levels(similarity: Tensor, to_nearest_other: Tensor) -> Tensor:
-    """`similarity` on a scale from the median of `to_nearest_other`, which is 0, to the same person, which is 1."""
+    """Rescale `similarity` so that the median of `to_nearest_other` becomes 0, and the same person stays at 1."""
     usual = to_nearest_other.median().clamp(0, _MAX_USUAL_SIMILARITY) if len(to_nearest_other) else 0
     return (similarity - usual) / (1 - usual)
 
 
 def fidelity(centroids: Centroids, same_person: Tensor | float) -> Tensor:
-    """(c,) each centroid's cosine to the one that endless photos of its person would give."""
+    """Return (c,) the expected cosine between each centroid and its person's true mean."""
     pairs = centroids.sizes.square() - centroids.squares
     cosine_sums = centroids.lengths.square() - centroids.squares
     cosine_within = ((cosine_sums + _PRIOR_PAIRS * same_person) / (pairs + _PRIOR_PAIRS)).clamp(min=1e-3)
@@ -95,16 +103,14 @@ def fidelity(centroids: Centroids, same_person: Tensor | float) -> Tensor:
 
 
 def is_split_identity(here: Tensor, elsewhere: Tensor, purity: Tensor, flip_odds: Tensor) -> Tensor:
-    """Whether each of n classes is a second name of a person: it is if flipped labels cannot explain its images.
+    """Return whether each of n classes is a second name of a person, because flips cannot explain its images.
 
     Args:
-        here: (n,) the class's images of the person.
-        elsewhere: (n,) that person's images in other classes.
-        purity: (n,) from 0 to 1. It falls with the faces that no class claims, which may be the class's real owner.
-        flip_odds: Closed-set images for each clean one, in the whole set.
-
-    Returns:
-        (n,) bool.
+        here: (n,) the number of the person's images in the class.
+        elsewhere: (n,) the number of the person's images in other classes.
+        purity: (n,) a discount from 0 to 1. It is low if the class has many faces that match no class, because one of
+            them may be its real owner.
+        flip_odds: The number of closed-set images for each clean image in the whole set.
     """
     return here / elsewhere * purity > (_FLIP_MARGIN * flip_odds).clamp(max=_MAX_NEEDED_RATIO)
 
@@ -140,9 +146,13 @@ def best_in_group(groups: Tensor, scores: Tensor) -> Tensor:
     return by_score[best_rank[groups]]
 
 
-def follow_to_roots(parents: Tensor) -> Tensor:
-    """Where each chain ends, if position i points to `parents[i]` and an end points to itself."""
-    while not torch.equal(parents, parents[parents]):
+def follow_to_roots(parents: _Positions) -> _Positions:
+    """Return the end of the chain from each position, where position i points to `parents[i]`.
+
+    The end of a chain points to itself. A chain that runs into a loop ends somewhere in that loop. `parents` may be a
+    tensor or an array.
+    """
+    for _ in range(len(parents).bit_length()):  # Each pass doubles the number of steps that have been taken.
         parents = parents[parents]
     return parents
 

@@ -135,13 +135,13 @@ def test_the_expected_lead_is_what_simulated_faces_score(images):
 def test_a_face_s_shift_is_learned_from_other_classes():
     rows = F.normalize(normal(200, 4)).half().float()
     labels = torch.arange(200) // 10
-    surprises = rows[:, 0] + 0.01 * normal(200, seed=1)
+    residuals = rows[:, 0] + 0.01 * normal(200, seed=1)
     with rows_of(rows) as faces:
-        shifts = face_shifts(faces, labels, torch.arange(200), rows, surprises, torch.ones(200))
+        shifts = face_shifts(faces, labels, torch.arange(200), rows, residuals, torch.ones(200))
         from_noise = face_shifts(faces, labels, torch.arange(200), rows, normal(200, seed=2), torch.ones(200))
     centred = rows - rows.mean(0)
     for i in range(0, 200, 17):
-        x, y = (values[labels % 4 != labels[i] % 4] for values in (centred, surprises - surprises.mean()))
+        x, y = (values[labels % 4 != labels[i] % 4] for values in (centred, residuals - residuals.mean()))
         assert_close(shifts[i], centred[i] @ torch.linalg.solve(x.T @ x + torch.eye(4), x.T @ y), atol=1e-4, rtol=0)
     assert from_noise.abs().max() < 0.2
 
