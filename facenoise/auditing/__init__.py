@@ -1,1 +1,4 @@
-"""Judging labels from embeddings, and the files that hold the verdicts."""
+"""Turns embedded faces into verdicts, and writes an audit's tables.
+
+Start with `whole_set.py`, which embeds a set, and `judging.py`, which produces the `Audit`.
+"""

@@ -1,12 +1,13 @@
-"""Reads the cells that all of an audit's tables share: ids, paths and the names of identities."""
+"""Reads the kinds of cell that the tables of audits and overlaps share: ids, paths, numbers and names."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
-from facenoise.auditing.findings import NOBODY
 from facenoise.auditing.tables import IDENTITIES, SAMPLES
+from facenoise.auditing.verdicts import NOBODY
 from facenoise.data.formats.text import (
     TRUTHS,
     as_path,
@@ -21,19 +22,19 @@ from facenoise.data.formats.text import (
 from facenoise.data.images import Images
 from facenoise.errors import UserError, require
 
-# What a user may type in a column of yes and no.
+# These are the spellings that a user may type in a column of yes and no.
 ANSWERS = TRUTHS | {"": False, "0": False, "n": False, "1": True, "y": True, "x": True, "drop": True}
 _AUDIT_COLUMNS = f"verdict and label in {SAMPLES}, or same_as and drop in {IDENTITIES}"
 _ADD_IDENTITY = f"A new identity needs a row in {IDENTITIES}"
 _SHEET_ROWS = 1_048_576  # Excel and LibreOffice cut a longer file there.
-_INT64_DIGITS = 18  # Any number of so many digits fits.
+_INT64_DIGITS = 18  # Every number with this many digits fits in an int64.
 _SHEET_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".numbers")
-# Headings under which a user would expect a cell to be obeyed. Any other added column is taken for notes.
+# A user would expect cells under these headings to be obeyed. Any other added column is taken to hold notes.
 _ORDERS = ("verdict", "suggested_label", "new_label", "same_as", "merge", "drop", "delete", "remove", "keep", "action")
 
 
 class Names:
-    """Finds a class by what a spreadsheet makes of its name: 007 becomes 7, and true becomes TRUE."""
+    """Finds an identity by its name, even after a spreadsheet has turned 007 into 7, or true into TRUE."""
 
     def __init__(self, classes: Iterable[str], if_unknown: str = _ADD_IDENTITY) -> None:
         self._if_unknown = if_unknown
@@ -53,7 +54,7 @@ class Names:
         return label
 
     def matches(self, cell: str) -> list[int]:
-        """The label whose name is exactly `cell`, or else all those that a spreadsheet could have made it of."""
+        """Return the label whose name is exactly `cell`, or else all labels that a spreadsheet might turn into it."""
         name = from_cell(cell)
         for spelling in (name, cell):
             if spelling in self._exact:
@@ -61,7 +62,7 @@ class Names:
         return self._loose.get(loose_key(name), [])
 
     def find(self, cell: str, path: Path, line: int) -> int:
-        """The one label that matches `cell`. Otherwise an error about that line."""
+        """Return the only label that matches `cell`. If there is none, or several, raise an error about that line."""
         found = self.matches(cell)
         if len(found) == 1:
             return found[0]
@@ -70,8 +71,8 @@ class Names:
         raise line_error(path, line, f"'{cell}' {problem}. {cure}")
 
     def find_edited(self, cell: str, written: int, path: Path, line: int) -> int:
-        """As `find`, for a cell in which the audit wrote the label `written`. An empty cell gives `NOBODY`."""
-        # A mangled name may match several classes. If the written one is among them, it was not edited.
+        """Like `find`, for a cell in which the audit wrote the label `written`. An empty cell gives `NOBODY`."""
+        # A mangled name may match several identities. If the written one is among them, the cell was not edited.
         if written in self.matches(cell):
             return written
         return self.find(cell, path, line) if cell.strip() else NOBODY
@@ -80,11 +81,11 @@ class Names:
 def read_rows(
     path: Path, *wanted: str, optional: tuple[str, ...] = (), instead: str = _AUDIT_COLUMNS
 ) -> Iterator[tuple[int, dict[str, str]]]:
-    """(line number, cells by heading) for each row of a table that a user may have edited.
+    """Yield the line number, and the cells by heading, of each row in a table that a user may have edited.
 
     Raises:
-        UserError: If a `wanted` column is missing, or edits stand where they would not be read: in a later copy of
-            the table, or in an added column such as `keep`. The message then says what to use `instead`.
+        UserError: If a `wanted` column is missing, or if edits are in a place where they would not be read. That is a
+            later copy of the table, or an added column such as `keep`. The message then says what to use `instead`.
     """
     require_table(path)
     headings = wanted + optional
@@ -98,7 +99,7 @@ def read_rows(
 
 
 def require_table(path: Path) -> None:
-    """It must exist, with no later copy: a spreadsheet offers to save samples.csv as samples.xlsx."""
+    """Raise `UserError` if the table is missing, or if a copy such as samples.xlsx was saved after it."""
     require(path.is_file(), f"{path.parent} has no {path.name}. Restore it.")
     for copy in path.parent.glob(f"{path.stem}*"):
         is_later = copy.suffix.lower() in _SHEET_SUFFIXES and copy.stat().st_mtime > path.stat().st_mtime
@@ -110,7 +111,7 @@ def require_table(path: Path) -> None:
 
 
 def parse_id(cell: str, count: int, path: Path, line: int) -> int:
-    """The id in `cell`, of one of `count` images. Otherwise an error about that line."""
+    """Return the id in `cell`, which must be below `count`. Otherwise raise an error about that line."""
     # Nearly every id is plain, and `int` is much quicker than `whole_number`.
     is_plain = cell.isascii() and cell.isdigit() and len(cell) <= _INT64_DIGITS
     number = int(cell) if is_plain else whole_number(cell.strip())
@@ -119,10 +120,26 @@ def parse_id(cell: str, count: int, path: Path, line: int) -> int:
     return number
 
 
+def parse_number(cell: str) -> float:
+    """Return the number in `cell`, which may have a decimal comma, or NaN if it holds none."""
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def image_id(id_cell: str, path_cell: str, images: Images, path: Path, line: int) -> int:
+    """Return the id of the image in a row. The image's path may be left out, but must not disagree."""
+    i = parse_id(id_cell, len(images), path, line)
+    if path_cell.strip():
+        require_path(path_cell, images, i, path, line)
+    return i
+
+
 def require_path(cell: str, images: Images, i: int, path: Path, line: int) -> None:
-    """An error about that line, unless `cell` names image `i`. The path may start from a folder further up."""
+    """Raise an error about that line unless `cell` names image `i`. The path may start from a higher folder."""
     listed = as_path(from_cell(cell))
-    for name_of in (images.source_name, images.name):  # Older audits name every record by its key.
+    for name_of in (images.source_name, images.name):  # The first release named every record by its key.
         if f"/{folded(listed)}".endswith(f"/{folded(printable(name_of(i)))}"):
             return
     causes = "Was the path edited, the image renamed, or one column sorted alone"
@@ -130,7 +147,7 @@ def require_path(cell: str, images: Images, i: int, path: Path, line: int) -> No
 
 
 def require_all_rows(path: Path, seen: np.ndarray, name_of: Callable[[int], str], cure: str) -> None:
-    """A missing row could mean "drop it", "leave it", or that the file was cut short."""
+    """Refuse a table with a missing row, which could mean "drop it", "leave it", or that the file was cut short."""
     missing = np.flatnonzero(~seen)
     if not len(missing):
         return

@@ -13,6 +13,7 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
+from facenoise.auditing.verdicts import NOBODY
 from facenoise.data.dataset import rank_in_class
 from facenoise.data.formats.text import folded
 from facenoise.data.images import TEXT
@@ -23,7 +24,6 @@ from facenoise.noise.groups import FaceGroups
 from facenoise.noise.scores import Centroids, class_totals
 from facenoise.noise.split_identities import ClassNeighbours, is_comparable
 
-_NOBODY = -1
 _MOST_CLUSTERED = 4096  # Clustering compares all pairs, so a larger folder is clustered in parts of this size.
 # Faces form a group if their mean cosine passes this point between a random pair (0) and one person (1). The level is
 # lower than that of a single link, because a mean over several pairs is less noisy.
@@ -70,9 +70,9 @@ def find_second_people(estimator: Estimator, noise_types: Tensor, is_junk: Tenso
     may_be_contested = is_comparable(2 * photos_in_folders(strangers), photos_to_match)
     first_of_group = _cluster_folders(estimator, is_unclaimed & may_be_contested[folders], photos_to_match)
 
-    is_member = first_of_group != _NOBODY
+    is_member = first_of_group != NOBODY
     firsts, group_of_member = first_of_group[is_member].unique(return_inverse=True)
-    labels = torch.full_like(folders, _NOBODY)
+    labels = torch.full_like(folders, NOBODY)
     if not len(firsts):
         return SecondPeople(labels, found_in=firsts)
     labels[is_member] = classes + group_of_member
@@ -89,7 +89,7 @@ def _cluster_folders(estimator: Estimator, is_candidate: Tensor, photos_to_match
     """
     folders = estimator.given_labels
     part = torch.from_numpy(rank_in_class(folders[is_candidate].cpu().numpy()) // _MOST_CLUSTERED)
-    parts = torch.full_like(folders, _NOBODY)
+    parts = torch.full_like(folders, NOBODY)
     parts[is_candidate] = part.to(folders.device) * estimator.classes + folders[is_candidate]
 
     first_plus_one = torch.zeros_like(folders)  # Zero stands for no group, so that the ranks' results can be summed.
@@ -149,23 +149,23 @@ def _one_identity_for_each_person(estimator: Estimator, labels: Tensor, folder_o
     person = from_main(ClassNeighbours.of(centroids, estimator.mixture).same_face_groups(precedence))[classes:]
 
     # A group that probably shows a listed person, but matches none for sure, must not list that person twice.
-    is_member = labels != _NOBODY
+    is_member = labels != NOBODY
     p_closed = estimator.posterior.probabilities[:, CLOSED] * is_member
     closed_photos = class_totals(labels.clamp(min=0), p_closed * estimator.votes, centroids.classes)
     may_be_listed = (person >= classes) & (closed_photos > centroids.sizes / 2)[person]
-    person = person.where(~may_be_listed, _NOBODY)
+    person = person.where(~may_be_listed, NOBODY)
 
     new_people = person[person >= classes].unique()
     identity = (classes + torch.searchsorted(new_people, person)).where(person >= classes, person)
     # A group that shows the folder's own person consists of hard faces. Their verdicts stand.
-    identity = identity.where(identity != estimator.main_class[folder_of_group], _NOBODY)
-    moved_to = identity[(labels - classes).clamp(min=0)].where(is_member, _NOBODY)
+    identity = identity.where(identity != estimator.main_class[folder_of_group], NOBODY)
+    moved_to = identity[(labels - classes).clamp(min=0)].where(is_member, NOBODY)
     return SecondPeople(moved_to, found_in=folder_of_group[new_people - classes])
 
 
 def centroids_with(estimator: Estimator, moved_to: Tensor, identities: int) -> Centroids:
     """Return the centroids of so many `identities`, after the images have been (N,) `moved_to` them, or −1."""
-    is_moved = moved_to != _NOBODY
+    is_moved = moved_to != NOBODY
     labels = moved_to.where(is_moved, estimator.labels)
     return Centroids(estimator.faces, labels, identities, estimator.beliefs.where(~is_moved, 1), estimator.votes)
 

@@ -1,10 +1,13 @@
-"""What an audit saw and said, kept beside its tables. Against it, a changed image and a user's edit both show."""
+"""Stores an audit's original findings beside its tables, in baseline.npz.
+
+Users edit the tables. Comparing against these findings reveals their edits, and also any change to the data.
+"""
 
 import zipfile
 import zlib
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,97 +15,91 @@ from facenoise.auditing.contested import with_new_labels
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import folded, printable
-from facenoise.data.noise_types import CLEAN, CLOSED
 from facenoise.errors import UserError
 
-BASELINE = "baseline.npz"
-NOBODY = -1  # In place of a label or an id, where there is none.
+FINDINGS = "baseline.npz"
+_IN_STAMP = ("overlap", "unreliable_because")  # These fields of an `Audit` are stored in audit.json.
+_ARRAYS = [field.name for field in fields(Audit) if field.name not in ("classes", *_IN_STAMP)]
 
 
-class Baseline(NamedTuple):
-    """An audit of N images and c identities, before any edit. What has no comment is as in `Audit`."""
+@dataclass(frozen=True)
+class StoredAudit:
+    """An audit of N images and c identities as it was written, before any edit or decision.
 
-    image_checksums: np.ndarray  # (N,) as in `Images.contents`
-    name_checksums: np.ndarray  # CRC-32 of the name of each identity that the data lists
-    suggested: np.ndarray  # (N,) labels, or NOBODY
+    Attributes:
+        folder: The audit's folder.
+        stamp: The content of its audit.json.
+        audit: The verdicts.
+        checksums: (N,) the checksums of the images that were audited.
+        second_person: (c,) the column of that name, as it was written to identities.csv.
+    """
+
+    folder: Path
+    stamp: dict[str, Any]
+    audit: Audit
+    checksums: np.ndarray
     second_person: np.ndarray
-    found_in: np.ndarray
-    same_as: np.ndarray
-    near_miss: np.ndarray
-    similarity: np.ndarray
-    checked: np.ndarray
-    stranger_images: np.ndarray
-    given: np.ndarray
-    noise_types: np.ndarray
-    reasons: np.ndarray
-    probabilities: np.ndarray
-    own_scores: np.ndarray
-    nearest_other: np.ndarray
-    other_scores: np.ndarray
-    shows_stranger: np.ndarray
-    duplicate_of: np.ndarray
 
-    def labels(self) -> np.ndarray:
-        """Return (N,) the identity that the audit gives each image before any merge, or `NOBODY` if it drops it."""
-        return np.where(self.noise_types == CLEAN, self.given, self.suggested)
-
-    def audit(self, classes: np.ndarray, stamp: dict[str, Any]) -> Audit:
-        """The whole audit again, given its data's `classes` and its audit.json."""
-        arrays = {name: getattr(self, name) for name in _FROM_AUDIT}
-        classes = with_new_labels(classes, self.found_in)
-        return Audit(classes, overlap=stamp["overlap"], unreliable_because=stamp["unreliable_because"], **arrays)
+    def require_same_images(self, data: Dataset) -> None:
+        """Raise `UserError` unless every image of `data` has the bytes that were audited. It reads them all."""
+        _require_unchanged(
+            self.checksums != data.images.contents.checksums, "the bytes or the order", self.folder, data
+        )
 
 
-_FROM_AUDIT = [field.name for field in fields(Audit) if field.name in Baseline._fields]
-
-
-def write_baseline(path: Path, audit: Audit, data: Dataset) -> None:
-    """Store the `Baseline` of `audit`. It reads every image of `data`."""
-    baseline = Baseline(
+def write_findings(folder: Path, audit: Audit, data: Dataset) -> None:
+    """Store the findings of `audit` in `folder`. It reads every image of `data`."""
+    np.savez(
+        folder / FINDINGS,
         image_checksums=data.images.contents.checksums,
         name_checksums=name_checksums(data.classes),
-        suggested=np.where(audit.noise_types == CLOSED, audit.nearest_other, NOBODY).astype(np.int32),
         second_person=audit.second_person,
-        **{name: getattr(audit, name) for name in _FROM_AUDIT},
+        **{name: getattr(audit, name) for name in _ARRAYS},
     )
-    np.savez(path, **baseline._asdict())
 
 
-def read_baseline(path: Path) -> Baseline:
-    """What `write_baseline` stored.
+def read_findings(folder: Path, stamp: dict[str, Any], data: Dataset) -> StoredAudit:
+    """Return what `write_findings` stored. `stamp` is the content of the folder's audit.json.
 
     Raises:
-        UserError: If the file is missing or damaged.
+        UserError: If the file is missing or damaged, or `data` has other labels than the audited set.
     """
     try:
-        with path.open("rb") as file, np.load(file) as stored:
-            arrays = {"found_in": np.empty(0, np.int64), **stored}  # Format 1 has no new identities.
-            return Baseline(*(arrays[field] for field in Baseline._fields))
+        with (folder / FINDINGS).open("rb") as file, np.load(file) as npz:
+            stored = {"found_in": np.empty(0, np.int64), **npz}  # Format 1 has no new identities.
+        arrays = {name: stored[name] for name in _ARRAYS}
+        checksums, names, second_person = (
+            stored[key] for key in ("image_checksums", "name_checksums", "second_person")
+        )
     except (FileNotFoundError, ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
         raise UserError(
-            f"{path} is missing or damaged. It ties the audit to its data: restore it, or audit again."
+            f"{folder / FINDINGS} is missing or damaged. It ties the audit to its data: restore it, or audit again."
         ) from None
 
+    if (len(checksums), len(names)) != (len(data), len(data.classes)):
+        sizes = f"{len(checksums):,} images of {len(names):,} classes; this has {len(data):,} of {len(data.classes):,}"
+        raise other_data_error(folder, sizes)
+    is_renamed = names != name_checksums(data.classes)
+    _require_unchanged((arrays["given"] != data.labels) | is_renamed[data.labels], "the label", folder, data)
 
-def find_difference(baseline: Baseline, data: Dataset) -> str | None:
-    """A clause on how `data` differs from what was audited, or None. The last check reads every image."""
-    images = len(baseline.given)
-    classes = len(baseline.name_checksums)
-    if (images, classes) != (len(data), len(data.classes)):
-        return f"{images:,} images of {classes:,} classes; this has {len(data):,} of {len(data.classes):,}"
+    classes = with_new_labels(data.classes, arrays["found_in"])
+    audit = Audit(classes, **arrays, **{name: stamp[name] for name in _IN_STAMP})
+    return StoredAudit(folder, stamp, audit, checksums, second_person)
 
-    def describe(changed: np.ndarray, what: str) -> str:
-        example = data.images.source_name(int(changed.argmax()))
-        return f"{what} changed for {changed.sum():,} of {images:,} images, such as {example}"
 
-    renamed = baseline.name_checksums != name_checksums(data.classes)
-    relabelled = (baseline.given != data.labels) | renamed[data.labels]
-    if relabelled.any():
-        return describe(relabelled, "the label")
-    replaced = baseline.image_checksums != data.images.contents.checksums
-    return describe(replaced, "the bytes or the order") if replaced.any() else None
+def other_data_error(folder: Path, difference: str) -> UserError:
+    """Return the error for an audit that was made of other data. `difference` says how the two sets differ."""
+    return UserError(f"{folder} is an audit of other data ({difference}). Audit this data first.")
+
+
+def _require_unchanged(is_changed: np.ndarray, what: str, folder: Path, data: Dataset) -> None:
+    if is_changed.any():
+        example = data.images.source_name(int(is_changed.argmax()))
+        raise other_data_error(
+            folder, f"{what} changed for {is_changed.sum():,} of {len(data):,} images, such as {example}"
+        )
 
 
 def name_checksums(classes: np.ndarray) -> np.ndarray:
-    """(c,) of the folded names, since a copy to another system may encode a folder's accents in another way."""
+    """Return (c,) the CRC-32 of each name. Names are folded first, since file systems encode accents differently."""
     return np.fromiter((zlib.crc32(folded(printable(name)).encode()) for name in classes), np.uint32, len(classes))

@@ -1,4 +1,4 @@
-"""From embeddings and labels to an `Audit`: the noise model's estimate, and what an audit adds to it."""
+"""Turns embeddings and labels into an `Audit`, by adding junk, duplicates and new identities to the noise model."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -30,21 +30,23 @@ from facenoise.noise.whitening import whitened
 from facenoise.progress import log
 from facenoise.seeding import generator
 
-_MANY_NAMES = 3  # One picture under two names may still be right under one of them, even where that cannot be checked.
+# A picture that cannot be checked is junk if it has this many names. With two names, one of them may still be right.
+_MANY_NAMES = 3
 
 
 def audit_embeddings(embeddings: Any, labels: Any) -> Audit:
-    """Finds the wrong labels in a set, from the embeddings of its images. It leaves no file.
+    """Find the wrong labels in a data set, from the embeddings of its images. Nothing is left on disk.
 
     Args:
-        embeddings: (N, d) numbers, of any length and type. A memory map is read a part at a time. A row of zeros
-            marks an unreadable image.
+        embeddings: (N, d) real numbers of any type. They need not be normalised. A memory map is read in chunks. A row
+            of zeros marks an unreadable image.
         labels: (N,) each image's identity, as numbers or text.
 
     Returns:
-        For each image: `verdict` ("clean", "closed" or "open"), `suggested_label`, `probabilities` of the three
-        verdicts, and `duplicate_of`. For each identity in `classes`: `noise_rate`, `second_person`, `contested`
-        and `same_as`. The second person of a contested identity becomes a new identity at the end of `classes`.
+        An object with arrays. For each image, it has `verdict` ("clean", "closed" or "open"), `suggested_label`, the
+            `probabilities` of the three verdicts, and `duplicate_of`. For each identity in `classes`, it has
+            `noise_rate`, `second_person`, `contested` and `same_as`. The second person of a contested identity becomes
+            a new identity at the end of `classes`.
 
     Raises:
         UserError: If the shapes do not match, an embedding is not finite, or fewer than 2 identities have a readable
@@ -66,7 +68,7 @@ def audit_embeddings(embeddings: Any, labels: Any) -> Audit:
 def stored(
     batches: Iterable[Tensor], given: np.ndarray, classes: int, device: torch.device, scratch: Path | None = None
 ) -> EmbeddingStore:
-    """The unit embeddings in `batches`, in a store that is shared out by the (N,) labels `given`."""
+    """Return a store of the unit embeddings in `batches`, in which each class of the (N,) `given` is on one rank."""
     require(classes >= 2, "An audit needs images of at least 2 identities.")
     store = EmbeddingStore.by_class(torch.from_numpy(given.astype(np.int64)).to(device), classes, scratch)
     for rows in batches:
@@ -82,13 +84,13 @@ def audit_store(
     without_face: Tensor | None = None,
     training: OwnTraining | None = None,
 ) -> Audit:
-    """Audits N images. Every rank calls this, and gets the same result.
+    """Audit N images. Every rank must call this, and all get the same result.
 
     Args:
-        embeddings: From `stored`.
+        embeddings: The store that `stored` returned.
         given: (N,) the labels, as positions in `classes`.
-        classes: (c,) their names.
-        without_face: (n, d) embeddings of pictures that hold no face, if any are known.
+        classes: (c,) the names of the labels.
+        without_face: (n, d) the embeddings of pictures that contain no face, if any are known.
         training: How the model was trained on these images, if it was.
     """
     labels = torch.from_numpy(given.astype(np.int64)).to(embeddings.device)
@@ -112,6 +114,7 @@ def audit_store(
         reasons = _reasons(estimate, estimator, duplicate_of, no_face).where(~has_no_embedding, Reason.NO_EMBEDDING)
         is_junk = torch.isin(reasons, reasons.new_tensor(JUNK))
         noise_types = estimate.noise_types.where(~is_junk, OPEN)
+        log.info("Looking for folders that hold several people.")
         second_people = find_second_people(estimator, noise_types, is_junk)
         new_identities = len(second_people.found_in)
         centroids = centroids_with(estimator, second_people.labels, len(classes) + new_identities)
@@ -128,7 +131,7 @@ def audit_store(
     noise_types = noise_types.masked_fill(is_moved, CLOSED)
     reasons = reasons.masked_fill(is_moved, Reason.OTHER).masked_fill(is_new_person, Reason.SECOND_PERSON)
     probabilities = estimate.probabilities.where(~is_junk[:, None], torch.eye(3, device=labels.device)[OPEN])
-    probabilities[moved, CLOSED] += probabilities[moved, OPEN]  # Their person now has an identity.
+    probabilities[moved, CLOSED] += probabilities[moved, OPEN]  # These people now have an identity.
     probabilities[moved, OPEN] = 0
 
     is_second_name = estimate.main_class != torch.arange(len(classes), device=labels.device)
@@ -157,7 +160,7 @@ def audit_store(
 
 
 def _has_no_embedding(embeddings: EmbeddingStore, labels: Tensor) -> Tensor:
-    """(N,) whether a row is zero, or one number throughout while others are not."""
+    """Return (N,) whether each row is zero, or is constant in a set whose other rows are not."""
     spread, length = embeddings.for_each_row(
         lambda _, rows: torch.stack([rows.diff().norm(dim=1), rows.norm(dim=1)], 1)
     ).T
@@ -166,6 +169,7 @@ def _has_no_embedding(embeddings: EmbeddingStore, labels: Tensor) -> Tensor:
 
 
 def _weakness(estimate: LabelEstimate) -> str | None:
+    """Return why the model is too weak for its verdicts to be acted on, or None."""
     if estimate.reliable:
         return None
     if not estimate.checked.any():
@@ -179,12 +183,12 @@ def _weakness(estimate: LabelEstimate) -> str | None:
 
 
 def _reasons(estimate: LabelEstimate, estimator: Estimator, duplicate_of: Tensor, no_face: Tensor) -> Tensor:
-    """(N,) each image's `Reason`, as far as its embedding tells."""
+    """Return (N,) each image's `Reason`, as far as its embedding can tell."""
     noise_types = estimate.noise_types
     is_open = noise_types == OPEN
     is_confirmed = (noise_types == CLEAN) & estimate.checked
     names = _names_of_picture(duplicate_of, estimator.labels, estimator.classes)
-    # Each overrules those before it.
+    # A later reason overrules an earlier one.
     applies = {
         Reason.TOO_FEW: ~estimate.checked,
         Reason.UNLIKE: is_open,
@@ -201,7 +205,7 @@ def _reasons(estimate: LabelEstimate, estimator: Estimator, duplicate_of: Tensor
 
 
 def _names_of_picture(duplicate_of: Tensor, labels: Tensor, classes: int) -> Tensor:
-    """(N,) under how many labels each image and its copies stand."""
+    """Return (N,) the number of different labels that each image and its copies have."""
     picture = duplicate_of.where(duplicate_of >= 0, torch.arange(len(labels), device=labels.device))
     pictures_by_label = (picture * classes + labels).unique() // classes
     return pictures_by_label.bincount(minlength=len(labels))[picture]

@@ -1,7 +1,7 @@
-"""Whether a model can judge the labels that it was trained on.
+"""Decides whether a model can judge the labels that it was trained on.
 
-A model that has memorised them passes wrong labels, and flags hard faces. Only images that it never saw can show that
-it has not: they must be flagged about as often as the others.
+A model that has memorised its labels accepts the wrong ones, and flags hard faces instead. Only held-out images can
+reveal that: if nothing was memorised, they are flagged about as often as the training images.
 """
 
 import math
@@ -19,19 +19,22 @@ from facenoise.distributed import gather_json, is_main
 from facenoise.noise.label_estimate import LabelEstimate
 from facenoise.weights.provenance import TrainedOn, trained_on
 
-_MOST_EXCESS = 0.25  # By this share, held-out images may be flagged more often: memorising hides a fifth at most.
-_SLACK = 0.002  # And by this much in any case, since a good audit flags about so many of a clean set.
+# Held-out images may be flagged this much more often. Memorising then hides at most a fifth of the wrong labels.
+_MOST_EXCESS = 0.25
+# This difference in rates is always allowed, because a good audit flags about this share of a clean set.
+_SLACK = 0.002
 _CURE = "Audit with a model that was trained on other data."
 
 
 @dataclass(frozen=True)
 class OwnTraining:
-    """How the model that judges N images was trained on them.
+    """Describes how the model that judges N images was trained on those same images.
 
     Attributes:
-        trained: The ids that it was trained on. The others were held out.
-        probabilities: (len(trained), 3) what its method believed of each as it trained, if it kept that.
-        settled: Whether the method relied on those.
+        trained: The ids of the images that it was trained on. The other images were held out.
+        probabilities: (len(trained), 3) the noise probabilities that the method estimated during training, if it kept
+            them.
+        settled: Whether those probabilities were reliable.
     """
 
     trained: np.ndarray
@@ -55,9 +58,10 @@ def own_training(model: Path, data: Dataset) -> OwnTraining | None:
 
 
 def allow_for_memorising(estimate: LabelEstimate, training: OwnTraining) -> tuple[LabelEstimate, str | None]:
-    """The best estimate that there is, and why it should not be acted on, if so.
+    """Return the best available estimate, and the reason not to act on it, if there is one.
 
-    That is the finished model's if it has not memorised the labels, and otherwise the one from during training.
+    The finished model's estimate is used if the model has not memorised the labels. Otherwise the probabilities from
+    during training replace it.
     """
     trained = torch.from_numpy(training.trained).to(estimate.p_clean.device)
     doubt = _held_out_doubt(estimate, trained)
@@ -65,13 +69,12 @@ def allow_for_memorising(estimate: LabelEstimate, training: OwnTraining) -> tupl
         return estimate, None
     if training.probabilities is None:
         return estimate, f"{doubt} {_CURE}"
-    unsettled = (
-        f"While it trained, the model could not yet tell hard faces from wrong labels. Train for longer. {_CURE}"
-    )
+    unsettled = f"During training, the model could not yet tell hard faces from wrong labels. Train for longer. {_CURE}"
     return _with_earlier(estimate, trained, training.probabilities), None if training.settled else unsettled
 
 
 def _held_out_doubt(estimate: LabelEstimate, trained: Tensor) -> str | None:
+    """Return why the held-out images do not rule out memorising, or None if they do."""
     is_trained = torch.zeros_like(estimate.checked).index_fill_(0, trained, True)
     is_flagged = estimate.noise_types != CLEAN
     held_out = is_flagged[estimate.checked & ~is_trained].float()
@@ -79,7 +82,7 @@ def _held_out_doubt(estimate: LabelEstimate, trained: Tensor) -> str | None:
         return "The model was trained on these images, and none is known to have been held out to test for memorising."
 
     trained_rate = float(is_flagged[estimate.checked & is_trained].float().mean())
-    # Agresti and Coull's upper bound, which holds for few images and for rates near 0.
+    # This is Agresti and Coull's upper confidence bound, which holds for few images and for rates near 0.
     count = len(held_out) + 4
     rate = (float(held_out.sum()) + 2) / count
     at_most = rate + 2 * math.sqrt(rate * (1 - rate) / count)
@@ -92,12 +95,15 @@ def _held_out_doubt(estimate: LabelEstimate, trained: Tensor) -> str | None:
 
 
 def _with_earlier(estimate: LabelEstimate, trained: Tensor, earlier: Tensor) -> LabelEstimate:
-    """`estimate` with the `earlier` probabilities of the `trained` images. A label moves only if both doubt it."""
+    """Return `estimate` with the `earlier` probabilities of the `trained` images.
+
+    A label moves only if both estimates doubt it.
+    """
     probabilities = estimate.probabilities
     probabilities[trained] = earlier.to(probabilities)
     p_clean, p_closed, p_open = probabilities.unbind(1)
     p_nearest = estimate.p_nearest.minimum(1 - p_clean)
-    # The finished model may place a face that the earlier one could not.
+    # The finished model may recognise a face that it could not yet recognise during training.
     newly_placed = (p_nearest - p_closed).clamp(min=0)
     return replace(
         estimate,

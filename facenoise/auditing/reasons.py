@@ -1,10 +1,10 @@
-"""Why an image got its verdict."""
+"""The reasons for an image's verdict."""
 
 from enum import IntEnum
 
 
 class Reason(IntEnum):
-    """A number for an array, whose `text` is what samples.csv says."""
+    """The reason for a verdict. Audits store these numbers, so they cannot change. samples.csv shows their `text`."""
 
     NONE = 0
     TOO_FEW = 1
@@ -40,5 +40,5 @@ _TEXTS = {
     Reason.NO_LANDMARKS: "not in the landmark file",
     Reason.SECOND_PERSON: "second person of a contested folder",
 }
-# These say that the image is of no use under any label.
+# An image with one of these reasons is of no use under any label.
 JUNK = (Reason.MANY_NAMES, Reason.NO_FACE, Reason.BLANK, Reason.NO_EMBEDDING, Reason.UNREADABLE, Reason.NO_LANDMARKS)

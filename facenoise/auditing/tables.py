@@ -1,4 +1,4 @@
-"""Writes an audit's CSV files, and the stamp and the baseline that tie them to their data."""
+"""Writes an audit's CSV tables, and its audit.json, which ties them to the audited data."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -6,34 +6,45 @@ from typing import Any
 
 import numpy as np
 
-from facenoise.auditing.findings import BASELINE, write_baseline
+from facenoise.auditing.findings import FINDINGS, write_findings
 from facenoise.auditing.reasons import Reason
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import csv_cell, csv_line, new_csv
 from facenoise.data.noise_types import CLOSED, NOISE_TYPES
-from facenoise.files import sha256_of, write_json
+from facenoise.errors import require
+from facenoise.files import read_json, sha256_of, write_json
 
 STAMP = "audit.json"
 AUDIT_FORMAT = 2  # Format 1 has no new identities.
 SAMPLES = "samples.csv"
 IDENTITIES = "identities.csv"
 DUPLICATES = "duplicates.csv"
-_CHUNK = 1 << 14  # Rows that are turned into Python objects at once.
+# The columns of each table, in order, with the type of their values.
+COLUMNS: dict[str, dict[str, type]] = {
+    SAMPLES: {"id": int, "path": str, "label": str, "verdict": str, "suggested_label": str}
+    | {"p_clean": float, "p_closed": float, "p_open": float}
+    | {"own_cosine": float, "nearest_other": str, "nearest_cosine": float, "reason": str, "borderline": bool},
+    IDENTITIES: {"label": str, "images": int, "clean": int, "closed": int, "open": int, "noise_rate": float}
+    | {"second_person": bool, "same_as": str, "drop": bool}
+    | {"note": str, "similarity": float, "near_miss": str, "contested": bool},
+    DUPLICATES: {"id": int, "path": str, "label": str, "original_id": int, "original_path": str, "original_label": str},
+}
+_CHUNK = 1 << 14  # Only this many rows exist as Python objects at any time.
 
 
 def write_tables(
     folder: Path, audit: Audit, data: Dataset, prefix: str, facts: dict[str, Any], *, bom: bool = False
 ) -> dict[str, Any]:
-    """Write samples.csv, identities.csv, duplicates.csv, baseline.npz and audit.json. Returns what the last holds.
+    """Write the three tables, baseline.npz and audit.json, and return the content of audit.json.
 
     Args:
-        folder: Where they go.
+        folder: The folder to write them in.
         audit: The verdicts.
-        data: The audited data set, for its images' names and checksums.
-        prefix: Goes before each image's name. It leads from the path that the user gave to where the names start.
-        facts: On the data and the model, for audit.json.
-        bom: As for `new_csv`.
+        data: The audited data set, which supplies the images' names and checksums.
+        prefix: The text to put before each image's name, so that paths start from the folder that the user gave.
+        facts: Further fields for audit.json, which describe the data and the model.
+        bom: Whether the tables start with a byte-order mark.
     """
     tables = {
         SAMPLES: _samples(audit, data, prefix),
@@ -42,17 +53,22 @@ def write_tables(
     }
     for name, lines in tables.items():
         with new_csv(folder / name, bom=bom) as file:
+            file.write(",".join(COLUMNS[name]) + "\n")
             file.writelines(lines)
-    write_baseline(folder / BASELINE, audit, data)
-    ties = {"fingerprint": data.fingerprint(), "baseline": BASELINE, "samples_sha256": sha256_of(folder / SAMPLES)}
+    write_findings(folder, audit, data)
+    ties = {"fingerprint": data.fingerprint(), "baseline": FINDINGS, "samples_sha256": sha256_of(folder / SAMPLES)}
     stamp = ties | facts | audit.summary()
     write_json(folder / STAMP, {"format": AUDIT_FORMAT} | stamp)
     return stamp
 
 
+def read_stamp(folder: Path) -> dict[str, Any]:
+    """Return the content of the audit.json in an audit's `folder`."""
+    require((folder / STAMP).is_file(), f"{folder} has no {STAMP}. Give a folder that `facenoise audit` wrote.")
+    return read_json(folder / STAMP, AUDIT_FORMAT)
+
+
 def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
-    yield "id,path,label,verdict,suggested_label,p_clean,p_closed,p_open,"
-    yield "own_cosine,nearest_other,nearest_cosine,reason,borderline\n"
     reason_cells = [csv_cell(reason.text) for reason in Reason]
     class_cells = [csv_cell(name) for name in audit.classes]
     for start in range(0, len(data), _CHUNK):
@@ -80,7 +96,6 @@ def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
 
 
 def _identities(audit: Audit) -> Iterator[str]:
-    yield "label,images,clean,closed,open,noise_rate,second_person,same_as,drop,note,similarity,near_miss,contested\n"
     for label, (name, counts) in enumerate(zip(audit.classes, audit.counts.tolist(), strict=True)):
         if label >= audit.listed:
             noise_rate = None
@@ -96,7 +111,7 @@ def _identities(audit: Audit) -> Iterator[str]:
             note = Reason.TOO_FEW.text
         main_label = audit.same_as[label]
         same_as = audit.classes[main_label] if main_label >= 0 else None
-        drop = "no"  # For the user to change.
+        drop = "no"  # This column exists for the user to edit.
         near_miss = audit.classes[audit.near_miss[label]] if audit.near_miss[label] >= 0 else None
         similarity = None if same_as is None and near_miss is None else round(float(audit.similarity[label]), 3)
         findings = [note, similarity, near_miss, "yes" if audit.contested[label] else "no"]
@@ -107,7 +122,6 @@ def _duplicates(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
     def cells(i: int) -> list[str | float]:
         return [i, prefix + data.images.source_name(i), audit.classes[audit.given[i]]]
 
-    yield "id,path,label,original_id,original_path,original_label\n"
     for copy in map(int, np.flatnonzero(audit.duplicate_of >= 0)):
         original = int(audit.duplicate_of[copy])
         yield csv_line([*cells(copy), *cells(original)])

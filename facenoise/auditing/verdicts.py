@@ -1,4 +1,4 @@
-"""The result of an audit, for each image and each identity."""
+"""The result of an audit, for each image and for each identity."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,36 +10,38 @@ from facenoise.auditing.reasons import JUNK, Reason
 from facenoise.data.images import TEXT
 from facenoise.data.noise_types import CLEAN, CLOSED, NOISE_TYPES, OPEN, noise_rates
 
+NOBODY = -1  # This stands for a label or an image's id where there is none.
 _TWO_OR_MORE = 1.5  # The threshold on a soft count of images.
 _SURE = 0.9  # A verdict with less than this probability is borderline.
 
 
 @dataclass(frozen=True)
 class Audit:
-    """What an audit found. Arrays have a row for each of N images, or for each of c identities.
+    """The findings of an audit. Each array has a row for each of N images, or for each of c identities.
 
-    `verdict`, `suggested_label`, `noise_rate` and `second_person` are derived from these.
+    The properties, such as `verdict` and `suggested_label`, are derived from these attributes.
 
     Attributes:
-        classes: (c,) the distinct given labels, followed by those of the m new identities.
+        classes: (c,) the distinct given labels, followed by the labels of the m new identities.
         found_in: (m,) the contested identity in which each new identity was found.
-        same_as: (c,) the position in `classes` of the same person's main name, or −1.
-        near_miss: (c,) for an identity with no `same_as`, one that is unusually like it, or −1.
-        similarity: (c,) to that `same_as` or `near_miss`: near 1 for one person, and near 0 for two.
-        checked: (c,) False if the identity has too few images to check.
-        stranger_images: (c,) the most of the identity's open-set pictures that are one person. It is a soft count.
+        same_as: (c,) the position in `classes` of the identity that each identity is merged into, or −1.
+        near_miss: (c,) for an identity that is not merged, another identity that is unusually similar, or −1.
+        similarity: (c,) the similarity to `same_as` or `near_miss`. It is near 1 for one person, and near 0 for two.
+        checked: (c,) whether the identity has enough images to be checked.
+        stranger_images: (c,) a soft count of the pictures of the most frequent unlisted person in the identity.
         given: (N,) each image's label, as a position in `classes`.
         noise_types: (N,) the verdicts: `CLEAN`, `CLOSED` or `OPEN`.
-        reasons: (N,) a `Reason` for each.
-        probabilities: (N, 3) clean, closed-set and open-set. A closed-set face that cannot be placed for sure gets
-            the verdict "open", so that it is dropped and not moved.
-        own_scores: (N,) the cosine to the rest of the given person's images.
-        nearest_other: (N,) the nearest other person's position in `classes`.
+        reasons: (N,) the `Reason` for each verdict.
+        probabilities: (N, 3) the probabilities of clean, closed-set and open-set. A closed-set image whose true class
+            is uncertain gets the verdict "open", so that it is dropped instead of moved.
+        own_scores: (N,) the cosine to the given person's other images.
+        nearest_other: (N,) the position in `classes` of the nearest other person.
         other_scores: (N,) the cosine to that person's images.
-        shows_stranger: (N,) whether it is open-set, and of that one person.
-        duplicate_of: (N,) the first image of which this is a near-copy, or −1.
-        overlap: The share of right labels that score like wrong ones.
-        unreliable_because: Why the verdicts should not be acted on, and the cure; or None.
+        shows_stranger: (N,) whether the image is open-set, and shows its identity's most frequent unlisted person.
+        duplicate_of: (N,) the first image that the image is a near-duplicate of, or −1.
+        overlap: The score overlap, which is the share of right labels that score like wrong ones.
+        unreliable_because: Why the verdicts should not be acted on, and what to do instead. It is None if they are
+            reliable.
     """
 
     classes: np.ndarray
@@ -63,45 +65,51 @@ class Audit:
 
     @property
     def reliable(self) -> bool:
-        """Whether the verdicts can be acted on."""
+        """Return whether the verdicts can be acted on."""
         return self.unreliable_because is None
 
     @property
     def listed(self) -> int:
-        """The number of identities that the data itself has. The new identities are numbered from here."""
+        """Return the number of identities that the data itself has. The new identities are numbered from here."""
         return len(self.classes) - len(self.found_in)
 
     @cached_property
     def contested(self) -> np.ndarray:
-        """(c,) whether the identity holds a second unlisted person who might own its name, and was kept apart."""
+        """Return (c,) whether each identity held a second person who might own its name, and is now a new identity."""
         has_new_person = self.given[self.reasons == Reason.SECOND_PERSON]
         return np.bincount(has_new_person, minlength=len(self.classes)) > 0
 
     @cached_property
     def borderline(self) -> np.ndarray:
-        """(N,) whether a person should look: it is unsure whether the label is right, or the image could be moved."""
+        """Return (N,) whether each image deserves a look: its label is in doubt, or it could perhaps be moved."""
         p_clean = self.probabilities[:, CLEAN]
         p_verdict = np.where(self.noise_types == CLEAN, p_clean, 1 - p_clean)
         return (p_verdict < _SURE) | (self.reasons == Reason.PERHAPS_OTHER)
 
     @property
     def verdict(self) -> np.ndarray:
-        """(N,) "clean", "closed" (another identity in `classes`) or "open" (nobody listed)."""
+        """Return (N,) "clean", "closed" (the image shows another identity in `classes`) or "open" (it shows none)."""
         return np.array(NOISE_TYPES, TEXT)[self.noise_types]
 
     @property
     def suggested_label(self) -> np.ndarray:
-        """(N,) the likely label where the verdict is "closed", and the given one elsewhere."""
+        """Return (N,) the probable true label where the verdict is "closed", and the given label elsewhere."""
         return self.classes[np.where(self.noise_types == CLOSED, self.nearest_other, self.given)]
+
+    @cached_property
+    def final_labels(self) -> np.ndarray:
+        """Return (N,) each image's position in `classes` after relabelling, or `NOBODY` if the image is dropped."""
+        is_moved = (self.noise_types == CLOSED) & (self.nearest_other != self.given)
+        return np.select([self.noise_types == CLEAN, is_moved], [self.given, self.nearest_other], NOBODY)
 
     @property
     def person(self) -> np.ndarray:
-        """(c,) the position in `classes` of each identity's main name, which is mostly its own."""
+        """Return (c,) the position in `classes` of the name that each identity has after the merges."""
         return np.where(self.same_as >= 0, self.same_as, np.arange(len(self.classes)))
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """(c, 3) each identity's images by verdict."""
+        """Return (c, 3) the number of each identity's images that have each verdict."""
         types = len(NOISE_TYPES)
         return np.bincount(types * self.given + self.noise_types, minlength=types * len(self.classes)).reshape(
             -1, types
@@ -109,13 +117,13 @@ class Audit:
 
     @cached_property
     def noise_rate(self) -> np.ndarray:
-        """(c,) the share of each identity's images that are not clean; NaN if it has too few to check."""
+        """Return (c,) the share of each identity's images that are not clean, or NaN if it has too few to check."""
         wrong = self.counts[:, CLOSED] + self.counts[:, OPEN]
         return np.where(self.checked, wrong / self.counts.sum(1).clip(min=1), np.nan)
 
     @cached_property
     def second_person(self) -> np.ndarray:
-        """(c,) whether two or more different pictures in the identity show one other person, listed or not."""
+        """Return (c,) whether two or more different pictures in each identity show the same other person."""
         classes = len(self.classes)
         is_closed = self.noise_types == CLOSED
         pictures = np.where(self.duplicate_of < 0, np.arange(len(self.given)), self.duplicate_of)[is_closed]
@@ -126,7 +134,7 @@ class Audit:
         return self.checked & (has_listed_person | has_stranger)
 
     def summary(self) -> dict[str, Any]:
-        """The counts and rates of the whole set, as audit.json has them."""
+        """Return the counts and rates of the whole set, as audit.json stores them."""
         images = len(self.given)
         totals = self.counts.sum(0).tolist()
         return {

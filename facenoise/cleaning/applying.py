@@ -1,15 +1,16 @@
-"""Applies an audit to its data: drop, relabel, merge."""
+"""Works out which images an audit drops, relabels and merges."""
 
 from pathlib import Path
 
 import numpy as np
 
-from facenoise.auditing.findings import NOBODY
 from facenoise.auditing.reasons import JUNK, Reason
-from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES
+from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES, read_stamp
+from facenoise.auditing.verdicts import NOBODY, Audit
 from facenoise.cleaning.changes import Change, Changes
 from facenoise.cleaning.decisions import DECISIONS, Decisions
-from facenoise.cleaning.edits import Edits, open_audit, read_tables
+from facenoise.cleaning.edits import Edits, read_edits
+from facenoise.cleaning.opening import check_reliable, open_audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.noise_types import OPEN
 from facenoise.errors import UserError, require
@@ -17,42 +18,44 @@ from facenoise.progress import log
 
 
 def apply_audit(changes: Changes, audit: Path, *, drop_duplicates: bool = False, force: bool = False) -> None:
-    """Records what an audit's tables and decisions, as a user has left them, do to each image, and logs it.
+    """Record and log what an audit does to each image, after the user's edits and decisions.
 
     Args:
-        changes: Of the audited data set, with none recorded yet.
+        changes: The changes to the audited data set. None must have been recorded yet.
         audit: The folder that `facenoise audit` wrote.
-        drop_duplicates: Also drop a near-duplicate, if its original stays under the same label.
-        force: Accept an audit that says it is unreliable.
+        drop_duplicates: Whether to drop a near-duplicate whose original stays under the same label.
+        force: Whether to accept an audit that is unreliable.
 
     Raises:
-        UserError: If the audit is unreliable or of other data, has a bad edit, or drops every image.
+        UserError: If the audit is unreliable, is of other data, has a bad edit, or drops every image.
     """
     data = changes.source
-    stamp, baseline = open_audit(audit, data, force=force)
-    edits = read_tables(audit, stamp, baseline, data, drop_duplicates=drop_duplicates)
+    check_reliable("audit", audit, read_stamp(audit), force=force)
+    stored = open_audit(audit, data)
+    stored.require_same_images(data)
+    edits = read_edits(stored, data, drop_duplicates=drop_duplicates)
     _require_edits_hold(audit, data, edits)
     if edited := edits.samples.by_hand.sum():
         log.info("Rows of %s that were edited by hand: %s.", SAMPLES, f"{edited:,}")
     if (audit / DECISIONS).exists():
-        edits = _overruled(edits, Decisions(audit, data, baseline))
+        edits = _overruled(edits, Decisions(stored, data))
 
-    record_edits(changes, edits)
+    record_edits(changes, stored.audit, edits)
     require((changes.labels != NOBODY).any(), f"The audit in {audit} drops every image. Check its verdicts.")
     changes.announce("The audit")
     changes.warn_of_emptied(edits.dropped)
 
 
-def record_edits(changes: Changes, edits: Edits) -> None:
-    """Records in `changes`, which has none yet, what the `edits` do to each image."""
+def record_edits(changes: Changes, audit: Audit, edits: Edits) -> None:
+    """Record what the `edits` of `audit` do to each image. `changes` must be empty."""
     labels, is_copy = _outcome(edits)
     changes.classes = edits.classes
     changes.person = edits.person
-    changes.record(np.where(is_copy, NOBODY, labels), _reasons(edits, changes.source.labels, labels, is_copy))
+    changes.record(np.where(is_copy, NOBODY, labels), _reasons(audit, edits, labels, is_copy))
 
 
 def _overruled(edits: Edits, decisions: Decisions) -> Edits:
-    """The edits after the decisions. It warns where a decision undoes what somebody typed in a table."""
+    """Return the edits after the decisions, and warn if a decision undoes something that was typed in a table."""
     decided = decisions.applied_to(edits)
     log.info("Decisions from the review: %s.", f"{sum(map(len, decisions.steps)):,}")
     undone = (
@@ -61,26 +64,27 @@ def _overruled(edits: Edits, decisions: Decisions) -> Edits:
         + np.sum(edits.dropped & ~decided.dropped)
     )
     if undone:
-        log.warning("Edits of the tables that a decision in %s overrules: %s.", decisions.path, f"{undone:,}")
+        log.warning("Edits of the tables that are overruled by a decision in %s: %s.", decisions.path, f"{undone:,}")
     return decided
 
 
-def _reasons(edits: Edits, given: np.ndarray, labels: np.ndarray, is_copy: np.ndarray) -> dict[Change, np.ndarray]:
-    """(N,) where each kind of change applies. `labels` and `is_copy` are the `_outcome`."""
+def _reasons(audit: Audit, edits: Edits, labels: np.ndarray, is_copy: np.ndarray) -> dict[Change, np.ndarray]:
+    """Return (N,) a mask for each kind of change, in order of priority. `labels` and `is_copy` come from `_outcome`."""
     samples = edits.samples
-    is_open_set = (samples.noise_types == OPEN) & (samples.labels == NOBODY)
+    given = audit.given
+    is_open_set = (audit.noise_types == OPEN) & (samples.labels == NOBODY)
     is_moved = samples.labels != given
     is_merged = labels != given
     return {
         Change("drop", "manual drop"): samples.by_hand & (samples.labels == NOBODY),
-        **{Change("drop", junk.text): is_open_set & (samples.reasons == junk) for junk in JUNK},
+        **{Change("drop", junk.text): is_open_set & (audit.reasons == junk) for junk in JUNK},
         Change("drop", "open-set"): is_open_set,
         Change("drop", "closed-set, with no suggested label"): samples.labels == NOBODY,
         Change("drop", "its identity is dropped"): labels == NOBODY,
         Change("drop", "manual drop of a duplicate"): is_copy & edits.copy_by_hand,
         Change("drop", "near-duplicate"): is_copy,
         Change("relabel", "manual relabel"): is_moved & samples.by_hand,
-        Change("relabel", Reason.SECOND_PERSON.text): is_moved & (samples.reasons == Reason.SECOND_PERSON),
+        Change("relabel", Reason.SECOND_PERSON.text): is_moved & (audit.reasons == Reason.SECOND_PERSON),
         Change("relabel", "it shows another identity"): is_moved,
         Change("merge", "manual merge"): is_merged & edits.merged_by_hand[given],
         Change("merge", "two names of one person"): is_merged,
@@ -88,7 +92,7 @@ def _reasons(edits: Edits, given: np.ndarray, labels: np.ndarray, is_copy: np.nd
 
 
 def _outcome(edits: Edits) -> tuple[np.ndarray, np.ndarray]:
-    """(N,) each image's label after merges, or `NOBODY` if it or its identity is dropped; (N,) if it goes as a copy."""
+    """Return (N,) each image's label after the merges, or `NOBODY`, and (N,) whether it goes as a duplicate."""
     labels = edits.samples.labels
     person = edits.person[labels]
     dropped = (labels == NOBODY) | edits.dropped[labels] | edits.dropped[person]
@@ -97,7 +101,7 @@ def _outcome(edits: Edits) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _require_edits_hold(audit: Path, data: Dataset, edits: Edits) -> None:
-    """Refuses an edit in one table that another table would undo."""
+    """Refuse an edit in one table that another table would undo."""
     labels, is_copy = _outcome(edits)
     kept_in_vain = edits.samples.by_hand & (edits.samples.labels != NOBODY) & (labels == NOBODY)
     if kept_in_vain.any():

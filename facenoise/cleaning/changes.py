@@ -1,4 +1,4 @@
-"""What `pack` is to do with each image of a data set, and why."""
+"""The record of what `pack` does to each image of a data set, and why."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from facenoise.auditing.findings import NOBODY
+from facenoise.auditing.verdicts import NOBODY
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import csv_line
 from facenoise.progress import log
 
 CHANGES = "changes.csv"
 _UNCHANGED = -1
-_NAMED_IDENTITIES = 5  # In a warning.
+_NAMED_IDENTITIES = 5  # A warning names at most this many identities.
 _COUNTED_AS = {"drop": "dropped", "relabel": "relabelled", "merge": "merged"}
 
 
@@ -24,12 +24,12 @@ class Change(NamedTuple):
 
 
 class Changes:
-    """Starts with the N images of `data` as they are. An audit, and then an overlap, `record` theirs.
+    """The changes to the N images of `data`. It starts empty. An audit, and then an overlap, `record` their changes.
 
     Attributes:
-        classes: (c,) the data's, then any that were added.
-        labels: (N,) each image's new position in `classes`, or `NOBODY` if it is dropped.
-        person: (c,) the class that each has been merged into, or itself.
+        classes: (c,) the data's identities, followed by any that were added.
+        labels: (N,) each image's new position in `classes`, or `NOBODY` if the image is dropped.
+        person: (c,) the identity that each identity has been merged into, or the identity itself.
     """
 
     def __init__(self, data: Dataset) -> None:
@@ -41,30 +41,30 @@ class Changes:
         self._change_of = np.full(len(data), _UNCHANGED, np.int8)
 
     def record(self, labels: np.ndarray, applies: dict[Change, np.ndarray]) -> None:
-        """Takes the new (N,) `labels`. An image is listed under the first of `applies` whose (N,) mask has it."""
+        """Set the new (N,) `labels`. Each image is listed under the first change in `applies` that covers it."""
         self.labels = labels
         for change, mask in reversed(applies.items()):
             self._change_of[mask] = len(self._changes)
             self._changes.append(change)
 
     def drop(self, mask: np.ndarray, reason: str) -> None:
-        """Drops the images in the (N,) `mask`. One that is dropped already keeps its reason."""
+        """Drop the images in the (N,) `mask`. An image that was dropped earlier keeps its earlier reason."""
         self.record(np.where(mask, NOBODY, self.labels), {Change("drop", reason): mask & (self.labels != NOBODY)})
 
     def applied_to(self, data: Dataset) -> Dataset:
-        """The images that stay, under their new labels. `data` is the source or its crops. Classes may be empty."""
+        """Return the images that stay, under their new labels. `data` is the source or its crops."""
         relabelled = replace(data, labels=self.labels.astype(np.int32), classes=self.classes)
         return relabelled.select(np.flatnonzero(self.labels != NOBODY))
 
     def counts(self) -> dict[str, int]:
-        """The numbers of images `dropped`, `relabelled` and `merged`."""
+        """Return the numbers of images that are `dropped`, `relabelled` and `merged`."""
         counts = dict.fromkeys(_COUNTED_AS.values(), 0)
         for change, count in self._tally().items():
             counts[_COUNTED_AS[change.action]] += count
         return counts
 
     def lines(self) -> Iterator[str]:
-        """The lines of changes.csv: a header, and one for each image that changes."""
+        """Yield the lines of changes.csv: a header, and then a line for each image that changes."""
         yield "id,path,label,action,new_label,reason\n"
         for i in map(int, np.flatnonzero(self._change_of != _UNCHANGED)):
             action, reason = self._changes[self._change_of[i]]
@@ -73,7 +73,7 @@ class Changes:
             yield csv_line([i, self.source.images.source_name(i), old_label, action, new_label, reason])
 
     def announce(self, cause: str) -> None:
-        """Logs how many images `cause` changes for each reason. Warns if most do, or if an identity is left empty."""
+        """Log how many images `cause` changes for each reason, and warn if that is most of the set."""
         images = len(self.source)
         tally = self._tally()
         log.info("%s changes %s of %s images.", cause, f"{tally.total():,}", f"{images:,}")
@@ -84,7 +84,7 @@ class Changes:
             log.warning("%s changes %s of the set. Look at its report before you train on the result.", cause, share)
 
     def warn_of_emptied(self, dropped: np.ndarray) -> None:
-        """Names identities that are (c,) `dropped`, or have no image left under their own name or a merged one."""
+        """Warn of identities that are (c,) `dropped`, or that have no image left even after the merges."""
         sizes = np.bincount(self.labels[self.labels != NOBODY], minlength=len(self.classes))
         had_images = np.bincount(self.source.labels, minlength=len(self.classes)) > 0
         emptied = np.flatnonzero(had_images & (dropped | (sizes[self.person] == 0)))

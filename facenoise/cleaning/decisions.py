@@ -1,7 +1,8 @@
-"""What a person has decided in `facenoise review`: decisions.json, and its effect on an audit's edits.
+"""Stores what a user decides in `facenoise review`, in decisions.json, and applies it to an audit's edits.
 
-A decision names its image by path, label and checksum, and an identity by name. So it outlives the audit's ids.
-The people of a contested folder may swap names in the next audit, so a decision also records one face of each.
+A decision identifies an image by its path, label and checksum, and an identity by its name. It therefore stays valid in
+a later audit, in which the ids differ. The people of a contested folder may swap names in that audit, so a decision
+also records one face of each.
 """
 
 from collections import defaultdict
@@ -12,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from facenoise.auditing.contested import with_new_labels
-from facenoise.auditing.findings import NOBODY, Baseline
+from facenoise.auditing.findings import StoredAudit
 from facenoise.auditing.reasons import Reason
+from facenoise.auditing.verdicts import NOBODY
 from facenoise.cleaning.edits import Edits
+from facenoise.cleaning.sample_edits import SampleEdits
 from facenoise.data.dataset import Dataset
 from facenoise.errors import UserError, require
 from facenoise.files import read_json, write_json
@@ -24,63 +26,63 @@ from facenoise.progress import log
 DECISIONS = "decisions.json"
 _ACTIONS = {"image": ("keep", "drop", "move"), "identity": ("keep", "drop", "merge", "separate")}
 _WITH_OTHER = ("move", "merge", "separate")
-_Stored = dict[str, Any]  # A decision as the file has it.
+_Stored = dict[str, Any]  # This is a decision in the form that the file stores.
 
 
 class Decision(NamedTuple):
     kind: str  # "image" or "identity"
-    subject: int  # An id or a label.
-    action: str  # One of the kind's `_ACTIONS`.
-    other: int = NOBODY  # The label to move to, merge into or keep apart from.
+    subject: int  # The image's id, or the identity's label.
+    action: str  # One of the `_ACTIONS` for this kind.
+    other: int = NOBODY  # The label to move to, to merge into, or to keep apart from.
 
 
 class Decisions:
-    """An audit's decisions, in steps that can be undone. Every change is on the disk before its method returns.
+    """The decisions on an audit, grouped in steps that can be undone. Every change is saved at once.
 
     Args:
-        folder: The audit's.
+        audited: The audit.
         data: The audited data set.
-        baseline: What the audit found, if it has stored that.
-
-    Attributes:
-        checksums: (N,) of the images as they were audited.
 
     Raises:
-        UserError: If the file is damaged.
+        UserError: If decisions.json is damaged.
     """
 
-    def __init__(self, folder: Path, data: Dataset, baseline: Baseline | None) -> None:
-        self.path = folder / DECISIONS
+    def __init__(self, audited: StoredAudit, data: Dataset) -> None:
+        audit = audited.audit
+        self.path = audited.folder / DECISIONS
         self._data = data
-        self.checksums = baseline.image_checksums if baseline else data.images.contents.checksums
-        self._classes = with_new_labels(data.classes, baseline.found_in) if baseline else data.classes
-        self._audited_labels = baseline.labels() if baseline else data.labels
-        is_second_person = baseline.reasons == Reason.SECOND_PERSON if baseline else np.zeros(len(data), bool)
+        self._checksums = audited.checksums
+        self._classes = audit.classes
+        self._audited_labels = audit.final_labels
+        is_second_person = audit.reasons == Reason.SECOND_PERSON
         self._in_contest = np.union1d(data.labels[is_second_person], self._audited_labels[is_second_person])
         self._stored: list[list[_Stored]] = read_steps(self.path) if self.path.exists() else []
         found = [[self._find(stored) for stored in step] for step in self._stored]
         self.steps = [[decision for decision in step if decision] for step in found]
         if lost := sum(step.count(None) for step in found):
-            message = "Decisions in %s that do not apply, since their image or identity has changed or gone: %s."
+            message = "Some decisions in %s do not apply, because their image or identity has changed or gone: %s."
             log.warning(message, self.path, f"{lost:,}")
 
     def add(self, step: list[Decision]) -> None:
-        """Takes one step of decisions.
+        """Save one step, which consists of one or more decisions.
 
         Raises:
-            UserError: If one is about no image or identity of the data, or has no such action.
+            UserError: If a decision names an image, an identity or an action that does not exist.
         """
-        require(step and all(map(self._is_sound, step)), "That is no decision on this audit.")
+        require(
+            step and all(map(self._is_sound, step)),
+            "That decision names an image, identity or action that this audit does not have.",
+        )
         self._save([*self._stored, [self._describe(decision) for decision in step]])
         self.steps.append(step)
 
     def undo(self) -> None:
-        """Takes back the last step, if there is one."""
+        """Take back the last step, if there is one."""
         self._save(self._stored[:-1])
         del self.steps[-1:]
 
     def applied_to(self, edits: Edits) -> Edits:
-        """`edits` as overruled by the decisions, of which the latest wins."""
+        """Return `edits` as overruled by the decisions. A later decision wins over an earlier one."""
         labels = edits.samples.labels.copy()
         by_hand = edits.samples.by_hand.copy()
         same_as = edits.same_as.copy()
@@ -100,7 +102,7 @@ class Decisions:
                 if action == "merge":
                     same_as[subject] = other
                     merged_by_hand[subject] = True
-        samples = replace(edits.samples, labels=labels, by_hand=by_hand)
+        samples = SampleEdits(labels, by_hand)
         return replace(edits, samples=samples, same_as=same_as, merged_by_hand=merged_by_hand, dropped=dropped)
 
     def _save(self, stored: list[list[_Stored]]) -> None:
@@ -127,12 +129,12 @@ class Decisions:
         return {
             "image": self._data.images.source_name(subject),
             "label": classes[self._data.labels[subject]],
-            "checksum": f"{self.checksums[subject]:016x}",
+            "checksum": f"{self._checksums[subject]:016x}",
             "id": subject,
             **stored,
         }
 
-    # From the file's names to this data's numbers.
+    # These methods translate the file's names into this data set's numbers.
 
     def _find(self, stored: _Stored) -> Decision | None:
         kind = "image" if "image" in stored else "identity"
@@ -148,10 +150,10 @@ class Decisions:
 
     def _faces_of(self, label: int) -> np.ndarray:
         """Return the checksums of the images that the audit gives to the identity."""
-        return self.checksums[self._audited_labels == label]
+        return self._checksums[self._audited_labels == label]
 
     def _find_image(self, stored: _Stored) -> int:
-        """The image with those bytes under that label. Of several, the one with that path."""
+        """Return the id of the image with the stored bytes and label. If there are several, the path decides."""
         key = (int(stored["checksum"], 16), self._labels.get(stored["label"], NOBODY))
         name_of = self._data.images.source_name
         i = stored["id"]
@@ -162,7 +164,7 @@ class Decisions:
         return matches[0] if matches else NOBODY
 
     def _key(self, i: int) -> tuple[int, int]:
-        return int(self.checksums[i]), int(self._data.labels[i])
+        return int(self._checksums[i]), int(self._data.labels[i])
 
     @cached_property
     def _labels(self) -> dict[str, int]:
@@ -172,16 +174,16 @@ class Decisions:
     def _ids_by_key(self) -> dict[tuple[int, int], list[int]]:
         decided = [int(stored["checksum"], 16) for step in self._stored for stored in step if "image" in stored]
         ids = defaultdict(list)
-        for i in np.flatnonzero(np.isin(self.checksums, np.array(decided, np.uint64))).tolist():
+        for i in np.flatnonzero(np.isin(self._checksums, np.array(decided, np.uint64))).tolist():
             ids[self._key(i)].append(i)
         return ids
 
 
 def read_steps(path: Path) -> list[list[_Stored]]:
-    """The steps in a decisions.json.
+    """Return the steps in a decisions.json.
 
     Raises:
-        UserError: If it is not of the form that `Decisions` writes.
+        UserError: If the file does not have the form that `Decisions` writes.
     """
     steps = read_json(path).get("steps")
     try:

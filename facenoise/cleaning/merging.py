@@ -1,9 +1,9 @@
-"""Applies an overlap: leaves another set's people out of a set, or merges the two."""
+"""Applies an overlap, either by leaving another set's people out of a set, or by merging the two sets."""
 
 import numpy as np
 
 from facenoise.auditing.contested import numbered_names
-from facenoise.auditing.findings import NOBODY
+from facenoise.auditing.verdicts import NOBODY
 from facenoise.cleaning.changes import Change, Changes
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import folded
@@ -44,14 +44,15 @@ def leave_out(changes: Changes, overlap: OverlapFolder, side: str) -> None:
 def merge(
     first: Changes, second: Changes, overlap: OverlapFolder, sides: tuple[str, str], *, drop_duplicates: bool
 ) -> None:
-    """Gives two sets one list of classes, with one for each person. A shared person keeps the first set's name.
+    """Give two sets one list of classes, with one class for each person. A shared person keeps the first set's name.
 
     Args:
-        first: The changes so far of one set.
-        second: Those of the other, which has none yet.
-        overlap: Of the two.
-        sides: Which of its sets they are.
-        drop_duplicates: Drop the second set's copy of a picture, if the first set's stays under the same label.
+        first: The changes to the first set so far.
+        second: The changes to the second set. None must have been recorded yet.
+        overlap: The overlap of the two sets.
+        sides: Which of the overlap's sides, "a" or "b", each set is.
+        drop_duplicates: Whether to drop the second set's copy of a picture that the first set keeps under the same
+            label.
     """
     offset = len(first.classes)
     in_first = first.person[overlap.matched_labels(sides[0], first.source)[0]]
@@ -73,19 +74,19 @@ def merge(
 
 
 def joined(first: Dataset, second: Dataset) -> Dataset:
-    """The images of two sets that have the same classes, end to end."""
+    """Return the concatenation of two sets that have the same classes."""
     images = Selection([first.images, second.images], np.arange(len(first) + len(second)))
     return Dataset(images, np.concatenate([first.labels, second.labels]), first.classes)
 
 
 def _lowest_linked(starts: np.ndarray, ends: np.ndarray, count: int) -> np.ndarray:
-    """(count,) the lowest number that each is linked to, through any chain of links from `starts` to `ends`."""
+    """Return (count,) the lowest number that each number is connected to, by the links from `starts` to `ends`."""
     groups = linked_people(np.stack([starts, ends], axis=1), np.ones(len(starts), bool), count)
     return np.unique(groups, return_index=True)[1][groups]
 
 
 def _distinct_names(first: np.ndarray, second: np.ndarray, person: np.ndarray) -> np.ndarray:
-    """Both sets' names. If the second has one of the first's for somebody else, it gets " (2)" or the like."""
+    """Return the names of both sets. A name that the second set uses for somebody else gets a suffix like " (2)"."""
     names = np.concatenate([first, second]).astype(TEXT)
     in_first = set(map(folded, first))
     clashing = [i for i in range(len(first), len(names)) if person[i] == i and folded(names[i]) in in_first]
@@ -93,7 +94,7 @@ def _distinct_names(first: np.ndarray, second: np.ndarray, person: np.ndarray) -
     names[clashing] = renamed
     if renamed:
         log.warning(
-            "Names that both sets have, for people who were not matched: %s. The second set's are now such as '%s'.",
+            "Names that the two sets use for different people: %s. The second set's were renamed, for example to '%s'.",
             f"{len(renamed):,}",
             renamed[0],
         )

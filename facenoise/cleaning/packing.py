@@ -1,4 +1,4 @@
-"""Writes a data set as an audit and an overlap order it."""
+"""Writes a data set after applying an audit, an overlap, or both."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
-from facenoise.auditing.findings import NOBODY
+from facenoise.auditing.tables import read_stamp
+from facenoise.auditing.verdicts import NOBODY
 from facenoise.cleaning.applying import apply_audit
 from facenoise.cleaning.changes import CHANGES, Changes
-from facenoise.cleaning.edits import check_reliable, read_stamp
 from facenoise.cleaning.merging import joined, leave_out, merge
+from facenoise.cleaning.opening import check_reliable
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.opening import open_photos
 from facenoise.data.formats.writing import write_set
@@ -25,7 +26,7 @@ _SECOND_CHANGES = "changes_merged.csv"
 
 @dataclass(frozen=True)
 class Orders:
-    """`pack`'s options of these names."""
+    """The options of `pack` that change the data set. `pack` documents them."""
 
     audit: Path | None
     overlap: Path | None
@@ -43,6 +44,7 @@ class _Part:
     aligned_with: dict[str, str] | None = None  # The stored `AlignOptions`, if any of its images had to be aligned.
 
     def kept(self, layout: str) -> Dataset:
+        """Return the images that stay, under their new labels. For the layout "records", they are crops."""
         data = self.changes.source
         if layout == "records" and self.aligned_with is not None:
             with alone():
@@ -76,7 +78,7 @@ def pack_changed(source: Path, destination: Path, layout: str, orders: Orders) -
 
 
 def _image_counts(audit_stamp: dict[str, Any], overlap: OverlapFolder | None) -> list[int]:
-    """The numbers of images that the audit and the overlap recorded."""
+    """Return the numbers of images that the audit and the overlap recorded."""
     stamps = [audit_stamp, *(overlap.stamp[side] for side in SIDES if overlap)]
     return [stamp["images"] for stamp in stamps if "images" in stamp]
 

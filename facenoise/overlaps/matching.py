@@ -1,4 +1,4 @@
-"""The people and the pictures that two sets share. docs/overlap.md explains the steps."""
+"""Finds the people and the pictures that two sets share. docs/overlap.md explains the steps."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,9 +23,9 @@ from facenoise.noise.whitening import whitened
 from facenoise.progress import log
 from facenoise.seeding import generator
 
-_NEIGHBOURS = 4  # Of the other set, for each person. The last is taken to be somebody else.
+_NEIGHBOURS = 4  # Each class is compared with this many nearest classes of the other set.
 _STRAYS_AT_ONCE = 1 << 15
-_LEAST_SIZE = 0.5  # A class with no image that is likely its person's has no face to match.
+_LEAST_SIZE = 0.5  # A class with fewer expected pictures of its own person than this has no face to match.
 
 
 class AuditedSet(NamedTuple):
@@ -35,14 +35,14 @@ class AuditedSet(NamedTuple):
 
 @dataclass(frozen=True)
 class Overlap:
-    """What the sets A and B share.
+    """What the sets A and B have in common.
 
     Attributes:
-        people: (m, 2) a label of A and one of B, the most alike first.
-        similarity: (m,) near 1 for one person, and near 0 for two.
-        is_same: (m,) whether they are surely one person. The others are near misses.
-        duplicates: (k, 2) an image of A and one of B that are nearly the same picture.
-        strays: For A and for B, (s, 2) a wrongly labelled image, and the label in the other set whose face it shows.
+        people: (m, 2) pairs of a label in A and a label in B, the most similar first.
+        similarity: (m,) the similarity of each pair. It is near 1 for one person, and near 0 for two.
+        is_same: (m,) whether the pair is surely one person. The other pairs are near misses.
+        duplicates: (k, 2) pairs of an image in A and an image in B that are nearly the same picture.
+        strays: For A and then for B, (s, 2) a mislabelled image, and the label in the other set whose face it shows.
     """
 
     people: np.ndarray
@@ -53,7 +53,7 @@ class Overlap:
 
 
 def find_overlap(a: AuditedSet, b: AuditedSet, scratch: Path | None = None) -> Overlap:
-    """Compares two sets, each with its wrong labels discounted. Every rank calls this, and gets the same result."""
+    """Compare two sets, discounting the wrong labels in each. Every rank must call this."""
     log.info("Comparing the two sets.")
     device = a.embeddings.device
     classes_of_a = a.audit.listed
@@ -94,7 +94,7 @@ def find_overlap(a: AuditedSet, b: AuditedSet, scratch: Path | None = None) -> O
 
 
 def _has_vote(audit: Audit) -> np.ndarray:
-    """(N,) false for junk, and for a further copy of a picture within its identity."""
+    """Return (N,) whether each image counts towards its centroid. Junk and further copies of a picture do not."""
     is_repeat = (audit.duplicate_of >= 0) & (audit.given[audit.duplicate_of] == audit.given)
     return ~is_repeat & ~np.isin(audit.reasons, JUNK)
 
@@ -107,11 +107,12 @@ def _classes_with_a_face(centroids: Centroids, classes_of_a: int) -> tuple[Tenso
 def _match_people(
     centroids: Centroids, groups: FaceGroups, classes_of_a: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(m, 2) classes of A and B that are at least a near miss, the most alike first; their similarity and level."""
+    """Return the pairs of classes that are at least near misses: (m, 2) labels, (m,) similarities and (m,) levels."""
     of_a, of_b = _classes_with_a_face(centroids, classes_of_a)
     if not (len(of_a) and len(of_b)):
         return np.empty((0, 2), np.int64), np.empty(0), np.empty(0)
-    # Both ways, since a person may have many classes in either set, as in a benchmark with no names.
+    # The search runs in both directions, because a person may have many classes in either set, as in a benchmark
+    # without names.
     from_a = _nearest_among(of_a, of_b, centroids, groups)
     from_b = _nearest_among(of_b, of_a, centroids, groups)
     pairs = np.concatenate([from_a[0], from_b[0][:, ::-1]])
@@ -130,7 +131,7 @@ def _match_people(
 def _nearest_among(
     asking: Tensor, others: Tensor, centroids: Centroids, groups: FaceGroups
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """As `_match_people`, for the few classes among `others` that are nearest to each of `asking`."""
+    """Like `_match_people`, for the few classes among `others` that are nearest to each class in `asking`."""
     search = index(centroids.directions[others], _NEIGHBOURS)
     found = search(centroids.directions[asking[own_span(len(asking))]])
     cosines, columns = (gather_rows(part, len(asking)) for part in found)
@@ -138,7 +139,7 @@ def _nearest_among(
 
     fidelities = fidelity(centroids, groups.same_person)
     similarity, surely = similarities(cosines, fidelities[asking, None] * fidelities[neighbours], groups.deviation)
-    # The nearest may be the same person for every class, so the runner-up stands for the usual other person.
+    # The nearest class may be the same person in every case, so the second nearest represents the usual other person.
     runners_up = similarity[:, 1:2].flatten()
     level = from_main(levels(surely, runners_up))
     is_near = level > NEAR_MISS
@@ -153,7 +154,8 @@ def _match_strays(centroids: Centroids, groups: FaceGroups, classes_of_a: int, i
     """
     of_a, of_b = _classes_with_a_face(centroids, classes_of_a)
     is_in_a = centroids.labels < classes_of_a
-    fidelities = fidelity(centroids, groups.same_person) * groups.same_person**0.5  # The second factor is one photo's.
+    # The second factor is the fidelity of a single photo.
+    fidelities = fidelity(centroids, groups.same_person) * groups.same_person**0.5
     strays = [np.empty((0, 2), np.int64)]
     for is_asking, others in ((is_in_a, of_b), (~is_in_a, of_a)):
         asking = (is_asking & is_mislabelled).nonzero()[:, 0]
@@ -170,7 +172,7 @@ def _match_strays(centroids: Centroids, groups: FaceGroups, classes_of_a: int, i
 
 
 def _under_every_name(pairs: np.ndarray, person: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Repeats each of the (m, 2) `pairs` for its people's second names. Also returns the row that each came from."""
+    """Repeat each of the (m, 2) `pairs` for all names of its two people. Also return the index of each row's pair."""
     second_names: dict[int, list[int]] = {}
     for label in np.flatnonzero(person != np.arange(len(person))).tolist():
         second_names.setdefault(int(person[label]), []).append(label)
@@ -185,9 +187,10 @@ def _under_every_name(pairs: np.ndarray, person: np.ndarray) -> tuple[np.ndarray
 
 
 def _across_sets(duplicate_of: np.ndarray, is_junk: np.ndarray, images_of_a: int) -> np.ndarray:
-    """(k, 2) ids in A and in B. Every image with a copy in the other set is in a row, beside the first such copy."""
+    """Return (k, 2) ids in A and in B, pairing each image that has a copy in the other set with the first such copy."""
     ids = np.arange(len(duplicate_of))
-    picture = np.where(duplicate_of >= 0, duplicate_of, ids)  # Its first image, which is A's if A has any.
+    # The first image of each picture. It is in A if A has the picture.
+    picture = np.where(duplicate_of >= 0, duplicate_of, ids)
     in_b = np.flatnonzero((ids >= images_of_a) & (picture < images_of_a) & ~is_junk)
     first_in_b = np.full(len(ids), -1)
     first_in_b[picture[in_b[::-1]]] = in_b[::-1]

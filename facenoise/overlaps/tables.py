@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from facenoise.auditing.cells import ANSWERS, Names, parse_id, read_rows, require_path
+from facenoise.auditing.cells import ANSWERS, Names, image_id, read_rows
 from facenoise.auditing.findings import name_checksums
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import csv_line, from_cell, line_error, new_csv
@@ -28,7 +28,7 @@ _SIDE_KEYS = ("path", "digest", "aligned_with")
 
 
 def digest(data: Dataset) -> str:
-    """Changes with any image's bytes, label or place."""
+    """Return a hash that changes if any image's bytes, label or position does."""
     parts = (data.images.contents.checksums, name_checksums(data.classes)[data.labels].astype("<u4"))
     return hashlib.sha256(b"".join(part.tobytes() for part in parts)).hexdigest()
 
@@ -36,7 +36,7 @@ def digest(data: Dataset) -> str:
 def write_overlap_tables(
     folder: Path, overlap: Overlap, a: Dataset, b: Dataset, stamp: dict[str, Any], *, bom: bool = False
 ) -> None:
-    """Writes people.csv, duplicates.csv, strays.csv, and `stamp` as overlap.json."""
+    """Write people.csv, duplicates.csv and strays.csv, and write `stamp` as overlap.json."""
     sizes_in_a = a.class_sizes()
     sizes_in_b = b.class_sizes()
     with new_csv(folder / PEOPLE, bom=bom) as file:
@@ -63,7 +63,7 @@ def write_overlap_tables(
 
 @dataclass(frozen=True)
 class OverlapFolder:
-    """What `facenoise overlap` wrote, as a user has left it. Each set's own columns are read when it is given."""
+    """The folder that `facenoise overlap` wrote, with any edits that a user has made."""
 
     path: Path
     stamp: dict[str, Any]
@@ -77,7 +77,7 @@ class OverlapFolder:
         return cls(path, stamp)
 
     def side_of(self, data: Dataset, source: Path, sides: tuple[str, ...] = SIDES) -> str:
-        """Which of `sides` the set at `source` is. It reads every image."""
+        """Return which of `sides` the set at `source` is. It reads every image."""
         own_digest = digest(data)
         for side in sides:
             if self.stamp[side]["digest"] == own_digest:
@@ -104,7 +104,7 @@ class OverlapFolder:
 
     @cached_property
     def _unmarked_misses(self) -> set[tuple[str, str]]:
-        """The near misses of an overlap of format 1, whose table gave them the answer "no"."""
+        """Return the near misses of an overlap of format 1, whose table gave them the answer "no"."""
         return {(row["a"], row["b"]) for row in self.stamp["near_misses"]} if self.stamp["format"] == 1 else set()
 
     def strays(self, side: str, data: Dataset) -> np.ndarray:
@@ -117,20 +117,12 @@ class OverlapFolder:
             if row_side not in SIDES:
                 raise line_error(path, line, f"set is {' or '.join(SIDES)}, not '{cells['set']}'")
             if row_side == side:
-                ids.append(_image_id(cells["id"], cells["path"], data, path, line))
+                ids.append(image_id(cells["id"], cells["path"], data.images, path, line))
         return np.array(ids, np.int64)
 
     def shared_images(self, side: str, data: Dataset) -> np.ndarray:
-        """(k,) the id in `data`, which is the set `side`, of each row of duplicates.csv."""
+        """Return (k,) the ids in `data`, which is the set `side`, of the rows of duplicates.csv."""
         path = self.path / DUPLICATES
         rows = read_rows(path, "a_id", "b_id", optional=(f"{side}_path",), instead=_DELETION)
-        ids = [_image_id(cells[f"{side}_id"], cells[f"{side}_path"], data, path, line) for line, cells in rows]
+        ids = [image_id(cells[f"{side}_id"], cells[f"{side}_path"], data.images, path, line) for line, cells in rows]
         return np.array(ids, np.int64)
-
-
-def _image_id(id_cell: str, path_cell: str, data: Dataset, table: Path, line: int) -> int:
-    """Return the id in a row. The image's path may be left out, but must not disagree."""
-    i = parse_id(id_cell, len(data), table, line)
-    if path_cell.strip():
-        require_path(path_cell, data.images, i, table, line)
-    return i

@@ -1,1 +1,1 @@
-"""Plots and HTML."""
+"""Writes the HTML pages and plots, and serves the review. The pages' templates and scripts are in pages/."""

@@ -1,14 +1,14 @@
-"""Writes an audit's folder, for `audit` and at the end of a run."""
+"""Writes an audit's folder with its tables and its report, for `audit` and at the end of a run."""
 
 import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from facenoise.alignment.on_demand import AlignedPhotos, AlignOptions
-from facenoise.auditing.findings import BASELINE, read_baseline
 from facenoise.auditing.tables import write_tables
 from facenoise.auditing.verdicts import Audit
 from facenoise.cleaning.decisions import DECISIONS, Decisions
+from facenoise.cleaning.opening import open_audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import FileImages
 from facenoise.files import staged
@@ -22,11 +22,11 @@ class Origin:
     """What an audit was made from.
 
     Attributes:
-        source: Where the user has the data. The tables' paths start from there.
-        model: What the pages call the model.
-        is_own_model: Whether it was trained on this data.
-        align_options: Those that made the crops, if the user's images are raw photos.
-        decisions: A decisions.json from the review of an earlier audit, to carry over.
+        source: The path of the user's data. The paths in the tables start from there.
+        model: The name of the model, as the pages show it.
+        is_own_model: Whether the model was trained on this data.
+        align_options: The options that made the crops, if the user's images are raw photos.
+        decisions: The decisions.json of an earlier audit's review, which is to be carried over.
     """
 
     source: Path
@@ -37,11 +37,11 @@ class Origin:
 
 
 def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin, *, bom: bool = False) -> None:
-    """Writes the tables and the report on `crops` in the new `folder`, which appears when all are whole."""
+    """Write the tables and the report in the new `folder`, which appears only when all its files are complete."""
     data = crops
     source = origin.source
     facts = {"source": str(source.resolve()), "model": origin.model, "own_model": origin.is_own_model}
-    if isinstance(crops.images, AlignedPhotos):  # The tables are about the user's own photos.
+    if isinstance(crops.images, AlignedPhotos):  # The tables name the user's own photos.
         data = replace(crops, images=crops.images.photos)
         facts["aligned_with"] = origin.align_options.given()
     base = source if source.is_dir() else source.parent
@@ -57,5 +57,5 @@ def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin, *, 
         if origin.decisions:
             shutil.copyfile(origin.decisions, scratch / DECISIONS)
     if origin.decisions:
-        carried = sum(map(len, Decisions(folder, data, read_baseline(folder / BASELINE)).steps))
+        carried = sum(map(len, Decisions(open_audit(folder, data), data).steps))
         log.info("Decisions carried over from %s: %s.", origin.decisions.parent, f"{carried:,}")

@@ -1,6 +1,7 @@
-"""An audit's report.html: a summary that opens offline. Faces come in shards, of which the first is in the page.
+"""Writes an audit's report.html, a summary that opens offline.
 
-audit_stored.js reads what is written here.
+Its faces are stored in shards. The first shard is inside the page, and the others are loaded on demand. audit_stored.js
+reads what is written here.
 """
 
 import json
@@ -19,27 +20,28 @@ from facenoise.report.audit_views import SUSPECTS_SHOWN, AuditViews
 from facenoise.report.html import write_page
 from facenoise.report.thumbnails import thumbnails
 
-# These bound the time that the report takes, its size on disk, and what a browser has to load at once.
-_MOST_IDENTITY_FACES = 10_000  # The worst identities' suspects and accepted faces. The others are only listed.
-_MOST_PAIRS = 200  # Of identities that may be one person.
+# These limits bound the time to write the report, its size on disk, and what a browser must load at once.
+# The faces of the worst identities are pictured up to this total. Further identities are only listed.
+_MOST_IDENTITY_FACES = 10_000
+_MOST_PAIRS = 200  # The most pairs of identities that are pictured side by side, of each kind.
 _MOST_BORDERLINE = 600
 _MOST_COPIES = 2500
-_PICTURED_WHOLE = 3000  # A set of up to so many images has them all pictured,
-_LISTED_WHOLE = 50_000  # and up to this, a search finds the verdict of any.
-_SHARD = 500  # Faces.
+_PICTURED_WHOLE = 3000  # In a set of up to this many images, every image is pictured.
+_LISTED_WHOLE = 50_000  # In a set of up to this many images, a search finds the verdict of any image.
+_SHARD = 500  # The number of faces in a shard.
 
-_Section = tuple[np.ndarray, np.ndarray]  # The ids of an identity's accepted faces and of its suspects.
+_Section = tuple[np.ndarray, np.ndarray]  # A section holds the ids of an identity's accepted faces and of its suspects.
 
 
 def write_audit_report(folder: Path, name: str, audit: Audit, data: Dataset, stamp: dict[str, Any]) -> None:
-    """Write report.html in `folder`, and in faces/ the shards that do not fit in the page.
+    """Write report.html in `folder`, and write the shards that do not fit in the page in its subfolder faces/.
 
     Args:
         folder: The audit's folder.
-        name: What the title calls the data.
+        name: The name of the data set, for the title.
         audit: The verdicts.
-        data: The audited data set, for its images and their names.
-        stamp: As in audit.json.
+        data: The audited data set, which supplies the images and their names.
+        stamp: The content of audit.json.
     """
     views = AuditViews(audit, data)
     sections = _sections(views)
@@ -66,13 +68,13 @@ def write_audit_report(folder: Path, name: str, audit: Audit, data: Dataset, sta
 
 
 def _way_to_files(folder: Path, images: Images) -> str | None:
-    """From `folder` to where the images' names start, if they are files of their own."""
+    """Return the relative path from `folder` to the images' root folder, or None if the images are not files."""
     files = images.photos if isinstance(images, AlignedPhotos) else images
     return Path(os.path.relpath(files.root.resolve(), folder)).as_posix() if isinstance(files, FileImages) else None
 
 
 def _sections(views: AuditViews) -> dict[int, _Section]:
-    """By label: those of the worst identities, for as long as there is room, and of those that may be one person."""
+    """Return the sections by label, for the worst identities and for those that are shown in pairs."""
     sections = {}
     faces = 0
     for label in views.worst_first.tolist():
@@ -93,7 +95,7 @@ def _sections(views: AuditViews) -> dict[int, _Section]:
 def _pictured(
     views: AuditViews, sections: dict[int, _Section], borderline: np.ndarray, copies: np.ndarray
 ) -> np.ndarray:
-    """The ids of the images to picture, in the order in which a reader is likely to come to them."""
+    """Return the ids of the images to picture, in the order in which a reader is likely to reach them."""
     audit = views.audit
 
     def with_portraits(ids: np.ndarray) -> list[np.ndarray]:

@@ -1,6 +1,7 @@
-"""What the audit's pages show, and in which order. The report stores some of it, and the review serves all.
+"""Chooses what the audit's pages show, and in which order. The report stores a part of it, and the review serves all.
 
-A *suspect* is an image whose verdict is not clean, and the others are *accepted*. audit.js reads what is made here.
+A *suspect* is an image whose verdict is not clean, and the other images are *accepted*. audit.js reads what is made
+here.
 """
 
 from functools import cached_property
@@ -13,13 +14,13 @@ from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.noise_types import CLEAN, CLOSED, NOISE_TYPES
 
-ACCEPTED_SHOWN = 6  # Of an identity, beside its suspects.
-SUSPECTS_SHOWN = 48  # Of an identity in a list. Its own view has the rest.
+ACCEPTED_SHOWN = 6  # The number of an identity's accepted faces that are shown beside its suspects.
+SUSPECTS_SHOWN = 48  # The number of an identity's suspects that a list shows. The identity's own view has the rest.
 _CARD_FIELDS = ("id", "path", "label", "verdict", "reason", "pClean", "own", "nearest", "other", "stranger")
 
 
 class AuditViews:
-    """Lists of an audit's images, as ids. `data` is the audited set, as crops."""
+    """Provides lists of an audit's images, as ids. `data` is the audited set, as crops."""
 
     def __init__(self, audit: Audit, data: Dataset) -> None:
         self.audit = audit
@@ -39,10 +40,10 @@ class AuditViews:
 
     @cached_property
     def worst_first(self) -> np.ndarray:
-        """The labels that have images: contested ones, then by noise rate, then by suspects, then split ones."""
+        """Return the labels that have images: contested ones first, then by noise rate and number of suspects."""
         audit = self.audit
         wrong = audit.counts[:, 1:].sum(1)
-        nothing_to_say = ~audit.checked & (wrong == 0)  # These go to the very end.
+        nothing_to_say = ~audit.checked & (wrong == 0)  # These identities come last.
         # `lexsort` sorts by its last key first.
         keys = (audit.same_as < 0, -wrong, -np.nan_to_num(audit.noise_rate), nothing_to_say, ~audit.contested)
         order = np.lexsort(keys)
@@ -50,21 +51,21 @@ class AuditViews:
 
     @cached_property
     def portraits(self) -> np.ndarray:
-        """(c,) each identity's most typical image."""
+        """Return (c,) the most typical image of each identity."""
         return self._by_class[self._starts[:-1].clip(max=len(self._by_class) - 1)]
 
     def members(self, label: int) -> np.ndarray:
-        """All of an identity's images, from the most typical to the least."""
+        """Return an identity's accepted images and then its suspects, each starting with the most typical."""
         return self._by_class[self._starts[label] : self._starts[label + 1]]
 
     def accepted(self, label: int, count: int = ACCEPTED_SHOWN) -> np.ndarray:
-        """A range of an identity's accepted images, from the most typical on."""
+        """Return an evenly spaced selection of an identity's accepted images, starting with the most typical."""
         total = self.counts[label, CLEAN]
         shown = min(count, total)
         return self.members(label)[np.arange(shown) * total // max(shown, 1)]
 
     def suspects(self, label: int) -> np.ndarray:
-        """An identity's suspects. Those that show one other person stand together, the most numerous first."""
+        """Return an identity's suspects, grouped by the person that they show, with the largest group first."""
         audit = self.audit
         ids = self.members(label)[self.counts[label, CLEAN] :][::-1]
         nobody_in_particular = -2 - np.arange(len(ids))
@@ -75,13 +76,13 @@ class AuditViews:
 
     @cached_property
     def borderline(self) -> np.ndarray:
-        """The images that a person should look at, the most doubtful first."""
+        """Return the images that deserve a manual look, the most doubtful first."""
         ids = np.flatnonzero(self.audit.borderline)
         return ids[np.argsort(np.abs(self.audit.probabilities[ids, CLEAN] - 0.5), kind="stable")]
 
     @cached_property
     def copies(self) -> np.ndarray:
-        """(m, 2) each near-duplicate and its original. Those under two people's names come first."""
+        """Return (m, 2) each near-duplicate and its original. Pairs that are under two people's names come first."""
         audit = self.audit
         ids = np.flatnonzero(audit.duplicate_of >= 0)
         pairs = np.stack([ids, audit.duplicate_of[ids]], axis=1)
@@ -90,7 +91,7 @@ class AuditViews:
         return pairs[np.lexsort((labels[:, 0] == labels[:, 1], people[:, 0] == people[:, 1]))]
 
     def cards(self, ids: np.ndarray) -> list[tuple[Any, ...]]:
-        """What a page says of each image, as `_CARD_FIELDS`."""
+        """Return the facts that a page shows about each image, in the order of `_CARD_FIELDS`."""
         audit = self.audit
         columns = (
             ids.tolist(),
@@ -107,7 +108,7 @@ class AuditViews:
         return list(zip(*columns, strict=True))
 
     def index(self) -> dict[str, Any]:
-        """What a page knows of every identity, and how to read a card."""
+        """Return the facts that a page needs about every identity, and the key to reading a card."""
         audit = self.audit
         return {
             "names": audit.classes.tolist(),
@@ -128,7 +129,7 @@ class AuditViews:
 
 
 def _rounded(values: np.ndarray) -> list[float | None]:
-    """JSON has no NaN, which stands for a score that an older audit lacks."""
+    """Return the values for JSON, which has no NaN. An audit from the first release has NaN for its scores."""
     rounded = values.astype(float).round(2).astype(object)
     rounded[np.isnan(values)] = None
     return rounded.tolist()

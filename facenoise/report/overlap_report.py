@@ -1,4 +1,4 @@
-"""An overlap's report.html: the people and the pictures that two sets share, side by side."""
+"""Writes an overlap's report.html, which shows the shared people and pictures side by side."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,19 +12,19 @@ from facenoise.report.audit_views import AuditViews
 from facenoise.report.html import write_page
 from facenoise.report.thumbnails import thumbnails
 
-_MOST_PAIRS = 300  # In each section, which keeps the page under 25 MB.
-_FACES = 4  # Of each person.
+_MOST_PAIRS = 300  # The most pairs in each section. It keeps the page under about 30 MB.
+_FACES = 4  # The number of faces that are shown of each person.
 
 
 class PicturedSet:
-    """The faces and captions of one of the two sets."""
+    """Provides the faces and captions of one of the two sets."""
 
     def __init__(self, data: Dataset, audit: Audit) -> None:
         self.data = data
         self._views = AuditViews(audit, data)
 
     def person(self, label: int) -> tuple[str, list[str]]:
-        """A caption, and a range of the identity's accepted faces from the most typical on."""
+        """Return a caption, and a selection of the identity's accepted faces that starts with the most typical."""
         members = self._views.members(label)
         accepted = self._views.accepted(label, _FACES)
         faces = thumbnails(self.data, accepted if len(accepted) else members[:1])
@@ -35,12 +35,12 @@ class PicturedSet:
 
 
 class _Pair(NamedTuple):
-    sides: list[tuple[str, list[str]]]  # A's and B's caption and faces.
+    sides: list[tuple[str, list[str]]]  # The caption and the faces, for A and then for B.
     score: float | None = None
 
 
 def write_overlap_report(path: Path, overlap: Overlap, a: PicturedSet, b: PicturedSet, summary: dict[str, Any]) -> None:
-    """Writes the page. `summary` is as in overlap.json."""
+    """Write the page. `summary` is what `facenoise overlap --json` prints."""
 
     def people(rows: np.ndarray) -> dict[str, Any]:
         pairs = [

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from flask import Blueprint, Flask, Response, abort, request
 
-from facenoise.auditing.findings import NOBODY
+from facenoise.auditing.verdicts import NOBODY
 from facenoise.cleaning.decisions import Decision
 from facenoise.cleaning.reviewing import Review
 from facenoise.data.formats.text import folded
@@ -19,11 +19,11 @@ from facenoise.report.html import fill_page, name_of_set
 from facenoise.report.thumbnails import thumbnail
 
 LOOPBACK = "127.0.0.1"
-_MOST_CARDS = 1000  # In one answer.
+_MOST_CARDS = 1000  # The most images that one response describes.
 _MOST_REQUEST_BYTES = 1 << 22
 _NAMES_AT_ONCE = 1 << 16
 _HEADERS = {
-    "Referrer-Policy": "no-referrer",  # The address holds the token.
+    "Referrer-Policy": "no-referrer",  # The page's address contains the secret token.
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
     "X-Frame-Options": "DENY",
@@ -34,9 +34,9 @@ _Json = dict[str, Any]
 
 
 def make_app(review: Review, token: str) -> Flask:
-    """The application. It answers only below /TOKEN/, and only to its own page on this machine."""
+    """Return the application. It answers only below /TOKEN/, and only to its own page on this machine."""
     app = Flask(__name__, static_folder=None)
-    # A site that points its own name at this machine still sends that name.
+    # This blocks DNS rebinding: a site that points its name at this machine still sends its own name as the host.
     app.config.update(TRUSTED_HOSTS=[LOOPBACK, "localhost"], MAX_CONTENT_LENGTH=_MOST_REQUEST_BYTES)
 
     @app.before_request
@@ -59,13 +59,13 @@ def make_app(review: Review, token: str) -> Flask:
 
 
 class _Routes:
-    """A method for each address. An image is asked for by its id, so no request names a file."""
+    """Has one method for each URL. An image is requested by its id, so no request can name a file."""
 
     def __init__(self, review: Review) -> None:
         self.review = review
         self.views = AuditViews(review.audit, review.crops)
         self.paths = np.concatenate(list(_folded_paths(review.crops.images)))
-        self.lock = threading.Lock()  # Around the decisions.
+        self.lock = threading.Lock()  # The lock guards the decisions.
         summary = review.audit.summary() | review.stamp
         name = f"Review of {name_of_set(review.source)}"
         self.html = fill_page("review", name=name, summary=summary, index=self.views.index())
@@ -82,19 +82,19 @@ class _Routes:
         return self.html.encode(errors="backslashreplace")
 
     def face(self, i: int) -> Response:
-        """An image that has changed since the audit is not shown, since the verdict is about another."""
+        """Return an image as a JPEG. An image that has changed since the audit is withheld."""
         is_there = i < len(self.review.data) and self.review.is_as_audited(i)
         jpeg = thumbnail(self.review.crops.images.previews(np.array([i]))[0]) if is_there else b""
         return Response(jpeg, mimetype="image/jpeg") if jpeg else abort(404)
 
     def sections(self) -> list[Any]:
-        """For each of `labels`: the cards of some accepted faces, and of its first suspects."""
+        """Return the cards of some accepted faces and of the first suspects, for each of the requested `labels`."""
         views = self.views
         labels = _asked()["labels"][:_MOST_CARDS]
         return [[views.cards(views.accepted(i)), views.cards(views.suspects(i)[:SUSPECTS_SHOWN])] for i in labels]
 
     def images(self) -> _Json:
-        """A page of an identity's images, of the borderline ones, or of those whose path has the `text`."""
+        """Return one page of an identity's images, of the borderline images, or of the images whose path has `text`."""
         asked = _asked()
         if asked["list"] == "identity":
             suspects = self.views.suspects(asked["label"])
@@ -107,7 +107,7 @@ class _Routes:
         return {"total": len(ids), "items": self.views.cards(_page_of(ids, asked))}
 
     def copies(self) -> _Json:
-        """A page of the near-duplicates, each with its original."""
+        """Return one page of the near-duplicates, each with its original."""
         asked = _asked()
         pairs = self.views.copies[self._matches(self.views.copies, asked).any(1)]
         return {"total": len(pairs), "items": [self.views.cards(pair) for pair in _page_of(pairs, asked)]}
@@ -128,7 +128,7 @@ class _Routes:
         return self.state()
 
     def state(self) -> _Json:
-        """What `pack` would do to the whole set, and to the images `ids` and the identities `labels` on show."""
+        """Return what `pack` would do to the whole set, and to the images `ids` and identities `labels` on the page."""
         ids = _asked().get("ids", [])
         labels = _asked().get("labels", [])
         review = self.review
@@ -151,7 +151,7 @@ class _Routes:
         }
 
     def _matches(self, ids: np.ndarray, asked: _Json) -> np.ndarray:
-        """Whether each image's path has the `text`, or it is under one of the `labels` whose names the page matched."""
+        """Return whether each image's path contains `text`, or its label is one of the requested `labels`."""
         if not asked["text"]:
             return np.ones(ids.shape, bool)
         has_text = np.strings.find(self.paths[ids], folded(asked["text"])) >= 0
@@ -159,7 +159,7 @@ class _Routes:
 
 
 def _asked() -> _Json:
-    """The request's JSON. A form on another site cannot send that type."""
+    """Return the request's JSON. Requiring that content type keeps out forms on other sites, which cannot send it."""
     return dict(request.get_json())
 
 
@@ -170,6 +170,7 @@ def _page_of(items: np.ndarray, asked: _Json) -> np.ndarray:
 def _folded_paths(images: Images) -> Iterator[np.ndarray]:
     for start in range(0, len(images), _NAMES_AT_ONCE):
         names = images.source_names(np.arange(start, min(start + _NAMES_AT_ONCE, len(images))))
-        # All in one text, which is much the quicker. A name cannot hold a NUL, and UTF-8 cannot hold a stray byte.
+        # Folding the names as one text is much faster. A name cannot contain NUL, and bytes that are not UTF-8 are
+        # replaced.
         text = folded("\0".join(names)).encode(errors="replace").decode()
         yield np.array(text.split("\0"), TEXT)

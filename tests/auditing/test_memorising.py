@@ -10,7 +10,7 @@ from helpers import noisy_vectors, write, write_folders
 import facenoise
 from facenoise.auditing.judging import audit_store, stored
 from facenoise.auditing.memorising import OwnTraining
-from facenoise.cleaning.edits import read_stamp
+from facenoise.auditing.tables import read_stamp
 from facenoise.cli import output
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.devices import CPU

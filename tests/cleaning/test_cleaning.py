@@ -136,7 +136,7 @@ def restamp(folder, **fields):
 
 
 def remove_baseline(folder):
-    """Makes it an audit of the kind that the release wrote."""
+    """Makes it an audit of the kind that the first release wrote."""
     (folder / "baseline.npz").unlink()
     stamp = json.loads((folder / "audit.json").read_text())
     del stamp["baseline"]
@@ -147,7 +147,8 @@ def warnings_in(caplog):
     return [record.getMessage() for record in caplog.records if record.levelname == "WARNING"]
 
 
-CLEAN, CLOSED, OPEN = "p03/0.jpg", "Zoë/0.jpg", "Zoë/1.jpg"  # By the audit's verdict. It suggests p00 for the second.
+# These images have the three verdicts. The audit suggests p00 for the second.
+CLEAN, CLOSED, OPEN = "p03/0.jpg", "Zoë/0.jpg", "Zoë/1.jpg"
 
 
 @pytest.mark.parametrize("has_baseline", [True, False])
@@ -175,7 +176,7 @@ def test_an_edit_of_a_sample_is_obeyed(editable, cleaned, tmp_path, has_baseline
         remove_baseline(editable)
     edit(editable / "samples.csv", path, **cells)
     assert cleaned().get(path) == label
-    if has_baseline:
+    if has_baseline:  # Without the original findings, an edit cannot be told from a verdict.
         assert changes_of(tmp_path / "cleaned").get(path, (None, None))[1] == reason
 
 
@@ -246,6 +247,13 @@ def test_identities_can_be_renamed_and_a_merge_reversed(editable, cleaned, tmp_p
     labels = cleaned()
     assert [labels[path] for path in (CLEAN, "p01/0.jpg", "alias/0.jpg")] == ["New name", "alias", "alias"]
     assert changes_of(tmp_path / "cleaned")["p01/0.jpg"] == ("merge", "manual merge")
+
+
+def test_a_loop_of_three_merges_keeps_a_name_that_the_user_chose(editable, cleaned):
+    edit(editable / "identities.csv", "p01", same_as="p03")
+    edit(editable / "identities.csv", "p03", same_as="alias")
+    labels = cleaned()
+    assert {labels[f"{name}/3.jpg"] for name in ("p01", "p03", "alias")} == {"alias"}
 
 
 def test_an_added_row_cannot_drop_a_mistyped_name(editable, cleaned):

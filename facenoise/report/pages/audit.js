@@ -1,14 +1,17 @@
-// The views of an audit, with their search, filters and pages. Only one page is ever built.
-// The address holds the view, as #show=…&q=…&page=… or #identity=…, so Back and reloading keep it.
+// This script shows the views of an audit, with their search, filters and paging. Only the current page is built.
+// The URL holds the view, as #show=…&q=…&page=… or #identity=…, so that Back and reloading restore it.
 //
-// `start` takes the `source` of images, whose functions return promises:
-//   face(id)           The picture's URL, or null.
-//   sections(labels)   For each label, the cards of some accepted faces and of its first suspects.
-//   images(asked)      { total, items }: `count` cards from `start`, of the `list` "borderline", "search" or
-//                      "identity" (of `label`). An image matches if its path has the `text`, or it is under one of `labels`.
-//   copies(asked)      The same, of pairs of a near-duplicate and its original.
-// It also has `home`, the first view; `limit(list)`, a sentence if it lacks some of that list; and `shown()`, which
-// is called after each page is built.
+// `start` takes a `source` of images. These functions of the source return promises:
+//   face(id)           The URL of the image, or null.
+//   sections(labels)   For each label, the cards of some accepted faces and of the first suspects.
+//   images(asked)      { total, items }, where the items are `count` cards from `start`. The `list` is "borderline",
+//                      "search", or "identity" with a `label`. An image matches a search if its path contains `text`,
+//                      or if its label is one of `labels`.
+//   copies(asked)      The same, where each item is a near-duplicate and its original.
+// The source also has these members:
+//   home               The view to open first.
+//   limit(list)        A sentence for the reader if the source holds only a part of that list, and otherwise null.
+//   shown()            A function that is called after each page has been built.
 
 const IDENTITIES_A_PAGE = 20;
 const PAIRS_A_PAGE = 10;
@@ -28,24 +31,24 @@ let latestRequest = 0;
 
 // Searching
 
-// Without letter case, accents and punctuation.
+// Split a text into words, ignoring letter case, accents and punctuation.
 function words(text) {
   return text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? [];
 }
 
-// A test of labels: the name has every word of the query, in any order.
+// Return a filter that accepts a label if its name contains every word of the query, in any order.
 function nameMatcher(query) {
   const wanted = words(query);
   if (!wanted.length) return (label) => audit.names[label].includes(query);
   return (label) => wanted.every((word) => searchableNames[label].includes(word));
 }
 
-// Its last folder and its file, since a pasted path may start anywhere.
+// Keep only the last folder and the file name, because a pasted path may start anywhere.
 function pathText(query) {
   return query.replace(/^["']|["']$/g, "").split(/[\\/]/).slice(-2).join("/");
 }
 
-// The parts of a view. Each promises { title, total, pages, content }.
+// A view consists of parts. Each of these functions returns a promise of { title, total, pages, content }.
 
 function slice(items, page, size) {
   return items.slice(page * size, (page + 1) * size);
@@ -160,7 +163,7 @@ async function render() {
   const request = ++latestRequest;
   byId("filter").value = view.show;
   if (byId("search").value.trim() !== view.query) byId("search").value = view.query;
-  byId("overview").hidden = Boolean(view.query) || view.identity !== null; // So that a phone shows the results.
+  byId("overview").hidden = Boolean(view.query) || view.identity !== null; // This makes room for results on a phone.
   byId("list").ariaBusy = true;
 
   const parts = await Promise.all(partsOf(view));
@@ -182,7 +185,7 @@ async function render() {
 
 function start(chosenSource) {
   source = chosenSource;
-  // Only the first letter of a search makes an entry in the history.
+  // Only the first letter of a search adds an entry to the browser's history.
   byId("search").oninput = (event) => (
     go({ query: event.target.value.trim(), page: 0, identity: null }, { replace: Boolean(currentView().query) })
   );

@@ -1,18 +1,19 @@
-// The elements that show an audit's images and identities. Names and paths reach the page only as text nodes.
+// This script builds the elements that show an audit's images and identities.
+// Names and paths come from the user's data, so they reach the page only as text nodes.
 //
-// audit_views.py defines `audit`. By label, it has:
-//   names, portraits       Its name, and the id of its most typical image.
-//   counts                 The numbers of its clean, closed-set and open-set images, as three lists.
-//   sameAs, nearMiss       The label that it is merged into, and one that is unusually like it; or -1.
-//   similarity             To that label.
-//   second, checked        Whether it holds a second person, and whether it has enough images to judge.
+// audit_views.py defines `audit`. These of its lists have an entry for each label:
+//   names, portraits       The identity's name, and the id of its most typical image.
+//   counts                 Three lists: the numbers of clean, closed-set and open-set images.
+//   sameAs, nearMiss       The label that the identity is merged into, and a label that is unusually similar, or -1.
+//   similarity             The similarity to that label.
+//   second, checked        Whether the identity holds a second person, and whether it has enough images to judge.
 //   contested              Whether a second unlisted person might own its name, and was made a new identity.
-//   foundIn                For such a new identity, the label that it was found in; otherwise -1.
-// `order` is the labels, worst first. A card is a list of an image's `cardFields`.
+//   foundIn                For a new identity, the label that it was found in. It is -1 for the others.
+// `order` lists the labels, worst first. A card is a list of facts about an image, in the order of `cardFields`.
 
 const [cleanCounts, closedCounts, openCounts] = audit.counts;
 const VERDICT_WORDS = { clean: "Clean", closed: "Closed-set", open: "Open-set" };
-let source; // Where images come from. audit.js describes it.
+let source; // The source supplies the images. audit.js describes it.
 
 function byId(id) {
   return document.getElementById(id);
@@ -89,7 +90,7 @@ function enlarge(image) {
   closer.showModal();
 }
 
-// `beside` is further faces, and `lines` the caption.
+// Build the card of an image. `beside` holds further faces to show next to it, and `lines` is the caption.
 function imageCard(image, beside, lines) {
   const subject = face(image.id, "", "subject");
   const data = { image: image.id, label: image.label, nearest: image.nearest, verdict: image.verdict };
@@ -104,13 +105,13 @@ function imageCard(image, beside, lines) {
   return card;
 }
 
-// Under its identity's heading.
+// Build a card that stands under its own identity's heading.
 function memberCard(image) {
   const beside = image.verdict === "closed" ? [face(audit.portraits[image.nearest], "suggested")] : [];
   return imageCard(image, beside, [verdictLine(image), image.path]);
 }
 
-// In a list of many identities' images.
+// Build a card for a list that mixes the images of many identities.
 function looseCard(image) {
   const beside = [face(audit.portraits[image.label], "given")];
   if (image.verdict !== "clean" && image.nearest !== image.label) {
@@ -137,10 +138,10 @@ function acceptedRow(images) {
 
 // Identities
 
-// Each is { lesser, greater, isContest }: the new identity `lesser` was found in `greater`.
+// In each contest, the new identity `lesser` was found in `greater`.
 const contests = audit.foundIn.flatMap((greater, lesser) => (greater < 0 ? [] : [{ lesser, greater, isContest: true, score: null }]));
 
-// Each is { lesser, greater, isMerged, score }: the audit merges `lesser` into `greater`, or nearly did.
+// In each pair, the audit merges `lesser` into `greater`, or nearly did.
 const pairs = audit.order.flatMap((lesser) => {
   const isMerged = audit.sameAs[lesser] >= 0;
   const greater = isMerged ? audit.sameAs[lesser] : audit.nearMiss[lesser];
@@ -149,7 +150,7 @@ const pairs = audit.order.flatMap((lesser) => {
   return greater < 0 || isListedByTheOther ? [] : [{ lesser, greater, isMerged, score: audit.similarity[lesser] }];
 }).sort((a, b) => b.isMerged - a.isMerged || b.score - a.score);
 
-// `sections` has each label's accepted faces and suspects.
+// Show two identities side by side. `sections` holds the accepted faces and the suspects of each label.
 function pairPanel({ lesser, greater, isMerged, isContest, score }, sections) {
   const side = (label) => element("div", {},
     element("h4", {}, identityLink(label), ` · ${counted(imageCount(label), "image")}`),
@@ -157,7 +158,7 @@ function pairPanel({ lesser, greater, isMerged, isContest, score }, sections) {
   let finding = "Unusually alike, but not merged.";
   if (isMerged) finding = `One person under two names. The name ${audit.names[greater]} stays.`;
   if (isContest) finding = `Two people share the folder ${audit.names[greater]}, and the faces cannot say who owns the name. Both are kept apart.`;
-  const scored = score === null ? "" : ` Similarity ${score.toFixed(2)}, where one person has about 1, and two have about 0.`;
+  const scored = score === null ? "" : ` Similarity ${score.toFixed(2)}, on a scale from about 0 for two people to about 1 for one person.`;
   return element("div", { className: "merge", tabIndex: 0, data: { lesser, greater } },
     element("p", {}, element("b", {}, finding), scored),
     element("div", { className: "pair" }, side(lesser), side(greater)));
@@ -186,7 +187,7 @@ function isAccepted(image, label) {
   return image.verdict === "clean" || image.label !== label;
 }
 
-// Runs of suspects that show one other person get a heading of their own. They come sorted that way.
+// Suspects that show the same other person get a heading of their own. They arrive sorted by person.
 function suspectGroups(label, suspects) {
   const personOf = (image) => (image.verdict === "closed" ? image.nearest : image.stranger ? "stranger" : null);
   const groups = new Map();
@@ -202,7 +203,7 @@ function suspectGroups(label, suspects) {
   });
 }
 
-// Its name, its facts, any merge, and its accepted faces.
+// Show an identity's name, its counts, any merge or contest, and its accepted faces.
 function identityHead(label, sections) {
   const { accepted } = sections.get(label);
   const heading = element("h3", {}, identityLink(label));

@@ -1,13 +1,14 @@
-// The report's source of images, as audit.js describes it. It needs no server.
+// This is the report's source of images, as audit.js describes it. It needs no server.
 //
 // audit_report.py defines `stored`:
-//   cards                   Of every image or, in a large set, of the pictured ones.
-//   sections                By label, the ids of its accepted faces and of its suspects.
-//   borderline, copies      The first ids, and the first pairs of ids, of those lists.
-//   totals                  How many `images`, `borderline` images and `duplicates` the audit has.
-//   pictured                The ids that have a face, which is a base64 JPEG, or "" if the image is bad.
-//   root                    The way from the page to the images' own files, which show the others; or null.
-//   shardSize, firstShard   The faces come in that order, so many to a shard. The others are the files faces/NUMBER.js.
+//   cards                   The cards of every image or, in a large set, of the pictured images.
+//   sections                For each label, the ids of its accepted faces and of its suspects.
+//   borderline, copies      The beginning of each of these lists, as ids and as pairs of ids.
+//   totals                  The audit's numbers of `images`, `borderline` images and `duplicates`.
+//   pictured                The ids whose faces are stored. A face is a base64 JPEG, or "" if the image is unreadable.
+//   root                    The relative path from the page to the images' own files, or null. They show the other faces.
+//   shardSize, firstShard   The faces are stored in the order of `pictured`, in shards of this size. The first shard is in
+//                           the page, and the others are the files faces/NUMBER.js.
 
 const SEE_THE_REST = "The tables have them all, and `facenoise review` shows them.";
 const cardOfId = new Map(stored.cards.map((card) => [card[0], card]));
@@ -21,7 +22,7 @@ function foldedPath(path) {
   return path.normalize("NFKC").toLowerCase();
 }
 
-// A promise of the shard, or of null if its file is missing.
+// Return a promise of the shard, or of null if its file is missing.
 // A page opened from disk may not fetch files, but it may run scripts.
 function loadShard(number) {
   if (!shards.has(number)) {
@@ -48,7 +49,7 @@ function pageOf(items, { start, count }, toCards) {
   return { total: items.length, items: items.slice(start, start + count).map(toCards) };
 }
 
-// Its suspects in their section's order, and then its other images from the least typical on.
+// List an identity's suspects in their section's order, and then its other images, the least typical first.
 function idsOfIdentity(label) {
   const suspects = stored.sections[label]?.[1] ?? [];
   const isNew = audit.foundIn[label] >= 0;

@@ -1,8 +1,8 @@
-// The review: a source of images that asks review_server.py, and the controls that it adds to audit_cards.js's elements.
+// This script is the review's source of images, which asks review_server.py. It also adds the controls to the cards.
 // A decision is [kind, subject, action, other], as in decisions.py.
 
 const MOST_SUGGESTED_NAMES = 30;
-let queue = Promise.resolve(); // Requests that change or read the decisions go one after another.
+let queue = Promise.resolve(); // Requests that change or read the decisions are sent one after another.
 
 async function ask(route, asked) {
   const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(asked) };
@@ -30,7 +30,7 @@ function numbers(elements, ...keys) {
   return elements.flatMap((each) => keys.map((key) => Number(each.dataset[key])));
 }
 
-// Sends "state", "decide" or "undo", and shows what `pack` would now do.
+// Send "state", "decide" or "undo", and show what `pack` would now do.
 function send(route, asked = {}) {
   const request = async () => {
     const ids = numbers(onPage("[data-image]"), "image");
@@ -45,7 +45,7 @@ function send(route, asked = {}) {
 
 function showFate(owner, text, isDecided) {
   const fate = owner.querySelector(":scope > .fate");
-  if (!fate) return; // The page has changed, and its own request follows.
+  if (!fate) return; // Another page is showing now, and it sends its own request.
   fate.textContent = text;
   fate.classList.toggle("decided", isDecided);
 }
@@ -78,13 +78,13 @@ function showState({ images, identities, decidedPairs, steps, counts, command })
 
 // Deciding
 
-let lastFocused = null; // A button of the toolbar takes the focus, and should still act on this.
+let lastFocused = null; // A toolbar button takes the focus when clicked, but must act on this card.
 
 function selectedCards() {
   return onPage("figure:has(:checked)");
 }
 
-// The images that an action is for: the selected ones, or else the one in focus.
+// Return the cards that an action applies to: the selected ones, or else the one in focus.
 function chosenCards() {
   const selected = selectedCards();
   return selected.length ? selected : [lastFocused].filter((card) => card?.isConnected && card.dataset.image);
@@ -100,7 +100,7 @@ function decideIdentity(label, action, other = null) {
   send("decide", { step: [["identity", Number(label), action, other === null ? null : Number(other)]] });
 }
 
-// Asks where to, starting from the audit's nearest other identity.
+// Ask for the identity to move the images to. The audit's nearest other identity is the suggestion.
 function moveImages(cards, afterwards = () => {}) {
   if (!cards.length) return;
   const target = byId("target");
@@ -125,7 +125,7 @@ function moveImages(cards, afterwards = () => {}) {
   target.select();
 }
 
-// All but the rows of accepted faces; or none, if any are selected.
+// Select every card except the rows of accepted faces. If any card is selected already, clear the selection.
 function selectAll(cards = onPage(".cards:not(.accepted) figure")) {
   const boxes = cards.map((card) => card.querySelector("input"));
   const selects = !boxes.some((box) => box.checked);
@@ -143,7 +143,7 @@ function button(text, onclick, properties = {}) {
 }
 
 function addAllControls() {
-  const byMouse = { tabIndex: -1 }; // The card itself takes the keys.
+  const byMouse = { tabIndex: -1 }; // Keyboard users act on the card, so Tab skips its buttons.
   for (const card of onPage("[data-image]")) {
     addControls(card,
       element("input", { type: "checkbox", ariaLabel: "Select", ...byMouse }),

@@ -1,6 +1,6 @@
-// The review by keyboard. review.html.jinja lists the keys for the user.
+// This script handles the review's keyboard. review.html.jinja lists the keys for the user.
 
-// What the arrows stop at. A merge is one stop, whatever faces it shows.
+// Return the elements that the arrow keys stop at. A pair of identities is one stop, however many faces it shows.
 function stops() {
   return onPage("[tabindex='0']").filter((stop) => !stop.parentNode.closest(".merge"));
 }
@@ -15,7 +15,7 @@ function step(by) {
   all[Math.max(all.indexOf(focusedStop()) + by, 0)]?.focus();
 }
 
-// To the nearest stop in the row below, or with -1 above.
+// Go to the nearest stop in the row below, or in the row above if `direction` is -1.
 function stepRow(direction) {
   const here = focusedStop()?.getBoundingClientRect();
   if (!here) return step(1);
@@ -26,7 +26,7 @@ function stepRow(direction) {
   offsets.filter(({ down }) => down > 0).sort((a, b) => a.down - b.down || a.across - b.across)[0]?.stop.focus();
 }
 
-// "keep", "drop" or "move", on the selected images or on whatever has the focus. The focus then goes on.
+// Apply "keep", "drop" or "move" to the selected images, or else to whatever has the focus, and then advance the focus.
 function act(action) {
   const { identity, lesser, greater } = document.activeElement.closest("#list [tabindex='0']")?.dataset ?? {};
   const hasSelection = selectedCards().length > 0;
