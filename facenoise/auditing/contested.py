@@ -4,7 +4,7 @@ If two unlisted people have a comparable number of photos in a folder, the faces
 main person keeps the name, and the other becomes a new identity.
 """
 
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from facenoise.auditing.verdicts import NOBODY
+from facenoise.auditing.reasons import JUNK, Reason
+from facenoise.auditing.verdicts import NOBODY, Audit
 from facenoise.data.dataset import rank_in_class
 from facenoise.data.formats.text import folded
 from facenoise.data.images import TEXT
-from facenoise.data.noise_types import CLOSED, OPEN
+from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.distributed import all_sum, from_main
 from facenoise.noise.estimate import Estimator
 from facenoise.noise.groups import FaceGroups
@@ -29,36 +30,69 @@ _MOST_CLUSTERED = 4096  # Clustering compares all pairs, so a larger folder is c
 # lower than that of a single link, because a mean over several pairs is less noisy.
 _GROUP_LEVEL = 0.45
 _JOIN_LEVEL = 0.35  # Once a group is known to be a person, a hard face needs only this level to join it.
-# With a weak embedder those levels lie among the cosines of strangers, so neither may be under so many deviations.
+# With a weak embedder those levels lie among the cosines of strangers, so both have this floor, in deviations.
 _MIN_DEVIATIONS = 2
 _CHANCE_MARGIN = 0.75  # In deviations. Real strangers resemble each other more often than independent draws would.
 
 
-class SecondPeople(NamedTuple):
-    """The result for N images in c folders, which gave m new identities. Those are numbered from c.
+def keep_second_people(audit: Audit, estimator: Estimator) -> Audit:
+    """Return `audit` with the second people of contested folders moved to identities of their own.
 
-    Attributes:
-        labels: (N,) the identity that each image of a second person moves to, and −1 for the other images. It is a
-            new identity, unless the person turned out to be listed.
-        found_in: (m,) the folder that has the most photos of each new identity.
+    Every rank must call this, and all get the same result. `estimator` is the noise model behind the audit.
     """
+    would_be_dropped = (audit.noise_types == OPEN) & ~np.isin(audit.reasons, JUNK)
+    labels, found_in = _find_second_people(estimator, torch.from_numpy(would_be_dropped).to(estimator.faces.device))
+    moved = (labels != NOBODY).nonzero()[:, 0]
+    if not len(moved):
+        return audit
 
-    labels: Tensor
-    found_in: Tensor
+    centroids = _centroids_with(estimator, labels, audit.listed + len(found_in))
+    scores = centroids.cosines(estimator.faces.rows(moved), labels[moved, None])[:, 0]
+    near_miss, similarity = ClassNeighbours.of(centroids, estimator.mixture).near_misses()
+    ids, new_labels, new_scores, folders, new_near_miss, new_similarity = (
+        values.cpu().numpy()
+        for values in (moved, labels[moved], scores, found_in, near_miss[audit.listed :], similarity[audit.listed :])
+    )
+
+    def for_moved(array: np.ndarray, values: np.ndarray | int) -> np.ndarray:
+        changed = array.copy()
+        changed[ids] = values
+        return changed
+
+    def for_new(array: np.ndarray, value: int) -> np.ndarray:
+        return np.pad(array, (0, len(folders)), constant_values=value)
+
+    p_clean = audit.probabilities[ids, CLEAN]
+    moved_strangers = np.bincount(audit.given[ids], audit.shows_stranger[ids], audit.listed)
+    return replace(
+        audit,
+        classes=with_new_labels(audit.classes, folders),
+        found_in=folders,
+        same_as=for_new(audit.same_as, NOBODY),
+        near_miss=np.concatenate([audit.near_miss, new_near_miss]),
+        similarity=np.concatenate([audit.similarity, new_similarity]),
+        checked=for_new(audit.checked, True),
+        stranger_images=for_new((audit.stranger_images - moved_strangers).clip(min=0), 0),
+        noise_types=for_moved(audit.noise_types, CLOSED),
+        reasons=for_moved(audit.reasons, np.where(new_labels >= audit.listed, Reason.SECOND_PERSON, Reason.OTHER)),
+        probabilities=for_moved(audit.probabilities, np.stack([p_clean, 1 - p_clean, 0 * p_clean], axis=1)),
+        nearest_other=for_moved(audit.nearest_other, new_labels),
+        other_scores=for_moved(audit.other_scores, new_scores),
+        shows_stranger=for_moved(audit.shows_stranger, False),
+    )
 
 
-def find_second_people(estimator: Estimator, noise_types: Tensor, is_junk: Tensor) -> SecondPeople:
-    """Find the second people of contested folders. Every rank calls this, and gets the same result.
+def _find_second_people(estimator: Estimator, would_be_dropped: Tensor) -> tuple[Tensor, Tensor]:
+    """Find the second people among the (N,) images that `would_be_dropped`, in c folders.
 
-    Args:
-        estimator: The noise model, after its `run`.
-        noise_types: (N,) the verdicts so far.
-        is_junk: (N,) the images that are of no use under any label.
+    Returns:
+        (N,) the identity that each image moves to, or `NOBODY`; and (m,) the folder that has the most photos of each
+        new identity. The new identities are numbered from c. A second person who is listed gets no new identity.
     """
     folders = estimator.given_labels
     classes = estimator.classes
-    is_usable = ~is_junk & (estimator.votes > 0) & estimator.reliable  # A weak embedder finds people in any crowd.
-    is_unclaimed = is_usable & (noise_types == OPEN) & (estimator.beliefs < 0.5)
+    # A weak embedder would find people in any crowd, and one that memorised the labels would believe every face.
+    is_unclaimed = would_be_dropped & (estimator.votes > 0) & (estimator.beliefs < 0.5) & estimator.reliable
 
     def photos_in_folders(values: Tensor) -> Tensor:
         return class_totals(folders, values * estimator.evidence, classes)
@@ -74,7 +108,7 @@ def find_second_people(estimator: Estimator, noise_types: Tensor, is_junk: Tenso
     firsts, group_of_member = first_of_group[is_member].unique(return_inverse=True)
     labels = torch.full_like(folders, NOBODY)
     if not len(firsts):
-        return SecondPeople(labels, found_in=firsts)
+        return labels, firsts
     labels[is_member] = classes + group_of_member
     return _one_identity_for_each_person(estimator, labels, folder_of_group=folders[firsts])
 
@@ -134,7 +168,9 @@ def _mean_cosines(cosines: Tensor, members: Tensor) -> Tensor:
     return cosines @ members / (members.sum(0) - members).clamp(min=1)
 
 
-def _one_identity_for_each_person(estimator: Estimator, labels: Tensor, folder_of_group: Tensor) -> SecondPeople:
+def _one_identity_for_each_person(
+    estimator: Estimator, labels: Tensor, folder_of_group: Tensor
+) -> tuple[Tensor, Tensor]:
     """Join the groups that show one person, and give a group that shows a listed person to that identity.
 
     Args:
@@ -143,7 +179,7 @@ def _one_identity_for_each_person(estimator: Estimator, labels: Tensor, folder_o
         folder_of_group: (g,) the folder that each group is in.
     """
     classes = estimator.classes
-    centroids = centroids_with(estimator, labels, classes + len(folder_of_group))
+    centroids = _centroids_with(estimator, labels, classes + len(folder_of_group))
     is_listed = torch.arange(centroids.classes, device=labels.device) < classes
     precedence = centroids.sizes + is_listed * centroids.sizes.max()
     person = from_main(ClassNeighbours.of(centroids, estimator.mixture).same_face_groups(precedence))[classes:]
@@ -160,11 +196,11 @@ def _one_identity_for_each_person(estimator: Estimator, labels: Tensor, folder_o
     # A group that shows the folder's own person consists of hard faces. Their verdicts stand.
     identity = identity.where(identity != estimator.main_class[folder_of_group], NOBODY)
     moved_to = identity[(labels - classes).clamp(min=0)].where(is_member, NOBODY)
-    return SecondPeople(moved_to, found_in=folder_of_group[new_people - classes])
+    return moved_to, folder_of_group[new_people - classes]
 
 
-def centroids_with(estimator: Estimator, moved_to: Tensor, identities: int) -> Centroids:
-    """Return the centroids of so many `identities`, after the images have been (N,) `moved_to` them, or −1."""
+def _centroids_with(estimator: Estimator, moved_to: Tensor, identities: int) -> Centroids:
+    """Return the centroids of all `identities`, after each image has been `moved_to` its new one, if it has one."""
     is_moved = moved_to != NOBODY
     labels = moved_to.where(is_moved, estimator.labels)
     return Centroids(estimator.faces, labels, identities, estimator.beliefs.where(~is_moved, 1), estimator.votes)

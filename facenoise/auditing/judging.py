@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from facenoise.auditing.contested import centroids_with, find_second_people, with_new_labels
+from facenoise.auditing.contested import keep_second_people
 from facenoise.auditing.duplicates import find_duplicates
 from facenoise.auditing.junk import likeness_to_no_face
 from facenoise.auditing.memorising import OwnTraining, allow_for_memorising
 from facenoise.auditing.reasons import JUNK, Reason
-from facenoise.auditing.verdicts import Audit
+from facenoise.auditing.verdicts import NOBODY, Audit
 from facenoise.data.dataset import distinct
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.devices import pick_device
@@ -111,52 +110,39 @@ def audit_store(
 
         log.info("Looking for near-duplicates.")
         duplicate_of = find_duplicates(faces, estimator.candidates, estimator.groups.copy_cosine)
-        reasons = _reasons(estimate, estimator, duplicate_of, no_face).where(~has_no_embedding, Reason.NO_EMBEDDING)
-        is_junk = torch.isin(reasons, reasons.new_tensor(JUNK))
-        noise_types = estimate.noise_types.where(~is_junk, OPEN)
+        reasons = _reasons(estimate, duplicate_of, no_face, estimator).where(~has_no_embedding, Reason.NO_EMBEDDING)
+        arrays = _findings(estimate, reasons, estimator) | {"given": labels, "duplicate_of": duplicate_of}
+        on_host = {name: tensor.cpu().numpy() for name, tensor in arrays.items()}
+        audit = Audit(classes=classes, overlap=estimate.overlap, unreliable_because=doubt, **on_host)
+
         log.info("Looking for folders that hold several people.")
-        second_people = find_second_people(estimator, noise_types, is_junk)
-        new_identities = len(second_people.found_in)
-        centroids = centroids_with(estimator, second_people.labels, len(classes) + new_identities)
-        near_miss, similarity = ClassNeighbours.of(centroids, estimator.mixture).near_misses()
-        is_moved = second_people.labels >= 0
-        moved = is_moved.nonzero()[:, 0]
-        other_scores = estimate.other_scores.clone()
-        other_scores[moved] = centroids.cosines(faces.rows(moved), second_people.labels[moved, None])[:, 0]
+        return keep_second_people(audit, estimator)
 
-    def with_new_identities(values: Tensor, value_of_new: float) -> Tensor:
-        return F.pad(values, (0, new_identities), value=value_of_new)
 
-    is_new_person = second_people.labels >= len(classes)
-    noise_types = noise_types.masked_fill(is_moved, CLOSED)
-    reasons = reasons.masked_fill(is_moved, Reason.OTHER).masked_fill(is_new_person, Reason.SECOND_PERSON)
-    probabilities = estimate.probabilities.where(~is_junk[:, None], torch.eye(3, device=labels.device)[OPEN])
-    probabilities[moved, CLOSED] += probabilities[moved, OPEN]  # These people now have an identity.
-    probabilities[moved, OPEN] = 0
-
-    is_second_name = estimate.main_class != torch.arange(len(classes), device=labels.device)
-    same_as = with_new_identities(estimate.main_class.where(is_second_name, -1), -1)
-    strangers = estimator.strangers * (noise_types != CLOSED) * ~is_junk
-    arrays = {
-        "same_as": same_as,
-        "near_miss": near_miss.where((same_as < 0) & estimate.reliable, -1),
-        "similarity": with_new_identities(estimator.merge_similarity, 0).where(same_as >= 0, similarity),
-        "checked": with_new_identities(labels[estimate.checked].bincount(minlength=len(classes)), 1) > 0,
-        "stranger_images": class_totals(labels, strangers * estimator.votes, len(classes) + new_identities),
-        "found_in": second_people.found_in,
-        "given": labels,
+def _findings(estimate: LabelEstimate, reasons: Tensor, estimator: Estimator) -> dict[str, Tensor]:
+    """Return the arrays of an `Audit` that follow from the estimate. Junk is open-set, whatever the estimate says."""
+    labels = estimator.given_labels
+    classes = len(estimate.main_class)
+    is_junk = torch.isin(reasons, reasons.new_tensor(JUNK))
+    noise_types = estimate.noise_types.where(~is_junk, OPEN)
+    strangers = estimator.strangers * ~is_junk
+    is_second_name = estimate.main_class != torch.arange(classes, device=labels.device)
+    near_miss, similarity = ClassNeighbours.of(estimator.centroids(), estimator.mixture).near_misses()
+    return {
+        "found_in": labels[:0],
+        "same_as": estimate.main_class.where(is_second_name, NOBODY),
+        "near_miss": near_miss.where(~is_second_name & estimate.reliable, NOBODY),
+        "similarity": estimator.merge_similarity.where(is_second_name, similarity),
+        "checked": labels[estimate.checked].bincount(minlength=classes) > 0,
+        "stranger_images": class_totals(labels, strangers * estimator.votes, classes),
         "noise_types": noise_types.byte(),
         "reasons": reasons.byte(),
-        "probabilities": probabilities,
+        "probabilities": estimate.probabilities.where(~is_junk[:, None], torch.eye(3, device=labels.device)[OPEN]),
         "own_scores": estimate.own_scores,
-        "nearest_other": second_people.labels.where(is_moved, estimate.nearest_other),
-        "other_scores": other_scores,
+        "nearest_other": estimate.nearest_other,
+        "other_scores": estimate.other_scores,
         "shows_stranger": (strangers > 0.5) & (noise_types == OPEN),
-        "duplicate_of": duplicate_of,
     }
-    on_host = {name: tensor.cpu().numpy() for name, tensor in arrays.items()}
-    all_classes = with_new_labels(classes, on_host["found_in"])
-    return Audit(classes=all_classes, overlap=estimate.overlap, unreliable_because=doubt, **on_host)
 
 
 def _has_no_embedding(embeddings: EmbeddingStore, labels: Tensor) -> Tensor:
@@ -182,7 +168,7 @@ def _weakness(estimate: LabelEstimate) -> str | None:
     )
 
 
-def _reasons(estimate: LabelEstimate, estimator: Estimator, duplicate_of: Tensor, no_face: Tensor) -> Tensor:
+def _reasons(estimate: LabelEstimate, duplicate_of: Tensor, no_face: Tensor, estimator: Estimator) -> Tensor:
     """Return (N,) each image's `Reason`, as far as its embedding can tell."""
     noise_types = estimate.noise_types
     is_open = noise_types == OPEN

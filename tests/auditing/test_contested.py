@@ -8,6 +8,7 @@ import pytest
 from coded_faces import records_of, write_people
 from helpers import write
 from launch import assert_succeeded, ranks
+from simulated_cuda import simulated_cuda
 
 import facenoise
 from facenoise import audit_embeddings
@@ -115,6 +116,13 @@ def test_the_frames_of_one_video_do_not_outvote_an_owner(cosine):
 
 def test_a_person_who_has_only_one_video_is_kept():
     assert outcome({"filmed": {FILMED: 30}})[1][FILMED] == {"filmed": 30}
+
+
+def test_the_simulated_gpu_gives_the_same_result():
+    folders = {"both": {OWNER: 150, STRANGER: 140}, "flooded": {OTHER: 10, 0: 30}}
+    _, expected = outcome(folders)
+    with simulated_cuda():
+        assert outcome(folders)[1] == expected
 
 
 def test_a_new_label_is_never_an_existing_one():

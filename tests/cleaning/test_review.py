@@ -68,7 +68,7 @@ def test_a_decision_overrules_an_edit_of_the_tables_and_says_so(audited, editabl
     assert decide(editable, ("p05/0.jpg", "keep")).changes.counts()["dropped"] == 8
     changed, _ = changes(audited / "data", editable, tmp_path / "cleaned")
     assert ("p05/0.jpg" in changed, changed["p05/1.jpg"]) == (False, "")
-    assert "decisions.json overrules: 1" in caplog.text
+    assert "decisions.json: 1." in caplog.text
 
 
 def test_decisions_follow_their_images_into_a_second_audit(audited, tmp_path, caplog):

@@ -6,6 +6,7 @@ import pytest
 from coded_faces import photo, records_of, write_people
 from helpers import read_all, write
 from launch import assert_succeeded, ranks
+from simulated_cuda import simulated_cuda
 
 import facenoise
 from facenoise import UserError
@@ -57,6 +58,12 @@ def test_it_finds_the_shared_people_and_pictures_despite_wrong_labels(compared):
     assert all(0.8 < row["score"] < 1.2 for row in summary["people"])
     (copy,) = records_of(compared / "overlap/duplicates.csv")
     assert (copy["a_path"], copy["b_path"]) == ("a00/1.png", "b00/copy.png")
+
+
+def test_the_simulated_gpu_finds_the_same_people_and_strays(compared, reader, tmp_path):
+    with simulated_cuda():
+        summary = facenoise.overlap(compared / "a", compared / "b", model=reader, out=tmp_path / "overlap")
+    assert (pairs_in(summary), summary["strays"]) == (SHARED, 1)
 
 
 def test_names_stay_text(compared):
