@@ -5,11 +5,13 @@ If cleanlab is installed, it is measured too.
 
 import argparse
 from collections.abc import Iterator
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import f1_score, precision_recall_curve, roc_auc_score
 from sklearn.model_selection import KFold
@@ -18,10 +20,10 @@ from facenoise import audit_embeddings
 from facenoise.data.corruption.uniform import Truth, inject_noise
 from facenoise.data.corruption.web import inject_web_noise
 from facenoise.data.dataset import Dataset, remap
-from facenoise.data.images import TEXT, FileImages, MemoryImages
+from facenoise.data.images import TEXT, FileImages, MemoryImages, Selection
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.devices import pick_device
-from facenoise.embedding.embedded_set import embed_set
+from facenoise.embedding.embedded_set import embed_batches
 from facenoise.embedding.opening import open_embedder
 from facenoise.noise import candidates, estimate, search
 
@@ -216,9 +218,12 @@ def measure_set(name: str, faces: FaceSet, weaker: dict[str, np.ndarray], seeds:
 def embed_with(models: list[Path], images: Path, faces: FaceSet) -> dict[str, np.ndarray]:
     device = pick_device()
     files = FileImages(images, faces.paths.astype(TEXT))
-    return {
-        model.name: np.array(embed_set(open_embedder(model, device), files, device), np.float32) for model in models
-    }
+    labelled = replace(faces.data, images=Selection([files], row_numbers(faces.data)))
+    embeddings = {}
+    for model in models:
+        embedder = open_embedder(model, device, lambda: labelled)
+        embeddings[model.name] = torch.cat(list(embed_batches(embedder, files, device))).half().float().cpu().numpy()
+    return embeddings
 
 
 def take_shortcuts() -> None:

@@ -1,6 +1,7 @@
 """`facenoise audit`"""
 
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,14 @@ from facenoise.data.formats.opening import open_photos
 from facenoise.devices import pick_device
 from facenoise.distributed import gather_json, is_main
 from facenoise.embedding.conventions import ModelOptions
-from facenoise.embedding.embedded_set import open_on_every_rank, set_batches
-from facenoise.embedding.scaling_trial import settle_scaling
+from facenoise.embedding.embedded_set import embed_batches
+from facenoise.embedding.opening import open_embedder
 from facenoise.embedding.shared_job import scratch_beside, shared_job
 from facenoise.errors import UserError, require
 from facenoise.files import StrPath
 from facenoise.progress import log
 from facenoise.report.audit_folder import Origin, write_audit
-from facenoise.weights.pretrained import DEFAULT_PACK, find_model
+from facenoise.weights.pretrained import DEFAULT_PACK
 
 
 def audit(
@@ -67,17 +68,15 @@ def audit(
         earlier = _earlier_decisions(decisions, Path(out), source) if is_main() else None
         scratch = scratch_beside(Path(out))
         photos = open_photos(source)
-        model_name = Path(model).resolve().name
-        model = find_model(model)
-        embedder = open_on_every_rank(model, device, ModelOptions(channels, scaling, embedding))
-        crops = as_crops(photos, align_options)
-        settle_scaling(embedder, crops.images, crops.labels)
-        batches = set_batches(embedder, crops.images, device)
-        training = own_training(model, crops)
+        get_crops = cache(lambda: as_crops(photos, align_options))
+        embedder = open_embedder(model, device, get_crops, ModelOptions(channels, scaling, embedding))
+        crops = get_crops()
+        batches = embed_batches(embedder, crops.images, device, cached=True)
+        training = own_training(Path(model), crops)
         result = audit_set(embedder, batches, crops, device, scratch, training)
         summary: dict[str, Any] = gather_json(result.summary() if result else None)[0]
     if result:  # On rank 0. The other ranks have nothing more to do, and have left.
-        origin = Origin(source, model_name, training is not None, align_options, earlier)
+        origin = Origin(source, Path(model).resolve().name, training is not None, align_options, earlier)
         write_audit(Path(out), result, crops, origin, bom=bom)
     return summary
 

@@ -1,23 +1,28 @@
 """`facenoise embed`"""
 
+from collections.abc import Iterator
+from functools import cache
+from os import PathLike
 from pathlib import Path
+
+import numpy as np
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.auditing.junk import embed_patterns
 from facenoise.data.formats.opening import open_photos
+from facenoise.data.images import PHOTO_SUFFIXES
 from facenoise.devices import pick_device
-from facenoise.distributed import gather_json
+from facenoise.distributed import barrier, is_main
 from facenoise.embedding.conventions import ModelOptions
-from facenoise.embedding.embedded_set import cached_embeddings
+from facenoise.embedding.embedded_set import embed_batches
 from facenoise.embedding.embedders import ImageEmbedder
-from facenoise.embedding.opening import is_precomputed, open_embedder
-from facenoise.embedding.precomputed import write_embeddings
-from facenoise.embedding.scaling_trial import settle_scaling
+from facenoise.embedding.opening import open_embedder
+from facenoise.embedding.precomputed import is_precomputed, write_embeddings
 from facenoise.embedding.shared_job import scratch_beside, shared_job
 from facenoise.errors import require
 from facenoise.files import StrPath
 from facenoise.progress import log
-from facenoise.weights.pretrained import DEFAULT_PACK, find_model
+from facenoise.weights.pretrained import DEFAULT_PACK
 from facenoise.weights.provenance import trained_on
 
 
@@ -51,6 +56,11 @@ def embed(
     Raises:
         UserError: If `file` exists, or the data or the model cannot be read.
     """
+    require(
+        isinstance(data, str | PathLike) and (Path(data).is_dir() or Path(data).suffix.lower() not in PHOTO_SUFFIXES),
+        "`embed` takes the path of a data set, such as a folder of class folders. For single images, use Python: "
+        'facenoise.load_model(MODEL).embed(["a.jpg", "b.jpg"]).',
+    )
     file = Path(file)
     require(is_precomputed(file), f"{file} must end in .npz.")
     require(not is_precomputed(Path(model)), f"{model} holds embeddings already. Give the model that makes them.")
@@ -58,18 +68,26 @@ def embed(
     with shared_job(device, distributed=distributed):
         scratch_beside(file)
         photos = open_photos(Path(data))
-        model = find_model(model)
-        embedder = open_embedder(model, device, ModelOptions(channels, scaling, embedding))
+        get_crops = cache(lambda: as_crops(photos, AlignOptions(weights, landmarks, detector)))
+        embedder = open_embedder(model, device, get_crops, ModelOptions(channels, scaling, embedding))
         assert isinstance(embedder, ImageEmbedder)
-        images = as_crops(photos, AlignOptions(weights, landmarks, detector)).images
-        settle_scaling(embedder, images, photos.labels)
-        rows = cached_embeddings(embedder, images, device)
-        counts = {}
-        if rows is not None:
-            write_embeddings(file, images, rows, embed_patterns(embedder).cpu().numpy(), trained_on(model))
-            lacking = rows.positions < 0
-            counts = {"images": len(images), "dimensions": rows.shape[1], "without_embedding": int(lacking.sum())}
-            if lacking.any():
-                example = images.name(int(lacking.argmax()))
-                log.warning("Images that are unreadable or have no face, such as %s, have rows of zeros.", example)
-        return dict(gather_json(counts)[0])
+        crops = get_crops()
+        without_face = embed_patterns(embedder).cpu().numpy()
+        is_zero = []  # One array for each batch.
+
+        def batches() -> Iterator[np.ndarray]:
+            for rows in embed_batches(embedder, crops.images, device, cached=True):
+                is_zero.append(~rows.any(1).cpu().numpy())
+                yield rows.cpu().numpy()
+
+        if is_main():
+            write_embeddings(file, crops, batches(), without_face, trained_on(Path(model)))
+        else:
+            for _ in batches():  # The other ranks share the work, and write nothing.
+                pass
+        barrier()  # The file exists when any rank returns.
+        lacking = np.flatnonzero(np.concatenate(is_zero))
+        if len(lacking):
+            example = crops.images.source_name(int(lacking[0]))
+            log.warning("Images that are unreadable or have no face, such as %s, have rows of zeros.", example)
+    return {"images": len(crops), "dimensions": without_face.shape[1], "without_embedding": len(lacking)}

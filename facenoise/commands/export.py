@@ -15,7 +15,7 @@ from facenoise.data.images import BadImage, decode
 from facenoise.data.loading.augment import to_inputs
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.embedding.onnx_embedder import OnnxEmbedder
-from facenoise.embedding.scaling_trial import settle_scaling
+from facenoise.embedding.scaling_trial import find_pixel_format
 from facenoise.errors import require
 from facenoise.exporting.onnx_export import export_backbone
 from facenoise.exporting.onnx_precision import compare, write_fp16, write_int8
@@ -67,8 +67,11 @@ def export(model: StrPath, output: StrPath, *, precision: str = "fp32", data: St
     with tempfile.TemporaryDirectory() as folder, staged(output) as scratch:
         _write_fp32(Path(model), Path(folder, "fp32.onnx"))
         original = OnnxEmbedder(Path(folder, "fp32.onnx"))
-        if data:  # int8's ranges must be calibrated in the pixel format that the model was trained with.
-            settle_scaling(original, crops.images, crops.labels)
+        # int8's ranges must be calibrated in the pixel format that the model was trained with.
+        if data and len(original.formats) > 1:
+            choice = find_pixel_format(original, crops)
+            original = original.fed_as(choice.pixels)
+            log.info("%s. %s", original.describe(), choice.reason)
         if precision == "fp16":
             write_fp16(original.path, scratch)
         else:

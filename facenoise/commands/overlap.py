@@ -1,6 +1,7 @@
 """`facenoise overlap`"""
 
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,15 @@ from facenoise.data.dataset import Dataset
 from facenoise.devices import pick_device
 from facenoise.distributed import is_main
 from facenoise.embedding.conventions import ModelOptions
-from facenoise.embedding.embedded_set import open_on_every_rank, set_batches
-from facenoise.embedding.scaling_trial import settle_scaling
+from facenoise.embedding.embedded_set import embed_batches
+from facenoise.embedding.opening import open_embedder
 from facenoise.embedding.shared_job import scratch_beside, shared_job
 from facenoise.evaluation.people import open_people
 from facenoise.files import StrPath, staged
 from facenoise.overlaps.matching import AuditedSet, Overlap, find_overlap
 from facenoise.overlaps.tables import SIDES, digest, write_overlap_tables
 from facenoise.report.overlap_report import PicturedSet, write_overlap_report
-from facenoise.weights.pretrained import DEFAULT_PACK, find_model
+from facenoise.weights.pretrained import DEFAULT_PACK
 
 
 def overlap(
@@ -66,17 +67,16 @@ def overlap(
     with shared_job(device, distributed=distributed), ExitStack() as stores:
         scratch = scratch_beside(Path(out))
         photos = [open_people(path) for path in paths]
-        model = find_model(model)
-        embedder = open_on_every_rank(model, device, ModelOptions(channels, scaling, embedding))
-        crops = [as_crops(data, align_options) for data in photos]
-        deepest = max(crops, key=lambda data: len(data) / len(data.classes))
-        settle_scaling(embedder, deepest.images, deepest.labels)
+        get_crops = cache(lambda: [as_crops(data, align_options) for data in photos])
+        options = ModelOptions(channels, scaling, embedding)
+        embedder = open_embedder(model, device, lambda: max(get_crops(), key=_images_per_class), options)
+        crops = get_crops()
         audited = []
         for data in crops:
-            batches = set_batches(embedder, data.images, device)
+            batches = embed_batches(embedder, data.images, device, cached=True)
             embeddings = stores.enter_context(stored(batches, data.labels, len(data.classes), device, scratch))
             without_face = examples_without_face(embedder, embeddings, data.images)
-            audit = audit_store(embeddings, data.labels, data.classes, without_face, own_training(model, data))
+            audit = audit_store(embeddings, data.labels, data.classes, without_face, own_training(Path(model), data))
             audited.append(AuditedSet(embeddings, audit))
         found = find_overlap(audited[0], audited[1], scratch)
         writes = is_main()
@@ -91,6 +91,10 @@ def overlap(
             pictured_a, pictured_b = map(PicturedSet, crops, audits)
             write_overlap_report(folder / "report.html", found, pictured_a, pictured_b, summary)
     return summary
+
+
+def _images_per_class(data: Dataset) -> float:
+    return len(data) / len(data.classes)
 
 
 def _summary(found: Overlap, paths: tuple[Path, Path], audits: list[Audit]) -> dict[str, Any]:

@@ -7,9 +7,7 @@ from facenoise.data.loading.loader import explain_dead_workers
 from facenoise.devices import pick_device
 from facenoise.distributed import is_main, job
 from facenoise.embedding.conventions import ModelOptions
-from facenoise.embedding.embedders import ImageEmbedder
 from facenoise.embedding.opening import open_embedder
-from facenoise.embedding.scaling_trial import settle_scaling
 from facenoise.errors import explain_memory, require
 from facenoise.evaluation.benchmark_files import open_pair_sets
 from facenoise.evaluation.embedding import embed_pair_set
@@ -69,12 +67,10 @@ def verify(
     results = []
     pictured = []
     with job(device), explain_memory(_MEMORY_CURE), explain_dead_workers():
-        embedder = open_embedder(Path(model), device, ModelOptions(channels, scaling, embedding))
         pair_sets = open_pair_sets(benchmarks)
-        if isinstance(embedder, ImageEmbedder):
-            settle_scaling(embedder, pair_sets[0].images, pair_sets[0].people())
+        embedder = open_embedder(model, device, pair_sets[0].as_dataset, ModelOptions(channels, scaling, embedding))
         for pair_set in pair_sets:
-            cosines = pair_cosines(pair_set.pairs, embed_pair_set(embedder, pair_set, keep=True))
+            cosines = pair_cosines(pair_set.pairs, embed_pair_set(embedder, pair_set, cached=True))
             result = score_cosines(pair_set, cosines)
             if group_of_person is not None:
                 result = replace(result, groups=rates_by_group(pair_set, cosines, result.threshold, group_of_person))

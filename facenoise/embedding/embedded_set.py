@@ -1,7 +1,6 @@
-"""The embeddings of a whole data set."""
+"""Embeds a whole set of images, a batch at a time, on every rank of a job."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,84 +9,103 @@ from torch import Tensor
 
 from facenoise.data.formats.row_files import ChosenRows
 from facenoise.data.images import Images
-from facenoise.distributed import any_rank, from_main, gather_json, gather_rows, is_main
+from facenoise.data.loading.loader import ImageLoader, default_workers, pad_for_ranks
+from facenoise.distributed import any_rank, from_main, gather_json, gather_rows, is_main, own_span, world_size
 from facenoise.embedding.cache import EmbeddingCache
-from facenoise.embedding.conventions import ModelOptions
-from facenoise.embedding.embedders import ImageEmbedder
-from facenoise.embedding.opening import embed_batches, is_precomputed, open_embedder
+from facenoise.embedding.embedders import BATCH_SIZES, ImageEmbedder
 from facenoise.embedding.precomputed import PrecomputedEmbeddings
-from facenoise.embedding.store import EmbeddingStore
 from facenoise.errors import require
 from facenoise.files import cache_folder, cache_subfolder, is_writable
-from facenoise.progress import log
+from facenoise.progress import log, track
 
-Embedder = ImageEmbedder | PrecomputedEmbeddings | None  # From `open_on_every_rank`.
+# Only rank 0 opens a file of precomputed embeddings. None stands for that file on the other ranks.
+Embedder = ImageEmbedder | PrecomputedEmbeddings | None
 NOT_FINITE = "Some embeddings are not finite. Check the model."
-_BATCH = 1 << 12
+_ROWS_PER_BROADCAST = 1 << 12
 
 
-def embed_set(embedder: ImageEmbedder | PrecomputedEmbeddings, images: Images, device: torch.device) -> np.ndarray:
-    """Embeds every image, or looks its embedding up. Every rank gets all of them, and nothing is cached.
+def embed_batches(
+    embedder: Embedder, images: Images, device: torch.device, *, unit: bool = True, cached: bool = False
+) -> Iterator[Tensor]:
+    """Yield the (n, d) embeddings of all the images in order, a batch at a time. An unreadable image's row is zero.
+
+    Every rank calls this. The ranks share the work, and each gets every batch.
 
     Args:
-        embedder: A model, or embeddings that were computed before.
-        images: The N images.
-        device: Where a model runs.
-
-    Returns:
-        (N, d), with a zero row for an image that cannot be read. Computed rows are a memory map, in fp16.
+        embedder: A model, which adds each image's embedding to its mirror image's, or precomputed embeddings.
+        images: The aligned crops.
+        device: The device that the job runs on.
+        unit: Whether to normalise the embeddings to unit length.
+        cached: Whether to keep a model's embeddings in the cache, and compute only the missing ones.
 
     Raises:
-        UserError: If precomputed embeddings lack an image.
-    """
-    if isinstance(embedder, PrecomputedEmbeddings):
-        return embedder.rows_of(images)[:].astype(np.float32)
-    with EmbeddingStore(torch.ones(len(images), dtype=torch.bool)) as store:
-        for rows in embed_batches(embedder, images, device):
-            store.append(rows)
-        return store.own_array()
-
-
-def open_on_every_rank(model: Path, device: torch.device, options: ModelOptions | None = None) -> Embedder:
-    """As `open_embedder`. An .npz is opened on rank 0 alone, so the other machines need no copy."""
-    return open_embedder(model, device, options) if is_main() or not is_precomputed(model) else None
-
-
-def set_batches(embedder: Embedder, images: Images, device: torch.device) -> Iterator[Tensor]:
-    """The unit embeddings of all `images` in order, a batch at a time and the same on every rank.
-
-    Those that the model has computed before come from the cache. An unreadable image's row is zero.
+        UserError: If too many images are unreadable, or if precomputed embeddings lack an image.
     """
     if not isinstance(embedder, ImageEmbedder):
-        yield from unit_batches(embedder.rows_of(images) if embedder else None, device)
-    elif any_rank(is_main() and is_writable(cache_folder()))[0]:
-        yield from unit_batches(cached_embeddings(embedder, images, device), device)
+        yield from unit_batches(embedder.rows_of(images) if embedder else None, device, unit=unit)
+    elif cached and any_rank(is_main() and is_writable(cache_folder()))[0]:
+        yield from unit_batches(_update_cache(embedder, images, device, unit=unit), device, unit=unit)
     else:
-        log.warning("Cannot write to %s, so embeddings are not kept. Set FACENOISE_CACHE.", cache_folder())
-        yield from embed_batches(embedder, images, device)
+        if cached:
+            log.warning("Cannot write to %s, so embeddings are not kept. Set FACENOISE_CACHE.", cache_folder())
+        yield from _run_model(embedder, images, np.arange(len(images)), device, unit=unit)
 
 
-def cached_embeddings(
-    embedder: ImageEmbedder, images: Images, device: torch.device, *, unit: bool = True
-) -> ChosenRows | None:
-    """Embeds the images that the model has never seen into the cache, and finds the (N, d) rows of all there.
+def unit_batches(
+    embeddings: np.ndarray | ChosenRows | None, device: torch.device, *, unit: bool = True
+) -> Iterator[Tensor]:
+    """Yield rank 0's (N, d) `embeddings` on every rank, in fp32 and a batch at a time. The other ranks pass None.
 
-    Every rank calls this and shares the work. Rank 0 keeps the cache and gets the rows, and the others get None.
-    Without `unit` the embeddings keep their lengths, in fp32 and a cache of their own.
+    The rows are normalised to unit length, unless `unit` is False.
+    """
+    count, width = gather_json(None if embeddings is None else embeddings.shape)[0]
+    for start in range(0, count, _ROWS_PER_BROADCAST):
+        if embeddings is None:
+            rows = torch.empty(min(_ROWS_PER_BROADCAST, count - start), width)
+        else:
+            # The norm is computed in fp64, because the squares may overflow or underflow in the stored type.
+            rows = torch.from_numpy(np.array(embeddings[start : start + _ROWS_PER_BROADCAST], np.float64))
+            rows = F.normalize(rows, eps=1e-300) if unit else rows
+        yield from_main(rows.float().to(device))
+
+
+def _run_model(
+    embedder: ImageEmbedder, images: Images, ids: np.ndarray, device: torch.device, *, unit: bool
+) -> Iterator[Tensor]:
+    """Yield the embeddings of the images at `ids`. Each rank embeds a part of every batch, and gets the whole."""
+    # The ranks must agree on the batch size, so it depends on the job's device and not on the embedder. Each embedder
+    # then splits its part to fit its own memory.
+    size = BATCH_SIZES[device.type] * world_size()
+    batches = [ids[start : start + size] for start in range(0, len(ids), size)]
+    padded = [pad_for_ranks(batch) for batch in batches]
+    own_parts = [batch[own_span(len(batch))] for batch in padded]
+
+    loaded = ImageLoader(images, embedder.device, default_workers(device)).load(own_parts)
+    for number, (loaded_ids, inputs) in enumerate(track(loaded, len(batches), "Embedding")):
+        rows = embedder.mirrored(inputs)
+        rows = F.normalize(rows) if unit else rows
+        # The loader replaces an unreadable image with the next good one.
+        is_readable = torch.from_numpy(loaded_ids == own_parts[number]).to(rows.device)
+        yield gather_rows(rows * is_readable[:, None], len(padded[number]))[: len(batches[number])]
+
+
+def _update_cache(embedder: ImageEmbedder, images: Images, device: torch.device, *, unit: bool) -> ChosenRows | None:
+    """Embed the images that the cache lacks, and return the (N, d) cached rows of all the images.
+
+    Rank 0 keeps the cache and gets the rows. The other ranks share the work and get None.
     """
     cache = None
     new_ids = np.empty(0, np.int64)
     if is_main():
+        # Unit vectors fit in fp16. Embeddings that keep their lengths need fp32, and so a separate cache.
         folder = cache_subfolder("embeddings", embedder.fingerprint() + ("" if unit else "-raw"))
         cache = EmbeddingCache(folder, embedder.width(), "<f2" if unit else "<f4")
         new_ids = _not_yet_embedded(images, cache)
-        log.info(
-            "%s of %s images to embed. Embeddings are kept in %s", f"{len(new_ids):,}", f"{len(images):,}", cache.folder
-        )
+        log.info("Embedding %s of %s images. The cache is %s", f"{len(new_ids):,}", f"{len(images):,}", cache.folder)
     new_ids = gather_rows(torch.from_numpy(new_ids)).numpy()
 
     done = 0
-    for rows in embed_batches(embedder, images, device, new_ids, unit=unit):
+    for rows in _run_model(embedder, images, new_ids, device, unit=unit):
         require(rows.isfinite().all(), NOT_FINITE)
         if cache is not None:
             on_host = rows.cpu().numpy()
@@ -98,20 +116,8 @@ def cached_embeddings(
 
 
 def _not_yet_embedded(images: Images, cache: EmbeddingCache) -> np.ndarray:
-    """The ids of the images that `cache` lacks, in order. Of identical files only the first is there."""
+    """Return the sorted ids of the images that `cache` lacks. Identical files count once, and empty files never."""
     checksums, sizes = images.contents
     ids = np.flatnonzero((cache.look_up(checksums).positions < 0) & (sizes > 0))
     _, firsts = np.unique(checksums[ids], return_index=True)
     return np.sort(ids[firsts])
-
-
-def unit_batches(embeddings: np.ndarray | ChosenRows | None, device: torch.device) -> Iterator[Tensor]:
-    """Rank 0's (N, d) `embeddings` as unit vectors on every rank, a batch at a time. The others give None."""
-    count, width = gather_json(None if embeddings is None else embeddings.shape)[0]
-    for start in range(0, count, _BATCH):
-        if embeddings is None:
-            rows = torch.empty(min(_BATCH, count - start), width)
-        else:
-            # In fp64, since the squares of a vector's numbers may not fit in their own type.
-            rows = F.normalize(torch.from_numpy(np.array(embeddings[start : start + _BATCH], np.float64)), eps=1e-300)
-        yield from_main(rows.float().to(device))

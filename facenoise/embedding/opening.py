@@ -1,41 +1,74 @@
-"""Opens any kind of model, and embeds a whole data set with it."""
+"""Opens any kind of model as an embedder that is ready to use."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
 
-from facenoise.data.images import Images
-from facenoise.data.loading.loader import ImageLoader, default_workers, pad_for_ranks
-from facenoise.distributed import gather_rows, own_span, world_size
+from facenoise.data.dataset import Dataset
+from facenoise.distributed import is_main
 from facenoise.embedding.conventions import USUAL_FORMAT, ModelOptions, possible_formats
-from facenoise.embedding.embedders import BATCH_SIZES, ImageEmbedder, TorchEmbedder
+from facenoise.embedding.embedded_set import Embedder
+from facenoise.embedding.embedded_set import embed_batches as embed_batches
+from facenoise.embedding.embedders import ImageEmbedder, TorchEmbedder
 from facenoise.embedding.onnx_embedder import OnnxEmbedder
-from facenoise.embedding.precomputed import PrecomputedEmbeddings
+from facenoise.embedding.precomputed import PrecomputedEmbeddings, is_precomputed
+from facenoise.embedding.scaling_trial import find_pixel_format
 from facenoise.errors import require
+from facenoise.files import StrPath
 from facenoise.networks.folding import folded_copy
-from facenoise.progress import track
+from facenoise.progress import log
 from facenoise.weights.backbone_files import export_of_own_backbone, is_foreign, load_backbone
 from facenoise.weights.pretrained import PACKS, find_model, is_pretrained
 
 
-def is_precomputed(model: Path) -> bool:
-    return model.suffix.lower() == ".npz"
-
-
 def open_embedder(
-    model: Path, device: torch.device, options: ModelOptions | None = None
-) -> ImageEmbedder | PrecomputedEmbeddings:
-    """Opens a run folder, a checkpoint, arcface_torch's weights, an .onnx or .npz file, or an InsightFace pack by name.
+    model: StrPath,
+    device: torch.device,
+    faces: Callable[[], Dataset],
+    options: ModelOptions | None = None,
+    *,
+    may_guess: bool = True,
+) -> Embedder:
+    """Open a model, find its pixel format if that is unknown, and log how it is fed. Every rank calls this.
 
-    Then give it to `settle_scaling`, with the data.
+    Args:
+        model: A run folder, a checkpoint, another trainer's weights, an .onnx or .npz file, or the name of an
+            InsightFace pack.
+        device: The device to run the model on.
+        faces: A function that returns labelled crops to try the pixel formats on. It is called only if the format is
+            unknown, and after the model has loaded, so that a bad model is reported before any photo is aligned.
+        options: What the user says about another trainer's model.
+        may_guess: Whether to use the likeliest format if the crops cannot decide between the formats.
+
+    Returns:
+        The embedder. An .npz is opened on rank 0 only, so that other machines need no copy. The other ranks get None.
+
+    Raises:
+        UserError: If the model cannot be loaded, an option does not apply to it, or no pixel format is found.
     """
-    options = options or ModelOptions()
-    model = export_of_own_backbone(model) or find_model(model)
+    embedder = _load(export_of_own_backbone(Path(model)) or find_model(model), device, options or ModelOptions())
+    if not isinstance(embedder, ImageEmbedder):
+        return embedder
+    if len(embedder.formats) == 1:
+        log.info("%s.", embedder.describe())
+        return embedder
+    choice = find_pixel_format(embedder, faces())
+    require(
+        may_guess or choice.is_measured,
+        f"These faces do not show which pixel format {model} was trained with. Give a set with several images each of "
+        "10 or more people, or give the channels and the scaling.",
+    )
+    embedder = embedder.fed_as(choice.pixels)
+    log.info("%s. %s --scaling and --channels override this.", embedder.describe(), choice.reason)
+    return embedder
+
+
+def _load(model: Path, device: torch.device, options: ModelOptions) -> Embedder:
+    """Return the embedder in `model`, with every pixel format that its file and the `options` leave possible."""
+    if is_precomputed(model) and not is_main():
+        return None
     kinds = f"a run folder, checkpoint, .onnx or .npz, or one of {', '.join(PACKS)}"
     require(model.exists(), f"The model {model} does not exist. Give {kinds}.")
     if model.suffix.lower() == ".onnx":
@@ -45,38 +78,10 @@ def open_embedder(
         return OnnxEmbedder(model, options, gpu=device.type == "cuda")
     require(not options.embedding, f"--embedding is for an .onnx file, not for {model}.")
     if not is_precomputed(model) and is_foreign(model):
-        # One network is trained with several formats. For example, MagFace feeds an IResNet BGR from 0 to 1.
+        # The architecture does not tell the format. For example, MagFace feeds an IResNet BGR from 0 to 1.
         formats = possible_formats(options.channels, options.scaling)
         return TorchEmbedder(folded_copy(load_backbone(model)).to(device), formats)
     require(options == ModelOptions(), f"--channels and --scaling are for another trainer's model, not for {model}.")
     if is_precomputed(model):
         return PrecomputedEmbeddings(model)
     return TorchEmbedder(folded_copy(load_backbone(model)).to(device))
-
-
-def embed_batches(
-    embedder: ImageEmbedder,
-    images: Images,
-    device: torch.device,
-    chosen: np.ndarray | None = None,
-    *,
-    unit: bool = True,
-) -> Iterator[Tensor]:
-    """The unit embeddings of the `chosen` images, or of all, a batch at a time. An unreadable image's row is zero.
-
-    All ranks call this. Each embeds its part of every batch, and gets the whole.
-    Without `unit`, the embeddings keep their lengths.
-    """
-    # Every rank must load batches of one size. Its embedder then splits them to suit its provider and its memory.
-    size = BATCH_SIZES[device.type] * world_size()
-    chosen = np.arange(len(images)) if chosen is None else chosen
-    batches = [chosen[start : start + size] for start in range(0, len(chosen), size)]
-    padded = [pad_for_ranks(batch) for batch in batches]
-    own_parts = [batch[own_span(len(batch))] for batch in padded]
-
-    loaded = ImageLoader(images, embedder.device, default_workers(device)).load(own_parts)
-    for number, (ids, inputs) in enumerate(track(loaded, len(batches), "Embedding")):
-        rows = embedder.mirrored(inputs)
-        rows = F.normalize(rows) if unit else rows
-        readable = torch.from_numpy(ids == own_parts[number]).to(rows.device)
-        yield gather_rows(rows * readable[:, None], len(padded[number]))[: len(batches[number])]

@@ -1,13 +1,15 @@
-"""Files of embeddings: writing one, and finding a data set's or a pair set's images in one."""
+"""Writes a file of embeddings, and looks up the images of a data set or a pair set in such a file."""
 
+import copy
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
-from facenoise.data.dataset import positions_in
+from facenoise.data.dataset import Dataset, positions_in
 from facenoise.data.formats.row_files import ChosenRows, open_npz_array, write_npz_array
 from facenoise.data.formats.text import as_path, is_image_path
 from facenoise.data.images import TEXT, Images
@@ -22,48 +24,52 @@ _Parts = tuple[str, ...]  # A path, split at its slashes.
 # Each guess at how two sets of paths correspond costs a sort of all of them, so only the likeliest are tried.
 _GUESSES_PER_ENDING = 4
 _GUESSES = 8
-_CHUNK = 1 << 14  # Rows that are held at once.
+_CHUNK = 1 << 14  # The number of rows that are held in memory at once.
+
+
+def is_precomputed(model: Path) -> bool:
+    """Return whether `model` names a file of embeddings."""
+    return model.suffix.lower() == ".npz"
 
 
 def write_embeddings(
-    path: Path, images: Images, rows: ChosenRows, without_face: np.ndarray, trained_on: TrainedOn | None
+    path: Path, data: Dataset, batches: Iterable[np.ndarray], without_face: np.ndarray, trained_on: TrainedOn | None
 ) -> None:
-    """Writes what `PrecomputedEmbeddings` reads, without holding all of it.
+    """Write an .npz file that `PrecomputedEmbeddings` can read, holding only a part of each large array at a time.
 
     Args:
-        path: The .npz file.
-        images: The N images.
-        rows: (N, d) their embeddings.
-        without_face: (n, d) the same model's embeddings of pictures that hold no face.
+        path: The new file.
+        data: The N images and their labels.
+        batches: The (N, d) unit embeddings, as consecutive batches of rows.
+        without_face: (n, d) the same model's embeddings of pictures that show no face.
         trained_on: The model's training set, if it is known.
     """
-    count = len(images)
-    parts = [slice(start, min(start + _CHUNK, count)) for start in range(0, count, _CHUNK)]
-
-    def names() -> Iterator[np.ndarray]:
-        return (images.names(np.arange(part.start, part.stop)) for part in parts)
-
-    def unit(embeddings: np.ndarray) -> np.ndarray:
-        embeddings = embeddings.astype(np.float32)
-        return embeddings / np.linalg.norm(embeddings, axis=1, keepdims=True).clip(min=1e-12)
-
-    longest_name = max(np.strings.str_len(part).max() for part in names())
-    small_arrays = {"checksums": images.contents.checksums, "without_face": without_face}
-    if trained_on:
-        small_arrays[NPZ_KEY] = np.array(trained_on.as_json())
+    images = data.images
+    parts = np.split(np.arange(len(data)), range(_CHUNK, len(data), _CHUNK))
+    text_columns: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+        "paths": images.names,
+        "files": lambda ids: np.array(images.source_names(ids), TEXT),
+        "labels": lambda ids: data.classes[data.labels[ids]],
+    }
     with staged(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-        write_npz_array(archive, "paths", np.dtype(f"<U{longest_name}"), (count,), names())
-        write_npz_array(archive, "embeddings", np.dtype("<f4"), rows.shape, (unit(rows[part]) for part in parts))
+        write_npz_array(archive, "embeddings", np.dtype("<f4"), (len(data), without_face.shape[1]), batches)
+        for name, column in text_columns.items():
+            # Text of a fixed width can be loaded without pickle.
+            longest = max(np.strings.str_len(column(ids)).max(initial=1) for ids in parts)
+            write_npz_array(archive, name, np.dtype(f"<U{longest}"), (len(data),), map(column, parts))
+        small_arrays = {"checksums": images.contents.checksums, "without_face": without_face}
+        if trained_on:
+            small_arrays[NPZ_KEY] = np.array(trained_on.as_json())
         for name, array in small_arrays.items():
             write_npz_array(archive, name, array.dtype, array.shape, [array])
 
 
 class PrecomputedEmbeddings:
-    """An .npz of `paths` (M,) and `embeddings` (M, d). An image matches the path that ends the same way.
+    """An .npz file with (M,) `paths` and (M, d) `embeddings`. An image matches the path that has the same ending.
 
     Attributes:
-        checksums: (M,) of the images, if `facenoise embed` wrote the file. An image then matches by its bytes.
-        without_face: (n, d) embeddings of pictures that hold no face, likewise.
+        checksums: (M,) the checksum of each image, if `facenoise embed` wrote the file. Images then match by content.
+        without_face: (n, d) embeddings of pictures that show no face, if `facenoise embed` wrote the file.
 
     Raises:
         UserError: If the file lacks either array, or their shapes do not agree.
@@ -79,7 +85,9 @@ class PrecomputedEmbeddings:
                 self.checksums = stored.get("checksums")
                 self.without_face = stored.get("without_face")
         except (EOFError, zipfile.BadZipFile):
-            raise UserError(f"{path} is no whole .npz archive. Copy it again, or save it with numpy.savez.") from None
+            raise UserError(
+                f"{path} is not a complete .npz archive. Copy it again, or save it with numpy.savez."
+            ) from None
         except (KeyError, ValueError, TypeError) as error:
             raise UserError(
                 f"{path} must hold the arrays `paths` (text, not objects) and `embeddings` ({error}). Save it again."
@@ -87,7 +95,7 @@ class PrecomputedEmbeddings:
         shape = self.embeddings.shape
         require(
             len(shape) == 2 and self._paths.shape == shape[:1],
-            f"{path} has paths of shape {self._paths.shape} and embeddings of {shape}: give each a row.",
+            f"{path} has paths of shape {self._paths.shape} and embeddings of {shape}. Save one row for each path.",
         )
         require(self.embeddings.dtype.kind in "fiub", f"{path} has embeddings that are not numbers. Save it again.")
         require(
@@ -97,21 +105,23 @@ class PrecomputedEmbeddings:
         )
 
     def paths(self) -> np.ndarray:
-        """(M,) text."""
+        """Return the (M,) stored paths."""
         starts = range(0, max(self._paths.shape[0], 1), _CHUNK)
         return np.concatenate([self._paths[start : start + _CHUNK].astype(str).astype(TEXT) for start in starts])
 
-    def rows_of(self, images: Images, *, by_path: bool = False) -> ChosenRows:
-        """Return (N, d) rows for a whole data set, with no Python object for each image.
+    def matched_by_path(self) -> Self:
+        """Return a copy that ignores the file's checksums, and so reads no image."""
+        other = copy.copy(self)
+        other.checksums = None
+        return other
 
-        Args:
-            images: The N images.
-            by_path: Ignore the file's checksums.
+    def rows_of(self, images: Images) -> ChosenRows:
+        """Return the (N, d) rows of the N `images`, with no Python object for each image.
 
         Raises:
             UserError: If an image has no embedding, or was replaced after the file was written.
         """
-        if self.checksums is not None and not by_path:
+        if self.checksums is not None:
             checksums, sizes = images.contents
             positions = positions_in(self.checksums, checksums)
             is_changed = (positions < 0) & (sizes > 0)  # A file that cannot be read gets a row of zeros.
@@ -127,7 +137,7 @@ class PrecomputedEmbeddings:
         return ChosenRows(self.embeddings, self._positions_by_path(images.names(np.arange(len(images)))))
 
     def _positions_by_path(self, names: np.ndarray) -> np.ndarray:
-        """The stored paths and the names may start from different folders, as long as all differ in the same way."""
+        """Return the (N,) row of each name. The stored paths may have another prefix, if it is the same for all."""
         stored = self.paths()
         if np.array_equal(stored, names):
             return np.arange(len(names))
@@ -148,7 +158,7 @@ class PrecomputedEmbeddings:
         )
 
     def rows_of_listed(self, paths: list[str], name: str) -> np.ndarray:
-        """(len(paths), d) for the images of the pair set `name`, whose paths may lack their suffix.
+        """Return the (len(paths), d) rows of the images in the pair set `name`. The `paths` may lack their suffix.
 
         Raises:
             UserError: If an image matches no stored path, or several.
@@ -163,9 +173,9 @@ class PrecomputedEmbeddings:
         def matches(parts: _Parts) -> list[int]:
             if parts in by_whole_path:
                 return [by_whole_path[parts]]
-            if parts in by_ending:  # The stored path is the longer: absolute, say.
+            if parts in by_ending:  # The stored path is longer, for example because it is absolute.
                 return by_ending[parts]
-            for ending in _endings(parts):  # The listed path is the longer, as ../Data/Images/… is.
+            for ending in _endings(parts):  # The listed path is longer, like CFP's ../Data/Images/….
                 if ending in by_whole_path:
                     return [by_whole_path[ending]]
             return []
@@ -185,7 +195,7 @@ class PrecomputedEmbeddings:
 
 
 def _guess_prefixes(name: str, stored: np.ndarray) -> list[tuple[str, str]]:
-    """(start of `name`, start of a stored path) wherever the rest of the two is equal. The longest rest is first."""
+    """Return (prefix of `name`, prefix of a stored path) for the paths that end like `name`, longest ending first."""
     guesses = []
     for parts in _endings(tuple(name.split("/"))):
         if not parts[0]:  # The name is absolute.
@@ -197,12 +207,12 @@ def _guess_prefixes(name: str, stored: np.ndarray) -> list[tuple[str, str]]:
 
 
 def _parts(path: str) -> _Parts:
-    """Without the suffix, which some protocols leave out."""
+    """Split `path` at its slashes, and drop its suffix, which some protocols leave out."""
     if is_image_path(path):
         path = path.rpartition(".")[0]
     return tuple(as_path(path).split("/"))
 
 
 def _endings(parts: _Parts) -> list[_Parts]:
-    """a/b/c, then b/c, then c."""
+    """Return every ending of a path, longest first: a/b/c, then b/c, then c."""
     return [parts[start:] for start in range(len(parts))]

@@ -1,22 +1,23 @@
-"""Finds the order of colours and the scaling that a model was trained with, by trying each on the user's faces.
+"""Finds the channel order and the scaling that a model was trained with, by trying each on the user's faces.
 
 A wrong pixel format raises no error. It only makes a good model a poor one.
 
-The trial is a race. Every format embeds the same few faces, and is scored by its separation: how many standard
-deviations the cosines of one person's pairs lie above the cosines of two people's. Formats that are clearly behind
-drop out, and the others go on with twice as many faces. Wrong labels shrink every format's separation alike.
+The trial is a race. Every format embeds the same few faces, and is scored by its separation: the number of
+standard deviations by which the cosines of genuine pairs exceed the cosines of impostor pairs. Formats that are clearly
+behind drop out, and the others go on with twice as many faces. Wrong labels shrink every format's separation alike.
 """
 
 import hashlib
 import math
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 
-from facenoise.data.dataset import rank_in_class
+from facenoise.data.dataset import Dataset, rank_in_class
 from facenoise.data.images import BadImage, Images, decode
 from facenoise.data.loading.augment import to_inputs
 from facenoise.distributed import gather_json, is_main
@@ -27,55 +28,55 @@ from facenoise.files import cache_subfolder, read_json, write_json
 from facenoise.progress import log, track
 from facenoise.seeding import generator
 
-_ROUNDS = (60, 120, 240, 480, 960)  # The number of faces in each round, including those of the earlier rounds.
-_MOST_EMBEDDINGS = 1920  # This bounds a round's faces times its formats, so at most 2 formats reach the last round.
-_FACES_OF_A_PERSON = 4  # Their six pairs include some right ones, even where half the labels are wrong.
-_LEAST_PAIRS = 10  # The trial needs this many pairs of one person, and this many of two people.
-_LEAST_PAIRS_TO_REFUSE = 100  # It takes this many pairs of one person to call a model useless.
+_ROUNDS = (60, 120, 240, 480, 960)  # The number of faces in each round, including the earlier rounds' faces.
+_MAX_EMBEDDINGS = 1920  # This bounds a round's faces times its formats, so at most 2 formats reach the last round.
+_FACES_PER_TURN = 4  # Four faces give six pairs, some of them genuine even if half the labels are wrong.
+_MIN_PAIRS = 10  # The trial needs this many genuine pairs, and this many impostor pairs.
+_MIN_PAIRS_TO_REFUSE = 100  # It takes this many genuine pairs to call a model useless.
 _STANDARD_ERRORS = 3  # A difference of this many standard errors is not due to chance.
 # The likeliest format stays unless another leads it by this many standard errors. This matters only on a few dozen
 # faces, where the best score alone would often be an accident.
 _ERRORS_TO_OVERRULE = 0.5
 _NEGLIGIBLE = 0.005  # A gain in separation below this share is not worth more faces.
-_LEAST_VARIANCE = 1e-12  # If the cosines vary less, the model gives every face the same embedding.
+_MIN_VARIANCE = 1e-12  # If the cosines vary less, the model gives every face the same embedding.
 
 
-def settle_scaling(embedder: object, images: Images, labels: np.ndarray) -> None:
-    """Choose the embedder's pixel format if that is unknown, and log how it is fed. Every rank calls this.
+class Choice(NamedTuple):
+    """The result of the trial.
 
-    Args:
-        embedder: Any model. Only an `ImageEmbedder` has a pixel format.
-        images: N crops.
-        labels: (N,) numbers from 0 that say who is in each. Many may be wrong.
+    Attributes:
+        pixels: The format to use.
+        reason: A sentence that tells the user why.
+        is_measured: Whether the format separated the people better than chance, on pairs of different images.
+    """
+
+    pixels: PixelFormat
+    reason: str
+    is_measured: bool = False
+
+
+def find_pixel_format(embedder: ImageEmbedder, data: Dataset) -> Choice:
+    """Return the best of `embedder.formats` on the crops in `data`, whose labels may be noisy. Every rank calls this.
 
     Raises:
-        UserError: If the scaling is unknown, and the model tells these people apart with none.
+        UserError: If the scaling is unknown, and the model separates these people with no format.
     """
-    if not isinstance(embedder, ImageEmbedder):
-        return
-    basis = ""
-    if len(embedder.formats) > 1:
-        chosen, basis = gather_json(_cached_choice(embedder, images, labels) if is_main() else None)[0]
-        require(chosen, basis)
-        embedder.formats = [PixelFormat(*chosen)]
-        basis = f" {basis} --scaling and --channels overrule this."
-    log.info("%s.%s", embedder.describe(), basis)
+    pixels, *rest = gather_json(_cached_choice(embedder, data) if is_main() else None)[0]
+    return Choice(PixelFormat(*pixels), *rest)
 
 
-def _cached_choice(embedder: ImageEmbedder, images: Images, labels: np.ndarray) -> tuple[PixelFormat | None, str]:
-    """Return what `_choose` does. A large model takes a minute on a CPU, so a second command reads the cache."""
-    pixels, people = _sample(images, labels, embedder.size_for(images))
-    digest = hashlib.sha256(f"{embedder.fingerprint()} {embedder.formats}".encode())
+def _cached_choice(embedder: ImageEmbedder, data: Dataset) -> Choice:
+    """Return the result of `_choose`. It is cached, because a large model's trial takes a minute on a CPU."""
+    pixels, people = _sample(data.images, data.labels, embedder.size_for(data.images))
+    digest = hashlib.sha256(f"{embedder.fingerprint()} {embedder.formats} {Choice._fields}".encode())
     digest.update(pixels.tobytes() + people.tobytes())
     with suppress(UserError, OSError):
-        stored = read_json(cache_subfolder("trials") / digest.hexdigest())
-        return PixelFormat(*stored["chosen"]), stored["basis"]
+        return Choice(**read_json(cache_subfolder("trials") / digest.hexdigest()))
 
-    chosen, basis = _choose(embedder, pixels, people)
-    if chosen:
-        with suppress(UserError, OSError):
-            write_json(cache_subfolder("trials") / digest.hexdigest(), {"chosen": chosen, "basis": basis})
-    return chosen, basis
+    choice = _choose(embedder, pixels, people)
+    with suppress(UserError, OSError):
+        write_json(cache_subfolder("trials") / digest.hexdigest(), choice._asdict())
+    return choice
 
 
 def _sample(images: Images, labels: np.ndarray, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
@@ -89,7 +90,7 @@ def _sample(images: Images, labels: np.ndarray, size: tuple[int, int]) -> tuple[
     place = np.full(len(sizes), -1)
     place[people] = np.arange(len(people))
     ids = rng.permutation(np.flatnonzero(place[labels] >= 0))
-    turn = rank_in_class(labels[ids]) // _FACES_OF_A_PERSON
+    turn = rank_in_class(labels[ids]) // _FACES_PER_TURN
     ids = ids[np.lexsort((place[labels[ids]], turn, sizes[labels[ids]] == 1))][: _ROUNDS[-1]]
     decoded = {}
     for i, encoded in images.stream(ids):
@@ -98,38 +99,39 @@ def _sample(images: Images, labels: np.ndarray, size: tuple[int, int]) -> tuple[
     return np.array(list(decoded.values()), np.uint8).reshape(-1, *size[::-1], 3), labels[list(decoded)]
 
 
-def _choose(embedder: ImageEmbedder, pixels: np.ndarray, people: np.ndarray) -> tuple[PixelFormat | None, str]:
-    """Return the best format and a sentence on why, or None and the reason to refuse the model."""
+def _choose(embedder: ImageEmbedder, pixels: np.ndarray, people: np.ndarray) -> Choice:
+    """Run the trial on the (n, H, W, 3) faces in `pixels`, which show the (n,) `people`."""
     likeliest = embedder.formats[0]
-    if _pair_counts(people)[0] < _LEAST_PAIRS:
-        # Few people have two images, so each face is paired with its own mirror image.
+    has_pairs = _pair_counts(people)[0] >= _MIN_PAIRS
+    if not has_pairs:
+        # Few people have two images, so each face is paired with its mirror image.
         pixels = np.stack([pixels, pixels[:, :, ::-1]], axis=1).reshape(-1, *pixels.shape[1:])
         people = people.repeat(2)
-    if min(_pair_counts(people)) < _LEAST_PAIRS:
-        return likeliest, "That is a guess, since there are too few labelled people to try it on."
+    if min(_pair_counts(people)) < _MIN_PAIRS:
+        return Choice(likeliest, "That is a guess, since there are too few labelled people to try it on.")
 
     log.info("Trying %d pixel formats on some of the faces.", len(embedder.formats))
     race = _Race(embedder, pixels, people)
     race.run()
     if race.beats_chance:
         scores = ", ".join(f"{each} {score:.2f}" for each, score in race.finalists().items())
-        return race.leader, f"The separation of people on {race.faces} of these faces was: {scores}."
+        return Choice(race.leader, f"The separation of people on {race.faces} of these faces was: {scores}.", has_pairs)
     is_scaling_given = len({each.scaling for each in embedder.formats}) == 1
-    is_certain = _pair_counts(people[: race.faces])[0] >= _LEAST_PAIRS_TO_REFUSE or not any(race.finalists().values())
-    if is_scaling_given or not is_certain:
-        return likeliest, "That is a guess, since no format told these people apart better than chance."
-    return None, (
-        f"The model tells nobody apart: on {race.faces} of these faces, no scaling or order of colours does better "
-        "than chance. Check that it is a face embedder, and that the labels go with the images. "
-        "To use it all the same, give --scaling."
+    is_certain = _pair_counts(people[: race.faces])[0] >= _MIN_PAIRS_TO_REFUSE or not any(race.finalists().values())
+    require(
+        is_scaling_given or not is_certain,
+        f"The model tells nobody apart: on {race.faces} of these faces, no scaling or channel order does better "
+        "than chance. Check that it is a face embedder, and that the labels belong to the images. "
+        "To use it anyway, give --scaling.",
     )
+    return Choice(likeliest, "That is a guess, since no format told these people apart better than chance.")
 
 
 class _Race:
-    """The state of the trial.
+    """The state of the trial between its rounds.
 
     Attributes:
-        faces: How many faces the formats that are still in the race have embedded.
+        faces: The number of faces that each remaining format has embedded.
         leader: The best format so far.
         beats_chance: Whether the leader tells people apart.
     """
@@ -149,10 +151,10 @@ class _Race:
         for faces in sorted({min(faces, len(self.people)) for faces in _ROUNDS}):
             if len(self.embeddings) == 1:
                 break
-            for each in list(self.finalists())[_MOST_EMBEDDINGS // faces :]:
+            for each in list(self.finalists())[_MAX_EMBEDDINGS // faces :]:
                 self.embeddings.pop(each, None)
             self._embed_up_to(faces)
-            if min(_pair_counts(self.people[:faces])) >= _LEAST_PAIRS:
+            if min(_pair_counts(self.people[:faces])) >= _MIN_PAIRS:
                 self._judge()
 
     def finalists(self) -> dict[PixelFormat, float]:
@@ -167,7 +169,7 @@ class _Race:
         self.faces = faces
 
     def _judge(self) -> None:
-        """Find the leader, and drop the formats that cannot be usefully better than it."""
+        """Find the leader, and drop the formats that cannot beat it by a useful amount."""
         self.separations = {
             each: _Separation(rows, self.people[: self.faces]) for each, rows in self.embeddings.items()
         }
@@ -186,11 +188,11 @@ class _Race:
 
 
 class _Separation:
-    """How well the (n, d) `embeddings` separate the (n,) `people`.
+    """A measure of how well the (n, d) `embeddings` separate the (n,) `people`.
 
     Attributes:
-        value: The mean cosine of one person's pairs minus that of two people's, over the latter's standard deviation.
-        without_each: (n,) the same with each face left out in turn. The jackknife's standard errors come from these.
+        value: The mean genuine cosine minus the mean impostor cosine, divided by the impostors' standard deviation.
+        without_each: (n,) the value with each face left out in turn, for the jackknife's standard errors.
     """
 
     def __init__(self, embeddings: torch.Tensor, people: np.ndarray) -> None:
@@ -202,12 +204,12 @@ class _Separation:
         other_mean = _means_over(self.is_other, self.cosines)
         other_variance = _means_over(self.is_other, self.cosines**2) - other_mean**2
         gap = _means_over(self.is_same, self.cosines) - other_mean
-        values = np.where(other_variance > _LEAST_VARIANCE, gap / np.sqrt(other_variance.clip(_LEAST_VARIANCE)), 0)
+        values = np.where(other_variance > _MIN_VARIANCE, gap / np.sqrt(other_variance.clip(_MIN_VARIANCE)), 0)
         self.value = float(values[0])
         self.without_each = values[1:]
 
     def lead_over(self, other: "_Separation") -> tuple[float, float]:
-        """Return the difference of the two values, and its standard error. Both must be of the same faces."""
+        """Return the difference of the two values, and its standard error. Both must come from the same faces."""
         differences = self.without_each - other.without_each
         return self.value - other.value, math.sqrt((len(differences) - 1) * differences.var())
 
@@ -220,7 +222,7 @@ class _Separation:
 
 
 def _means_over(is_pair: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Return (1 + n,) means of the symmetric (n, n) `values` where `is_pair`: of all, and then without each face."""
+    """Return (1 + n,) means of the symmetric (n, n) `values` where `is_pair`: overall, then without each face."""
     sums = np.append(0, (values * is_pair).sum(1))
     counts = np.append(0, is_pair.sum(1))
     # A face's pairs are in its row, and again in its column.
@@ -228,7 +230,7 @@ def _means_over(is_pair: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 
 def _pair_counts(people: np.ndarray) -> tuple[int, int]:
-    """Return the number of pairs that show one person, and the number that show two."""
+    """Return the number of genuine pairs, and the number of impostor pairs."""
     sizes = np.unique(people, return_counts=True)[1]
     same = int((sizes * (sizes - 1)).sum()) // 2
     return same, math.comb(len(people), 2) - same

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from facenoise.data.dataset import distinct
+from facenoise.data.dataset import Dataset, distinct
 from facenoise.data.formats.folders import PROBED_PATHS, find_root
 from facenoise.data.formats.opening import require_files
 from facenoise.data.formats.text import is_image_path
@@ -116,11 +116,12 @@ class PairSet:
                 cure = _CURES[type(error)]
                 raise UserError(f"{self.name}: {self.images.name(position)} {error}. {cure}") from None
 
-    def people(self) -> np.ndarray:
-        """(images,) a number for each one's person, as far as the same-person pairs link them."""
+    def as_dataset(self) -> Dataset:
+        """Return the images, labelled by person as far as the same-person pairs link them."""
         if not self.templates:
-            return linked_people(self.pairs, self.same, len(self.images))
-        return linked_people(self.pairs, self.same, len(self.templates))[self.templates.of_image]
+            return named_by_first_image(self.images, linked_people(self.pairs, self.same, len(self.images)))
+        person_of_template = linked_people(self.pairs, self.same, len(self.templates))
+        return named_by_first_image(self.images, person_of_template[self.templates.of_image])
 
     def check_images(self) -> None:
         """Raise `UserError` unless every image is a sound 112×112 crop. Templates get only a spot check."""
@@ -190,3 +191,9 @@ def linked_people(pairs: np.ndarray, same: np.ndarray, images: int) -> np.ndarra
     """(images,) a number for each one's person, as far as the (P, 2) `pairs` that are (P,) `same` link them."""
     links = coo_array((np.ones(same.sum()), tuple(pairs[same].T)), shape=(images, images))
     return connected_components(links, directed=False)[1]
+
+
+def named_by_first_image(images: Images, labels: np.ndarray) -> Dataset:
+    """Return a data set with the (N,) `labels`, in which each person is named after their first image."""
+    _, first_images = np.unique(labels, return_index=True)
+    return Dataset(images, labels.astype(np.int32), images.names(first_images))

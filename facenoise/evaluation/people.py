@@ -15,7 +15,7 @@ from facenoise.data.images import TEXT, FileImages, Images
 from facenoise.errors import require
 from facenoise.evaluation.benchmark_files import cfp_protocol, open_pair_sets, protocol_files
 from facenoise.evaluation.ijb import ijb_pair_lists
-from facenoise.evaluation.pair_set import PairSet, linked_people
+from facenoise.evaluation.pair_set import PairSet, linked_people, named_by_first_image
 from facenoise.progress import log
 
 _MOST_ODD_PAIRS = 0.01  # Folders are people if all but this share of the pairs agree: a protocol has a few mistakes.
@@ -32,7 +32,7 @@ def open_people(path: Path) -> Dataset:
         return open_photos(path)
     pair_sets = open_pair_sets([path])
     if len(pair_sets) == 1 and pair_sets[0].templates:
-        return _by_first_image(pair_sets[0].images, pair_sets[0].people())
+        return pair_sets[0].as_dataset()
     images, pairs, same = _pooled(pair_sets, path)
     folders = _folder_of_each(images)
     if folders is not None and np.mean((folders[pairs[:, 0]] == folders[pairs[:, 1]]) != same) <= _MOST_ODD_PAIRS:
@@ -40,13 +40,7 @@ def open_people(path: Path) -> Dataset:
         return Dataset(images, *remap(folders))
 
     log.info("%s is a benchmark with no names. Its same-person pairs link images into people.", path)
-    return _by_first_image(images, linked_people(pairs, same, len(images)))
-
-
-def _by_first_image(images: Images, labels: np.ndarray) -> Dataset:
-    """Each person is named after their first image."""
-    _, first_images = np.unique(labels, return_index=True)
-    return Dataset(images, labels.astype(np.int32), images.names(first_images))
+    return named_by_first_image(images, linked_people(pairs, same, len(images)))
 
 
 def _is_benchmark(path: Path) -> bool:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from facenoise.data.dataset import Dataset, positions_in, rank_in_class
 from facenoise.data.formats.records import LABEL_MAP, read_label_map
 from facenoise.distributed import from_main
+from facenoise.embedding.embedded_set import embed_batches
 from facenoise.embedding.embedders import TorchEmbedder
-from facenoise.embedding.opening import embed_batches
 from facenoise.engine.checkpoint import read_sharded_rows
 from facenoise.errors import UserError, require
 from facenoise.networks.net import nets_of
@@ -89,7 +89,7 @@ def _centroids(backbone: nn.Module, data: Dataset, is_wanted: np.ndarray) -> Ten
     embedder = TorchEmbedder(backbone)
     sums = torch.zeros(len(data.classes), embedder.width())
     done = 0
-    for rows in embed_batches(embedder, data.images, embedder.device, chosen):
+    for rows in embed_batches(embedder, data.select(chosen).images, embedder.device):
         sums.index_add_(0, chosen_labels[done : done + len(rows)], rows.cpu())
         done += len(rows)
     backbone.train()

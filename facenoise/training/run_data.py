@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from facenoise.data.corruption.uniform import Truth, corrected, inject_noise
 from facenoise.data.corruption.web import inject_web_noise
@@ -13,9 +14,10 @@ from facenoise.data.noise_types import CLEAN
 from facenoise.data.split import split_validation
 from facenoise.devices import pick_device
 from facenoise.distributed import barrier, is_main
-from facenoise.embedding.embedded_set import embed_set
+from facenoise.embedding.embedded_set import embed_batches
+from facenoise.embedding.embedders import ImageEmbedder
 from facenoise.embedding.opening import open_embedder
-from facenoise.embedding.scaling_trial import settle_scaling
+from facenoise.embedding.store import EmbeddingStore
 from facenoise.errors import require
 from facenoise.evaluation.benchmark_files import distinctly_named, open_pair_sets
 from facenoise.evaluation.pair_set import PairSet
@@ -82,10 +84,7 @@ def _with_noise(source: SourceData, recipe: Recipe) -> tuple[Dataset, Truth | No
     if source.truth or (options.source == "files" and not options.noise_rate):
         return source.data, source.truth
     if options.look_alikes:
-        device = pick_device(recipe.runtime.device)
-        embedder = open_embedder(Path(options.look_alikes), device)
-        settle_scaling(embedder, source.data.images, source.data.labels)
-        embeddings = embed_set(embedder, source.data.images, device)
+        embeddings = _embed(Path(options.look_alikes), source.data, pick_device(recipe.runtime.device))
         rates = {"noise_rate": options.noise_rate, "open_fraction": options.open_fraction}
         return inject_web_noise(source.data, source.outside, embeddings, **rates, seed=recipe.seed)
     return inject_noise(
@@ -96,6 +95,17 @@ def _with_noise(source: SourceData, recipe: Recipe) -> tuple[Dataset, Truth | No
         flip_includes_true=options.flip_includes_true,
         seed=recipe.seed,
     )
+
+
+def _embed(model: Path, data: Dataset, device: torch.device) -> np.ndarray:
+    """Return (N, d) embeddings on every rank. A model's are a memory map in fp16, and an .npz file's are as stored."""
+    embedder = open_embedder(model, device, lambda: data)
+    if not isinstance(embedder, ImageEmbedder):
+        return np.concatenate([rows.cpu() for rows in embed_batches(embedder, data.images, device, unit=False)])
+    with EmbeddingStore(torch.ones(len(data), dtype=torch.bool)) as store:
+        for rows in embed_batches(embedder, data.images, device):
+            store.append(rows)
+        return store.own_array()
 
 
 def through_records(data: Dataset, folder: Path) -> Dataset:

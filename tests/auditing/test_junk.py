@@ -15,7 +15,7 @@ from facenoise.data.dataset import Dataset, remap
 from facenoise.data.images import MemoryImages, decode, encode_jpeg
 from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import CPU
-from facenoise.embedding.embedded_set import set_batches
+from facenoise.embedding.embedded_set import embed_batches
 from facenoise.embedding.embedders import ImageEmbedder
 
 PEOPLE, EACH = 20, 8
@@ -41,7 +41,7 @@ class Stripes(ImageEmbedder):
 
 
 def audit_of(data):
-    return audit_set(Stripes(), set_batches(Stripes(), data.images, CPU), data, CPU, None)
+    return audit_set(Stripes(), embed_batches(Stripes(), data.images, CPU, cached=True), data, CPU, None)
 
 
 def picture(stripes, is_face=True):

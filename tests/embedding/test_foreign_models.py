@@ -11,12 +11,15 @@ from helpers import write
 from onnx import TensorProto, helper, numpy_helper
 
 from facenoise import UserError
+from facenoise.data.dataset import Dataset, remap
 from facenoise.data.images import MemoryImages, decode, encode_png
 from facenoise.data.loading.augment import to_inputs
+from facenoise.devices import CPU
 from facenoise.embedding.conventions import METADATA_KEY, SCALINGS, ModelOptions, own_metadata, possible_formats
 from facenoise.embedding.embedders import ImageEmbedder
 from facenoise.embedding.onnx_embedder import OnnxEmbedder
-from facenoise.embedding.scaling_trial import settle_scaling
+from facenoise.embedding.opening import open_embedder
+from facenoise.embedding.scaling_trial import find_pixel_format
 
 PEOPLE = np.arange(120) // 4
 FACES = MemoryImages([photo(person, i) for i, person in enumerate(PEOPLE)])
@@ -77,10 +80,8 @@ CONVENTIONS = {
 }
 
 
-def fed(path, **options):
-    embedder = OnnxEmbedder(path, ModelOptions(**options))
-    settle_scaling(embedder, FACES, PEOPLE)
-    return embedder
+def fed(path, images=FACES, people=PEOPLE, **options):
+    return open_embedder(path, CPU, lambda: Dataset(images, *remap(people)), ModelOptions(**options))
 
 
 def assert_is_the_core(embedder, tmp_path, inputs=INPUTS):
@@ -116,8 +117,8 @@ def test_options_overrule_and_the_log_says_what_was_chosen(tmp_path, caplog):
 
 def test_the_scaling_is_found_though_half_the_labels_are_wrong(tmp_path):
     rng = np.random.default_rng(0)
-    embedder = OnnxEmbedder(write_model(tmp_path / "m.onnx", [*from_scaling("0..255"), *CORE]))
-    settle_scaling(embedder, FACES, np.where(rng.random(120) < 0.5, rng.integers(30, size=120), PEOPLE))
+    path = write_model(tmp_path / "m.onnx", [*from_scaling("0..255"), *CORE])
+    embedder = fed(path, FACES, np.where(rng.random(120) < 0.5, rng.integers(30, size=120), PEOPLE))
     assert embedder.formats == [("rgb", "0..255")]
 
 
@@ -134,8 +135,8 @@ def tinted_faces(people):
 @pytest.mark.parametrize("channels", ["rgb", "bgr"])
 def test_the_order_of_colours_is_found_with_the_scaling(tmp_path, channels, scaling):
     steps = [*[SWAP] * (channels == "bgr"), *from_scaling(scaling), *CORE]
-    embedder = OnnxEmbedder(write_model(tmp_path / "m.onnx", steps))
-    settle_scaling(embedder, tinted_faces(PEOPLE), PEOPLE)
+    path = write_model(tmp_path / "m.onnx", steps)
+    embedder = fed(path, tinted_faces(PEOPLE), PEOPLE)
     assert embedder.formats == [(channels, scaling)]
 
 
@@ -163,8 +164,8 @@ class Simulated(ImageEmbedder):
 def simulated_trial(noise, people=240):
     faces = [np.full((112, 112, 3), (i // 4, i % 4, 0), np.uint8) for i in range(4 * people)]
     embedder = Simulated(noise)
-    settle_scaling(embedder, MemoryImages(list(map(encode_png, faces))), np.arange(len(faces)) // 4)
-    return str(embedder.formats[0]), embedder.counts
+    data = Dataset(MemoryImages(list(map(encode_png, faces))), *remap(np.arange(len(faces)) // 4))
+    return str(find_pixel_format(embedder, data).pixels), embedder.counts
 
 
 def test_a_clear_winner_takes_few_faces_and_a_close_one_takes_more():
@@ -182,15 +183,15 @@ def test_a_second_trial_on_the_same_faces_embeds_nothing():
 
 
 def test_people_with_one_image_each_still_rule_out_a_scaling_that_blinds_the_model(tmp_path):
-    embedder = OnnxEmbedder(write_model(tmp_path / "m.onnx", [*from_scaling("0..255"), *CORE]))
-    settle_scaling(embedder, MemoryImages(FACES.encoded[::4]), np.arange(30))
+    path = write_model(tmp_path / "m.onnx", [*from_scaling("0..255"), *CORE])
+    embedder = fed(path, MemoryImages(FACES.encoded[::4]), np.arange(30))
     assert embedder.formats == [("rgb", "0..255")]
 
 
 @pytest.mark.parametrize("images", [FACES.encoded[:8], [b"not an image"] * 8])
 def test_with_nothing_to_go_by_the_likeliest_format_stays(tmp_path, images):
-    embedder = OnnxEmbedder(write_model(tmp_path / "m.onnx", CORE))
-    settle_scaling(embedder, MemoryImages(images), np.zeros(8, int))
+    path = write_model(tmp_path / "m.onnx", CORE)
+    embedder = fed(path, MemoryImages(images), np.zeros(8, int))
     assert embedder.formats == [("rgb", "-1..1")]
 
 
@@ -206,8 +207,8 @@ def test_the_formats_of_real_models_are_found(shared, unpacked, tmp_path, name, 
     onnx.save(model, tmp_path / "m.onnx")
     folders = sorted((unpacked / "cfp-112/Data/Images").iterdir())[:30]
     faces = [path.read_bytes() for folder in folders for path in sorted(folder.rglob("*.jpg"))[-6:-2]]
-    embedder = OnnxEmbedder(tmp_path / "m.onnx")
-    settle_scaling(embedder, MemoryImages(faces), PEOPLE)
+    path = tmp_path / "m.onnx"
+    embedder = fed(path, MemoryImages(faces), PEOPLE)
     assert embedder.formats == [(channels, scaling)]
 
 

@@ -68,8 +68,8 @@ def slow_templates(images):
 def test_it_matches_the_slow_reference(ijb, reader):
     root, images, pairs = ijb
     templates = slow_templates(images)
-    for keep in (True, False):
-        found = embed_pair_set(OnnxEmbedder(reader), open_pair_sets([root])[0], keep=keep)
+    for cached in (True, False):
+        found = embed_pair_set(OnnxEmbedder(reader), open_pair_sets([root])[0], cached=cached)
         np.testing.assert_allclose(found, [templates[key] for key in sorted(templates)], atol=1e-3)
 
     unit = {key: vector / np.linalg.norm(vector) for key, vector in templates.items()}
@@ -117,8 +117,8 @@ def test_a_damaged_copy_is_refused(ijb, reader, tmp_path, file, change, message)
         facenoise.verify(reader, root, scaling="-1..1")
 
 
-def templates_of(root, reader, keep):
-    return embed_pair_set(OnnxEmbedder(reader), open_pair_sets([root])[0], keep=keep)
+def templates_of(root, reader, cached):
+    return embed_pair_set(OnnxEmbedder(reader), open_pair_sets([root])[0], cached=cached)
 
 
 def test_a_photo_that_is_replaced_with_the_same_size_and_time_is_embedded_again(ijb, reader, tmp_path):
@@ -129,9 +129,9 @@ def test_a_photo_that_is_replaced_with_the_same_size_and_time_is_embedded_again(
             root / "loose_crop/9.png", cv2.imencode(".bmp", np.full((152, 152, 3), level, np.uint8))[1].tobytes()
         )
         os.utime(path, (1e9, 1e9))
-        results.append(templates_of(root, reader, keep=True))
+        results.append(templates_of(root, reader, cached=True))
     assert not np.allclose(*results)
-    np.testing.assert_allclose(results[1], templates_of(root, reader, keep=False), atol=1e-5)
+    np.testing.assert_allclose(results[1], templates_of(root, reader, cached=False), atol=1e-5)
 
 
 @pytest.mark.parametrize("side", [14, 1])
@@ -151,4 +151,4 @@ def test_a_file_that_is_no_image_is_reported_before_anything_is_embedded(ijb, re
     write(root / "loose_crop/99.png", bytes(500))
     monkeypatch.setattr(OnnxEmbedder, "mirrored", lambda *_: pytest.fail("It embedded a batch."))
     with pytest.raises(UserError, match=r"99\.png cannot be read"):
-        templates_of(root, reader, keep=True)
+        templates_of(root, reader, cached=True)

@@ -13,9 +13,9 @@ from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 import facenoise
 from facenoise import UserError
 from facenoise.data.images import MemoryImages
+from facenoise.embedding.embedded_set import embed_batches
 from facenoise.embedding.embedders import TorchEmbedder
 from facenoise.embedding.onnx_embedder import CUDA_PROVIDER, OnnxEmbedder
-from facenoise.embedding.opening import embed_batches
 from facenoise.machine_check import machine
 
 CUDA = torch.device("cuda")
@@ -50,7 +50,7 @@ def provider(gpu, monkeypatch):
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA_PROVIDER, "CPUExecutionProvider"])
-    monkeypatch.setattr("facenoise.embedding.opening.default_workers", lambda _: 0)
+    monkeypatch.setattr("facenoise.embedding.embedded_set.default_workers", lambda _: 0)
     return state
 
 

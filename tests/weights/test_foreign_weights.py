@@ -20,7 +20,9 @@ from facenoise.data.images import decode
 from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import CPU
 from facenoise.embedding.conventions import ModelOptions, PixelFormat
+from facenoise.embedding.onnx_embedder import OnnxEmbedder
 from facenoise.embedding.opening import open_embedder
+from facenoise.embedding.scaling_trial import Choice
 from facenoise.recipe import Model
 from facenoise.weights import foreign_weights
 from facenoise.weights.backbone_files import initialise_backbone, load_backbone
@@ -114,7 +116,7 @@ def test_verify_and_audit_take_such_weights_and_try_their_pixel_formats(tiny, pa
     assert facenoise.verify(tmp_path / "backbone.pth", pair_list)[0].pairs == 40
     assert facenoise.audit(faces, model=tmp_path / "backbone.pth", out=tmp_path / "audit")["images"] == 70
     assert caplog.text.count("Trying 8 pixel formats") == 2
-    told = open_embedder(tmp_path / "backbone.pth", CPU, ModelOptions("bgr", "0..1"))
+    told = open_embedder(tmp_path / "backbone.pth", CPU, pytest.fail, ModelOptions("bgr", "0..1"))
     torch.testing.assert_close(told.forward(IMAGES), tiny((IMAGES.flip(1) + 1) / 2), atol=1e-4, rtol=1e-4)
 
 
@@ -203,9 +205,9 @@ def test_running_out_of_memory_is_not_blamed_on_the_file(tiny, tmp_path, pair_li
 def test_an_export_claims_no_pixel_format_and_int8_is_calibrated_in_the_one_found(tiny, faces, tmp_path, monkeypatch):
     torch.save(tiny.state_dict(), tmp_path / "model.pt")
     found = PixelFormat("bgr", "0..255")
-    monkeypatch.setattr("facenoise.embedding.scaling_trial._choose", lambda *_: (found, ""))
+    monkeypatch.setattr("facenoise.embedding.scaling_trial._choose", lambda *_: Choice(found, ""))
     facenoise.export(tmp_path / "model.pt", tmp_path / "m.onnx", precision="int8", data=faces)
-    exported = open_embedder(tmp_path / "m.onnx", CPU)
+    exported = OnnxEmbedder(tmp_path / "m.onnx")
     assert len(exported.formats) == 8
     crops = to_inputs(torch.from_numpy(decode(next(faces.glob("*/*.jpg")).read_bytes())[None]))
     assert torch.cosine_similarity(exported.fed_as(found).forward(crops), tiny(found.convert(crops))) > 0.98
