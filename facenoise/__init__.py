@@ -1,4 +1,4 @@
-"""Train face embedders on noisy labels. docs/architecture.md lists the public names."""
+"""Find wrong labels in face data sets, and train embedders despite them. docs/python.md shows how to use this."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from facenoise.commands.train import train
     from facenoise.commands.verify import verify
     from facenoise.errors import UserError
+    from facenoise.inference import load_model
     from facenoise.recipe import Recipe, load_recipe
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "import_pairs",
     "import_vggface2",
     "inspect",
+    "load_model",
     "load_recipe",
     "overlap",
     "pack",
@@ -51,19 +53,30 @@ __all__ = [
     "verify",
 ]
 
-_HOMES = {"Recipe": "recipe", "load_recipe": "recipe", "UserError": "errors", "audit_embeddings": "auditing.judging"}
+# The module of each public name that is not a subcommand.
+_MODULES = {
+    "Recipe": "recipe",
+    "UserError": "errors",
+    "audit_embeddings": "auditing.judging",
+    "load_model": "inference",
+    "load_recipe": "recipe",
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
 
 
 def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds and half a gigabyte, which `inspect` and `--help` should not pay.
+    # Names are imported on first use. `inspect` and `--help` need no PyTorch, which takes seconds and 500 MB to load.
     if name not in __all__:
         raise AttributeError(f"module 'facenoise' has no attribute {name!r}")
-    if name in _HOMES:
-        return getattr(import_module(f"facenoise.{_HOMES[name]}"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"facenoise.{_MODULES[name]}"), name)
 
     from facenoise.caching import cache_job
 
-    # What a command takes from the cache is protected until the command returns.
+    # The cache entries that a command uses are protected from deletion until it returns.
     command = cache_job()(getattr(import_module(f"facenoise.commands.{name}"), name))
     command.__module__ = __name__  # Pickle looks a function up by its module and its name.
     globals()[name] = command

@@ -71,11 +71,11 @@ def _cached_choice(embedder: ImageEmbedder, data: Dataset) -> Choice:
     digest = hashlib.sha256(f"{embedder.fingerprint()} {embedder.formats} {Choice._fields}".encode())
     digest.update(pixels.tobytes() + people.tobytes())
     with suppress(UserError, OSError):
-        return Choice(**read_json(cache_subfolder("trials") / digest.hexdigest()))
+        return Choice(*read_json(cache_subfolder("trials") / digest.hexdigest())["choice"])
 
     choice = _choose(embedder, pixels, people)
     with suppress(UserError, OSError):
-        write_json(cache_subfolder("trials") / digest.hexdigest(), choice._asdict())
+        write_json(cache_subfolder("trials") / digest.hexdigest(), {"choice": choice})
     return choice
 
 

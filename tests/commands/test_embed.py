@@ -43,6 +43,15 @@ def test_it_writes_what_the_model_gives_and_that_serves_as_the_model(data, reade
     assert by_file == by_model | {"overlap": pytest.approx(by_model["overlap"], abs=1e-4)}
 
 
+def test_the_file_has_the_labels_and_the_names_from_before_packing(data, reader, tmp_path):
+    facenoise.pack(data, tmp_path / "records")
+    facenoise.embed(tmp_path / "records", tmp_path / "e.npz", model=reader)
+    stored = np.load(tmp_path / "e.npz")
+    assert stored["paths"][7].startswith("train.rec#")
+    assert (stored["files"][7], stored["labels"][7]) == ("p01/1.png", "p01")
+    assert stored["files"].shape == stored["labels"].shape == (IMAGES,)
+
+
 def test_the_file_follows_its_images_into_records(data, reader, tmp_path):
     facenoise.embed(data, tmp_path / "e.npz", model=reader)
     (data / "p00/0.png").rename(data / "p07/moved.png")
