@@ -1,4 +1,4 @@
-"""The audit's accuracy on real embeddings with injected noise, from strong embedders to weak ones.
+"""Measures the audit's accuracy on real embeddings with injected noise, for strong and weak embedders.
 
 If cleanlab is installed, it is measured too.
 """
@@ -29,21 +29,21 @@ from facenoise.noise import candidates, estimate, search
 
 NOISE_RATE = 0.4
 OPEN_FRACTION = 0.5
-MIN_PHOTOS = 5  # LFW's people with fewer are the unlisted ones.
-# The length of the Gaussian noise that is added to unit vectors. The celebs' have four times the dimensions.
+MIN_PHOTOS = 5  # LFW's people with fewer photos serve as strangers.
+# The length of the Gaussian noise that is added to unit vectors. The celebs' vectors have four times the dimensions.
 BLURS = {"LFW": (1, 2, 3.5), "Celebs": (3.5, 7)}
 CALIBRATION_BINS = 10
 
 
 class FaceSet(NamedTuple):
-    data: Dataset  # Its "images" are row numbers.
-    rows: np.ndarray  # From a strong embedder, which also says who looks like whom.
+    data: Dataset  # The data set's "images" are row numbers.
+    rows: np.ndarray  # A strong model's embeddings, which also decide who looks like whom.
     paths: np.ndarray
-    listed: np.ndarray  # For each person. The others supply the open-set images.
+    listed: np.ndarray  # Whether each person is listed. The others supply the open-set images.
 
 
 def load(path: Path) -> tuple[Dataset, np.ndarray, np.ndarray]:
-    """A set whose "images" are row numbers; the rows; and their paths."""
+    """Return a data set whose "images" are row numbers, the unit embeddings, and their paths."""
     with np.load(path) as stored:
         paths = stored["paths"]
         rows = stored["embeddings"].astype(np.float32)
@@ -53,12 +53,12 @@ def load(path: Path) -> tuple[Dataset, np.ndarray, np.ndarray]:
 
 
 def row_numbers(data: Dataset) -> np.ndarray:
-    """The row that each of the set's "images" stands for."""
+    """Return the row that each of the set's "images" stands for."""
     return np.array([int(row) for row in data.images.read(np.arange(len(data)))])
 
 
 def corrupt(data: Dataset, rows: np.ndarray, listed: np.ndarray, noise: str, seed: int) -> tuple[Dataset, Truth]:
-    """The `listed` people's images, with "uniform" or "web" noise, or "none". The others are the open-set images."""
+    """Return the `listed` people's images with the `noise` "uniform", "web" or "none". The others are the strangers."""
     is_listed = listed[data.labels]
     inside = data.select(np.flatnonzero(is_listed)).without_empty_classes()
     outside = data.select(np.flatnonzero(~is_listed))
@@ -70,7 +70,7 @@ def corrupt(data: Dataset, rows: np.ndarray, listed: np.ndarray, noise: str, see
 
 
 def plain_scores(rows: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Each image's cosine to the mean of the rest of its class, with no model of the noise."""
+    """Return each image's cosine to the mean of the rest of its class, with no model of the noise."""
     centred = unit(unit(rows) - unit(rows).mean(0))
     sums = np.zeros((labels.max() + 1, rows.shape[1]))
     np.add.at(sums, labels, centred)
@@ -82,7 +82,7 @@ def unit(rows: np.ndarray) -> np.ndarray:
 
 
 def best_f1(wrong: np.ndarray, scores: np.ndarray) -> float:
-    """At the threshold on `scores` that the truth would choose."""
+    """Return the F1 score at the best threshold on `scores`, chosen with the true labels."""
     precision, recall, _ = precision_recall_curve(wrong, -scores)
     return np.max(2 * precision * recall / (precision + recall).clip(min=1e-9))
 
@@ -93,7 +93,7 @@ def calibration_error(wrong: np.ndarray, p_wrong: np.ndarray) -> float:
 
 
 def measure(rows: np.ndarray, labels: np.ndarray, truth: Truth) -> dict[str, float]:
-    """Audits the set, and compares the result with the `truth`."""
+    """Audit the set, and compare the result with the `truth`."""
     audit = audit_embeddings(rows, labels)
     flagged = audit.noise_types != CLEAN
     wrong = truth.noise_types != CLEAN
@@ -129,7 +129,7 @@ def measure(rows: np.ndarray, labels: np.ndarray, truth: Truth) -> dict[str, flo
 
 
 def measure_cleanlab(rows: np.ndarray, labels: np.ndarray, truth: Truth) -> dict[str, float]:
-    """Its default flags, from a cross-validated logistic regression, as its tutorials have it."""
+    """Measure cleanlab's default flags, from a cross-validated logistic regression as in its tutorials."""
     from cleanlab.filter import find_label_issues
 
     labels, _ = remap(labels)
@@ -152,7 +152,7 @@ def open_lfw(path: Path) -> FaceSet:
 
 
 def open_celebs(path: Path, folder: Path) -> FaceSet:
-    """The images in `folder`'s train.txt are listed, and those in strangers.txt are not."""
+    """Open the celebrity set. The people in `folder`'s train.txt are listed, unlike the people in strangers.txt."""
     data, rows, paths = load(path)
 
     def is_in(name: str) -> np.ndarray:
@@ -166,7 +166,7 @@ def open_celebs(path: Path, folder: Path) -> FaceSet:
 def cases(
     faces: FaceSet, noise: str, seeds: list[int], rows: np.ndarray | None = None, blur: float = 0
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Truth]]:
-    """For each seed: the embeddings, their noisy labels, and the truth. Other `rows` may replace the set's own."""
+    """Yield the embeddings, their noisy labels and the truth for each seed. `rows` may replace the set's embeddings."""
     if noise == "none":  # Then every seed gives the same set.
         seeds = seeds[:1]
     for seed in seeds:
@@ -177,7 +177,7 @@ def cases(
 
 
 def class_size_false_alarms(faces: FaceSet, seed: int) -> dict[str, float]:
-    """The share of right labels that are flagged, by the size of their class, beside uniform noise."""
+    """Return the share of right labels that are flagged under uniform noise, by the size of their class."""
     rows, labels, truth = next(cases(faces, "uniform", [seed]))
     flagged = audit_embeddings(rows, labels).noise_types != CLEAN
     is_right = truth.noise_types == CLEAN
@@ -187,7 +187,7 @@ def class_size_false_alarms(faces: FaceSet, seed: int) -> dict[str, float]:
 
 
 def cfp_false_alarms(path: Path, noise: str, seed: int) -> dict[str, float]:
-    """The share of right labels that are flagged, by pose. 400 of the 500 people are listed."""
+    """Return the share of right labels that are flagged, by pose. 400 of the 500 people are listed."""
     data, rows, paths = load(path)
     noisy, truth = corrupt(data, rows, np.arange(len(data.classes)) % 5 > 0, noise, seed)
     numbers = row_numbers(noisy)
@@ -197,13 +197,13 @@ def cfp_false_alarms(path: Path, noise: str, seed: int) -> dict[str, float]:
 
 
 def show(title: str, results: list[dict[str, float]]) -> None:
-    """Prints the mean of each figure."""
+    """Print the mean of each figure."""
     means = {name: np.mean([case[name] for case in results]) for name in results[0]}
     print(f"{title}:", ", ".join(f"{name} {mean:.4f}" for name, mean in means.items()), flush=True)
 
 
 def measure_set(name: str, faces: FaceSet, weaker: dict[str, np.ndarray], seeds: list[int]) -> None:
-    """Prints the figures with the set's own embeddings, with those blurred, and with each of the `weaker`."""
+    """Print the figures for the set's embeddings, for blurred copies of them, and for each `weaker` model's."""
     for noise in ("uniform", "web", "none"):
         strong = list(cases(faces, noise, seeds))
         show(f"{name}, {noise}", [measure(*case) for case in strong])
@@ -227,7 +227,7 @@ def embed_with(models: list[Path], images: Path, faces: FaceSet) -> dict[str, np
 
 
 def take_shortcuts() -> None:
-    """Makes these small sets take those of a large one. The mixture's sample shrinks too, or it would be them all."""
+    """Make these small sets use a large set's approximate search, and fit the mixture on a sample of the images."""
     candidates._EXHAUSTIVE_UP_TO["cpu"] = 0
     search._CODED_FROM = 1 << 7
     estimate._FITTED_ON = 2000
@@ -236,13 +236,13 @@ def take_shortcuts() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lfw", type=Path, help="an .npz of LFW's paths and embeddings")
-    parser.add_argument("cfp", type=Path, help="the same of CFP")
+    parser.add_argument("cfp", type=Path, help="an .npz of CFP's paths and embeddings")
     parser.add_argument("--celebs", type=Path, nargs=2, metavar=("NPZ", "FOLDER"), help="a set with 80 images a person")
-    parser.add_argument("--lfw-images", type=Path, default=Path("lfw-112/images"), help="for --weak-on-lfw")
+    parser.add_argument("--lfw-images", type=Path, default=Path("lfw-112/images"), help="LFW's crops")
     parser.add_argument("--weak-on-lfw", type=Path, nargs="+", default=[], help="models that never saw LFW")
     parser.add_argument("--weak-on-celebs", type=Path, nargs="+", default=[], help="models that never saw the celebs")
     parser.add_argument("--seeds", type=int, nargs="+", default=list(range(10, 20)), help="tune on 0 to 9 only")
-    parser.add_argument("--celebs-seeds", type=int, default=3, help="how many of those the larger set gets")
+    parser.add_argument("--celebs-seeds", type=int, default=3, help="the number of seeds for the celebs")
     parser.add_argument("--shortcuts", action="store_true", help="search as in a large set")
     options = parser.parse_args()
     if options.shortcuts:

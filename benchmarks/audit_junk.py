@@ -1,4 +1,4 @@
-"""Real junk, such as dead-link placeholders, among real faces: how much an audit flags, and whether owners are lost."""
+"""Mixes real junk, such as dead-link placeholders, with real faces, and measures how well an audit separates them."""
 
 import argparse
 import csv
@@ -11,11 +11,11 @@ from facenoise import audit
 
 PEOPLE = 60
 PHOTOS_EACH = 20
-FLOODED = 15  # With 500 pieces of junk in so many folders, it is the majority in each.
+FLOODED = 15  # When 500 junk images go into this many folders, they are the majority in each.
 
 
 def measure(faces: list[tuple[Path, str]], junk: list[tuple[Path, str]], model: Path) -> str:
-    """Audits the (image, label) pairs of both lists as one set."""
+    """Audit the (image, label) pairs of both lists as one set, and return a line of results."""
     with tempfile.TemporaryDirectory() as scratch:
         listing = Path(scratch, "list.csv")
         with listing.open("w", encoding="utf-8", newline="") as file:

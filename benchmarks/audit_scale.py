@@ -1,4 +1,4 @@
-"""Time and memory of `audit`, tables and report included, on synthetic embeddings with 40% wrong labels."""
+"""Measures the time and memory of a whole `audit`, on synthetic embeddings with 40% wrong labels."""
 
 import argparse
 import resource
@@ -20,13 +20,13 @@ EMBEDDING_SIZE = 128
 CLOSED_RATE = 0.2
 OPEN_RATE = 0.2
 CHUNK = 1 << 16
-VERDICT_COLUMN = 3  # Of samples.csv.
+VERDICT_COLUMN = 3  # The index of the verdict in a row of samples.csv.
 
 
 def simulate_embeddings(
     labels: np.ndarray, classes: int, is_closed: np.ndarray, is_open: np.ndarray
 ) -> Iterator[np.ndarray]:
-    """The (N, d) embeddings in parts: each is its person's centre plus noise of the same size."""
+    """Yield the (N, d) embeddings in parts. Each is its person's centre plus noise of the same magnitude."""
     rng = np.random.default_rng(1)
     centres = rng.standard_normal((classes, EMBEDDING_SIZE), np.float32)
     people = np.where(is_closed, (labels + rng.integers(1, classes, len(labels))) % classes, labels)
@@ -59,7 +59,7 @@ def write_set(folder: Path, images: int, classes: int) -> np.ndarray:
 
 
 def read_flagged(audit: Path) -> np.ndarray:
-    """(N,) whether the audit in this folder calls each label wrong."""
+    """Return (N,) whether the audit in this folder calls each label wrong."""
     verdicts = np.loadtxt(audit / "samples.csv", "U6", delimiter=",", skiprows=1, usecols=VERDICT_COLUMN, comments=None)
     return verdicts != "clean"
 

@@ -1,4 +1,4 @@
-"""Memory of the sharded head on each rank, over training steps on random embeddings. Start it with torchrun."""
+"""Measures each rank's memory for the sharded head, in training steps on random embeddings. Start it with torchrun."""
 
 import argparse
 import time
@@ -11,16 +11,16 @@ from facenoise.networks.head import ShardedHead
 from facenoise.plugin import Net
 from facenoise.recipe import Head
 
-STEPS = 2  # The optimiser's momentum takes memory only from the second on.
+STEPS = 2  # The optimiser's momentum takes memory only from the second step on.
 
 
 def peak_gigabytes() -> float:
-    """The most that this process has held so far."""
+    """Return the peak memory of this process so far."""
     return peak_memory(CPU) / 1e9
 
 
 def train_step(head: ShardedHead, optimiser: torch.optim.Optimizer, batch_size: int, step: int) -> None:
-    """One ArcFace step with no backbone. `batch_size` is over all ranks."""
+    """Take one ArcFace step with no backbone. `batch_size` is the total over all ranks."""
     net = Net(torch.nn.Identity(), head)
     labels = torch.randint(head.classes, (batch_size,))
     embeddings = torch.randn(batch_size, head.embedding_size)
@@ -35,8 +35,8 @@ def train_step(head: ShardedHead, optimiser: torch.optim.Optimizer, batch_size: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--classes", type=int, default=1_000_000)
-    parser.add_argument("--embedding", type=int, default=512, help="its size")
-    parser.add_argument("--batch", type=int, default=512, help="over all ranks")
+    parser.add_argument("--embedding", type=int, default=512, help="the embedding size")
+    parser.add_argument("--batch", type=int, default=512, help="the batch size over all ranks")
     parser.add_argument("--sample-rate", type=float, default=1.0, help="Partial FC's share of the classes")
     options = parser.parse_args()
     with job(torch.device("cpu")):
@@ -48,7 +48,7 @@ def main() -> None:
             start = time.perf_counter()
             train_step(head, optimiser, options.batch, step)
         gigabytes = float(all_max(torch.tensor(peak_gigabytes() - before)))
-        seconds = time.perf_counter() - start  # Of the last step.
+        seconds = time.perf_counter() - start  # This times only the last step.
         if is_main():
             setting = f"{world_size()} ranks, sample rate {options.sample_rate}"
             print(f"{setting}: {gigabytes:.2f} GB a rank, {seconds:.1f} s a step")

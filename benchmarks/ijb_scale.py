@@ -1,4 +1,4 @@
-"""Time and memory of `verify` on a set of IJB-C's size and layout, once it is embedded. All of it is synthetic."""
+"""Measures the time and memory of `verify` on precomputed synthetic embeddings of IJB-C's size and layout."""
 
 import resource
 import subprocess
@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 IMAGES = 469_375
-GALLERY = 3531  # Templates, one for each person. The others are probes.
+GALLERY = 3531  # The gallery has one template for each person. The other templates are probes.
 TEMPLATES = 23_124
 PAIRS = 15_658_489
 EMBEDDING_SIZE = 512
 
 
 def write_set(folder: Path) -> None:
-    """The lists in IJBC/meta, and embeddings.npz."""
+    """Write the lists in IJBC/meta, and embeddings.npz."""
     rng = np.random.default_rng(0)
     (folder / "IJBC/meta").mkdir(parents=True)
     names = [f"{i + 1}.jpg" for i in range(IMAGES)]

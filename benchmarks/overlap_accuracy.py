@@ -1,4 +1,4 @@
-"""`overlap` on LFW and CFP, against the people whom they share by name."""
+"""Runs `overlap` on LFW and CFP, and compares its matches with the people whom they share by name."""
 
 import argparse
 import tempfile

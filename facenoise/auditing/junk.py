@@ -1,7 +1,7 @@
-"""Images that show no face: blanks, dead-link placeholders, scraps of background.
+"""Finds images that show no face, such as blanks, dead-link placeholders and scraps of background.
 
-An embedder puts all such images near one point, where they pass for a person and can outvote a folder's owner. That
-point is found by embedding pictures that are known to hold no face.
+An embedder puts all such images near one point, where they look like one person and can outnumber a folder's owner.
+That point is found by embedding pictures that are known to show no face.
 """
 
 import numpy as np
@@ -14,18 +14,23 @@ from facenoise.distributed import from_main, gather_rows, is_main
 from facenoise.embedding.embedders import ImageEmbedder
 from facenoise.embedding.store import EmbeddingStore
 
-_PATTERN_CELLS = (1, 2, 3, 4, 6, 8, 14, 28)  # Along a side: from one flat colour to fine speckles.
+# The number of cells along a pattern's side. The patterns range from one flat colour to fine speckles.
+_PATTERN_CELLS = (1, 2, 3, 4, 6, 8, 14, 28)
 _PATTERNS_EACH = 2
-_LEVEL = 0.4  # An image has no face past this point, between a usual face's likeness to the patterns and their own.
-_DEVIATIONS = 5  # And it must stand out from the faces by so much. With a weak embedder, nothing does.
-_MOST_BLANK_BYTES = 2000  # A blank JPEG crop takes under 1,000, and a face rarely under this. Others are not decoded.
-_BLANK_DEVIATION = 2  # Of a channel's levels, from 0 to 255: what compression leaves.
-_MOST_EXAMPLES = 1000
-_MEASURED_ON = 100_000
+# An image's similarity to the patterns must pass two thresholds for it to count as having no face. The first lies at
+# this fraction of the way from a typical face's similarity to a typical pattern's.
+_THRESHOLD_FRACTION = 0.4
+# The second lies this many standard deviations above the faces. With a weak embedder, no image passes it.
+_MIN_DEVIATIONS = 5
+# Only files under this size are decoded to look for blanks. A blank JPEG crop takes under 1,000 bytes.
+_MAX_BLANK_BYTES = 2000
+_BLANK_DEVIATION = 2  # Compression leaves a blank image's levels, from 0 to 255, a standard deviation under this.
+_MAX_EXAMPLES = 1000
+_QUANTILE_SAMPLE = 100_000  # The quantiles of the similarities are estimated from about this many images.
 
 
 def embed_patterns(embedder: ImageEmbedder) -> Tensor:
-    """(n, d) unit embeddings of random blotches: in colour and in grey, soft and with hard edges."""
+    """Return (n, d) unit embeddings of random blotches, in colour and in grey, with soft and with hard edges."""
     generator = torch.Generator().manual_seed(0)
     patterns = []
     for cells in _PATTERN_CELLS:
@@ -37,23 +42,23 @@ def embed_patterns(embedder: ImageEmbedder) -> Tensor:
 
 
 def embed_blanks(embeddings: EmbeddingStore, images: Images) -> Tensor:
-    """(n, d) the embeddings of some of the set's own blank images. They stand in for the patterns without a model."""
+    """Return (n, d) embeddings of some of the set's blank images, which replace the patterns if there is no model."""
     ids = _blank_ids(images) if is_main() else np.empty(0, np.int64)
     if len(ids) > len(images) / 2:  # Then the embeddings were not made from these pixels.
         ids = ids[:0]
-    return embeddings.rows(gather_rows(torch.from_numpy(ids[:_MOST_EXAMPLES])).to(embeddings.device))
+    return embeddings.rows(gather_rows(torch.from_numpy(ids[:_MAX_EXAMPLES])).to(embeddings.device))
 
 
 def _blank_ids(images: Images) -> np.ndarray:
     checksums, sizes = images.contents
-    small = np.flatnonzero(sizes < _MOST_BLANK_BYTES)
+    small = np.flatnonzero(sizes < _MAX_BLANK_BYTES)
     _, firsts, picture = np.unique(checksums[small], return_index=True, return_inverse=True)
     is_blank = np.fromiter((describe(encoded) == "blank" for _, encoded in images.stream(small[firsts])), bool)
     return small[is_blank[picture]]
 
 
 def describe(encoded: bytes) -> str:
-    """Whether an encoded crop is "unreadable", "blank" or a "picture"."""
+    """Return whether an encoded crop is "unreadable", "blank" or a "picture"."""
     try:
         pixels = decode(encoded)
     except BadImage:
@@ -62,16 +67,18 @@ def describe(encoded: bytes) -> str:
 
 
 def likeness_to_no_face(embeddings: EmbeddingStore, examples: Tensor) -> Tensor:
-    """(N,) the cosine to the mean of the (n, d) `examples` without a face, where it is high enough to tell; else 0."""
+    """Return (N,) each image's cosine to the mean of the (n, d) faceless `examples`, or 0 if under a threshold."""
     examples = examples[examples.any(1)].to(embeddings.device)
     if not from_main(examples.new_tensor(len(examples))):
         return torch.zeros(len(embeddings), device=embeddings.device)
     direction = from_main(F.normalize(examples.mean(0), dim=0))
     likeness = embeddings.for_each_row(lambda _, rows: rows @ direction)
 
-    # Low quantiles describe the faces even if half of the set is junk. A Gaussian's lie 1.64 and 0.67 deviations down.
-    low, middling = likeness[:: len(likeness) // _MEASURED_ON + 1].quantile(likeness.new_tensor([0.05, 0.25]))
-    deviation = (middling - low) / (1.64 - 0.67)
-    usual = middling + 0.67 * deviation
-    threshold = usual + (_LEVEL * ((examples @ direction).median() - usual)).maximum(_DEVIATIONS * deviation)
+    # Low quantiles describe the faces even if half of the set is junk. In a Gaussian, the 5% and 25% quantiles lie
+    # 1.64 and 0.67 standard deviations below the mean.
+    low, quartile = likeness[:: len(likeness) // _QUANTILE_SAMPLE + 1].quantile(likeness.new_tensor([0.05, 0.25]))
+    deviation = (quartile - low) / (1.64 - 0.67)
+    usual = quartile + 0.67 * deviation
+    gap = (examples @ direction).median() - usual
+    threshold = usual + (_THRESHOLD_FRACTION * gap).maximum(_MIN_DEVIATIONS * deviation)
     return likeness.where(likeness > from_main(threshold).clamp(min=0), 0)

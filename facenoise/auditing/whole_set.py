@@ -34,14 +34,14 @@ def audit_set(
     scratch: Path | None,
     training: OwnTraining | None = None,
 ) -> Audit | None:
-    """The audit on rank 0, and None on the others. Each judges its own classes.
+    """Audit a data set, and return the audit on rank 0 and None on the other ranks. Each rank judges its classes.
 
     Args:
         embedder: The model.
-        batches: Its unit embeddings of all the images, in order and the same on every rank.
+        batches: The model's unit embeddings of all the images, in order and the same on every rank.
         data: The images and their given labels.
-        device: Where to judge.
-        scratch: A folder for this rank's temporary files of embeddings. Default: the system's.
+        device: The device to compute on.
+        scratch: A folder for this rank's temporary files of embeddings. None means the system's folder.
         training: How the model was trained on these images, if it was.
     """
     with stored(batches, data.labels, len(data.classes), device, scratch) as embeddings:
@@ -49,12 +49,12 @@ def audit_set(
         audit = audit_store(embeddings, data.labels, data.classes, without_face, training)
     if not is_main():
         return None
-    _look_at_junk(audit.reasons, data.images)
+    _refine_junk_reasons(audit.reasons, data.images)
     return audit
 
 
 def examples_without_face(embedder: Embedder, embeddings: EmbeddingStore, images: Images) -> Tensor:
-    """(n, d) the model's embeddings of pictures that hold no face. There may be none."""
+    """Return (n, d) the model's embeddings of pictures that show no face. With an .npz, n may be 0."""
     if isinstance(embedder, ImageEmbedder):
         return embed_patterns(embedder)
     in_file = embedder.without_face if embedder else None
@@ -62,8 +62,8 @@ def examples_without_face(embedder: Embedder, embeddings: EmbeddingStore, images
     return examples if len(examples) else embed_blanks(embeddings, images)
 
 
-def _look_at_junk(reasons: np.ndarray, images: Images) -> None:
-    """Makes the (N,) `reasons` of the junk more exact, by its pixels or by what the aligner said."""
+def _refine_junk_reasons(reasons: np.ndarray, images: Images) -> None:
+    """Make the (N,) `reasons` of the junk images more specific, from their pixels or the aligner's result."""
     for i, encoded in images.stream(np.flatnonzero(np.isin(reasons, JUNK))):
         reasons[i] = _BY_PIXELS.get(describe(encoded), reasons[i])
         if isinstance(images, AlignedPhotos) and (problem := images.problem(i)):

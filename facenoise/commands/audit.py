@@ -1,4 +1,4 @@
-"""`facenoise audit`"""
+"""`facenoise audit` finds the wrong labels in a data set."""
 
 from contextlib import suppress
 from functools import cache
@@ -41,22 +41,26 @@ def audit(
 ) -> dict[str, Any]:
     """Give a verdict on every label of a data set, and write the tables and a report.
 
-    Crops and embeddings are cached, so a stopped audit resumes, and a second one computes neither again.
+    Crops and embeddings are cached, so a stopped audit resumes, and a second audit reuses them.
 
     Args:
         data: A RecordIO folder or file, a folder of class folders, or a list file. Raw photos are aligned first.
         model: A run folder, a checkpoint, an ONNX embedder, an .npz of `paths` and `embeddings`, or the name of an
             InsightFace pack. A pack is downloaded once, and is for non-commercial research.
-        out: A new folder.
-        channels: As in `verify`, for another trainer's model. So are `scaling` and `embedding`.
-        weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
-        decisions: An earlier audit's folder. What was decided in its `review` is carried over.
-        bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.
-        distributed: Under torchrun, share the work. Every process must then make this call.
+        out: A new folder for the results.
+        channels: The channel order of another trainer's model, "rgb" or "bgr". By default a trial finds it.
+        scaling: That model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
+        embedding: The name of that model's output, if several outputs could be the embedding.
+        weights: A copy of RetinaFace's weights, for aligning raw photos. By default they are downloaded once.
+        landmarks: A landmark file to use instead of a detector.
+        detector: The name or folder of an InsightFace pack, whose detector is used instead of RetinaFace.
+        decisions: An earlier audit's folder. The decisions from its `review` are carried over.
+        bom: Whether to start the CSV files with a byte-order mark, without which Excel garbles accents.
+        distributed: Whether torchrun's processes share the work. Every process must then make this call.
 
     Returns:
-        The summary that `--json` prints: counts of images by verdict, the noise rates, `reliable`, and if it is
-        not, `unreliable_because`.
+        The summary that `--json` prints: counts of images by verdict, the noise rates, whether the audit is
+        `reliable`, and `unreliable_because`.
 
     Raises:
         UserError: If `out` exists, the data or the model cannot be read, or there are fewer than 2 identities.
@@ -75,14 +79,14 @@ def audit(
         training = own_training(Path(model), crops)
         result = audit_set(embedder, batches, crops, device, scratch, training)
         summary: dict[str, Any] = gather_json(result.summary() if result else None)[0]
-    if result:  # On rank 0. The other ranks have nothing more to do, and have left.
+    if result:  # Only rank 0 has the result. It writes after the job ends, so the other ranks need not wait.
         origin = Origin(source, Path(model).resolve().name, training is not None, align_options, earlier)
         write_audit(Path(out), result, crops, origin, bom=bom)
     return summary
 
 
 def _earlier_decisions(folder: StrPath | None, out: Path, source: Path) -> Path | None:
-    """The checked file of decisions in `folder`. With none, it says if a review would be left behind."""
+    """Return the checked decisions file in `folder`. With no `folder`, warn if a review would be left behind."""
     if folder:
         path = Path(folder) if Path(folder).name == DECISIONS else Path(folder, DECISIONS)
         require(path.is_file(), f"{folder} has no {DECISIONS}. Give an audit that has been reviewed.")

@@ -1,4 +1,4 @@
-"""`facenoise embed`"""
+"""`facenoise embed` writes the embeddings of a data set to a file."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -39,16 +39,23 @@ def embed(
     detector: StrPath | None = None,
     distributed: bool = False,
 ) -> dict[str, int]:
-    """Embed every image of a data set, and write an .npz that serves as a model. Call it again to resume.
+    """Embed every image of a data set, and write an .npz that other commands accept as a model.
+
+    Embeddings are cached, so calling it again resumes stopped work. For single images, use `load_model`.
 
     Args:
         data: A RecordIO folder or file, a folder of class folders, or a list file. Raw photos are aligned first.
-        file: A new .npz file. It gets `paths` (N,) and `embeddings` (N, d): each image's plus its mirror's, as a
-            unit vector. An image that is unreadable or has no face gets zeros.
+        file: A new .npz file. It gets the (N, d) `embeddings`, and the (N,) `labels`, `paths` and `files`. Each
+            embedding is the normalised sum of the image's and its mirror image's, or zeros if the image is unreadable
+            or has no face. `paths` names the images within `data`, and `files` has their names from before packing.
         model: A run folder, a checkpoint, an ONNX embedder, or the name of an InsightFace pack.
-        channels: As in `verify`, for another trainer's model. So are `scaling` and `embedding`.
-        weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
-        distributed: Under torchrun, share the work. Every process must then make this call.
+        channels: The channel order of another trainer's model, "rgb" or "bgr". By default a trial finds it.
+        scaling: That model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
+        embedding: The name of that model's output, if several outputs could be the embedding.
+        weights: A copy of RetinaFace's weights, for aligning raw photos. By default they are downloaded once.
+        landmarks: A landmark file to use instead of a detector.
+        detector: The name or folder of an InsightFace pack, whose detector is used instead of RetinaFace.
+        distributed: Whether torchrun's processes share the work. Every process must then make this call.
 
     Returns:
         The numbers of `images`, of `dimensions`, and of images `without_embedding`.

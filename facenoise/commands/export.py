@@ -1,4 +1,4 @@
-"""`facenoise export`: a trained embedder to an ONNX file."""
+"""`facenoise export` writes a trained embedder as an ONNX file."""
 
 import shutil
 import tempfile
@@ -26,28 +26,27 @@ from facenoise.weights.backbone_files import export_of_own_backbone, is_foreign,
 from facenoise.weights.provenance import trained_on
 
 _PRECISIONS = ("fp32", "fp16", "int8")
-# Of the mean cosine to fp32's embeddings. Under the first there is a warning, and under the second no file.
-_GOOD_COSINE = 0.98
-_LEAST_COSINE = 0.8
-_SAMPLED = 512  # Crops: half to calibrate on, and half to check on.
-_LEAST_CROPS = 32
+_GOOD_COSINE = 0.98  # A lower mean cosine to the fp32 file's embeddings gets a warning.
+_MIN_COSINE = 0.8  # With a lower mean cosine, the file is not written.
+_SAMPLED = 512  # The number of crops that are used: half for calibration, and half for the check.
+_MIN_CROPS = 32
 
 
 def export(model: StrPath, output: StrPath, *, precision: str = "fp32", data: StrPath | None = None) -> float:
     """Write a trained embedder as an ONNX file, and check the file.
 
     The file maps `images`, (batch, 3, 112, 112) float32 RGB in [-1, 1], to `embeddings`, (batch, embedding size).
-    Another trainer's weights keep the order of colours and the scaling that they were trained with.
+    Another trainer's weights keep the channel order and the scaling that they were trained with.
 
     Args:
         model: A run folder, whose latest checkpoint is used; a checkpoint; or arcface_torch's weights.
         output: A new file whose name ends in .onnx.
         precision: "fp32", "fp16" or "int8". The last two log their size, speed and agreement with fp32.
-        data: Aligned crops like those that the model will see. int8 is calibrated on some, and needs them.
+        data: Aligned crops that are typical of the model's future input. int8 needs them for calibration.
 
     Returns:
         The largest distance between its embeddings and PyTorch's on a few test faces, relative to their length.
-        With fp16 and int8, that from the fp32 file's.
+        With fp16 and int8, the distance is from the fp32 file's embeddings.
 
     Raises:
         UserError: If `output` exists or has another suffix, `model` holds no face embedder, or the file differs too
@@ -62,7 +61,7 @@ def export(model: StrPath, output: StrPath, *, precision: str = "fp32", data: St
     if precision == "fp32":
         return _write_fp32(Path(model), output)
 
-    crops = open_crops(Path(data)) if data else synthetic_faces(_LEAST_CROPS, 1, seed=0)
+    crops = open_crops(Path(data)) if data else synthetic_faces(_MIN_CROPS, 1, seed=0)
     images = _sample(crops)
     with tempfile.TemporaryDirectory() as folder, staged(output) as scratch:
         _write_fp32(Path(model), Path(folder, "fp32.onnx"))
@@ -77,18 +76,18 @@ def export(model: StrPath, output: StrPath, *, precision: str = "fp32", data: St
         else:
             write_int8(original, scratch, images[::2])
         comparison = compare(original, OnnxEmbedder(scratch).fed_as(original.formats[0]), images[1::2])
-        is_close = comparison.mean_cosine >= _LEAST_COSINE
+        is_close = comparison.mean_cosine >= _MIN_COSINE
         require(
             is_close, f"The model loses too much in {precision}, so {output} was not written. {comparison.describe()}"
         )
     log.info("%s", comparison.describe())
     if comparison.mean_cosine < _GOOD_COSINE:
-        log.warning("That is a loss which may well show. Verify both files before you use this one.")
+        log.warning("This difference may lower accuracy. Compare the file with an fp32 export in `facenoise verify`.")
     return comparison.difference
 
 
 def _write_fp32(model: Path, path: Path) -> float:
-    if exported := export_of_own_backbone(model):  # It was checked when the run wrote it.
+    if exported := export_of_own_backbone(model):  # The run checked this file when it wrote it.
         with staged(path) as scratch:
             shutil.copyfile(exported, scratch)
         return 0.0
@@ -96,12 +95,12 @@ def _write_fp32(model: Path, path: Path) -> float:
 
 
 def _sample(data: Dataset) -> Tensor:
-    """(n, 3, 112, 112) random crops."""
+    """Return (n, 3, 112, 112) random crops from `data`, as network inputs."""
     pixels = []
     for _, encoded in data.images.stream(
         generator(0, "export").choice(len(data), min(len(data), _SAMPLED), replace=False)
     ):
         with suppress(BadImage):
             pixels.append(decode(encoded))
-    require(len(pixels) >= _LEAST_CROPS, f"--data has {len(pixels)} crops. Give {_LEAST_CROPS} or more.")
+    require(len(pixels) >= _MIN_CROPS, f"--data has {len(pixels)} crops. Give {_MIN_CROPS} or more.")
     return to_inputs(torch.from_numpy(np.stack(pixels)))

@@ -1,4 +1,4 @@
-"""`facenoise overlap`"""
+"""`facenoise overlap` finds the people and the pictures that two sets share."""
 
 from contextlib import ExitStack
 from functools import cache
@@ -44,18 +44,22 @@ def overlap(
 
     Args:
         a: A data set or a benchmark. Its labels may be noisy, and its images raw photos.
-        b: Another.
-        model: As in `audit`. An .npz must hold the images of both.
-        out: A new folder.
-        channels: As in `verify`, for another trainer's model. So are `scaling` and `embedding`.
-        weights: As in `align`, for raw photos. So are `landmarks` and `detector`.
-        bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.
-        distributed: Under torchrun, share the work. Every process must then make this call.
+        b: The data set or benchmark to compare it with.
+        model: Any model that `audit` takes. An .npz must hold the images of both sets.
+        out: A new folder for the results.
+        channels: The channel order of another trainer's model, "rgb" or "bgr". By default a trial finds it.
+        scaling: That model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
+        embedding: The name of that model's output, if several outputs could be the embedding.
+        weights: A copy of RetinaFace's weights, for aligning raw photos. By default they are downloaded once.
+        landmarks: A landmark file to use instead of a detector.
+        detector: The name or folder of an InsightFace pack, whose detector is used instead of RetinaFace.
+        bom: Whether to start the CSV files with a byte-order mark, without which Excel garbles accents.
+        distributed: Whether torchrun's processes share the work. Every process must then make this call.
 
     Returns:
-        What `--json` prints. `people` has the labels `a` and `b` of each person in both sets, and a `score` that
-        is near 1 for one person and near 0 for two. `near_misses` is of the same form, `duplicates` counts pairs of
-        images, `strays` counts mislabelled images that show a person of the other set, and `reliable` says
+        The summary that `--json` prints. `people` has the labels `a` and `b` of each person in both sets, and a
+        `score` near 1 for one person and near 0 for two. `near_misses` has the same form, `duplicates` counts pairs
+        of images, `strays` counts mislabelled images that show a person of the other set, and `reliable` says
         whether the model is strong enough.
 
     Raises:
@@ -120,7 +124,7 @@ def _summary(found: Overlap, paths: tuple[Path, Path], audits: list[Audit]) -> d
 
 
 def _doubt(paths: tuple[Path, Path], audits: list[Audit]) -> str | None:
-    """A set whose identities are all too small to check, as a benchmark's may be, says nothing about the model."""
+    """Return why the result is unreliable, if it is. A set with only tiny identities says nothing about the model."""
     judged = [(path, audit) for path, audit in zip(paths, audits, strict=True) if audit.checked.any()]
     doubts = (f"In {path.name}: {audit.unreliable_because}" for path, audit in judged if not audit.reliable)
     return next(doubts, None) if judged else audits[0].unreliable_because
@@ -129,7 +133,7 @@ def _doubt(paths: tuple[Path, Path], audits: list[Audit]) -> str | None:
 def _ties_to_data(
     summary: dict[str, Any], photos: list[Dataset], crops: list[Dataset], options: AlignOptions
 ) -> dict[str, Any]:
-    """Each set's part of the summary, with what `pack` needs to know it again, and to make the same crops."""
+    """Return each set's summary, plus what `pack` needs to recognise the set and to make the same crops."""
     return {
         side: summary[side] | {"digest": digest(data), "aligned_with": None if aligned is data else options.given()}
         for side, data, aligned in zip(SIDES, photos, crops, strict=True)

@@ -1,4 +1,4 @@
-"""`facenoise verify`"""
+"""`facenoise verify` measures a model on benchmarks of face pairs."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -37,16 +37,15 @@ def verify(
     Args:
         model: A run folder, a checkpoint, arcface_torch's weights, an ONNX embedder, an InsightFace pack's name, or
             an .npz of `paths` and `embeddings`.
-        benchmarks: .bin files, pair lists, or folders that hold them. Their images must be aligned crops,
+        benchmarks: The .bin files, pair lists, or folders that hold them. Their images must be aligned crops,
             except IJB's.
         roc: A new .png, .svg or .pdf file for the ROC curves.
         worst: A new .html file, for pictures of the pairs that the model gets most wrong.
-        groups: A table of each `person`, as their folder is called, and their `group`. Each group then gets its
-            error rates at the common threshold.
-        channels: "rgb" or "bgr", for another trainer's model. Default: what the file says, or else the best on a
-            sample of the faces.
-        scaling: How its pixels are scaled: "-1..1", "0..1", "0..255" or "imagenet". The default is found likewise.
-        embedding: The name of its output, if several could be the embedding.
+        groups: A table with the columns `person` (a folder's name) and `group`. Each group then gets its error rates
+            at the common threshold.
+        channels: The channel order of another trainer's model, "rgb" or "bgr". By default a trial finds it.
+        scaling: That model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
+        embedding: The name of that model's output, if several outputs could be the embedding.
 
     Returns:
         A result for each benchmark, with the fields of `--json` as attributes: `name`, the ten-fold `accuracy` and

@@ -1,4 +1,4 @@
-"""The embeddings that a model has computed before, found by each image's bytes."""
+"""A cache of the embeddings that a model has computed, keyed by each image's checksum."""
 
 import zlib
 from pathlib import Path
@@ -11,11 +11,11 @@ from facenoise.files import locked
 
 # An image's checksum, and a CRC of that checksum together with its embedding.
 _ENTRY = np.dtype([("image", "<u8"), ("crc", "<u4")])
-_CHECKED_AT_ONCE = 1 << 14  # Rows.
+_CHECKED_AT_ONCE = 1 << 14  # The number of rows whose CRCs are checked at once, which bounds the memory.
 
 
 class EmbeddingCache:
-    """Two files that only grow: an entry for each image, and the embeddings in the same order. Jobs may share them.
+    """Two append-only files, which jobs may share: an entry for each image, and the embeddings in the same order.
 
     Writes are not synced, so a power cut can leave zeros or old data anywhere in either file. A row whose CRC is wrong
     counts as absent, so its image is embedded again and gets a new row.
@@ -23,28 +23,28 @@ class EmbeddingCache:
     Args:
         folder: A folder that belongs to one model.
         width: d, the size of an embedding.
-        number: The type of its numbers.
+        dtype: The type in which the embeddings are stored.
     """
 
-    def __init__(self, folder: Path, width: int, number: str = "<f2") -> None:
+    def __init__(self, folder: Path, width: int, dtype: str = "<f2") -> None:
         self.folder = folder
         self.width = width
-        self.number = np.dtype(number)
+        self.dtype = np.dtype(dtype)
         self._entries = folder / "checksums"
         self._embeddings = folder / "embeddings"
         self._entries.touch()
         self._embeddings.touch()
-        self._sound_rows = np.empty(0, np.int64)  # These have been checked already.
+        self._valid_rows = np.empty(0, np.int64)  # The rows whose CRCs have been checked and are right.
 
     def __len__(self) -> int:
-        """Return the number of rows that are whole in both files. A killed job can leave either file with more."""
+        """Return the number of rows that are complete in both files. A killed job can leave more in either file."""
         entries = self._entries.stat().st_size // _ENTRY.itemsize
-        embeddings = self._embeddings.stat().st_size // (self.width * self.number.itemsize)
+        embeddings = self._embeddings.stat().st_size // (self.width * self.dtype.itemsize)
         return min(entries, embeddings)
 
     def add(self, checksums: np.ndarray, embeddings: np.ndarray) -> None:
-        """Keep the (n, d) `embeddings` of the images with the (n,) `checksums`."""
-        embeddings = np.ascontiguousarray(embeddings, self.number)
+        """Store the (n, d) `embeddings` of the images with the (n,) `checksums`."""
+        embeddings = np.ascontiguousarray(embeddings, self.dtype)
         entries = np.empty(len(checksums), _ENTRY)
         entries["image"] = checksums
         entries["crc"] = _crcs(entries["image"], embeddings)
@@ -59,16 +59,16 @@ class EmbeddingCache:
         An image that is unknown, or whose row is damaged, has the position −1.
         """
         entries = np.fromfile(self._entries, _ENTRY, len(self))
-        table = RowFile(self._embeddings, self.number, (len(entries), self.width))
+        table = RowFile(self._embeddings, self.dtype, (len(entries), self.width))
         is_unchecked = positions_in(checksums, entries["image"]) >= 0
-        is_unchecked[self._sound_rows] = False
+        is_unchecked[self._valid_rows] = False
         unchecked = np.flatnonzero(is_unchecked)
         parts = (unchecked[start : start + _CHECKED_AT_ONCE] for start in range(0, len(unchecked), _CHECKED_AT_ONCE))
-        sound = (rows[_crcs(entries["image"][rows], table[rows]) == entries["crc"][rows]] for rows in parts)
-        self._sound_rows = np.concatenate([self._sound_rows, *sound])
+        valid = (rows[_crcs(entries["image"][rows], table[rows]) == entries["crc"][rows]] for rows in parts)
+        self._valid_rows = np.concatenate([self._valid_rows, *valid])
 
-        among_sound = positions_in(entries["image"][self._sound_rows], checksums)
-        return ChosenRows(table, np.append(self._sound_rows, -1)[among_sound])  # Position −1 picks the appended −1.
+        among_valid = positions_in(entries["image"][self._valid_rows], checksums)
+        return ChosenRows(table, np.append(self._valid_rows, -1)[among_valid])  # Position −1 picks the appended −1.
 
 
 def _crcs(checksums: np.ndarray, embeddings: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""How a model wants its images, and which of an ONNX embedder's outputs is the embedding."""
+"""Describes the input that a model expects, and finds which output of an ONNX model is the embedding."""
 
 import json
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from facenoise.errors import UserError, require, suggest
 
 METADATA_KEY = "facenoise.input"
 CHANNELS = ("rgb", "bgr")
-# The mean and the deviation of each colour's levels, from 0 to 255, that a model's input has taken off.
+# For each scaling: the mean and the standard deviation that normalise each channel's levels, which run from 0 to 255.
 SCALINGS = {
     "-1..1": ((127.5, 127.5, 127.5), (127.5, 127.5, 127.5)),
     "0..1": ((0, 0, 0), (255, 255, 255)),
@@ -30,15 +30,15 @@ _TYPES = {
     "tensor(double)": "float64",
     "tensor(uint8)": "uint8",
 }
-_NARROW = 96  # The older template is the middle so many columns of a crop.
-_GREY = (0.299, 0.587, 0.114)
-_FIRST_NODES = 8  # As many as InsightFace looks at, to tell how a model wants its pixels.
+_NARROW = 96  # The width of the older 96×112 template, which is the middle of a 112×112 crop.
+_GREY = (0.299, 0.587, 0.114)  # The luma weights of ITU-R BT.601.
+_FIRST_NODES = 8  # InsightFace looks at this many nodes to tell how a model scales its pixels.
 _EMBEDDING_WORDS = ("emb", "feat", "fc1")
-_LEAST_WIDTH = 16  # A narrower output is a norm, a quality or the like, if there is a wider.
+_MIN_WIDTH = 16  # Among several outputs, a narrower one is taken for a norm or a quality score.
 
 
 class PixelFormat(NamedTuple):
-    """The order of colours, which is one of `CHANNELS` or "grey", and the scaling, which is one of `SCALINGS`."""
+    """A channel order, which is one of `CHANNELS` or "grey", and a scaling, which is one of `SCALINGS`."""
 
     channels: str
     scaling: str
@@ -68,12 +68,12 @@ def possible_formats(channels: str | None, scaling: str | None, likeliest: str =
 
 @dataclass(frozen=True)
 class ModelOptions:
-    """What a user says of another trainer's model. Each overrules what the file says and what a trial would find.
+    """The options for another trainer's model. Each overrides both the file's metadata and the trial.
 
     Attributes:
         channels: One of `CHANNELS`.
         scaling: One of `SCALINGS`.
-        embedding: The name of the output.
+        embedding: The name of the output that is the embedding.
     """
 
     channels: str | None = None
@@ -89,16 +89,16 @@ class ModelOptions:
 
 @dataclass(frozen=True)
 class Convention:
-    """One model's input and output.
+    """The description of an ONNX model's input and output.
 
     Attributes:
         input: The input's name.
-        size: The width and height of its images.
-        formats: The pixel formats that it may have been trained with, the likeliest first.
+        size: The width and height of the input images.
+        formats: The pixel formats that the model may have been trained with, the likeliest first.
         channels_last: Whether the layout is (B, H, W, C), not (B, C, H, W).
-        number_type: NumPy's name for it.
-        batch: The only size of batch that it takes, or None.
-        output: The embedding's name.
+        number_type: NumPy's name for the type of the input.
+        batch: The only batch size that the model takes, or None if it takes any.
+        output: The name of the output that is the embedding.
     """
 
     input: str
@@ -127,6 +127,7 @@ class Convention:
         return clause if height == CROP else f"{clause}. Crops are resized to {width}×{height}"
 
     def _fitted(self, images: Tensor) -> Tensor:
+        """Return the images at the model's size, without their sides if it takes the narrow template."""
         height_and_width = self.size[::-1]
         if images.shape[2:] != height_and_width and _is_narrow(self.size):
             margin = (CROP - _NARROW) // 2
@@ -137,19 +138,19 @@ class Convention:
 
 
 def own_metadata(input_name: str) -> dict[str, str]:
-    """What our exports record. It names the input, so that it lapses if somebody puts other steps in front."""
+    """Return the metadata of our exports. It names the input, so it lapses if somebody adds steps before that input."""
     return {METADATA_KEY: json.dumps({"input": input_name, "channels": "rgb", "scaling": USUAL_SCALING})}
 
 
 def read_convention(path: Path, session: Any, node_names: Sequence[str], options: ModelOptions) -> Convention:
-    """All that the graph in onnxruntime's `session`, its metadata and the user's `options` say.
+    """Return the convention that follows from the graph in onnxruntime's `session`, its metadata and the `options`.
 
     Raises:
-        UserError: If it does not take one batch of images, in a shape that a crop can be given.
+        UserError: If the model does not take one batch of images, in a shape to which a crop can be fitted.
     """
     inputs = session.get_inputs()
     found = "; ".join(f"'{each.name}', {each.type} of shape {each.shape}" for each in inputs) or "nothing"
-    no_embedder = f"{path} is no face embedder: it must take one batch of images, and takes {found}."
+    no_embedder = f"{path} is no face embedder: it must take one batch of images, but it takes {found}."
     require(len(inputs) == 1 and len(inputs[0].shape) == 4 and inputs[0].type in _TYPES, no_embedder)
     (images,) = inputs
     batch, *sides = (side if isinstance(side, int) and side > 0 else None for side in images.shape)
@@ -177,17 +178,15 @@ def read_convention(path: Path, session: Any, node_names: Sequence[str], options
 
 
 def choose_output(path: Path, outputs: dict[str, Any], named: str | None) -> str:
-    """The embedding's name, given each output's value for one image: the `named` one, or the only one that could be.
+    """Return the name of the embedding: `named` if given, or else the only one of the `outputs` that could be it.
 
     Raises:
-        UserError: If several could.
+        UserError: If the `named` output does not exist, or if no single output stands out.
     """
     if named:
         require(named in outputs, f"{path} has no output '{named}'. {suggest(named, outputs)}")
         return named
-    vectors = [
-        name for name, value in outputs.items() if np.squeeze(value).ndim == 1 and np.size(value) >= _LEAST_WIDTH
-    ]
+    vectors = [name for name, value in outputs.items() if np.squeeze(value).ndim == 1 and np.size(value) >= _MIN_WIDTH]
     by_name = [name for name in vectors if any(word in name.lower() for word in _EMBEDDING_WORDS)]
     for candidates in (list(outputs), vectors, by_name):
         if len(candidates) == 1:
@@ -201,13 +200,13 @@ def _is_narrow(size: tuple[int, int]) -> bool:
 
 
 def _stated(session: Any, input_name: str) -> dict[str, str]:
-    """What the metadata of one of our exports says of this input."""
+    """Return the pixel format that the metadata states for this input, if the file is one of our exports."""
     recorded = session.get_modelmeta().custom_metadata_map.get(METADATA_KEY)
     return json.loads(recorded) if recorded == own_metadata(input_name)[METADATA_KEY] else {}
 
 
 def _likeliest_scaling(node_names: Sequence[str]) -> str:
-    """InsightFace's rule: models from MXNet scale the pixels themselves, in first nodes with these names."""
+    """Apply InsightFace's rule: a model from MXNet scales the pixels itself, in its first nodes."""
     names = node_names[:_FIRST_NODES]
     subtracts = any(name.startswith(("Sub", "_minus")) for name in names)
     multiplies = any(name.startswith(("Mul", "_mul")) for name in names)

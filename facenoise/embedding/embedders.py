@@ -1,4 +1,4 @@
-"""What every model that embeds images can do, and those that PyTorch runs."""
+"""The interface of a model that embeds images, and its implementation for PyTorch backbones."""
 
 import copy
 import hashlib
@@ -21,19 +21,28 @@ BATCH_SIZES = {"cpu": 64, "cuda": 512}  # The most images that one process loads
 
 
 class ImageEmbedder(ABC):
-    size = (CROP, CROP)  # The width and height of its own images. It also takes crops.
-    device = CPU  # Where it takes its images, and leaves their embeddings.
-    batch_size = BATCH_SIZES["cpu"]  # The most images in one forward pass. It is halved when memory runs out.
-    # The pixel formats that it may have been trained with. It is fed the first. `settle_scaling` leaves only one.
+    """A model that turns images into embeddings.
+
+    Attributes:
+        size: The width and height of the model's input. It also takes 112×112 crops.
+        device: The device on which it takes its images and returns their embeddings.
+        batch_size: The most images in one forward pass. It is halved when memory runs out.
+        formats: The pixel formats that it may have been trained with. It is fed the first. An embedder from
+            `open_embedder` has only one.
+    """
+
+    size = (CROP, CROP)
+    device = CPU
+    batch_size = BATCH_SIZES["cpu"]
     formats: Sequence[PixelFormat] = (USUAL_FORMAT,)
 
     @abstractmethod
     def forward(self, images: Tensor) -> Tensor:
-        """(B, 3, H, W) RGB in [-1, 1] to (B, d) embeddings, not normalised."""
+        """Return the (B, d) embeddings, not normalised, of (B, 3, H, W) RGB images in [-1, 1]."""
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Names what the model computes, wherever its file is and whatever that is called."""
+        """Return a digest of what the model computes, which does not depend on its file's name or place."""
 
     def describe(self) -> str:
         """Return a sentence for the user, without its full stop, that says how the model is fed."""
@@ -41,13 +50,13 @@ class ImageEmbedder(ABC):
         return f"The model gets {pixels.channels.upper()} scaled as {pixels.scaling}"
 
     def fed_as(self, pixels: PixelFormat) -> Self:
-        """Return an embedder that shares this one's model, and feeds it in another format."""
+        """Return a copy that shares the model, and feeds it in the format `pixels`."""
         other = copy.copy(self)
         other.formats = [pixels]
         return other
 
     def width(self) -> int:
-        """d, the numbers in an embedding."""
+        """Return d, the size of an embedding."""
         return self.forward(torch.zeros(1, 3, CROP, CROP, device=self.device)).shape[1]
 
     def size_for(self, images: Images) -> tuple[int, int]:
@@ -58,7 +67,7 @@ class ImageEmbedder(ABC):
         return CROP, CROP
 
     def embed(self, images: Tensor) -> Tensor:
-        """Return what `forward` does, computed in batches that fit in memory."""
+        """Return the result of `forward`, computed in batches that fit in memory."""
         while True:
             try:
                 return torch.cat([self.forward(batch) for batch in images.split(self.batch_size)])
@@ -76,7 +85,7 @@ class ImageEmbedder(ABC):
 
 
 class TorchEmbedder(ImageEmbedder):
-    """Runs in fp32, like the exported file. It puts `backbone` in eval mode."""
+    """An embedder that runs a PyTorch backbone in fp32, like the exported file. The backbone is put in eval mode."""
 
     def __init__(self, backbone: nn.Module, formats: Sequence[PixelFormat] = (USUAL_FORMAT,)) -> None:
         self.formats = formats

@@ -1,4 +1,4 @@
-"""Runs anyone's ONNX embedder on images."""
+"""Runs an ONNX embedder from any source with onnxruntime."""
 
 import hashlib
 import os
@@ -23,11 +23,13 @@ from facenoise.progress import log, rank_log
 from facenoise.weights.model_files import require_model_content
 
 CUDA_PROVIDER = "CUDAExecutionProvider"
-_SILENT = 4  # onnxruntime would print each error before it raises it.
-_SAME_RESULT = 0.02  # Of an embedding's length: more than fp16 changes it by between sizes of batch.
+_SILENT = 4  # At a lower log level, onnxruntime prints each error before it raises it.
+# Two embeddings count as equal within this share of their length. In fp16, the batch size changes them by less.
+_SAME_RESULT = 0.02
 # onnxruntime never gives its GPU memory back to PyTorch, and 512 images would take about 9 GiB in a ResNet-50.
 _GPU_BATCH_SIZE = 128
-_ARENA_IS_FULL = ("Failed to allocate memory", "is smaller than requested bytes")  # Its words on either device.
+# onnxruntime reports a lack of memory with one of these messages, on either device.
+_ARENA_IS_FULL = ("Failed to allocate memory", "is smaller than requested bytes")
 
 
 def has_onnxruntime() -> bool:
@@ -35,15 +37,15 @@ def has_onnxruntime() -> bool:
 
 
 class OnnxEmbedder(ImageEmbedder):
-    """onnxruntime takes its input from the host's memory, even when it runs on a GPU.
+    """An embedder that runs an ONNX file. It takes its images in the host's memory, even when it runs on a GPU.
 
     Attributes:
-        convention: What its input and its output are like.
+        convention: The description of its input and its output.
         uses_gpu: Whether it runs on the GPU.
         gpu_failure: onnxruntime's error, if it failed on the GPU and therefore runs on the CPU.
 
     Raises:
-        UserError: If the file cannot be loaded or run, or is no embedder.
+        UserError: If the file cannot be loaded or run, or is not an embedder.
     """
 
     convention: Convention
@@ -59,11 +61,11 @@ class OnnxEmbedder(ImageEmbedder):
         self.path = path
         probes = self._start_on_gpu(options) if gpu else self._start(options, gpu=False)
         if self.convention.batch is None and not self._takes_batches(probes):
-            log.info("%s gives an image's embedding only when that comes alone, so it will be slow.", path.name)
+            log.info("%s works on only one image at a time, so it will be slow.", path.name)
             self.convention = replace(self.convention, batch=1)
 
     def _start_on_gpu(self, options: ModelOptions) -> Tensor:
-        """Do what `_start` does on the GPU, or on the CPU if that fails. A build may lack code for this GPU."""
+        """Call `_start` for the GPU, or for the CPU if that fails. A build may lack kernels for this GPU."""
         try:
             probes = self._start(options, gpu=True)
         except Exception as error:  # Running out of memory counts too.
@@ -88,7 +90,7 @@ class OnnxEmbedder(ImageEmbedder):
         with self._explained(_why_not_loaded):
             self.session = _open_session(self.path, gpu=self.uses_gpu)
             nodes = onnx.load(self.path, load_external_data=False).graph.node
-        self.uses_gpu = CUDA_PROVIDER in self.session.get_providers()  # It is dropped if its libraries are missing.
+        self.uses_gpu = CUDA_PROVIDER in self.session.get_providers()  # The provider is dropped if CUDA is missing.
         self.batch_size = _GPU_BATCH_SIZE if self.uses_gpu else BATCH_SIZES["cpu"]
 
         self.convention = read_convention(self.path, self.session, [node.name for node in nodes], options)
@@ -104,7 +106,7 @@ class OnnxEmbedder(ImageEmbedder):
     def graph_digest(self) -> str:
         import onnx
 
-        model = onnx.load(self.path)  # With any weights that are in other files.
+        model = onnx.load(self.path)  # This also loads any weights that are in other files.
         return hashlib.sha256(model.graph.SerializeToString()).hexdigest()
 
     def fingerprint(self) -> str:
@@ -120,7 +122,7 @@ class OnnxEmbedder(ImageEmbedder):
         return torch.from_numpy(np.concatenate(parts)[: len(images)].astype(np.float32))
 
     def _outputs(self, image: Tensor) -> dict[str, Any]:
-        """Every output for one image, by name."""
+        """Return every output for one image, by name."""
         names = [output.name for output in self.session.get_outputs()]
         is_batched = (self.convention.batch or 1) > 1
         values = [value[:1] if is_batched and np.ndim(value) else value for value in self._run(image, names)]
@@ -157,12 +159,12 @@ class OnnxEmbedder(ImageEmbedder):
 
 
 def _why_not_loaded(error: Exception) -> str:
-    """Return why onnxruntime refused a file, and the cure, as a predicate for the file's path."""
+    """Return why onnxruntime refused a file, and the cure, worded to follow the file's path."""
     reason = first_line(error)
     if "INVALID_PROTOBUF" in reason or "No graph was found" in reason:
         cure = "It is cut or damaged, or has another format. Copy or download it again."
     elif re.search("external (data|initializer)", reason, re.IGNORECASE):
-        cure = "Its weights are in a second file. Put a whole copy of that file beside it."
+        cure = "Its weights are in a second file. Put a complete copy of that file beside it."
     else:
         cure = "This onnxruntime cannot run its graph. Upgrade onnxruntime, or export it with standard operators."
     return f"is not a usable ONNX file ({reason}). {cure}"
@@ -176,5 +178,5 @@ def _open_session(path: Path, *, gpu: bool) -> Any:
         providers.insert(0, (CUDA_PROVIDER, {"device_id": torch.cuda.current_device(), "use_tf32": 0}))
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = _SILENT
-    # Its own fallback to the CPU prints to standard output, and does not cover a kernel that fails.
+    # onnxruntime's own fallback to the CPU prints to standard output, and does not cover a kernel that fails.
     return onnxruntime.InferenceSession(path, settings, providers=providers, enable_fallback=0)

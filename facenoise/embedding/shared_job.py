@@ -1,4 +1,4 @@
-"""The setting of a command that embeds a data set."""
+"""The set-up that the commands which embed a data set share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,13 +16,13 @@ _MEMORY_CURE = "Close other programs, or use a larger machine. CUDA_VISIBLE_DEVI
 
 @contextmanager
 def shared_job(device: torch.device, *, distributed: bool) -> Iterator[None]:
-    """Joins torchrun's processes if `distributed`, and words a lack of memory or a dead loader for the user."""
+    """Join torchrun's processes if `distributed`, and turn a lack of memory or a dead loader into a `UserError`."""
     with job(device) if distributed else alone(), explain_memory(_MEMORY_CURE), explain_dead_workers():
         yield
 
 
 def scratch_beside(out: Path) -> Path | None:
-    """Check that rank 0 will be able to write the new `out`. Returns a folder on that disk for its temporary files."""
+    """Check that rank 0 can write the new `out`, and return a folder beside it for temporary files (None elsewhere)."""
     if not is_main():
         return None
     require_new(out)

@@ -19,10 +19,10 @@ _RFW_LISTS = ("txts/*/[!.]*_pairs.txt", "test/txts/*/[!.]*_pairs.txt")
 
 
 def open_pair_sets(paths: Iterable[StrPath]) -> list[PairSet]:
-    """Every pair set in `paths`, each under a name of its own.
+    """Return every pair set in `paths`, with distinct names.
 
     Args:
-        paths: Each is a .bin file, a pair list, AgeDB's .mat file, a folder of those, or CFP's, RFW's or IJB's folder.
+        paths: The .bin files, pair lists, AgeDB's .mat file, folders of such files, or CFP's, RFW's or IJB's folder.
 
     Raises:
         UserError: If a path holds no benchmark, or a damaged one.
@@ -31,7 +31,7 @@ def open_pair_sets(paths: Iterable[StrPath]) -> list[PairSet]:
 
 
 def open_for_bin(source: Path, destination: Path) -> PairSet:
-    """The pair set in `source` or, if it holds several, the one that `destination` is named after.
+    """Return the pair set in `source` or, if it holds several, the pair set that `destination` is named after.
 
     Raises:
         UserError: If there is no such pair set.
@@ -46,7 +46,7 @@ def open_for_bin(source: Path, destination: Path) -> PairSet:
 
 
 def distinctly_named(pair_sets: Iterable[PairSet]) -> list[PairSet]:
-    """The same pair sets, where a second "lfw" becomes "lfw_2", and so on."""
+    """Return the same pair sets with distinct names: a second "lfw" becomes "lfw_2", and so on."""
     named: dict[str, PairSet] = {}
     for pair_set in pair_sets:
         name = pair_set.name
@@ -63,7 +63,7 @@ def _open(path: Path) -> list[PairSet]:
     if path.is_file():
         return [_open_file(path)]
     if path.name in ("FP", "FF"):
-        return [protocols.read_cfp(path.resolve().parents[1], path.name)]  # It is Protocol/Split/FP, or FF.
+        return [protocols.read_cfp(path.resolve().parents[1], path.name)]  # The path is Protocol/Split/FP or FF.
     if protocol := cfp_protocol(path):
         return [protocols.read_cfp(protocol, kind) for kind in ("FP", "FF")]
     files = ijb_pair_lists(path) or protocol_files(path)
@@ -76,12 +76,12 @@ def _open(path: Path) -> list[PairSet]:
 
 
 def cfp_protocol(folder: Path) -> Path | None:
-    """CFP's Protocol folder, if `folder` is that or holds it."""
+    """Return CFP's Protocol folder, if `folder` is that folder or holds it."""
     return next((protocol for protocol in (folder, folder / "Protocol") if (protocol / "Split").is_dir()), None)
 
 
 def protocol_files(folder: Path) -> list[Path]:
-    """The files in `folder` that have a benchmark's name, or else RFW's lists below it."""
+    """Return the files in `folder` that have a benchmark's name, or else RFW's lists below it."""
     files = [file for file in sorted(folder.glob("[!.]*")) if _is_protocol(file)]
     return files or sorted(file for pattern in _RFW_LISTS for file in folder.glob(pattern))
 

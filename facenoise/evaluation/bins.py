@@ -1,4 +1,4 @@
-"""InsightFace's .bin benchmarks: a pickle of (2P encoded images, P booleans)."""
+"""Reads and writes InsightFace's .bin benchmarks. Each is a pickle of (2P encoded images, P booleans)."""
 
 import hashlib
 import pickle
@@ -14,7 +14,7 @@ from facenoise.files import staged
 
 
 def read_bin(path: Path) -> PairSet:
-    """The pair set in a .bin file, with its images in memory. Reading runs no code from the file.
+    """Return the pair set in a .bin file, with its images in memory. Reading runs no code from the file.
 
     Raises:
         UserError: If the file is damaged, holds anything else, or has too few pairs for ten folds.
@@ -44,7 +44,7 @@ def read_bin(path: Path) -> PairSet:
 
 
 def write_bin(pair_set: PairSet, path: Path) -> None:
-    """Write a .bin file. Pairs go fold by fold, as every reader of a .bin takes contiguous folds."""
+    """Write a .bin file. The pairs are ordered by fold, because every reader of a .bin assumes contiguous folds."""
     order = np.argsort(pair_set.folds, kind="stable")
     encoded = pair_set.images.read(pair_set.pairs[order].ravel())
     with staged(path) as scratch, scratch.open("wb") as file:

@@ -1,4 +1,4 @@
-"""Error rates for each group of people, at the threshold that all share."""
+"""Measures the error rates of each group of people, at one threshold for all groups."""
 
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ Groups = dict[int | str, str]  # Each person's group, by `loose_key` of their na
 
 
 def read_groups(path: Path) -> Groups:
-    """From a table with the columns `person` and `group`.
+    """Read each person's group from a table with the columns `person` and `group`.
 
     Raises:
         UserError: If a cell is empty, or a person is in two groups.
@@ -32,12 +32,12 @@ def read_groups(path: Path) -> Groups:
 
 
 def rates_by_group(pair_set: PairSet, cosines: np.ndarray, threshold: float, groups: Groups) -> dict[str, Any]:
-    """By group: of its pairs of one person, the percent rejected; and of its pairs of two, the percent accepted.
+    """Return each group's false reject rate and false accept rate, in percent and with confidence intervals.
 
     A pair of people from two groups counts for neither.
 
     Raises:
-        UserError: If the benchmark has no paths, or none with a listed person's folder.
+        UserError: If the benchmark has no paths, or no path contains a listed person's folder.
     """
     require(isinstance(pair_set.source, ListedImages), f"{pair_set.name} names no people, so it cannot have groups.")
     assert isinstance(pair_set.source, ListedImages)
@@ -46,7 +46,7 @@ def rates_by_group(pair_set: PairSet, cosines: np.ndarray, threshold: float, gro
     example = pair_set.source.paths[int(is_unlisted.argmax())]
     require(not is_unlisted.all(), f"No image of {pair_set.name} is in a listed person's folder. One is {example}.")
     if is_unlisted.any():
-        log.warning("Images of %s in no group: %s, such as %s.", pair_set.name, f"{is_unlisted.sum():,}", example)
+        log.warning("%s images of %s are in no group, such as %s.", f"{is_unlisted.sum():,}", pair_set.name, example)
 
     is_wrong = (cosines > threshold) != pair_set.same
     rates = {}
@@ -60,7 +60,7 @@ def rates_by_group(pair_set: PairSet, cosines: np.ndarray, threshold: float, gro
 
 
 def _group_of(path: str, groups: Groups) -> str:
-    """That of the innermost folder that is a listed person's, or else ""."""
+    """Return the group of the innermost folder in `path` that is a listed person's, or "" if there is none."""
     folders = map(loose_key, reversed(path.split("/")[:-1]))
     return next((groups[folder] for folder in folders if folder in groups), "")
 

@@ -1,4 +1,4 @@
-"""IJB-B and IJB-C, as InsightFace releases them: loose crops with landmarks, and pairs of templates."""
+"""Reads IJB-B and IJB-C as InsightFace releases them: loose crops with landmarks, and pairs of templates."""
 
 import warnings
 from contextlib import suppress
@@ -31,7 +31,7 @@ _LANDMARK_NUMBERS = 10
 
 
 class LooseCrops(PhotoCrops):
-    """The `photos`, warped by their (N, 5, 2) `landmarks` as they are read. A damaged one gives no bytes."""
+    """The `photos`, warped by their (N, 5, 2) `landmarks` as they are read. A damaged photo reads as no bytes."""
 
     def __init__(self, photos: FileImages, landmarks: np.ndarray) -> None:
         super().__init__(photos)
@@ -66,7 +66,7 @@ class LooseCrops(PhotoCrops):
 
 
 def ijb_pair_lists(folder: Path) -> list[Path]:
-    """The list of pairs of each IJB benchmark that `folder` is, or holds as IJBB/ and IJBC/."""
+    """Return the pair list of the IJB benchmark in `folder`, or of each in its subfolders IJBB and IJBC."""
     return sorted([*folder.glob(f"meta/[!.]*{_PAIRS}"), *folder.glob(f"[Ii][Jj][Bb]*/meta/[!.]*{_PAIRS}")])
 
 
@@ -75,7 +75,7 @@ def is_ijb_pair_list(path: Path) -> bool:
 
 
 def read_ijb(pair_list: Path) -> PairSet:
-    """The benchmark of meta/NAME_template_pair_label.txt.
+    """Return the benchmark whose `pair_list` is meta/NAME_template_pair_label.txt.
 
     Raises:
         UserError: If one of the three lists is missing or damaged, or they do not agree.
@@ -87,12 +87,12 @@ def read_ijb(pair_list: Path) -> PairSet:
     members, template_and_media = _read_images_and_numbers(members_list, 2)
     require(
         np.array_equal(paths, members),
-        f"{faces_list} and {members_list} do not list the same images. Get whole copies.",
+        f"{faces_list} and {members_list} do not list the same images. Get complete copies.",
     )
 
     template_ids, template_of_image = np.unique(template_and_media[:, 0].astype(np.int64), return_inverse=True)
     _, media_of_image, media_sizes = np.unique(template_and_media, axis=0, return_inverse=True, return_counts=True)
-    # The frames of a video count as one photo between them.
+    # Together, the frames of one video weigh as much as one photo.
     templates = Templates(template_of_image, weights=faces[:, -1] / media_sizes[media_of_image])
 
     pairs, same = _read_pairs(pair_list, template_ids)
@@ -102,8 +102,8 @@ def read_ijb(pair_list: Path) -> PairSet:
 
 
 def _read_images_and_numbers(path: Path, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """(N,) the image at the start of each line, and the (N, count) numbers after it."""
-    require(path.is_file(), f"{path} is missing. Get a whole copy of the folder meta.")
+    """Return the (N,) image at the start of each line, and the (N, count) numbers after it."""
+    require(path.is_file(), f"{path} is missing. Get a complete copy of the folder meta.")
     paths = []
     numbers = []
     for number, fields in text.read_table(path)[1]:
@@ -119,18 +119,18 @@ def _read_images_and_numbers(path: Path, count: int) -> tuple[np.ndarray, np.nda
 
 
 def _read_pairs(path: Path, template_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """(P, 2) positions in the sorted `template_ids`, and (P,) whether each pair is one person."""
+    """Return (P, 2) positions in the sorted `template_ids`, and (P,) whether each pair shows one person."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # numpy warns of an empty file; we refuse it.
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of an empty file, which is refused below.
             table = np.loadtxt(path, np.int32, encoding="utf-8-sig", ndmin=2)
     except ValueError as error:
         raise UserError(f"{path} must have two templates and 1 or 0 on each line ({first_line(error)}).") from None
-    is_sound = table.shape[1] == 3 and np.isin(table[:, 2], (0, 1)).all()
-    require(is_sound, f"{path} must have two templates and 1 or 0 on each line. Get a whole copy.")
+    is_valid = table.shape[1] == 3 and np.isin(table[:, 2], (0, 1)).all()
+    require(is_valid, f"{path} must have two templates and 1 or 0 on each line. Get a complete copy.")
     pairs = np.searchsorted(template_ids, table[:, :2]).clip(max=len(template_ids) - 1).astype(np.int32)
     is_unknown = template_ids.astype(np.int32)[pairs] != table[:, :2]
     if is_unknown.any():
         raise UserError(
-            f"{path} has the template {table[:, :2][is_unknown][0]}, which has no images. Get whole copies."
+            f"{path} has the template {table[:, :2][is_unknown][0]}, which has no images. Get complete copies."
         )
     return pairs, table[:, 2] == 1

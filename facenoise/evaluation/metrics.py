@@ -1,4 +1,4 @@
-"""Verification figures from pair scores."""
+"""Computes the verification figures from the pairs' scores."""
 
 from dataclasses import dataclass, fields
 from typing import Any
@@ -10,32 +10,32 @@ from facenoise.errors import require
 from facenoise.evaluation.pair_set import PairSet
 
 FARS = (0.1, 0.01, 0.001)  # The false accept rates at which the true accept rate is reported.
-TEMPLATE_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)  # IJB's.
+TEMPLATE_FARS = (1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1)  # The rates that IJB's protocol reports.
 _CONFIDENCE = 0.95
 # InsightFace's thresholds, on the squared distance between unit vectors, which is 2 − 2·cosine.
 _THRESHOLDS = np.arange(400) * 0.01
-_PAIRS_AT_ONCE = 500  # The copies of their embeddings stay in a CPU's cache.
+_PAIRS_AT_ONCE = 500  # The embeddings of this many pairs fit in a CPU's cache.
 
 
 @dataclass(frozen=True)
 class Verification:
-    """How well a model tells the same-person pairs of one benchmark from the others.
+    """The figures of one model on one benchmark.
 
     Attributes:
-        name: The benchmark's.
-        pairs: Their number.
-        accuracy: Percent, the mean over folds. Each fold uses the threshold that is best on the other folds.
-        std: Percent, the population deviation over folds.
+        name: The benchmark's name.
+        pairs: The number of pairs.
+        accuracy: The mean accuracy of the folds, in percent. Each uses the threshold that is best on the other folds.
+        std: The population standard deviation of the folds' accuracies, in percent.
         accuracy_interval: The 95% confidence interval of `accuracy`, from the folds' spread.
         threshold: The mean of the folds' thresholds, as a cosine.
         auc: The area under the ROC curve, from 0 to 1.
         tar_at_far: The true accept rate in percent, at the false accept rates "0.1", "0.01" and "0.001"; for IJB, from
             "1e-06" to "0.1".
-        threshold_at_far: The least cosine that is accepted there. It is 1 if none can be.
-        tar_interval: The 95% confidence interval of each of those rates, given its threshold.
-        unsupported_fars: Those keys that the pairs of two people are too few to measure: not one may be accepted.
-        balanced_accuracy: Percent, at the best threshold for all pairs, with no folds.
-        sha256: Of the file, if the benchmark is a .bin.
+        threshold_at_far: The lowest accepted cosine at each of those rates, or 1 if no pair can be accepted.
+        tar_interval: The 95% confidence interval of each true accept rate, given its threshold.
+        unsupported_fars: The false accept rates that cannot be measured, because they allow less than one impostor.
+        balanced_accuracy: The balanced accuracy in percent, at the best threshold for all pairs, with no folds.
+        sha256: The hash of the benchmark's file, if that is a .bin.
         roc: The false and the true accept rate at each corner of the curve, from 0 to 1.
         groups: Each group's error rates at `threshold`, if groups were given.
     """
@@ -57,17 +57,17 @@ class Verification:
     groups: dict[str, Any] | None = None
 
     def as_dict(self) -> dict[str, Any]:
-        """Every field but `roc`, for JSON."""
+        """Return every field except `roc`, for JSON."""
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "roc"}
 
 
 def score(pair_set: PairSet, embeddings: np.ndarray) -> Verification:
-    """The figures for `embeddings`, which has a row for each of the pair set's images. They need not be unit."""
+    """Return the figures for `embeddings`, which has a row of any length for each of the pair set's images."""
     return score_cosines(pair_set, pair_cosines(pair_set.pairs, embeddings))
 
 
 def score_cosines(pair_set: PairSet, cosines: np.ndarray) -> Verification:
-    """The figures for the (P,) `cosines` of the pairs."""
+    """Return the figures for the (P,) `cosines` of the pairs."""
     accuracies, thresholds = cross_validate(2 - 2 * cosines, pair_set.same, pair_set.folds)
     genuine = np.sort(cosines[pair_set.same])
     impostor = np.sort(cosines[~pair_set.same])
@@ -77,7 +77,7 @@ def score_cosines(pair_set: PairSet, cosines: np.ndarray) -> Verification:
     levels = np.unique(genuine)[::-1]
     far = np.r_[0, _accepted(impostor, levels) / len(impostor), 1]
     tar = np.r_[0, _accepted(genuine, levels) / len(genuine), 1]
-    # A threshold that exists, not a point between two: interpolation fails on ties.
+    # Each rate is read at an actual threshold, because interpolating between two thresholds fails on ties.
     points = {key: int(np.flatnonzero(far <= limit)[-1]) for key, limit in limits.items()}
     return Verification(
         name=pair_set.name,
@@ -100,37 +100,37 @@ def score_cosines(pair_set: PairSet, cosines: np.ndarray) -> Verification:
 
 
 def _accepted(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
-    """How many of the sorted `scores` are at least each threshold."""
+    """Return how many of the sorted `scores` reach each threshold."""
     return len(scores) - np.searchsorted(scores, thresholds)
 
 
 def _auc(genuine: np.ndarray, impostor: np.ndarray) -> float:
-    """How often a genuine score beats an impostor's, with a tie as a half. Both are sorted."""
+    """Return how often a genuine score exceeds an impostor score, counting a tie as a half. Both arrays are sorted."""
     beaten = np.searchsorted(impostor, genuine, "left") + np.searchsorted(impostor, genuine, "right")
     return float(beaten.mean() / 2 / len(impostor))
 
 
 def _threshold(genuine: np.ndarray, impostor: np.ndarray, limit: float) -> float:
-    """The lowest of the sorted scores at which the false accept rate is within `limit`."""
-    highest_rejected = impostor[-1 - int(round(limit * len(impostor), 6))]  # Rounded, as 0.001 is not exact.
+    """Return the lowest of the sorted scores at which the false accept rate is within `limit`."""
+    highest_rejected = impostor[-1 - int(round(limit * len(impostor), 6))]  # 0.001 is inexact, so round first.
     higher = [scores[np.searchsorted(scores, highest_rejected, "right") :][:1] for scores in (genuine, impostor)]
     return float(np.concatenate(higher).min(initial=1))
 
 
 def _interval_of_mean(accuracies: np.ndarray) -> list[float]:
-    """Student's, in percent."""
+    """Return Student's confidence interval for the mean accuracy, in percent."""
     reach = stats.t.ppf((1 + _CONFIDENCE) / 2, len(accuracies) - 1) * stats.sem(accuracies)
     return (100 * (accuracies.mean() + np.array([-reach, reach])).clip(0, 1)).tolist()
 
 
 def binomial_interval(count: int, total: int) -> list[float]:
-    """Wilson's, in percent. Pairs that share people are not independent, so the true interval is somewhat wider."""
+    """Return Wilson's interval in percent. Pairs that share people are dependent, so the true interval is wider."""
     interval = stats.binomtest(count, total).proportion_ci(_CONFIDENCE, "wilson")
     return [100 * float(interval.low), 100 * float(interval.high)]
 
 
 def pair_cosines(pairs: np.ndarray, embeddings: np.ndarray) -> np.ndarray:
-    """(P,) for the (P, 2) `pairs` of rows of `embeddings`.
+    """Return the (P,) cosines of the (P, 2) `pairs` of rows of `embeddings`.
 
     Raises:
         UserError: If an embedding is not finite.
@@ -161,7 +161,7 @@ def cross_validate(distances: np.ndarray, same: np.ndarray, folds: np.ndarray) -
 
 
 def _count_correct(distances: np.ndarray, same: np.ndarray) -> np.ndarray:
-    """How many pairs each threshold gets right."""
+    """Return how many pairs each threshold classifies correctly."""
     true_accepts = np.searchsorted(np.sort(distances[same]), _THRESHOLDS, side="left")
     false_accepts = np.searchsorted(np.sort(distances[~same]), _THRESHOLDS, side="left")
     true_rejects = (~same).sum() - false_accepts

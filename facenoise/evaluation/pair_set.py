@@ -18,23 +18,23 @@ from facenoise.data.placement import check_placement
 from facenoise.errors import UserError, require
 
 FOLDS = 10
-# A contiguous fold whose share of same-person pairs is further than this from the whole set's shows that the list
-# is grouped by kind. A lower limit would also catch small lists that are merely shuffled.
-_MOST_SKEW = 0.2
-_SPOT_CHECK_STEP = 1000
+# If a contiguous fold's share of same-person pairs differs from the whole set's by more than this, the list groups
+# those pairs together. A lower limit would also catch small lists that are merely shuffled.
+_MAX_SKEW = 0.2
+_SPOT_CHECK_STEP = 1000  # A set of templates has up to half a million images, so one in this many is checked.
 _ALIGN_FIRST = "`facenoise import-pairs` aligns a benchmark."
 _CURES = {WrongSize: _ALIGN_FIRST, CannotOpen: "Make it readable.", BadImage: "Restore it."}
 
 
 @dataclass(frozen=True)
 class ListedImages:
-    """Images as a protocol names them. They are looked for only when needed: ready embeddings need none."""
+    """The images that a protocol names. They are found only when needed, since an .npz needs no image files."""
 
     folder: Path
-    paths: list[str]  # With no suffix, where the protocol gives none.
+    paths: list[str]  # A path has no suffix if the protocol gives none.
 
     def find(self) -> Images:
-        """The files, in `folder` or in a folder just below it. Raises `UserError` if any is missing."""
+        """Return the files, from `folder` or a folder just below it. Raise `UserError` if any is missing."""
         require(self.folder.is_dir(), f"{self.folder}, which should hold the listed images, does not exist.")
         suffixes = [""] if is_image_path(self.paths[0]) else [*SUFFIXES, ".JPG", ".PNG"]
         for suffix in suffixes:
@@ -50,11 +50,11 @@ class ListedImages:
 
 @dataclass(frozen=True)
 class Templates:
-    """Sets of images, each of which is compared as one: by the weighted sum of its images' embeddings.
+    """Sets of images. Each set is compared as a whole, by the weighted sum of its images' embeddings.
 
     Attributes:
         of_image: (N,) each image's template, from 0 up.
-        weights: (N,)
+        weights: (N,) each image's weight in its template.
     """
 
     of_image: np.ndarray
@@ -64,22 +64,22 @@ class Templates:
         return int(self.of_image.max()) + 1
 
     def weightiest(self, template: int) -> int:
-        """The image that counts most in it."""
+        """Return the image that has the largest weight in `template`."""
         return int(np.argmax(np.where(self.of_image == template, self.weights, -np.inf)))
 
 
 @dataclass(frozen=True)
 class PairSet:
-    """P pairs of images, each of one person or of two.
+    """P pairs of images. Each pair shows one person or two.
 
     Attributes:
-        name: What results call it, such as "lfw".
-        source: Each image once, however many pairs it is in; or where to look for them.
+        name: The name in results, such as "lfw".
+        source: The distinct images, or the list of their paths.
         pairs: (P, 2) positions among the images, or among the `templates`.
         same: (P,) bool, whether the pair shows one person.
         folds: (P,) each pair's fold, from 0 up.
-        sha256: Of the file, if it is a .bin: copies with one name differ.
-        templates: If its pairs are of sets of images, as IJB's are.
+        sha256: The hash of a .bin file. Different files circulate under the same name.
+        templates: The sets of images that the pairs compare, as in IJB. None if they compare single images.
     """
 
     name: str
@@ -92,21 +92,21 @@ class PairSet:
 
     @cached_property
     def images(self) -> Images:
-        """The images. Listed ones are looked for on first use, which raises `UserError` if any is missing."""
+        """The images. Listed files are found on first use, which raises `UserError` if any is missing."""
         return self.source.find() if isinstance(self.source, ListedImages) else self.source
 
     @cached_property
     def _aligned_images(self) -> Images:
-        """`images`, checked once. IJB's are warped by its own landmarks, and many are too poor to judge."""
+        """The images, after one check of their alignment. IJB's are not checked, since its landmarks align them."""
         if not self.templates:
             check_placement(self.images, _ALIGN_FIRST, prefix=f"{self.name}: ")
         return self.images
 
     def decode(self, size: tuple[int, int] = (CROP, CROP), part: slice = slice(None)) -> Iterator[np.ndarray]:
-        """The images in the slice `part`, in order, each as (height, width, 3) uint8 RGB.
+        """Yield the images in the slice `part` in order, each as (height, width, 3) uint8 RGB.
 
         Raises:
-            UserError: If one is damaged or is not of `size`. Skipping it would change the benchmark.
+            UserError: If an image is damaged or is not of `size`. Skipping it would change the benchmark.
                 Also if the images are 112×112, but their faces are not where aligned crops have them.
         """
         for position, data in self._aligned_images.stream(np.arange(len(self.images))[part]):
@@ -124,7 +124,7 @@ class PairSet:
         return named_by_first_image(self.images, person_of_template[self.templates.of_image])
 
     def check_images(self) -> None:
-        """Raise `UserError` unless every image is a sound 112×112 crop. Templates get only a spot check."""
+        """Raise `UserError` unless every image is a readable 112×112 crop. Templates get only a spot check."""
         for _ in self.decode(part=slice(None, None, _SPOT_CHECK_STEP if self.templates else 1)):
             pass
 
@@ -137,31 +137,31 @@ def from_paths(
     folds: Sequence[int] | None = None,
     folder: Path | None = None,
 ) -> PairSet:
-    """The pair set that a protocol lists.
+    """Return the pair set that a protocol lists.
 
     Args:
-        name: What results call it.
-        file: The protocol.
+        name: The name in results.
+        file: The protocol's file.
         pairs: The two paths of each pair.
         same: Whether each pair shows one person.
         folds: Each pair's fold, if the protocol defines them.
-        folder: Where the images are. Default: beside `file`.
+        folder: The images' folder. The default is the folder of `file`.
 
     Raises:
         UserError: If there are too few pairs for ten folds.
     """
     is_same = np.array(same, bool)
-    default_folds = assign_folds(is_same, file)  # Also refuses too few pairs.
+    default_folds = assign_folds(is_same, file)  # This also refuses too few pairs.
     paths, positions = distinct(np.array(pairs, TEXT).ravel())
     source = ListedImages(folder or file.parent, paths.tolist())
     return PairSet(name, source, positions.reshape(-1, 2), is_same, default_folds if folds is None else np.array(folds))
 
 
 def assign_folds(same: np.ndarray, origin: Path) -> np.ndarray:
-    """(P,) folds for pairs whose protocol defines none.
+    """Return (P,) folds for pairs whose protocol defines none.
 
-    They are contiguous tenths, as published figures use, unless the pairs are grouped by kind. Then fold k is the
-    k-th tenth of the same-person pairs with the k-th tenth of the others.
+    They are contiguous tenths, as published figures use, unless same-person pairs are grouped together. Then fold k is
+    the k-th tenth of the same-person pairs with the k-th tenth of the others.
 
     Raises:
         UserError: If there are under ten pairs of either kind. The message names `origin`.
@@ -174,7 +174,7 @@ def assign_folds(same: np.ndarray, origin: Path) -> np.ndarray:
     folds = _tenths(len(same))
     same_shares = np.bincount(folds, weights=same) / np.bincount(folds)
     has_one_kind = same_shares.min() == 0 or same_shares.max() == 1
-    is_skewed = np.abs(same_shares - same.mean()).max() > _MOST_SKEW
+    is_skewed = np.abs(same_shares - same.mean()).max() > _MAX_SKEW
     if has_one_kind or is_skewed:
         folds[same] = _tenths(same.sum())
         folds[~same] = _tenths((~same).sum())
@@ -182,13 +182,13 @@ def assign_folds(same: np.ndarray, origin: Path) -> np.ndarray:
 
 
 def _tenths(count: int) -> np.ndarray:
-    """(count,) contiguous folds. The first ones take the remainder."""
+    """Return (count,) contiguous folds. The first folds take the remainder."""
     sizes = count // FOLDS + (np.arange(FOLDS) < count % FOLDS)
     return np.repeat(np.arange(FOLDS, dtype=np.int8), sizes)
 
 
 def linked_people(pairs: np.ndarray, same: np.ndarray, images: int) -> np.ndarray:
-    """(images,) a number for each one's person, as far as the (P, 2) `pairs` that are (P,) `same` link them."""
+    """Return (images,) a person number for each image, as far as the (P, 2) `pairs` that are (P,) `same` link them."""
     links = coo_array((np.ones(same.sum()), tuple(pairs[same].T)), shape=(images, images))
     return connected_components(links, directed=False)[1]
 

@@ -1,4 +1,4 @@
-"""A benchmark as a data set: its images, labelled by person."""
+"""Opens a benchmark as a data set, in which the images are labelled by person."""
 
 import os
 from collections.abc import Sequence
@@ -18,15 +18,15 @@ from facenoise.evaluation.ijb import ijb_pair_lists
 from facenoise.evaluation.pair_set import PairSet, linked_people, named_by_first_image
 from facenoise.progress import log
 
-_MOST_ODD_PAIRS = 0.01  # Folders are people if all but this share of the pairs agree: a protocol has a few mistakes.
-_MOST_IMAGE_FOLDERS = 3  # A pair list lies beside so many folders of raw or aligned images. More are people.
+_MAX_ODD_PAIRS = 0.01  # Folders are people if all but this share of the pairs agree: a protocol has a few mistakes.
+_MAX_IMAGE_FOLDERS = 3  # A pair list may lie beside a few folders of images. More folders than this are people.
 
 
 def open_people(path: Path) -> Dataset:
-    """The data set at `path` or, if that is only a benchmark, its images by person. Either may be raw photos.
+    """Open the data set at `path` or, if it is a benchmark, its images labelled by person. They may be raw photos.
 
     Raises:
-        UserError: If it is neither, or holds several benchmarks with images of their own.
+        UserError: If it is neither, or holds several benchmarks that do not share their images.
     """
     if not _is_benchmark(path):
         return open_photos(path)
@@ -35,7 +35,7 @@ def open_people(path: Path) -> Dataset:
         return pair_sets[0].as_dataset()
     images, pairs, same = _pooled(pair_sets, path)
     folders = _folder_of_each(images)
-    if folders is not None and np.mean((folders[pairs[:, 0]] == folders[pairs[:, 1]]) != same) <= _MOST_ODD_PAIRS:
+    if folders is not None and np.mean((folders[pairs[:, 0]] == folders[pairs[:, 1]]) != same) <= _MAX_ODD_PAIRS:
         log.info("%s is a benchmark. Each of its folders is taken for a person.", path)
         return Dataset(images, *remap(folders))
 
@@ -46,7 +46,7 @@ def open_people(path: Path) -> Dataset:
 def _is_benchmark(path: Path) -> bool:
     if path.is_dir():
         has_records = any(path.glob("*.rec"))  # InsightFace's sets come with .bin files.
-        has_people = len(subfolders(unwrap(path))) > _MOST_IMAGE_FOLDERS
+        has_people = len(subfolders(unwrap(path))) > _MAX_IMAGE_FOLDERS
         return bool(cfp_protocol(path) or ijb_pair_lists(path)) or bool(
             protocol_files(path) and not (has_records or has_people)
         )
@@ -56,26 +56,26 @@ def _is_benchmark(path: Path) -> bool:
 
 
 def _is_one_a_line(path: Path) -> bool:
-    """CALFW's and CPLFW's pair lists have an image and a number on each line, as a training list does."""
+    """Return whether `path` is named like a benchmark. CALFW's and CPLFW's lines look like a training list's."""
     return path in protocol_files(path.parent)
 
 
 def _pooled(pair_sets: Sequence[PairSet], path: Path) -> tuple[Images, np.ndarray, np.ndarray]:
-    """The images, (P, 2) pairs and (P,) `same` of pair sets that draw on one folder, as CFP's two do."""
+    """Return the images, (P, 2) pairs and (P,) `same` of pair sets that share one folder, as CFP's two sets do."""
     first = pair_sets[0]
     if len(pair_sets) == 1:
         return first.images, first.pairs, first.same
     roots = {each.images.root if isinstance(each.images, FileImages) else None for each in pair_sets}
     root = roots.pop()
     names = ", ".join(each.name for each in pair_sets)
-    require(root and not roots, f"{path} holds several benchmarks: {names}. Give the file of one.")
+    require(root and not roots, f"{path} holds several benchmarks: {names}. Give one benchmark's file.")
     assert root is not None
     paths, positions = distinct(np.concatenate([each.images.names(each.pairs.ravel()) for each in pair_sets]))
     return FileImages(root, paths), positions.reshape(-1, 2), np.concatenate([each.same for each in pair_sets])
 
 
 def _folder_of_each(images: Images) -> np.ndarray | None:
-    """(N,) each image's first folder below the one that all share. None if some have none."""
+    """Return (N,) each image's first folder below the common folder, or None if some image has no such folder."""
     if not isinstance(images, FileImages):
         return None
     paths = images.paths.tolist()

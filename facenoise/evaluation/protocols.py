@@ -1,4 +1,4 @@
-"""Reads each benchmark's own protocol files. Every reader raises `UserError` for a file that is cut or malformed."""
+"""Reads each benchmark's protocol files. Every reader raises `UserError` for a truncated or malformed file."""
 
 from itertools import zip_longest
 from pathlib import Path
@@ -14,11 +14,11 @@ _LABEL_HEADINGS = ("label", "same", "issame", "is_same", "same_person", "match")
 _ONE_LABEL = "a label. If there are other columns, name it 'label' in a header"
 
 _Pair = tuple[str, str]
-_Label = tuple[int, str]  # line number, lower-cased text
+_Label = tuple[int, str]  # A label's line number, and its text in lower case.
 
 
 def read_lfw(path: Path) -> PairSet:
-    """LFW's pairs.txt: a line of `folds count`, then lines of `name i j` (one person) or `name i other j` (two).
+    """Read LFW's pairs.txt: a line of `folds count`, then lines of `name i j` (one person) or `name i other j` (two).
 
     RFW's lists are the same, without the first line.
     """
@@ -56,9 +56,9 @@ def _lfw_image(name: str, index: int) -> str:
 
 
 def read_image_list(path: Path) -> PairSet:
-    """Two images and a label on each line; or, as CALFW and CPLFW have it, one image and the label twice.
+    """Read a list with two images and a label on each line, or with one of each, as CALFW and CPLFW have.
 
-    With no labels at all, as in SLLFW, a pair is one person if its images are in one folder.
+    With no labels at all, as in SLLFW, a pair shows one person if its images are in one folder.
     """
     images, labels = _read_images_and_labels(path)
     if not labels:
@@ -85,7 +85,7 @@ def _by_folder(path: Path, images: list[str]) -> PairSet:
 
 
 def _read_images_and_labels(path: Path) -> tuple[list[str], list[_Label]]:
-    """Every image in order, and each line's label. All lines have as many images and labels as the first."""
+    """Return every image in order, and each line's label. Each line must have as many of both as the first line."""
     header, rows = text.read_table(path)
     images: list[str] = []
     labels: list[_Label] = []
@@ -107,7 +107,7 @@ def _read_images_and_labels(path: Path) -> tuple[list[str], list[_Label]]:
 
 
 def _label_fields(header: list[str], fields: list[str]) -> list[str]:
-    """The fields under a label's heading or, failing that, all that are neither images nor the row's number."""
+    """Return the fields under a label's heading or, failing that, all that are neither images nor the row's number."""
     if len(fields) > len(header):
         return [field for field in fields if not text.is_image_path(field)]
     cells = [
@@ -137,7 +137,7 @@ def _is_same(path: Path, number: int, label: str, highest: int) -> bool:
 
 
 def read_cfp(protocol: Path, kind: str) -> PairSet:
-    """CFP-FP or CFP-FF, with its own folds. `protocol` is CFP's Protocol folder, and `kind` is "FP" or "FF"."""
+    """Read CFP-FP or CFP-FF with its official folds. `protocol` is the Protocol folder, and `kind` is "FP" or "FF"."""
     first_images = _cfp_images(protocol / f"Pair_list_{kind[0]}.txt")
     second_images = _cfp_images(protocol / f"Pair_list_{kind[1]}.txt")
     splits = protocol / "Split" / kind
@@ -160,7 +160,7 @@ def read_cfp(protocol: Path, kind: str) -> PairSet:
 
 
 def _cfp_images(path: Path) -> dict[int | None, str]:
-    """Each image's path, by the number that the splits call it."""
+    """Return each image's path, keyed by the number that the splits use for it."""
     require(path.is_file(), f"{path} is missing. Get a whole copy of CFP's Protocol folder.")
     images: dict[int | None, str] = {}
     _, rows = text.read_table(path)
@@ -186,8 +186,8 @@ def _cfp_pairs(path: Path, first_images: dict[int | None, str], second_images: d
 
 
 def read_agedb(path: Path) -> PairSet:
-    """AgeDB's MATLAB file, whose `splits` are ten structs: `pairs` (2 × n, each with a `name`) and `annot` (±1)."""
-    from scipy.io import loadmat  # Slow to import.
+    """Read AgeDB's MATLAB file. Its ten `splits` each have `pairs` (2 × n, each with a `name`) and `annot` (±1)."""
+    from scipy.io import loadmat  # It is slow to import.
 
     pairs: list[_Pair] = []
     same: list[bool] = []
@@ -201,7 +201,7 @@ def read_agedb(path: Path) -> PairSet:
                 pairs.append((_agedb_name(first), _agedb_name(second)))
                 same.append(label > 0)
                 folds.append(fold)
-    except Exception as error:  # SciPy has no one error for a damaged file.
+    except Exception as error:  # SciPy raises many kinds of error for a damaged file.
         raise UserError(f"{path} is not an AgeDB protocol ({error!r}). Get another copy.") from None
     years = path.stem.removesuffix("_years").rpartition("_")[2]
     return from_paths(f"agedb_{years}" if years.isdigit() else path.stem, path, pairs, same, folds)

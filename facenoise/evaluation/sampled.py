@@ -1,4 +1,4 @@
-"""Makes a pair set from any labelled set of unseen people."""
+"""Makes a pair set from a labelled set of people who are not trained on."""
 
 from itertools import combinations
 from pathlib import Path
@@ -11,12 +11,12 @@ from facenoise.seeding import generator
 
 
 def sample_pairs(name: str, data: Dataset, others: int | None = None) -> PairSet:
-    """Every same-person pair in `data`, and random pairs of two people. They are the same in every run.
+    """Return every same-person pair in `data`, and random pairs of two people, which are the same in every run.
 
     Args:
-        name: What results call the pair set.
-        data: People who are not trained on.
-        others: How many pairs of two people. Default: as many as there are same-person pairs.
+        name: The pair set's name in results.
+        data: The images of people who are not trained on.
+        others: The number of pairs of two people. The default is the number of same-person pairs.
 
     Raises:
         UserError: If there are too few pairs for ten folds.
@@ -31,7 +31,7 @@ def sample_pairs(name: str, data: Dataset, others: int | None = None) -> PairSet
 
 
 def _draw_mismatches(labels: np.ndarray, count: int) -> np.ndarray:
-    """Up to (count, 2) positions. Twice as many are drawn, since some turn out to be of one person."""
+    """Return up to (count, 2) positions of two people. Twice as many are drawn, since some show one person."""
     if not len(labels):
         return np.empty((0, 2), np.int64)
     drawn = generator(0, "pairs").integers(len(labels), size=(2 * count, 2))

@@ -19,23 +19,23 @@ from facenoise.errors import require
 from facenoise.files import staged
 from facenoise.weights.provenance import TrainedOn
 
-_TOLERANCE = 1e-3  # Of the embedding's length, which is a cosine over 0.999999.
+_TOLERANCE = 1e-3  # The largest error, as a share of the embedding's length. It means a cosine over 0.999999.
 _OPSET = 18
-_TRACED_BATCH = 2  # Not 1, which the exporter would take for a fixed size.
+_TRACED_BATCH = 2  # The exporter would take a batch of 1 for a fixed size.
 _CHECKED_BATCHES = (1, _TRACED_BATCH, 7)  # The file must work at other sizes than the traced one.
 
 
 def export_backbone(backbone: nn.Module, path: Path, data: TrainedOn | None = None, *, foreign: bool = False) -> float:
-    """Write a face backbone as one ONNX file, for any batch size. `backbone` itself is left as it is.
+    """Write a face backbone as one ONNX file that takes any batch size. `backbone` itself is not changed.
 
-    The file's metadata says how it takes its pixels, and names the `data` that it was trained on, by a fingerprint.
+    The file's metadata states its pixel format, and holds a fingerprint of the `data` that it was trained on.
     The pixel format of a `foreign` backbone is unknown, so it is left out, and the commands find it by a trial.
 
     Returns:
         The largest distance from PyTorch's embeddings on a few faces, relative to their length.
 
     Raises:
-        UserError: If that is over the tolerance. The file then does not appear.
+        UserError: If that distance exceeds the tolerance. No file is then written.
     """
     backbone = copy.deepcopy(backbone).to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
     with staged(path) as scratch:
@@ -65,13 +65,13 @@ def _write_onnx(backbone: nn.Module, path: Path, metadata: dict[str, str]) -> No
         )
     assert program is not None
     for node in program.model.graph:
-        node.metadata_props.clear()  # Stack traces, with the paths of the machine that exported.
+        node.metadata_props.clear()  # They hold stack traces, which would reveal this machine's paths.
     program.model.metadata_props.update(metadata)
     program.save(path, external_data=False)
 
 
 def _difference(backbone: nn.Module, path: Path) -> float:
-    """The largest distance between the file's embeddings and the backbone's, over the shortest one's length."""
+    """Return the largest distance between the file's and the backbone's embeddings, over the shortest length."""
     faces = synthetic_faces(max(_CHECKED_BATCHES), 1, seed=0).images
     pixels = np.stack([decode(encoded) for encoded in faces.read(np.arange(len(faces)))])
     images = to_inputs(torch.from_numpy(pixels))
@@ -82,11 +82,12 @@ def _difference(backbone: nn.Module, path: Path) -> float:
 
 
 def _run_onnx(path: Path, images: Tensor) -> list[np.ndarray]:
-    """The file's embeddings of the first few `images`, for each batch size that is checked."""
+    """Return the file's embeddings of the first few `images`, once for each batch size that is checked."""
     if has_onnxruntime():
         embedder = OnnxEmbedder(path)
         return [embedder.forward(images[:size]).numpy() for size in _CHECKED_BATCHES]
-    from onnx.reference import ReferenceEvaluator  # Always installed, but so slow that it gets one image.
+    # The reference evaluator is always installed, but it is so slow that it gets only one image.
+    from onnx.reference import ReferenceEvaluator
 
     outputs = ReferenceEvaluator(str(path)).run(None, {"images": images[:1].contiguous().numpy()})
     return list(np.asarray(outputs))

@@ -16,28 +16,28 @@ from facenoise.errors import UserError, first_line, is_out_of_memory
 
 _BATCH = 16
 _TIMED_IMAGES = 20
-# Only where the time and the size are. With 8 bits between other steps too, a model loses more and gains nothing.
+# These operators hold nearly all the weights and work. Quantising the others loses accuracy and gains nothing.
 _INT8_OPERATORS = ["Conv", "Gemm", "MatMul"]
 
 
 class Comparison(NamedTuple):
-    """A copy beside its original. Each pair of numbers has the original's first."""
+    """The measurements of a converted copy against its original. In each pair, the original's number comes first."""
 
     difference: float  # The largest distance between their embeddings, relative to the original's length.
     mean_cosine: float
     lowest_cosine: float
     megabytes: tuple[float, float]
-    milliseconds: tuple[float, float]  # For one image, on this CPU.
+    milliseconds: tuple[float, float]  # The time to embed one image on this CPU.
 
     def describe(self) -> str:
         cosines = f"{self.mean_cosine:.4f} on average, and {self.lowest_cosine:.4f} at worst"
-        sizes = f"{self.megabytes[1]:.1f} MB against {self.megabytes[0]:.1f}"
-        times = f"{self.milliseconds[1]:.1f} ms an image against {self.milliseconds[0]:.1f}"
-        return f"Its embeddings have a cosine to fp32's of {cosines}. It takes {sizes}, and on this CPU {times}."
+        sizes = f"{self.megabytes[1]:.1f} MB (fp32: {self.megabytes[0]:.1f})"
+        times = f"{self.milliseconds[1]:.1f} ms an image (fp32: {self.milliseconds[0]:.1f})"
+        return f"Its embeddings have a cosine to fp32's of {cosines}. The file takes {sizes}, and on this CPU {times}."
 
 
 def write_fp16(original: Path, path: Path) -> None:
-    """Its input and output stay float32."""
+    """Write an fp16 copy of the ONNX file `original`. Its input and output stay float32."""
     import onnx
     from onnxruntime.transformers.float16 import convert_float_to_float16
     from onnxruntime.transformers.onnx_model import OnnxModel
@@ -49,7 +49,7 @@ def write_fp16(original: Path, path: Path) -> None:
 
 
 def write_int8(original: OnnxEmbedder, path: Path, images: Tensor) -> None:
-    """Weights get 8 bits and a scale for each channel. Activations get the range that they have on the `images`."""
+    """Write an int8 copy, with a scale for each channel's weights. The `images` calibrate the activations' ranges."""
     from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
 
     convention = original.convention
@@ -68,7 +68,7 @@ def write_int8(original: OnnxEmbedder, path: Path, images: Tensor) -> None:
             Reader(),
             op_types_to_quantize=_INT8_OPERATORS,
             per_channel=True,
-            # Without VNNI, x86 adds products in 16 bits, which weights of all 8 would overflow.
+            # Without VNNI, x86 adds products in 16 bits, which full 8-bit weights would overflow.
             reduce_range=True,
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,
@@ -77,7 +77,7 @@ def write_int8(original: OnnxEmbedder, path: Path, images: Tensor) -> None:
 
 @contextmanager
 def _converting(precision: str) -> Iterator[None]:
-    """The converters advise their own users through the root logger, and their errors share no base class."""
+    """Silence a converter's advice on the root logger, and turn its errors, which have no common type, into ours."""
     logging.disable(logging.WARNING)
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -91,7 +91,7 @@ def _converting(precision: str) -> Iterator[None]:
 
 
 def compare(original: OnnxEmbedder, copy: OnnxEmbedder, images: Tensor) -> Comparison:
-    """On (n, 3, 112, 112) `images`."""
+    """Measure the `copy` against the `original` on (n, 3, 112, 112) `images`."""
     expected, found = (torch.cat([each.forward(batch) for batch in images.split(_BATCH)]) for each in (original, copy))
     cosines = torch.cosine_similarity(expected, found)
     return Comparison(
@@ -104,6 +104,7 @@ def compare(original: OnnxEmbedder, copy: OnnxEmbedder, images: Tensor) -> Compa
 
 
 def _milliseconds(embedder: OnnxEmbedder, images: Tensor) -> float:
+    """Return the median time to embed one image."""
     times = []
     for image in images[:_TIMED_IMAGES].split(1):
         start = time.perf_counter()

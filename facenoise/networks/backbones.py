@@ -1,4 +1,4 @@
-"""The backbones by name. Each maps RGB in [-1, 1], of 112×112 or for CIFAR 32×32, to (B, embedding_size)."""
+"""Builds a backbone by name. Each maps 112×112 (for CIFAR, 32×32) RGB images in [-1, 1] to (B, embedding_size)."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from facenoise.networks.mobilefacenet import mobilefacenet
 from facenoise.networks.outside_backbones import from_function, from_timm
 from facenoise.networks.vit import SIZES, vit
 
-_Builder = Callable[[int, float], nn.Module]  # From the embedding's size and the dropout rate.
+_Builder = Callable[[int, float], nn.Module]  # A builder takes the embedding size and the dropout rate.
 
 _FOR_CIFAR: dict[str, _Builder] = {
     "preact18": cifar.preact18,
@@ -32,23 +32,25 @@ BACKBONES: dict[str, _Builder] = {
     **_FOR_CIFAR,
 }
 TIMM = "timm:"
-FUNCTION = "function:"  # In a stored recipe, before the name of a function, whose code is not stored.
-_LARGE = ("iresnet200", "vit_b", "vit_l")
+FUNCTION = "function:"  # A stored recipe has this prefix and a function's name, but not the function's code.
+_LARGE = ("iresnet200", "vit_b", "vit_l")  # These use activation checkpointing by default.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """The network that turns an image into an embedding.
+    """The options of the network that turns an image into an embedding.
 
     Attributes:
-        backbone: For faces: "mobilefacenet", InsightFace's wider "mbf", "iresnet18" to "iresnet200", "vit_t",
-            "vit_s", "vit_b", "vit_l", or for experiments on a CPU "small" and "tiny". Or "timm:NAME"; or a function
-            of your own from (embedding_size, dropout) to a module. For CIFAR: "preact18", "preact18_stem", "small32".
-        embedding_size: At least 2. The two "preact18" need 512.
-        dropout: The rate just before the embedding, from 0 to under 1.
+        backbone: The network's name. For faces it is "mobilefacenet", InsightFace's wider "mbf", "iresnet18" to
+            "iresnet200", "vit_t", "vit_s", "vit_b" or "vit_l", or, for experiments on a CPU, "small" or "tiny". It may
+            also be "timm:NAME", or your own function that takes (embedding_size, dropout) and returns a module. For
+            CIFAR it is "preact18", "preact18_stem" or "small32".
+        embedding_size: The size of an embedding, at least 2. The two "preact18" backbones need 512.
+        dropout: The dropout rate just before the embedding, from 0 to under 1.
         init: A run folder, checkpoint or InsightFace model.pt to fine-tune from. Only its backbone is used.
-        pretrained: Start a timm backbone from its own weights, which are downloaded.
-        checkpointing: Save memory by computing each IResNet or ViT block twice. Default: for the three largest.
+        pretrained: Whether a timm backbone starts from timm's weights, which are downloaded.
+        checkpointing: Whether to save memory by recomputing each IResNet or ViT block in the backward pass. By
+            default, only "iresnet200", "vit_b" and "vit_l" do so.
 
     Raises:
         UserError: If the backbone is unknown, or a number is out of range.
@@ -83,13 +85,13 @@ class Model:
 
     @property
     def resolution(self) -> int:
-        """The side that the backbone shrinks a crop to, before anything else."""
+        """The side in pixels at which the backbone works. The two small backbones first shrink a crop to this size."""
         if self.backbone in ("small", "tiny"):
             return small.RESOLUTION
         return CROP if self.is_for_faces else cifar.RESOLUTION
 
     def build(self, *, pretrained: bool = False) -> nn.Module:
-        """A new backbone, with random weights or, if `pretrained`, timm's. `init` is not applied here."""
+        """Return a new backbone, with random weights or, if `pretrained`, timm's weights. `init` is not applied."""
         name = self.backbone
         if not isinstance(name, str):
             return from_function(name, self.embedding_size, self.dropout)

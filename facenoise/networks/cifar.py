@@ -12,7 +12,7 @@ RESOLUTION = 32
 
 
 class Staged(nn.Module):
-    """Stages in sequence, then average pooling and dropout. `widths` has each stage's number of output channels."""
+    """A sequence of stages, followed by average pooling and dropout. `widths` has each stage's output channels."""
 
     def __init__(self, stages: list[nn.Module], widths: tuple[int, ...], dropout: float) -> None:
         super().__init__()
@@ -21,7 +21,7 @@ class Staged(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def pooled_stages(self, x: Tensor) -> list[Tensor]:
-        """Each stage's output for the images `x`, averaged over space to (B, its width)."""
+        """Return each stage's output for the images `x`, averaged over space to (B, the stage's width)."""
         pooled = []
         for stage in self.stages:
             x = stage(x)
@@ -53,7 +53,7 @@ class PreActBlock(nn.Module):
 
 
 def preact18(embedding_size: int, dropout: float, *, active_stem: bool = False) -> nn.Module:
-    """PreAct ResNet-18 (He et al. 2016).
+    """Return a PreAct ResNet-18 (He et al. 2016).
 
     `active_stem` moves the last batch norm and ReLU to the stem, as DivideMix's code has them.
 
@@ -76,7 +76,7 @@ def preact18(embedding_size: int, dropout: float, *, active_stem: bool = False) 
 
 
 def small32(embedding_size: int, dropout: float) -> nn.Module:
-    """Four convolutions, which a CPU trains in minutes."""
+    """Return a network of four convolutions, which a CPU trains in minutes."""
     widths = (16, 32, 64, embedding_size)
     strides = (2, 2, 2, 1)
     stages: list[nn.Module] = [

@@ -3,7 +3,7 @@
 
 struct bfloat16 {
   unsigned short bits;
-  bfloat16(float value) {  // To the nearest, and a tie to the even one.
+  bfloat16(float value) {  // Round to the nearest value, with ties to even.
     unsigned wide = __builtin_bit_cast(unsigned, value);
     bits = value == value ? (wide + 0x7fff + (wide >> 16 & 1)) >> 16 : 0x7fc0;
   }
@@ -14,7 +14,7 @@ struct Shape {
   long rows, width, parts, threads;
 };
 
-// Each part has sums of its own, so that no result depends on the number of threads.
+// Each part has separate sums, so that no result depends on the number of threads.
 template <class Work>
 static void each(Shape shape, Work work) {
 #pragma omp parallel for firstprivate(work) num_threads(shape.threads)

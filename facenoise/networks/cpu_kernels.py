@@ -1,4 +1,4 @@
-"""Batch norm and PReLU as one CPU kernel, in cpu_kernels.cpp. PyTorch's own take over half of a MobileFaceNet step."""
+"""Fuses batch norm and PReLU into one CPU kernel. Unfused, they take over half of a MobileFaceNet step."""
 
 import ctypes
 import subprocess
@@ -14,7 +14,7 @@ from facenoise.progress import log
 
 _CPP_TYPES = {torch.float32: "float", torch.bfloat16: "bfloat16"}
 _FLAGS = ("-std=c++17", "-O2", "-march=native", "-fno-trapping-math", "-fopenmp", "-shared", "-fPIC")
-_PAYS_FROM = 1 << 17  # Numbers in a tensor. With fewer, the kernel saves less than calling it costs.
+_MIN_ELEMENTS = 1 << 17  # On a smaller tensor, the kernel saves less time than calling it costs.
 _PARTS = 256  # Rows are summed in a fixed number of parts, so that no result depends on the number of threads.
 
 
@@ -26,7 +26,7 @@ class _Shape(ctypes.Structure):
 
 @cache
 def _library(dtype: torch.dtype) -> ctypes.CDLL | None:
-    """Built anew by each process, in under a second: a cached one might have been made for another CPU."""
+    """Compile cpu_kernels.cpp, which takes under a second. It is not cached, since another CPU may share the cache."""
     source = Path(__file__).with_suffix(".cpp")
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -44,11 +44,11 @@ def can_build() -> bool:
 
 
 def can_fuse(x: Tensor) -> bool:
-    """Whether `norm_prelu` works on `x`, and is worth it. The first call that gets that far builds the kernels."""
+    """Return whether `norm_prelu` works on `x` and saves time. The first suitable tensor has the kernels built."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
     laid_out = x.is_cpu and x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
-    return laid_out and x.dtype in _CPP_TYPES and x.numel() >= _PAYS_FROM and _library(x.dtype) is not None
+    return laid_out and x.dtype in _CPP_TYPES and x.numel() >= _MIN_ELEMENTS and _library(x.dtype) is not None
 
 
 def _call(name: str, x: Tensor, *others: Tensor) -> None:
@@ -61,11 +61,11 @@ def _call(name: str, x: Tensor, *others: Tensor) -> None:
 
 
 def norm_prelu(x: Tensor, norm: nn.BatchNorm2d, slope: Tensor) -> Tensor:
-    """PReLU of `norm(x)` in training. The normalised tensor is never stored: the backward pass works it out again.
+    """Return the PReLU of `norm(x)` in training. The normalised tensor is not stored: the backward pass recomputes it.
 
     Args:
-        x: (B, C, H, W), for which `can_fuse` is true.
-        norm: Its running statistics are updated, as its own forward pass would.
+        x: The (B, C, H, W) input, for which `can_fuse` is true.
+        norm: The batch norm. Its running statistics are updated, as in its usual forward pass.
         slope: The PReLU's weight, (C,) or (1,).
     """
     assert norm.momentum is not None and norm.num_batches_tracked is not None
@@ -77,7 +77,7 @@ def norm_prelu(x: Tensor, norm: nn.BatchNorm2d, slope: Tensor) -> Tensor:
 
 
 class _NormPReLU(torch.autograd.Function):
-    """y = PReLU(z), where z = x·gain + shift is the batch norm's output."""
+    """The function y = PReLU(z), where z = x·gain + shift is the batch norm's output."""
 
     @staticmethod
     def forward(
@@ -96,13 +96,13 @@ class _NormPReLU(torch.autograd.Function):
         grad_y = grad_y.to(x.dtype).contiguous(memory_format=torch.channels_last)
         channels = len(mean)
 
-        # For each channel: Σ grad_z, Σ grad_z·(x − mean), and the slope's gradient.
+        # The kernel computes three sums for each channel: Σ grad_z, Σ grad_z·(x − mean), and the slope's gradient.
         sums_by_part = mean.new_zeros(3, _PARTS, channels)
         _call("backward_sums", x, gain, shift, slope, grad_y, mean, *sums_by_part)
         grad_bias, moment, grad_slope = sums_by_part.sum(1)
         grad_weight = moment * inverse_std
 
-        # What reaches x through the batch's mean and variance is linear in x:
+        # The gradient that reaches x through the batch's mean and variance is linear in x:
         # grad_x = grad_z·gain + x·pull + offset.
         rows = x.numel() // channels
         pull = -gain * inverse_std * grad_weight / rows

@@ -1,4 +1,4 @@
-"""Folds batch norm into the convolution before it, for passes that do not train."""
+"""Folds each batch norm into the convolution before it, to speed up passes that do not train."""
 
 import copy
 from collections.abc import Iterator
@@ -13,12 +13,12 @@ from facenoise.networks.net import nets_of
 
 
 def folded_copy(backbone: nn.Module) -> nn.Module:
-    """A copy in eval mode, which gives the same embeddings with fewer passes over memory."""
+    """Return a folded copy in eval mode, which gives the same embeddings with fewer passes over memory."""
     folded = copy.deepcopy(backbone).eval()
     sequences = [module for module in folded.modules() if isinstance(module, nn.Sequential)]
     for layers in [sequence for sequence in sequences if type(sequence) in (nn.Sequential, Layers)]:
         for index, (conv, norm) in enumerate(pairwise(list(layers))):
-            # Not their subclasses: timm's batch norm, for one, has an activation inside.
+            # Subclasses are left alone. For example, timm's batch norm has an activation inside.
             if type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and norm.track_running_stats:
                 layers[index] = fuse_conv_bn_eval(conv, norm)
                 layers[index + 1] = nn.Identity()
@@ -27,7 +27,7 @@ def folded_copy(backbone: nn.Module) -> nn.Module:
 
 @contextmanager
 def folding(method: nn.Module) -> Iterator[None]:
-    """Within this, every network of the method embeds with a folded copy. No weight may change meanwhile."""
+    """Make every network of the method embed with a folded copy inside this block, where no weight may change."""
     nets = nets_of(method)
     for net in nets:
         net.folded = folded_copy(net.backbone).forward

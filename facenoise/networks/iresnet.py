@@ -4,10 +4,10 @@ from torch import Tensor, nn
 
 from facenoise.networks.layers import Layers, Recomputable, conv_norm
 
-# In each stage, by depth.
+# The number of blocks in each stage, for each depth.
 BLOCKS = {18: (2, 2, 2, 2), 34: (3, 4, 6, 3), 50: (3, 4, 14, 3), 100: (3, 13, 30, 3), 200: (6, 26, 60, 6)}
 _WIDTHS = (64, 128, 256, 512)
-_LAST_SIDE = 7  # 112, halved by each stage.
+_LAST_SIDE = 7  # Each of the four stages halves the crop's 112 pixels.
 
 
 class Block(Recomputable):
@@ -29,7 +29,7 @@ class Block(Recomputable):
 
 
 def iresnet(embedding_size: int, dropout: float, *, depth: int) -> nn.Module:
-    """Return the network of a `depth` in `BLOCKS`. It has the layers of arcface_torch's, so their weights load."""
+    """Return the network of a `depth` in `BLOCKS`. It has the layers of arcface_torch's, so its weights load."""
     width = _WIDTHS[0]
     layers = [*conv_norm(3, width, 3), nn.PReLU(width)]
     for outputs, blocks in zip(_WIDTHS, BLOCKS[depth], strict=True):
@@ -48,5 +48,5 @@ def iresnet(embedding_size: int, dropout: float, *, depth: int) -> nn.Module:
     )
     for module in net.modules():
         if isinstance(module, nn.Conv2d):
-            nn.init.normal_(module.weight, std=0.1)  # As in InsightFace's arcface_torch.
+            nn.init.normal_(module.weight, std=0.1)  # This follows InsightFace's arcface_torch.
     return net

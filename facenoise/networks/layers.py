@@ -13,7 +13,7 @@ from facenoise.networks.cpu_kernels import can_fuse, norm_prelu
 def conv_norm(
     inputs: int, outputs: int, kernel: int, *, stride: int = 1, groups: int = 1, pad: bool = True
 ) -> list[nn.Module]:
-    """A convolution with no bias, and its batch norm. With `pad`, only the stride shrinks the image."""
+    """Return a convolution with no bias, and its batch norm. With `pad`, only the stride shrinks the image."""
     padding = kernel // 2 if pad else 0
     conv = nn.Conv2d(inputs, outputs, kernel, stride, padding, groups=groups, bias=False)
     return [conv, nn.BatchNorm2d(outputs)]
@@ -25,14 +25,14 @@ class Recomputable(nn.Module):
     recomputes = False
 
     def run(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`function(*inputs)`. It must draw no random numbers: a CUDA graph could not draw the same ones again."""
+        """Return `function(*inputs)`. It must draw no random numbers, since a CUDA graph could not repeat the draw."""
         if self.recomputes and self.training and torch.is_grad_enabled():
             return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
         return function(*inputs)
 
 
 class Layers(nn.Sequential):
-    """The same as `nn.Sequential`, with quicker kernels where they apply."""
+    """An `nn.Sequential` that uses faster CPU kernels where they apply."""
 
     def forward(self, input: Tensor) -> Tensor:
         x = input
@@ -52,7 +52,7 @@ class Layers(nn.Sequential):
 
 
 def _is_slow_in_bf16(layer: nn.Module, x: Tensor) -> bool:
-    """On a CPU, the gradient of a strided depthwise convolution takes over ten times as long as in fp32."""
+    """Return whether this is a strided depthwise convolution on a CPU, whose bf16 gradient is over ten times slower."""
     is_strided_depthwise = isinstance(layer, nn.Conv2d) and layer.groups > 1 and layer.stride != (1, 1)
     return (
         is_strided_depthwise

@@ -11,7 +11,7 @@ class _Stage(NamedTuple):
     hidden: int  # The width inside a block.
     outputs: int
     blocks: int
-    stride: int  # Of the first block.
+    stride: int  # The stride of the stage's first block.
 
 
 _STAGES = (
@@ -23,7 +23,7 @@ _STAGES = (
 )
 _STEM_WIDTH = 64
 _LAST_WIDTH = 512
-_LAST_SIDE = 7  # 112, halved four times.
+_LAST_SIDE = 7  # The crop's 112 pixels are halved four times.
 
 
 class Bottleneck(nn.Module):
@@ -45,7 +45,7 @@ class Bottleneck(nn.Module):
 
 
 def mobilefacenet(embedding_size: int, dropout: float, *, trunk: int = 1) -> nn.Module:
-    """MobileFaceNet. `trunk` = 2 is `mbf`: twice the width between blocks, and the same width inside them."""
+    """Return a MobileFaceNet. `trunk` = 2 gives `mbf`, which is twice as wide between blocks but not inside them."""
     width = _STEM_WIDTH * trunk
     layers = [*conv_norm(3, width, 3, stride=2), nn.PReLU(width)]
     layers += [*conv_norm(width, width, 3, groups=_STEM_WIDTH), nn.PReLU(width)]
@@ -58,7 +58,7 @@ def mobilefacenet(embedding_size: int, dropout: float, *, trunk: int = 1) -> nn.
         *layers,
         *conv_norm(width, _LAST_WIDTH, 1),
         nn.PReLU(_LAST_WIDTH),
-        # The paper's global depthwise convolution, in place of average pooling.
+        # The paper uses a global depthwise convolution instead of average pooling.
         *conv_norm(_LAST_WIDTH, _LAST_WIDTH, _LAST_SIDE, groups=_LAST_WIDTH, pad=False),
         nn.Flatten(),
         nn.Dropout(dropout),

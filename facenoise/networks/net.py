@@ -12,14 +12,14 @@ from facenoise.networks.logits import Logits
 
 
 class Net(nn.Module):
-    """Call it on this rank's b images to get the `Logits` of the global batch of B.
+    """A backbone and its head. Calling it on this rank's b images gives the `Logits` of the global batch of B images.
 
     Attributes:
-        backbone: From images to embeddings. It is what is exported.
+        backbone: The network from images to embeddings. It is the part that is exported.
         head: The class centres. `head(features)` gives `Logits`, and `head.options` is the recipe's `Head`.
             `head.scale` is the s in those logits: a scalar tensor if it is learned.
         bf16: Whether the backbone runs in bf16. The head is always fp32.
-        fp16: Whether it runs in fp16.
+        fp16: Whether the backbone runs in fp16.
     """
 
     def __init__(self, backbone: nn.Module, head: ShardedHead, *, bf16: bool = False, fp16: bool = False) -> None:
@@ -28,7 +28,8 @@ class Net(nn.Module):
         self.head = head
         self.bf16 = bf16
         self.fp16 = fp16
-        # Faster equals that the loop supplies: compiled or replayed, for training; with batch norm folded, for scans.
+        # The training loop may supply faster equivalents of the backbone. `tuned` is compiled or uses CUDA graphs, and
+        # is for training. `folded` has its batch norms folded into the convolutions, and is for scans.
         self.tuned: Callable[[Tensor], Tensor] | None = None
         self.folded: Callable[[Tensor], Tensor] | None = None
 
@@ -39,32 +40,32 @@ class Net(nn.Module):
 
     @property
     def precision(self) -> str:
-        """The backbone's: "bf16", "fp16" or "fp32"."""
+        """The backbone's precision: "bf16", "fp16" or "fp32"."""
         return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
 
     def autocast(self, device: torch.device) -> torch.autocast:
-        """The context in which the backbone has its precision."""
+        """Return the context in which the backbone runs at its precision."""
         return torch.autocast(
             device.type, torch.float16 if self.fp16 else torch.bfloat16, enabled=self.bf16 or self.fp16
         )
 
     def embed(self, images: Tensor) -> Tensor:
-        """(b, d) for this rank's images, in fp32 and not normalised. Cosines need more than bf16's 8 bits."""
+        """Return the (b, d) embeddings of this rank's images, not normalised. They are fp32, which cosines need."""
         if self.tuned and self.backbone.training:
             return self.tuned(images)
         return self.plain_embed(images)
 
     def plain_embed(self, images: Tensor) -> Tensor:
-        """`embed`, neither compiled nor replayed."""
+        """Return the same embeddings as `embed`, without compiled code or CUDA graphs."""
         backbone = self.folded or self.backbone
         with self.autocast(images.device):
             return backbone(channels_last(images)).float()
 
     def features(self, *parts: Tensor) -> Tensor:
-        """From this rank's images of one or more batches, the (B, d) embeddings of the global batches, end to end."""
+        """Return the (B, d) embeddings of one or more global batches, concatenated, from this rank's part of each."""
         if len(parts) == 1:
             return gather_rows(self.embed(parts[0]))
-        embeddings = self.embed(torch.cat(parts))  # Together, so that they share batch-norm statistics.
+        embeddings = self.embed(torch.cat(parts))  # One pass makes the parts share batch-norm statistics.
         return torch.cat([gather_rows(rows) for rows in embeddings.split([len(part) for part in parts])])
 
     @property
@@ -73,20 +74,21 @@ class Net(nn.Module):
         return self.backbone.widths if isinstance(self.backbone, Staged) else (self.head.embedding_size,)
 
     def stage_features(self, images: Tensor) -> Tensor:
-        """(B, Σ stage_widths) the pooled output of each of the backbone's stages, if it has any."""
+        """Return (B, Σ stage_widths) the pooled output of each backbone stage, or the embeddings if there are none."""
         if not isinstance(self.backbone, Staged):
             return self.features(images)
         return gather_rows(torch.cat(self.backbone.pooled_stages(images), 1))
 
     def forward(self, *parts: Tensor) -> Logits:
-        """The head's logits for `features(*parts)`."""
+        """Return the head's logits for `features(*parts)`."""
         return self.head(self.features(*parts))
 
 
 def nets_of(method: nn.Module) -> list[Net]:
+    """Return the method's networks."""
     return [module for module in method.modules() if isinstance(module, Net)]
 
 
 def channels_last(images: Tensor) -> Tensor:
-    """In the layout that convolutions are quickest in. Anything but images stays as it is."""
+    """Return images in the memory layout in which convolutions are fastest. Other tensors are not changed."""
     return images.contiguous(memory_format=torch.channels_last) if images.dim() == 4 else images

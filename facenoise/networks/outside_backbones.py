@@ -13,7 +13,7 @@ from facenoise.errors import UserError, first_line, require, suggest
 
 
 class Outside(nn.Module):
-    """Hands a `network` its images in PyTorch's usual layout, which code that calls `view` relies on."""
+    """A wrapper that passes images to `network` in PyTorch's default layout, which code that calls `view` relies on."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
@@ -24,10 +24,10 @@ class Outside(nn.Module):
 
 
 def from_function(function: Callable[..., Any], embedding_size: int, dropout: float) -> nn.Module:
-    """What `function` returns. It gets as many of the two numbers as it takes.
+    """Return the module that `function` builds. It is passed whichever of the two numbers it takes.
 
     Raises:
-        UserError: If that is no module from (B, 3, 112, 112) to (B, embedding_size).
+        UserError: If the result is not a module from (B, 3, 112, 112) to (B, embedding_size).
     """
     arguments = _arguments_for(function, {"embedding_size": embedding_size, "dropout": dropout})
     takes_dropout = "dropout" in arguments.arguments or len(arguments.arguments) == 2
@@ -45,7 +45,7 @@ def from_function(function: Callable[..., Any], embedding_size: int, dropout: fl
 
 
 def _arguments_for(function: Callable[..., Any], values: dict[str, float]) -> inspect.BoundArguments:
-    """By name where it has those names, and otherwise in order, for the parameters that have no default."""
+    """Bind the `values` by name where `function` has that name, and otherwise in order to its required parameters."""
     signature = inspect.signature(function)
     named = {name: value for name, value in values.items() if name in signature.parameters}
     needed = [
@@ -63,7 +63,7 @@ def _arguments_for(function: Callable[..., Any], values: dict[str, float]) -> in
 
 
 class _Standardise(nn.Module):
-    """From [-1, 1] to what a network was pretrained on, given the mean and the deviation of levels from 0 to 1."""
+    """A layer that converts images in [-1, 1] to a pretrained network's scaling. `mean` is for levels in [0, 1]."""
 
     def __init__(self, mean: tuple[float, ...], deviation: tuple[float, ...]) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class _Standardise(nn.Module):
 
 
 def from_timm(name: str, embedding_size: int, dropout: float, *, pretrained: bool) -> nn.Module:
-    """timm's network `name` without its classifier, then a linear layer and a batch norm.
+    """Return timm's network `name` without its classifier, followed by a linear layer and a batch norm.
 
     Raises:
         UserError: If timm is not installed or has no such network, or its weights cannot be downloaded.
@@ -83,7 +83,7 @@ def from_timm(name: str, embedding_size: int, dropout: float, *, pretrained: boo
     require(find_spec("timm"), f"The backbone timm:{name} needs timm: pip install timm")
     import timm
 
-    # Not hf-hub:… and the like: a stored recipe must not be able to name an address or a folder.
+    # Prefixes such as hf-hub: are refused, because a stored recipe must not be able to name an address or a folder.
     if ":" in name or not timm.is_model(name):
         raise UserError(
             f"timm has no network '{name}'. {suggest(name, timm.list_models(f'{name[:3]}*') or ['resnet18'])}"
@@ -108,7 +108,7 @@ def from_timm(name: str, embedding_size: int, dropout: float, *, pretrained: boo
 
 @torch.no_grad()
 def _output_shape(network: nn.Module, title: str) -> tuple[int, ...]:
-    """For one crop. The pass also gives any lazy layers their sizes."""
+    """Return the shape of the network's output for one crop. The pass also gives any lazy layers their sizes."""
     try:
         return tuple(network.eval()(torch.zeros(2, 3, CROP, CROP)).shape[1:])
     except (RuntimeError, AssertionError, AttributeError, ValueError) as error:

@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from facenoise.networks.layers import conv_norm
 
-RESOLUTION = 56  # Half of a crop's side, for a quarter of the work.
+RESOLUTION = 56  # Halving a crop's side leaves a quarter of the work.
 
 
 class Shrink(nn.Module):
-    """Resizes images to `side`. Training shrinks them before it augments them, which is cheaper."""
+    """A layer that resizes images to `side`. In training they arrive at that size, which makes augmenting cheaper."""
 
     def __init__(self, side: int) -> None:
         super().__init__()
@@ -22,14 +22,14 @@ class Shrink(nn.Module):
 
 
 class InnerFace(nn.Module):
-    """48×40 of 56×56: from the forehead down, and from cheek to cheek."""
+    """A layer that crops a 56×56 image to 48 rows and 40 columns: from the forehead down, and from cheek to cheek."""
 
     def forward(self, images: Tensor) -> Tensor:
         return images[:, :, 8:, 8:48]
 
 
 def small(embedding_size: int, dropout: float) -> nn.Module:
-    """Six plain convolutions over the whole crop."""
+    """Return a network of six plain convolutions over the whole crop."""
     layers = _plain(
         widths=(24, 32, 64, 64, 128, 128),
         strides=(2, 1, 2, 1, 2, 1),
@@ -41,7 +41,7 @@ def small(embedding_size: int, dropout: float) -> nn.Module:
 
 
 def tiny(embedding_size: int, dropout: float) -> nn.Module:
-    """Five plain convolutions over the inner face: a sixth of `small`'s work."""
+    """Return a network of five plain convolutions over the inner face. It does a sixth of the work of `small`."""
     layers = _plain(
         widths=(16, 32, 32, 64, 64),
         strides=(2, 2, 1, 2, 1),
@@ -55,7 +55,7 @@ def tiny(embedding_size: int, dropout: float) -> nn.Module:
 def _plain(
     widths: tuple[int, ...], strides: tuple[int, ...], last_area: int, embedding_size: int, dropout: float
 ) -> list[nn.Module]:
-    """3×3 convolutions, then a linear layer over the last one's `last_area` cells."""
+    """Return 3×3 convolutions, followed by a linear layer over the `last_area` cells of the last feature map."""
     layers: list[nn.Module] = []
     for (inputs, outputs), stride in zip(pairwise((3, *widths)), strides, strict=True):
         layers += [*conv_norm(inputs, outputs, 3, stride=stride), nn.ReLU(inplace=True)]

@@ -1,4 +1,4 @@
-"""The vision transformers of InsightFace's arcface_torch. They have the same layers, so their weights load."""
+"""The vision transformers of InsightFace's arcface_torch. The layers are the same, so its weights load."""
 
 from typing import NamedTuple
 
@@ -13,21 +13,21 @@ from facenoise.networks.layers import Recomputable
 class Size(NamedTuple):
     width: int
     blocks: int
-    drop_path: float  # The last block's chance to be skipped in training. It rises to that from 0.
+    drop_path: float  # The last block's stochastic depth rate. The rate rises linearly from 0 in the first block.
 
 
 SIZES = {"t": Size(256, 12, 0.1), "s": Size(512, 12, 0.1), "b": Size(512, 24, 0.05), "l": Size(768, 24, 0.05)}
-_PATCH = 9  # Pixels a side, so a crop's last 4 rows and columns go unseen.
+_PATCH = 9  # A patch's side in pixels. It does not divide 112, so a crop's last 4 rows and columns are unused.
 _TOKENS = (CROP // _PATCH) ** 2
-_KEPT_TOKENS = int(0.9 * _TOKENS)  # In training, a random tenth is hidden.
+_KEPT_TOKENS = int(0.9 * _TOKENS)  # In training, a random tenth of the tokens is masked.
 _HEADS = 8
 _HIDDEN_RATIO = 4
-_SPREAD = 0.02  # Of the first weights.
+_INIT_STD = 0.02  # The standard deviation of the initial weights.
 _NORM_EPSILON = 2e-5
 
 
 class Block(Recomputable):
-    """Attention and then a perceptron, each after a layer norm and beside a shortcut."""
+    """A transformer block: attention and then an MLP, each with a layer norm before it and a residual connection."""
 
     def __init__(self, width: int, drop_path: float) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class Block(Recomputable):
         self.perceptron = nn.Sequential(nn.Linear(width, hidden), nn.ReLU6(), nn.Linear(hidden, width))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        gates = tokens.new_ones(2, len(tokens), 1, 1)  # For each branch and image.
+        gates = tokens.new_ones(2, len(tokens), 1, 1)  # Stochastic depth has a gate for each branch and image.
         if self.training and self.drop_path:
             gates = F.dropout(gates, self.drop_path)
         return self.run(self._branches, tokens, gates)
@@ -56,12 +56,12 @@ class Block(Recomputable):
 
 
 class Encoder(nn.Module):
-    """From (B, 3, 112, 112) images to (B, tokens, width)."""
+    """The part of the network that maps (B, 3, 112, 112) images to (B, tokens, width)."""
 
     def __init__(self, size: Size) -> None:
         super().__init__()
-        self.positions = nn.Parameter(_SPREAD * torch.randn(1, _TOKENS, size.width))
-        self.hidden_token = nn.Parameter(_SPREAD * torch.randn(1, 1, size.width))
+        self.positions = nn.Parameter(_INIT_STD * torch.randn(1, _TOKENS, size.width))
+        self.hidden_token = nn.Parameter(_INIT_STD * torch.randn(1, 1, size.width))
         self.patches = nn.Conv2d(3, size.width, _PATCH, _PATCH)
         drop_paths = (size.drop_path * block / (size.blocks - 1) for block in range(size.blocks))
         self.blocks = nn.Sequential(*(Block(size.width, drop_path) for drop_path in drop_paths))
@@ -78,7 +78,7 @@ class Encoder(nn.Module):
 
 
 def vit(embedding_size: int, dropout: float, *, size: Size) -> nn.Module:
-    """The encoder, and two linear layers over all its tokens."""
+    """Return the encoder, followed by two linear layers over all its tokens."""
     net = nn.Sequential(
         Encoder(size),
         nn.Flatten(),
@@ -90,7 +90,7 @@ def vit(embedding_size: int, dropout: float, *, size: Size) -> nn.Module:
     )
     for module in net.modules():
         if isinstance(module, nn.Linear):
-            nn.init.normal_(module.weight, std=_SPREAD)
+            nn.init.normal_(module.weight, std=_INIT_STD)
             if module.bias is not None:
                 nn.init.zeros_(module.bias)
     return net

@@ -1,4 +1,4 @@
-"""Starts a head from an earlier run's, for the people whom that run knew."""
+"""Initialises a new run's head with an earlier run's centres, for the people who are in both."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,22 +24,22 @@ from facenoise.weights.provenance import trained_on
 
 _CENTRES = "net.head.centres"
 _SCALE = "net.head.scale_logit"
-_FACES_A_CLASS = 16  # Enough for a centroid to show its person when half of the labels are wrong.
-_RIVALS = 1024  # The number of random earlier centres that show how well a stranger's centre fits.
+_FACES_PER_CLASS = 16  # This many faces give a usable centroid even if half of the labels are wrong.
+_RIVALS = 1024  # This many random earlier centres are the impostors that each centroid is compared with.
 _CLASSES_AT_ONCE = 4096
-# A centroid's cosine to its centre must pass this point between the usual cosine to the best rival (0) and 1.
-_MATCH_LEVEL = 1 / 3
+# A centroid matches its centre if their cosine is this fraction of the way from the median best impostor's cosine to 1.
+_MATCH_FRACTION = 1 / 3
 
 
 @torch.no_grad()
 def keep_known_centres(method: nn.Module, data: Dataset, run: Path, *, are_faces: bool) -> None:
-    """Give the method's heads the scale of `run`, and its centre of each class of `data` that it knew.
+    """Copy into the method's heads the scale of `run`, and its centre for each class that is also in `data`.
 
     Two sets may use one name, such as a number, for different people. So if the images `are_faces`, a class keeps the
     centre that has its name only if its faces match that centre. Every rank calls this.
 
     Raises:
-        UserError: If `run` is no run folder, has another shape of head, or knows none of the names.
+        UserError: If `run` is not a run folder, has another shape of head, or knows none of the names.
     """
     checkpoint = latest_whole(run / CHECKPOINTS)
     if not (checkpoint and (run / LABEL_MAP).is_file()):
@@ -74,16 +74,14 @@ def keep_known_centres(method: nn.Module, data: Dataset, run: Path, *, are_faces
     kept = int(is_known.sum())
     log.info("%s of the %s people keep their centres from %s.", f"{kept:,}", f"{len(data.classes):,}", run)
     if kept < named:
-        log.info(
-            "%s others have a name that it knows, but faces that do not match. They start anew.", f"{named - kept:,}"
-        )
+        log.info("%s others have a known name but different faces, so they get new centres.", f"{named - kept:,}")
 
 
 def _centroids(backbone: nn.Module, data: Dataset, is_wanted: np.ndarray) -> Tensor:
     """Return (c, d) unit centroids on the CPU, from a random few faces of each class that (c,) `is_wanted`."""
     shuffled = generator(0, "extend").permutation(len(data))
     labels = data.labels[shuffled]
-    chosen = np.sort(shuffled[(rank_in_class(labels) < _FACES_A_CLASS) & is_wanted[labels]])
+    chosen = np.sort(shuffled[(rank_in_class(labels) < _FACES_PER_CLASS) & is_wanted[labels]])
     chosen_labels = torch.from_numpy(data.labels[chosen]).long()
 
     embedder = TorchEmbedder(backbone)
@@ -99,13 +97,13 @@ def _centroids(backbone: nn.Module, data: Dataset, is_wanted: np.ndarray) -> Ten
 def _matches_its_centre(
     centroids: Tensor, earlier: Tensor, read_centres: Callable[[Tensor], Tensor], earlier_classes: int
 ) -> Tensor:
-    """Return (c,) whether each centroid fits the centre with its name better than it fits other people's centres.
+    """Return (c,) whether each centroid matches the earlier centre of the same name better than other centres.
 
     Args:
-        centroids: (c, d) unit vectors.
+        centroids: (c, d) each class's unit centroid.
         earlier: (c,) the earlier run's class of the same name, or −1.
-        read_centres: Returns that run's head rows for the given classes.
-        earlier_classes: The number of that run's classes.
+        read_centres: A function that returns the earlier head's rows for the given classes.
+        earlier_classes: The number of classes in the earlier run.
     """
     width = centroids.shape[1]
 
@@ -124,7 +122,8 @@ def _matches_its_centre(
         to_rivals = torch.einsum("nd,rkd->nrk", centroids[classes], rival_centres).amax(2)
         to_best_rival[classes] = to_rivals.where(rivals != earlier[classes, None], -1).amax(1)
     usual = to_best_rival[named].median().clamp(min=0)
-    is_close = to_own > usual + _MATCH_LEVEL * (1 - usual)
-    # In a short run no centre is close to its faces. If most are at least the nearest, the names are no coincidence.
+    is_close = to_own > usual + _MATCH_FRACTION * (1 - usual)
+    # After a short run, no centre is close to its faces. But if most centroids are nearest to the centre of the same
+    # name, the names are no coincidence.
     is_nearest = to_own > to_best_rival
     return is_close | (is_nearest & (is_nearest[named].float().mean() > 0.5))

@@ -1,4 +1,4 @@
-"""From a recipe to the data that it trains, validates and is tested on."""
+"""Opens the data that a recipe trains, validates and is tested on."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,17 +28,29 @@ from facenoise.training.data_sources import SourceData, open_source
 
 @dataclass(frozen=True)
 class RunData:
-    whole: Dataset  # With any injected noise, and before the validation split.
-    trained: np.ndarray  # The positions of `train` in `whole`.
+    """All the data of one run.
+
+    Attributes:
+        whole: The data set with any injected noise, before the validation split.
+        trained: The positions of `train` in `whole`.
+        train: The training set.
+        validation: The held-out samples, if there are any.
+        truth: The true labels of `train`, if its noise was injected.
+        pair_sets: The benchmarks to verify on.
+        test: A classifier's test set.
+    """
+
+    whole: Dataset
+    trained: np.ndarray
     train: Dataset
     validation: Dataset | None
-    truth: Truth | None  # Of `train`, if we injected its noise.
-    pair_sets: list[PairSet]  # To verify on.
-    test: Dataset | None  # For a classifier.
+    truth: Truth | None
+    pair_sets: list[PairSet]
+    test: Dataset | None
 
 
 def open_run_data(recipe: Recipe) -> RunData:
-    """Opens the data, injects any noise, and holds out the validation split. It writes nothing in the run folder.
+    """Open the data, inject any noise, and hold out the validation split. Nothing is written to the run folder.
 
     Raises:
         UserError: If the data or a pair set cannot be read, or is too small to train on.
@@ -60,13 +72,13 @@ def open_run_data(recipe: Recipe) -> RunData:
     held_out = np.arange(0)
     if options.validation:
         trained, held_out = split_validation(whole.labels, options.validation, recipe.seed)
-    if options.source == "synthetic":  # Into the order that its records will have.
+    if options.source == "synthetic":  # The samples are put in the order of the records: by label.
         trained = trained[np.argsort(whole.labels[trained], kind="stable")]
     train = whole.select(trained) if len(held_out) or options.source == "synthetic" else whole
     require(len(train) >= 2, "Training needs at least 2 images.")
 
     for pair_set in pair_sets:
-        pair_set.check_images()  # Now, not after the first epoch.
+        pair_set.check_images()  # A bad image should stop the run now, not after the first epoch.
     return RunData(
         whole=whole,
         trained=trained,
@@ -79,7 +91,7 @@ def open_run_data(recipe: Recipe) -> RunData:
 
 
 def _with_noise(source: SourceData, recipe: Recipe) -> tuple[Dataset, Truth | None]:
-    """The data with the recipe's injected noise, and the truth if it is known."""
+    """Return the data with the recipe's injected noise, and the true labels if they are known."""
     options = recipe.data
     if source.truth or (options.source == "files" and not options.noise_rate):
         return source.data, source.truth
@@ -109,7 +121,7 @@ def _embed(model: Path, data: Dataset, device: torch.device) -> np.ndarray:
 
 
 def through_records(data: Dataset, folder: Path) -> Dataset:
-    """The same samples, which are sorted by label, packed in `folder` and read from there as a real set would be."""
+    """Pack the samples, which are sorted by label, in `folder`, and return them as read from there like a real set."""
     if is_main() and not folder.exists():
         with staged(folder) as scratch:
             write_records(scratch, samples_of(data))

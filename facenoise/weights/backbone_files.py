@@ -1,4 +1,4 @@
-"""Takes the backbone out of a run folder, a checkpoint or a file of arcface_torch's."""
+"""Loads the backbone from a run folder, a checkpoint, or a file of weights such as arcface_torch saves."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from facenoise.weights.provenance import RECIPE, RUN_ONNX
 
 
 def _find(model: Path) -> Path:
-    """The file to read: `model` itself, a checkpoint's state.pt, or that of a run's latest whole checkpoint."""
+    """Return the file to read: `model` itself, or the state.pt of a checkpoint or of a run's latest undamaged one."""
     require(model.exists(), f"{model} does not exist. Give a run folder or a checkpoint.")
     if model.is_file():
         return model
@@ -28,10 +28,10 @@ def _find(model: Path) -> Path:
 
 
 def load_backbone(model: Path) -> nn.Module:
-    """The face embedder in a run folder, a checkpoint or arcface_torch's file, on the CPU and in evaluation mode.
+    """Return the face backbone in a run folder, a checkpoint or a file of weights, on the CPU and in eval mode.
 
     Raises:
-        UserError: If `model` holds no whole checkpoint, a CIFAR classifier, or a network that is none of ours.
+        UserError: If `model` has no undamaged checkpoint, or holds a CIFAR classifier or an unknown network.
     """
     weights, options = _read(model)
     if not options:
@@ -52,7 +52,7 @@ def is_foreign(model: Path) -> bool:
 
 
 def export_of_own_backbone(model: Path) -> Path | None:
-    """The model.onnx of a finished run whose backbone is a user's function. Nothing else there can be run."""
+    """Return the run's model.onnx if its backbone is a user's function, whose code no checkpoint holds."""
     if not ((model / RUN_ONNX).is_file() and (model / RECIPE).is_file()):
         return None
     backbone = read_json(model / RECIPE)["recipe"]["model"]["backbone"]
@@ -60,7 +60,7 @@ def export_of_own_backbone(model: Path) -> Path | None:
 
 
 def initialise_backbone(backbone: nn.Module, source: Path) -> None:
-    """Copy into `backbone` the weights in a run folder, a checkpoint or arcface_torch's file.
+    """Copy into `backbone` the weights in a run folder, a checkpoint or a file of weights.
 
     Raises:
         UserError: If `source` cannot be read, or its layers have other shapes.
@@ -73,7 +73,7 @@ def initialise_backbone(backbone: nn.Module, source: Path) -> None:
 
 
 def _read(model: Path) -> tuple[Any, Model | None]:
-    """What holds the backbone's weights, and which backbone that is."""
+    """Return the object that holds the backbone's weights, and the backbone's options if it is a known one."""
     require(
         model.suffix.lower() not in (".onnx", ".npz") and (model.exists() or str(model).lower() not in PACKS),
         f"{model} has no PyTorch weights, so it cannot be trained or exported. "

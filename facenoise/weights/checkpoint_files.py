@@ -13,25 +13,25 @@ from facenoise.files import check_format
 from facenoise.progress import log
 from facenoise.weights.model_files import is_whole_archive, read_tensors, require_model_content
 
-CHECKPOINTS = "checkpoints"  # Their folder, inside a run folder.
+CHECKPOINTS = "checkpoints"  # The name of the checkpoints' folder inside a run folder.
 STATE = "state.pt"
 # Format 1 has other names for some of the methods' buffers. `Method.former_names` translates them.
 CHECKPOINT_FORMAT = 2
 
 
 def shard_name(index: int) -> str:
-    """The file that the rank `index` writes."""
+    """Return the name of the file that the rank `index` writes."""
     return f"shard-{index}.pt"
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """The checkpoints in `folder`, oldest first."""
+    """Return the checkpoints in `folder`, oldest first."""
     numbered = [path for path in folder.glob("*") if path.name.isdecimal()]
     return sorted(numbered, key=lambda path: int(path.name))
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
-    """What all ranks share. `checkpoint` is the folder, or its state.pt."""
+    """Return the state that all ranks share. `checkpoint` is the folder, or its state.pt."""
     path = checkpoint / STATE if checkpoint.is_dir() else checkpoint
     state = read_tensors(path)
     check_format(state, path, CHECKPOINT_FORMAT)
@@ -39,9 +39,9 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def latest_whole(folder: Path, *, with_head: bool = True) -> Path | None:
-    """The latest checkpoint in `folder` that is not damaged, or None if there was never one.
+    """Return the latest undamaged checkpoint in `folder`, or None if the folder has no checkpoints.
 
-    All ranks call this, and share the checking. Without `with_head`, only state.pt has to be whole.
+    All ranks call this, and share the checking. Without `with_head`, only state.pt is checked.
 
     Raises:
         UserError: If there are checkpoints, and all are damaged.

@@ -13,7 +13,8 @@ from facenoise.networks.vit import SIZES
 
 Weights = dict[str, Tensor]
 _STEP_COUNT = "num_batches_tracked"  # This buffer of batch norm has no effect, and not every file has it.
-_DEEPEST = 6  # The most keys and prefixes around a backbone's weights, as in state_dict, model, net and module.
+# A backbone's weights may be nested under this many keys and prefixes, such as state_dict, model, net and module.
+_MAX_NESTING = 6
 
 
 def load_matching(backbone: nn.Module, content: Any) -> bool:
@@ -59,7 +60,7 @@ def _namings() -> list[tuple[str, dict[str, str]]]:
 
 
 def _rename_layers(ours: list[str], their_layers: list[str]) -> dict[str, str]:
-    """Return a map from their names of the weights to `ours`, given their name for each of our layers in turn."""
+    """Return a map from another trainer's weight names to `ours`, given its name for each of our layers in order."""
     layer_of = {name: name.rpartition(".")[0] for name in ours}
     # A ViT's two embeddings are bare parameters, so each is renamed as a whole.
     layer_of |= {name: name for name in ours if name.endswith((".positions", ".hidden_token"))}
@@ -98,7 +99,7 @@ def _mobilefacenet_layers() -> list[str]:
         return [f"{parent}.layers.{index}" for index in range(count)]
 
     layers = [*parts("layers.0", 3), *parts("layers.1", 3)]  # A convolution, a batch norm and a PReLU each.
-    # Each of the three stages has one strided bottleneck, and then some residual ones.
+    # Each of the three stages has one strided bottleneck, and then several residual bottlenecks.
     for strided, residual, count in ((2, 3, 4), (4, 5, 6), (6, 7, 2)):
         for bottleneck in (f"layers.{strided}", *parts(f"layers.{residual}", count)):
             widen, depthwise, narrow = parts(bottleneck, 3)
@@ -115,8 +116,8 @@ def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in _without_counts(weights).items()}
 
 
-def _groups(content: Any, depth: int = _DEEPEST) -> Iterator[Weights]:
-    """Yield each group of tensors that could be a backbone: a whole dictionary, or those under one key or prefix."""
+def _groups(content: Any, depth: int = _MAX_NESTING) -> Iterator[Weights]:
+    """Yield each group of tensors that could be a backbone: a whole dictionary, or the part under a key or prefix."""
     if not isinstance(content, Mapping):
         return
     tensors = _without_counts(

@@ -1,4 +1,4 @@
-"""Reads files of weights without running any code in them, and says why one cannot be read."""
+"""Reads files of weights without running any code in them, and explains why a file cannot be read."""
 
 import re
 import warnings
@@ -42,7 +42,7 @@ def read_tensors(path: Path, *, lazily: bool = False) -> Any:
 
     Args:
         path: The file. Its first bytes decide its format, and its suffix does not matter.
-        lazily: Map a PyTorch file's tensors into memory instead of reading them.
+        lazily: Whether to map a PyTorch file's tensors into memory instead of reading them.
 
     Raises:
         UserError: If the file is damaged, has another format, or holds more than tensors and plain values.
@@ -60,7 +60,7 @@ def read_tensors(path: Path, *, lazily: bool = False) -> Any:
 
 
 class _Skipped:
-    """Stands in for a class or function that a file names, so that the real one is neither imported nor called."""
+    """A stand-in for a class or function that a file names, so that the real object is neither imported nor called."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -70,7 +70,7 @@ class _Skipped:
 
 
 def read_weights(path: Path) -> Any:
-    """Return what `read_tensors` does, but skip other objects, such as the settings in a Lightning checkpoint."""
+    """Read a file as `read_tensors` does, but skip other objects, such as the settings in a Lightning checkpoint."""
     names = []
     with suppress(Exception):  # If the file cannot be listed, `read_tensors` either reads it or says why not.
         names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
@@ -79,7 +79,7 @@ def read_weights(path: Path) -> Any:
             content = read_tensors(path)
             if isinstance(content, dict) and "format" not in content:  # Our own checkpoints never hold objects.
                 return content
-    # Some objects cannot be skipped, such as a whole pickled model. This call then raises an error that names one.
+    # Some objects cannot be skipped, such as a whole pickled model. This call then raises an error that names it.
     return read_tensors(path)
 
 
@@ -102,7 +102,7 @@ def _is_safetensors(start: bytes) -> bool:
 
 
 def _problem(path: Path, error: Exception) -> str:
-    """Return why the file could not be loaded, and the cure, as a predicate for its path."""
+    """Return why the file could not be loaded, and the cure, worded to follow its path."""
     start = _start_of(path)
     is_archive = start.startswith(_ZIP)
     if (is_archive and not is_whole_archive(path)) or _is_safetensors(start) or not any(start):

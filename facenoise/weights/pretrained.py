@@ -1,4 +1,4 @@
-"""The embedders and detectors in InsightFace's model packs, by the pack's name."""
+"""Finds or downloads the embedder and the detector of an InsightFace model pack, given the pack's name."""
 
 import os
 import shutil
@@ -76,7 +76,7 @@ def pack_detector(name: str) -> Path:
 
 
 def is_pretrained(path: Path) -> bool:
-    """Return whether the file is a pack's embedder. Those take RGB from -1 to 1."""
+    """Return whether the file is a pack's embedder. All of the packs' embedders take RGB from -1 to 1."""
     return any(embedder.is_at(path) for embedder in {pack.embedder for pack in PACKS.values()})
 
 
@@ -86,7 +86,7 @@ def _places_in(folder: Path, model: Pretrained) -> list[Path]:
 
 
 def _fetch(name: str, model: Pretrained) -> Path:
-    """Return InsightFace's own copy of `model`, or else the cache's. A missing or damaged one is downloaded."""
+    """Return the path of `model` in InsightFace's folder or in the cache. It is downloaded if missing or damaged."""
     for installed in _places_in((_INSIGHTFACE_FOLDER / name).expanduser(), model):
         if model.is_at(installed):
             return installed
@@ -102,7 +102,7 @@ def _download_pack(name: str, wanted: Pretrained, folder: Path) -> None:
     """Download the pack's archive, and put its `wanted` model in `folder`."""
     url = f"{URL}/{name}.zip"
     cure = f"Get it another way, unzip it, and put its {wanted.file} in {folder}. Or give a model of your own."
-    archive = folder / f"{name}-{os.getpid()}.zip"  # A process that gave up waiting downloads its own.
+    archive = folder / f"{name}-{os.getpid()}.zip"  # A process that gave up waiting downloads a separate copy.
     try:
         download(url, archive, cure)
         # The pack's other model is kept too, so that using both takes one download.

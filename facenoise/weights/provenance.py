@@ -1,4 +1,4 @@
-"""Which data a model of ours was trained on, so that an audit of that data can allow for it."""
+"""Records which data a model was trained on, so that an audit of that data can allow for memorised labels."""
 
 import json
 from dataclasses import asdict, dataclass
@@ -9,25 +9,25 @@ import numpy as np
 from facenoise.files import read_json
 from facenoise.weights.checkpoint_files import CHECKPOINTS
 
-RECIPE = "recipe.json"  # In a run folder.
+RECIPE = "recipe.json"  # The file in a run folder that records the recipe and the data.
 SKETCH = "sketch"  # The key of the sketch in that file.
 RUN_ONNX = "model.onnx"
 _ONNX_KEY = "facenoise.trained_on"
 NPZ_KEY = "trained_on"
 _SKETCH_SIZE = 512  # Runs and exported files store sketches, so this cannot change.
-_LARGE_SHARE = 0.2  # A model that has memorised this share of a set can hide as many of its wrong labels.
+_LARGE_SHARE = 0.2  # A model that has memorised this share of a set can hide this share of its wrong labels.
 _MIN_STANDARD_ERRORS = 4  # Two unrelated sets reach this once in 30,000 times.
 
 
 @dataclass(frozen=True)
 class TrainedOn:
-    """A run's training set.
+    """The description of a run's training set.
 
     Attributes:
-        fingerprint: Of the images and labels that were trained on.
-        validation: The share of the data that was held out before that.
-        seed: The one that chose that share.
-        sketch: The `sketch_of` the images that were trained on. A run that did not record one has None.
+        fingerprint: The fingerprint of the images and labels that were trained on.
+        validation: The share of the data that was held out for validation.
+        seed: The seed that chose the held-out images.
+        sketch: The `sketch_of` the images that were trained on. It is None if the run recorded no sketch.
     """
 
     fingerprint: str
@@ -64,7 +64,7 @@ def sketch_of(checksums: np.ndarray) -> np.ndarray:
 
 
 def trained_on(model: Path) -> TrainedOn | None:
-    """What a run folder, a checkpoint in one, or an .onnx or .npz of ours was trained on. None for other models."""
+    """Return the training set of a run folder, a checkpoint in it, or an .onnx or .npz that we wrote; else None."""
     model = model.resolve()
     if model.suffix.lower() == ".npz":
         with np.load(model) as stored:
@@ -84,7 +84,7 @@ def _from_run(folder: Path) -> TrainedOn | None:
         return TrainedOn(
             record["data"]["fingerprint"], recipe["data"]["validation"], recipe["seed"], record.get(SKETCH)
         )
-    except (KeyError, TypeError):  # Another program's file of that name.
+    except (KeyError, TypeError):  # Another program wrote this recipe.json.
         return None
 
 

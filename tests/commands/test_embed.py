@@ -23,7 +23,7 @@ def data(tmp_path):
 
 @pytest.fixture
 def embedded(monkeypatch):
-    """Grows by the size of each batch that goes to the cache."""
+    """Return a list that records the size of each batch that is added to the cache."""
     sizes = []
     add = EmbeddingCache.add
     monkeypatch.setattr(EmbeddingCache, "add", lambda self, *rows: (sizes.append(len(rows[0])), add(self, *rows)))
@@ -77,7 +77,7 @@ def test_a_stopped_job_resumes_and_a_second_embeds_only_what_changed(data, reade
         facenoise.audit(data, model=reader, out=tmp_path / "audit")
     assert not (tmp_path / "audit").exists()
     (table,) = cache_folder().glob("embeddings/*/embeddings")
-    write(table, table.read_bytes() + b"half a row")  # As a kill leaves it.
+    write(table, table.read_bytes() + b"half a row")  # A killed job can leave half a row.
 
     facenoise.embed(data, tmp_path / "resumed.npz", model=reader)
     assert embedded[0] < sum(embedded) == IMAGES

@@ -1,4 +1,4 @@
-"""What `verify` says beside the accuracy, and exports in fewer bits."""
+"""Tests the figures that `verify` gives beside the accuracy, and exports in fp16 and int8."""
 
 import numpy as np
 import onnx
@@ -73,7 +73,7 @@ def test_an_export_in_fewer_bits_is_smaller_and_verifies_alike(
     assert "MB against" in caplog.text
     small, whole = (facenoise.verify(model, pair_list)[0].auc for model in (path, finished_run))
     assert small == pytest.approx(whole, abs=0.03)
-    assert "Each scaling" not in caplog.text  # It still states its own.
+    assert "pixel formats" not in caplog.text  # The converted file still states its format, so no trial runs.
 
 
 def test_int8_needs_crops(finished_run, tmp_path):

@@ -1,4 +1,4 @@
-"""Other people's ONNX files."""
+"""Tests with ONNX files that other trainers exported."""
 
 from collections import Counter
 
@@ -23,7 +23,7 @@ from facenoise.embedding.scaling_trial import find_pixel_format
 
 PEOPLE = np.arange(120) // 4
 FACES = MemoryImages([photo(person, i) for i, person in enumerate(PEOPLE)])
-COLOURS = np.float32([1, 0.6, 0.3])[:, None, None]  # So that the order of the channels matters.
+COLOURS = np.float32([1, 0.6, 0.3])[:, None, None]  # The tint makes the channel order matter.
 INPUTS = to_inputs(torch.from_numpy(np.stack([decode(face) for face in FACES.encoded[:5]]))) * torch.from_numpy(COLOURS)
 
 
@@ -31,7 +31,7 @@ def step(operator, *constants, **attributes):
     return operator, constants, attributes
 
 
-# It takes -1..1. Like a real network it suffers from other scalings, but unlike one it suffers a lot.
+# This network takes -1..1. Other scalings harm it, as they harm a real network, but by much more.
 CORE = [
     step("Mul", np.float32([1.5, 1, 0.5])[:, None, None]),
     step("ReduceMean", axes=[1]),
@@ -43,7 +43,7 @@ CORE = [
 
 
 def write_model(path, steps, shape=("n", 3, 112, 112), kind=TensorProto.FLOAT, more=(), metadata=None):
-    """`more` is further outputs: (name, operator on the embedding)."""
+    """Write a model of `steps`. `more` lists further outputs, as (name, operator applied to the embedding)."""
     nodes, constants = [], []
     for i, (operator, values, attributes) in enumerate(steps):
         held = [numpy_helper.from_array(np.asarray(value), f"c{i}_{j}") for j, value in enumerate(values)]
@@ -141,7 +141,7 @@ def test_the_order_of_colours_is_found_with_the_scaling(tmp_path, channels, scal
 
 
 class Simulated(ImageEmbedder):
-    """Adds each format's amount of noise to a vector of the person, whose number is in the first pixel."""
+    """An embedder that reads the person from the first pixel, and adds each format's noise to their vector."""
 
     def __init__(self, noise):
         self.formats = possible_formats(None, None)
@@ -171,7 +171,7 @@ def simulated_trial(noise, people=240):
 def test_a_clear_winner_takes_few_faces_and_a_close_one_takes_more():
     chosen, counts = simulated_trial({"BGR 0..1": 1})
     assert (chosen, set(counts.values())) == ("BGR 0..1", {60})
-    chosen, counts = simulated_trial({"RGB -1..1": 1.05, "RGB imagenet": 1})  # A twentieth apart in separation.
+    chosen, counts = simulated_trial({"RGB -1..1": 1.05, "RGB imagenet": 1})  # The separations differ by 5%.
     assert chosen == "RGB imagenet"
     assert counts["RGB -1..1"] == counts["RGB imagenet"] > 120
     assert counts["BGR 0..1"] == 60

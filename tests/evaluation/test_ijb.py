@@ -1,4 +1,4 @@
-"""A small set in IJB-C's layout, against a slow reference."""
+"""Checks a small set in IJB-C's layout against a slow reference."""
 
 import json
 import os
@@ -37,7 +37,7 @@ def ijb(tmp_path_factory):
         for media in [0, *[1] * rng.integers(1, 4)]:
             shown = template // 3 if rng.random() < 0.6 else rng.integers(12)
             grey = cv2.imdecode(np.frombuffer(photo(shown, len(images)), np.uint8), cv2.IMREAD_COLOR)
-            crop = (128 + (grey - 128.0) * rng.uniform(0.2, 1)).astype(np.uint8)  # So that the lengths differ.
+            crop = (128 + (grey - 128.0) * rng.uniform(0.2, 1)).astype(np.uint8)  # This varies the embeddings' lengths.
             images.append((7 * template + 5, media, round(rng.uniform(0.1, 1), 3), crop))
     images = [images[i] for i in rng.permutation(len(images))]
     landmarks = " ".join(f"{number:.4f}" for number in (TEMPLATE + BORDER).ravel())

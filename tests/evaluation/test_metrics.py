@@ -22,7 +22,7 @@ def test_known_answers(shared, unpacked):
 @given(st.integers(0, 999), st.integers(20, 70))
 def test_ten_folds_match_a_slow_version(seed, count):
     same = np.arange(count) % 2 == 0
-    distances = np.random.default_rng(seed).integers(0, 20, count) * 0.1 + ~same  # Ties, some on a threshold.
+    distances = np.random.default_rng(seed).integers(0, 20, count) * 0.1 + ~same  # Some tie with a threshold.
     thresholds = np.arange(0, 4, 0.01)
     expected = []
     for fit, test in KFold(10).split(same):

@@ -25,7 +25,7 @@ NO_KERNEL = "CUDA error cudaErrorNoKernelImageForDevice:no kernel image is avail
 
 @pytest.fixture
 def provider(gpu, monkeypatch):
-    """Gives onnxruntime a CUDA provider, which computes on the CPU. The fixture's attributes set its faults."""
+    """Give onnxruntime a CUDA provider, which computes on the CPU. The fixture's attributes set its faults."""
     state = SimpleNamespace(fits=10**6, lacks=None, starts=True, batches=[])
 
     class Session(onnxruntime.InferenceSession):

@@ -14,7 +14,7 @@ needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
 
 def case(dtype=torch.float):
-    """PyTorch's layers, an input, and a gradient. Neither the rows nor the channels divide evenly."""
+    """Return PyTorch's layers, an input, and a gradient. Neither the rows nor the channels divide evenly."""
     torch.manual_seed(0)
     layers = nn.Sequential(nn.BatchNorm2d(27), nn.PReLU(27))
     for parameter in layers.parameters():

@@ -33,7 +33,7 @@ LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64
 
 
 def with_distinct_weights(name):
-    """Returns a backbone in which swapping any two tensors would change the embeddings."""
+    """Return a backbone in which swapping any two tensors would change the embeddings."""
     backbone = Model(backbone=name, embedding_size=24).build().eval()
     for tensor in backbone.state_dict().values():
         if tensor.dim() == 1:
@@ -47,7 +47,7 @@ def tiny():
 
 
 def arcface_torch_names(backbone):
-    """Returns our name for each of theirs."""
+    """Return our name for each of theirs."""
     return [names for name, names in foreign_weights._namings() if name == backbone][-1]
 
 

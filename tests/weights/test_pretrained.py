@@ -19,7 +19,7 @@ DETECTOR = Pretrained("det_10g.onnx", hashlib.sha256(b"a detector").hexdigest())
 
 @pytest.fixture
 def serve(reader, tmp_path, tmp_url, monkeypatch):
-    """Makes the reader buffalo_l's embedder, and returns a function that puts a pack on the local server."""
+    """Make the reader buffalo_l's embedder, and return a function that puts a pack on the local server."""
     monkeypatch.setattr(pretrained, "URL", tmp_url)
     monkeypatch.setitem(pretrained.PACKS, "buffalo_l", Pack(Pretrained("w600k_r50.onnx", sha256_of(reader)), DETECTOR))
     monkeypatch.setattr("facenoise.data.downloads.RETRIES", 0)
