@@ -7,6 +7,7 @@ from facenoise.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from facenoise.auditing.judging import audit_embeddings
+    from facenoise.cleaning.reading import read_audit
     from facenoise.commands.align import align
     from facenoise.commands.audit import audit
     from facenoise.commands.benchmark import benchmark
@@ -48,6 +49,7 @@ __all__ = [
     "load_recipe",
     "overlap",
     "pack",
+    "read_audit",
     "review",
     "train",
     "verify",
@@ -60,6 +62,7 @@ _MODULES = {
     "audit_embeddings": "auditing.judging",
     "load_model": "inference",
     "load_recipe": "recipe",
+    "read_audit": "cleaning.reading",
 }
 
 

@@ -70,7 +70,7 @@ def test_an_export_in_fewer_bits_is_smaller_and_verifies_alike(
     onnx.checker.check_model(path)
     assert list(tmp_path.iterdir()) == [path]
     assert path.stat().st_size < share * (finished_run / "model.onnx").stat().st_size
-    assert "MB against" in caplog.text
+    assert "MB (fp32: " in caplog.text
     small, whole = (facenoise.verify(model, pair_list)[0].auc for model in (path, finished_run))
     assert small == pytest.approx(whole, abs=0.03)
     assert "pixel formats" not in caplog.text  # The converted file still states its format, so no trial runs.
