@@ -14,12 +14,12 @@ from facenoise.distributed.collectives import (
     own_span,
     rank,
     rank_spans,
+    side_max,
     stack_ranks,
     start_sum,
     world_size,
 )
 from facenoise.distributed.job import job
-from facenoise.distributed.side_channel import side_max
 
 __all__ = [
     "all_max",

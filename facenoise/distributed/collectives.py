@@ -6,9 +6,10 @@ a shard's gradient is whole, and a replicated parameter's is whole once it is su
 
 import json
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -17,7 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.distributed.faults import explain_collective
+from facenoise.errors import require
 
+# The side channel may wait for hours. The watchdog, and not this timeout, detects a dead process.
+_SIDE_TIMEOUT = timedelta(days=1)
+_side_groups: list[dist.ProcessGroup] = []
 _alone = threading.Event()
 
 
@@ -112,14 +117,40 @@ def exchange_counts(count: int) -> list[int]:
 _find_counts: ContextVar[Callable[[int], list[int]]] = ContextVar("find_counts", default=exchange_counts)
 
 
-@contextmanager
-def counts_from(function: Callable[[int], list[int]]) -> Iterator[None]:
-    """Within this, `gather_rows` asks `function` for the ranks' numbers of rows, in place of `exchange_counts`."""
-    token = _find_counts.set(function)
-    try:
-        yield
-    finally:
-        _find_counts.reset(token)
+class RowCounts:
+    """For the steps of one round. The ranks ask each other until two steps in a row have the same counts."""
+
+    def __init__(self) -> None:
+        self._last_step: list[list[int]] | None = None  # For each gather in order, each rank's count.
+        self._this_step: list[list[int]] = []
+        self._known = False
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Wrap each step's forward pass in this."""
+        self._this_step = []
+        token = _find_counts.set(self._counts)
+        try:
+            yield
+        finally:
+            _find_counts.reset(token)
+        if not self._known:
+            self._known = self._this_step == self._last_step
+            self._last_step = self._this_step
+
+    def _counts(self, own: int) -> list[int]:
+        position = len(self._this_step)
+        if self._known and self._last_step and position < len(self._last_step):
+            counts = self._last_step[position]
+            require(
+                counts[rank()] == own,
+                f"The method's loss embeds {own} images where earlier steps embedded {counts[rank()]}. On several "
+                "processes, a round's steps must keep their shapes: select samples with weights, not by indexing.",
+            )
+        else:
+            counts = exchange_counts(own)
+        self._this_step.append(counts)
+        return counts
 
 
 class _GatherRows(torch.autograd.Function):
@@ -197,3 +228,24 @@ def any_rank(*flags: bool) -> list[bool]:
 
 def barrier() -> None:
     any_rank(False)
+
+
+@contextmanager
+def side_channel() -> Iterator[None]:
+    """Opens the group. All ranks do so at once, when they have joined the job."""
+    group = dist.new_group(backend="gloo", timeout=_SIDE_TIMEOUT)
+    assert isinstance(group, dist.ProcessGroup)  # Only a rank that is left out of a group gets something else.
+    _side_groups.append(group)
+    try:
+        yield
+    finally:
+        _side_groups.pop()
+
+
+def side_max(numbers: Sequence[int]) -> list[int]:
+    """The largest of all ranks' numbers at each place. Only one thread at a time may call this."""
+    result = torch.tensor(numbers, dtype=torch.long)
+    if world_size() > 1:
+        with explain_collective():
+            dist.all_reduce(result, dist.ReduceOp.MAX, group=_side_groups[-1])
+    return result.tolist()

@@ -11,9 +11,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from facenoise.distributed.collectives import barrier
+from facenoise.distributed.collectives import barrier, side_channel
 from facenoise.distributed.faults import PeerLost, cannot_connect
-from facenoise.distributed.side_channel import side_channel
 from facenoise.distributed.watchdog import RESUME, Watchdog
 from facenoise.errors import UserError, describe, require
 from facenoise.progress import log

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from facenoise.engine.graphs import EAGER_STEPS, capture, with_one_retry
-from facenoise.engine.tuned_backbone import Segment, TunedBackbone
+from facenoise.engine.segments import Segment, TunedBackbone
 from facenoise.errors import first_line
 from facenoise.networks.net import channels_last
 from facenoise.progress import rank_log

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from facenoise.distributed import world_size
-from facenoise.engine.tuned_backbone import TunedBackbone
+from facenoise.engine.segments import TunedBackbone
 from facenoise.errors import first_line
 from facenoise.networks.net import Net
 from facenoise.plugin import Batch, Method

@@ -14,8 +14,9 @@ from torch import Tensor
 from facenoise.data.loading.augment import Augment
 from facenoise.data.loading.loader import Loader, pad_for_ranks
 from facenoise.devices import send
-from facenoise.distributed import gather_rows, own_span, world_size
+from facenoise.distributed import gather_rows, own_span, rank, rank_spans, world_size
 from facenoise.embedding.store import EmbeddingStore
+from facenoise.errors import require
 from facenoise.networks.small import Shrink
 from facenoise.plugin import Batch, Stream
 from facenoise.progress import track
@@ -156,3 +157,35 @@ def _in_proportion(ids: np.ndarray, weights: np.ndarray, rng: np.random.Generato
         return ids
     points = (np.arange(len(ids)) + rng.random()) * (ends[-1] / len(ids))
     return rng.permutation(ids[np.searchsorted(ends[:-1], points, side="right")])
+
+
+def split_batch(batch: Batch, parts: int) -> list[Batch]:
+    """Batches of nearly one size. Each takes a share of every rank's images, so that no image has to move."""
+    if parts == 1:
+        return [batch]
+    spans = rank_spans(len(batch.ids))
+    require(
+        min(span.stop - span.start for span in spans) >= 2 * parts,
+        f"schedule.accumulate={parts} leaves a process under the 2 images at a time that batch norm needs. Lower it.",
+    )
+    others = [split_batch(other, parts) for other in batch.others]
+    own_start = spans[rank()].start
+    batches = []
+    for part in range(parts):
+        pieces = [_piece(span, part, parts) for span in spans]
+        own = slice(pieces[rank()].start - own_start, pieces[rank()].stop - own_start)
+        batches.append(
+            replace(
+                batch,
+                views=tuple(view[own] for view in batch.views),
+                ids=torch.cat([batch.ids[piece] for piece in pieces]),
+                labels=torch.cat([batch.labels[piece] for piece in pieces]),
+                others=tuple(split[part] for split in others),
+            )
+        )
+    return batches
+
+
+def _piece(span: slice, part: int, parts: int) -> slice:
+    size = span.stop - span.start
+    return slice(span.start + size * part // parts, span.start + size * (part + 1) // parts)

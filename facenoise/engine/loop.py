@@ -14,14 +14,12 @@ from torch import Tensor
 from facenoise.devices import send, tensor_float_32
 from facenoise.distributed import any_rank, barrier, is_main, world_size
 from facenoise.embedding.store import EmbeddingStore
-from facenoise.engine.accumulation import split_batch
 from facenoise.engine.checkpoint import CheckpointWriter, load_checkpoint
-from facenoise.engine.feed import Feed
+from facenoise.engine.feed import Feed, split_batch
 from facenoise.engine.health import diagnose, measure_health
 from facenoise.engine.monitor import CostMeter, Monitor
 from facenoise.engine.outputs import Outputs
-from facenoise.engine.pacing import LOGGED_EVERY, Pauses, SaveTimer
-from facenoise.engine.preemption import Sigterm
+from facenoise.engine.pacing import LOGGED_EVERY, Pauses, SaveTimer, Sigterm
 from facenoise.engine.state import State
 from facenoise.engine.stepper import Stepper
 from facenoise.errors import Stopped, UserError

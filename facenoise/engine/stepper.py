@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from facenoise.devices import fast_kernels
 from facenoise.distributed import rank, world_size
-from facenoise.distributed.row_counts import RowCounts
+from facenoise.distributed.collectives import RowCounts
 from facenoise.engine.backbone_graphs import BackboneGraphs
 from facenoise.engine.compiling import Compiler, Loss
 from facenoise.engine.gradients import GradientSums
 from facenoise.engine.graphs import StepGraph
 from facenoise.engine.loss_scale import LossScale
 from facenoise.engine.replicas import Replicas
-from facenoise.engine.tuned_backbone import TunedBackbone
+from facenoise.engine.segments import TunedBackbone
 from facenoise.networks.head import Sample
 from facenoise.networks.net import Net, nets_of
 from facenoise.plugin import Batch, Method, Optim, Round

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from facenoise.methods.class_ranks import rank_in_class
 from facenoise.plugin import Logits
 
 PER_COLUMN = 4  # K. More would describe more look-alikes of a person, and each costs memory for every class.
@@ -144,13 +145,11 @@ class ExtendedMatrices(nn.Module):
         cells = cells[recurs]
         counts = counts[recurs]
 
-        # Sorted by column, and within one by count, a column's first K cells fill its slots.
-        by_count = counts.argsort(descending=True, stable=True)
-        column, by_column = (cells[by_count] // self.classes).sort(stable=True)
-        slot = torch.arange(len(column), device=column.device) - torch.searchsorted(column, column)
-        fits = slot < self.per_column
-        chosen = by_count[by_column][fits]
-        place = (column[fits], slot[fits])
+        # The K cells with the highest counts in a column fill that column's slots.
+        column = cells // self.classes
+        slot = rank_in_class(-counts, column)
+        chosen = slot < self.per_column
+        place = (column[chosen], slot[chosen])
 
         sources = torch.zeros_like(self.sources, dtype=torch.long)
         flips = torch.zeros_like(self.sources, dtype=torch.float)

@@ -1,11 +1,13 @@
 """The product's training step beside the baseline's."""
 
+import math
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from facenoise.data.images import CROP
@@ -16,13 +18,47 @@ from facenoise.errors import require
 from facenoise.networks.net import channels_last
 from facenoise.plugin import Batch
 from facenoise.recipe import Recipe
-from facenoise.speed.baseline import PlainTrainer
 from facenoise.speed.meters import Work, in_turn, peak_bytes, seconds
 from facenoise.speed.short_runs import Row
+from facenoise.speed.steps import PlainTrainer
 from facenoise.training.build import build_method
 
 _MOST_LOSS_DIFFERENCE = 0.05  # Relative. Rounding in bf16 stays well under it.
 UNTUNED = "Train with --set runtime.compile=off runtime.graph=false, and report this."
+
+
+class PlainTrainer(nn.Module):
+    """Eager, with the backbone in mixed precision if `bf16`, a dense fp32 ArcFace head, and standard SGD."""
+
+    def __init__(self, recipe: Recipe, classes: int, device: torch.device, *, bf16: bool) -> None:
+        super().__init__()
+        self.recipe = recipe
+        self.bf16 = bf16
+        self.backbone = recipe.model.build().to(device)
+        self.centres = nn.Parameter(0.01 * torch.randn(classes, recipe.model.embedding_size, device=device))
+        options = recipe.schedule
+        self.optimiser = torch.optim.SGD(self.parameters(), options.lr, options.momentum, 0, options.weight_decay)
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        scale = self.recipe.head.scale
+        margin = self.recipe.head.margin
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):
+            embeddings = self.backbone(images.contiguous())
+        cosines = F.linear(F.normalize(embeddings.float()), F.normalize(self.centres))
+        with torch.no_grad():  # In place and outside autograd, which is the cheapest way.
+            angles = cosines.gather(1, labels[:, None]).clamp(-1, 1).arccos()
+            turned = angles.cos() - margin * math.sin(margin)
+            cosines.scatter_(1, labels[:, None], (angles + margin).cos().where(angles + margin < math.pi, turned))
+        return F.cross_entropy(scale * cosines, labels)
+
+    def step(self, images: Tensor, labels: Tensor) -> Tensor:
+        loss = self.loss(images, labels)
+        loss.backward()
+        if self.recipe.schedule.clip:
+            nn.utils.clip_grad_norm_(self.backbone.parameters(), self.recipe.schedule.clip)
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return loss.detach()
 
 
 class SideBySide:
@@ -42,9 +78,9 @@ class SideBySide:
         self.optimiser = self.stepper.begin(self.round.optim)
 
         net = self.method.net
-        self.baseline = PlainTrainer(recipe, classes, device, bf16=net.bf16)
-        self.baseline.backbone.load_state_dict(net.backbone.state_dict())
-        self.baseline.centres.data.copy_(gather_rows(net.head.centres.detach(), classes))
+        self.plain = PlainTrainer(recipe, classes, device, bf16=net.bf16)
+        self.plain.backbone.load_state_dict(net.backbone.state_dict())
+        self.plain.centres.data.copy_(gather_rows(net.head.centres.detach(), classes))
         self._first_weights = _flat(net.backbone.parameters())
 
         size = recipe.schedule.batch_size // world_size()
@@ -68,7 +104,7 @@ class SideBySide:
 
     def plain_step(self) -> None:
         images, labels = self._plain_batches[len(self._plain_losses) % 2]
-        self._plain_losses.append(self.baseline.step(images, labels))
+        self._plain_losses.append(self.plain.step(images, labels))
 
     def tuned_step(self) -> None:
         step = len(self._tuned_losses)
@@ -92,7 +128,7 @@ class SideBySide:
     def weight_difference(self) -> float:
         """How far apart the two backbones are, as a share of how far the baseline's has moved."""
         tuned = _flat(self.method.net.backbone.parameters())
-        plain = _flat(self.baseline.backbone.parameters())
+        plain = _flat(self.plain.backbone.parameters())
         return float((tuned - plain).norm() / (plain - self._first_weights).norm())
 
 
@@ -115,7 +151,7 @@ def _timed(pair: SideBySide, recipe: Recipe, device: torch.device, turns: int) -
         held = tensors_in([module.state_dict(), optimiser.state])
         return peak_bytes(lambda: seconds(step, device, warm_up_steps), device, held) / 1e6
 
-    plain_peak = peak_megabytes(pair.plain_step, pair.baseline, pair.baseline.optimiser)
+    plain_peak = peak_megabytes(pair.plain_step, pair.plain, pair.plain.optimiser)
     tuned_peak = peak_megabytes(pair.tuned_step, pair.method, pair.optimiser)
     steps_a_turn = 20 if device.type == "cuda" else 1
     plain_time, tuned_time = in_turn([pair.plain_step, pair.tuned_step], device, turns, steps_a_turn)

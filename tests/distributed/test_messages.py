@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 from facenoise import UserError
-from facenoise.distributed import collectives, row_counts
+from facenoise.distributed import collectives
 from facenoise.distributed.faults import PeerLost, explain_collective
 
 NCCL = "NCCL error in: NCCLUtils.cpp:77, {} (run with NCCL_DEBUG=INFO for details), NCCL version 2.28.9\n{}"
@@ -37,8 +37,8 @@ def test_only_a_lost_peer_is_called_one(error, kind, words):
 def step(monkeypatch):
     """Runs a step whose gathers have these sizes on rank 0, and returns how many of them asked the other rank."""
     asked = []
-    monkeypatch.setattr(row_counts, "exchange_counts", lambda own: asked.append(own) or [own, own + 1])
-    counts = row_counts.RowCounts()
+    monkeypatch.setattr(collectives, "exchange_counts", lambda own: asked.append(own) or [own, own + 1])
+    counts = collectives.RowCounts()
 
     def run(*sizes):
         asked.clear()

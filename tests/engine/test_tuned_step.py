@@ -15,7 +15,7 @@ from facenoise import load_recipe
 from facenoise.engine import compiling
 from facenoise.networks.folding import folded_copy
 from facenoise.recipe.loading import shipped_recipes
-from facenoise.speed.baseline import PlainTrainer
+from facenoise.speed.steps import PlainTrainer
 from facenoise.training.build import build_method
 
 CPU = torch.device("cpu")

@@ -14,7 +14,7 @@ from simulated_cuda.graphs import Graph
 from facenoise.engine import graphs
 from facenoise.engine.backbone_graphs import BackboneGraphs
 from facenoise.engine.feed import Feed
-from facenoise.engine.tuned_backbone import TunedBackbone
+from facenoise.engine.segments import TunedBackbone
 from facenoise.machine_check import training
 
 
