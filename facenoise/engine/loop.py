@@ -17,7 +17,7 @@ from facenoise.embedding.store import EmbeddingStore
 from facenoise.engine.checkpoint import CheckpointWriter, load_checkpoint
 from facenoise.engine.feed import Feed, split_batch
 from facenoise.engine.health import diagnose, measure_health
-from facenoise.engine.monitor import CostMeter, Monitor
+from facenoise.engine.monitor import CostMeter, Monitor, round_title
 from facenoise.engine.outputs import Outputs
 from facenoise.engine.pacing import LOGGED_EVERY, Pauses, SaveTimer, Sigterm
 from facenoise.engine.state import State
@@ -25,7 +25,7 @@ from facenoise.engine.stepper import Stepper
 from facenoise.errors import Stopped, UserError
 from facenoise.networks.folding import folding
 from facenoise.networks.net import Net, nets_of
-from facenoise.plugin import Batch, Method, Round
+from facenoise.plugin import Batch, Method, NoiseEstimate, Round
 from facenoise.progress import log, shows_bars, track
 from facenoise.recipe import Recipe
 from facenoise.seeding import derive, generator
@@ -65,7 +65,7 @@ class Trainer:
     def run(self) -> list[dict[str, Any]]:
         """Runs the remaining rounds. Returns a record of every round, when the last checkpoint is on disk."""
         state = self.state
-        monitor = Monitor(self.folder, state.history, len(self.rounds), state.step)
+        monitor = Monitor(self.folder, state.history, self.rounds, state.step)
         with Sigterm() as sigterm, self.checkpoints, monitor, tensor_float_32(False):
             for round_ in self.rounds[state.round :]:
                 # SIGTERM simply ends a preparation or an evaluation, as a checkpoint comes just before each.
@@ -77,10 +77,17 @@ class Trainer:
                 state.finish_round(self._record(round_))
                 self.stepper.keep_only(self.rounds[state.round :])
                 self.save()
-                monitor.round_done()
+                monitor.round_done(self._latest_estimate())
                 monitor.warn(diagnose(state.history, self.recipe, self.method.setup.classes))
         barrier()
         return state.history
+
+    def _latest_estimate(self) -> NoiseEstimate | None:
+        """Return the method's noise estimate if it logged a noise rate in this epoch. All ranks must call this."""
+        history = self.state.history
+        this_epoch = (record for record in history if record["epoch"] == history[-1]["epoch"])
+        has_estimated = any("noise_rate" in record["figures"] for record in this_epoch)
+        return self.method.noise_estimate() if has_estimated else None
 
     def _prepare(self, prepare: Callable[["Trainer"], None]) -> None:
         self.rng = generator(self.recipe.seed, "prepare", self.state.round)
@@ -97,7 +104,7 @@ class Trainer:
         streams = round_.streams()
         steps = self.train.steps(streams)
         later_steps = steps * sum(later.loss is not None for later in self.rounds[state.round + 1 :])
-        title = f"{round_.stage} {state.round + 1}/{len(self.rounds)}"
+        title = round_title(self.rounds, state.round)
         pauses = Pauses(state.step, steps)
         self.stepper.begin(round_.optim)
         self._cost_meter.restart()
@@ -239,7 +246,7 @@ class Trainer:
         if self.stepper.loss_scale and content.get("loss_scale"):  # The precision may have changed.
             self.stepper.loss_scale.load_state_dict(content["loss_scale"])
         self.stepper.restore(content["optimisers"], self.rounds[state.round :])
-        log.info("Resuming %s in round %d, after step %d.", self.rounds[state.round].stage, state.round + 1, state.step)
+        log.info("%s: Resuming from the checkpoint after step %d.", round_title(self.rounds, state.round), state.step)
 
     # The `Run` interface, which `plugin/rounds.py` describes.
 

@@ -1,6 +1,10 @@
-"""Tells the user how a run is going: the log, TensorBoard and metrics.json. Only rank 0 writes."""
+"""Tells the user how a run is going. Only rank 0 writes.
+
+The log has a few figures that a person can act on. TensorBoard and metrics.json have every figure.
+"""
 
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,19 +15,67 @@ from facenoise.distributed import is_main
 from facenoise.engine.graphs import EAGER_STEPS
 from facenoise.engine.outputs import Outputs
 from facenoise.files import write_json
+from facenoise.plugin import NoiseEstimate, Round
 from facenoise.progress import SECONDS_BETWEEN_LINES, duration, log, shows_bars
 
-_START_UP_STEPS = EAGER_STEPS + 1  # They compile and capture, so they are slower than the rest.
-_RECENT_ROUNDS = 3  # Their mean time gives the time left.
+_START_UP_STEPS = EAGER_STEPS + 1  # These steps compile and capture, so they are slower than the rest.
+_RECENT_ROUNDS = 3  # The time left is estimated from the mean time of this many rounds.
+# The log shows `label_auc` as "fit". It leaves out the loss, which rises in a healthy run as a learned scale grows.
+_LEGEND = (
+    '"Fit" is how often the model scores a training image higher for its own label than for another label.\n'
+    "  Guessing gives 50%. Fit rises in a healthy run, but wrong labels can keep it well under 100%.\n"
+    "  The loss and all other figures are in {metrics}, and in TensorBoard."
+)
+
+
+def round_title(rounds: Sequence[Round], index: int) -> str:
+    """Return the log's name for one of a plan's rounds, such as "Epoch 2/20 (warm-up)"."""
+    round_ = rounds[index]
+    trained_epochs = [each.epoch for each in rounds if each.loss]
+    if round_.epoch not in trained_epochs:
+        return f"Stage {round_.stage}"
+    return f"Epoch {round_.epoch + 1}/{max(trained_epochs) + 1} ({round_.stage})"
+
+
+def describe_figures(figures: dict[str, float], estimate: NoiseEstimate | None) -> list[str]:
+    """Return a sentence for each of an epoch's figures that the log shows.
+
+    Args:
+        figures: The epoch's figures, under their names in metrics.json.
+        estimate: The method's latest noise estimate, which says whether the noise rate is reliable.
+    """
+    sentences = []
+    if "label_auc" in figures:
+        sentences.append(f"Fit {figures['label_auc']:.1%}.")
+    accuracies = [
+        f"{value:.2f}% on {name.removeprefix('accuracy/')}"
+        for name, value in figures.items()
+        if name.startswith("accuracy/")
+    ]
+    if accuracies:
+        sentences.append(f"Accuracy {', '.join(accuracies)}.")
+    if "noise_rate" in figures:
+        caveat = " (a rough estimate)" if estimate is None else "" if estimate.settled else " (not reliable yet)"
+        sentences.append(f"{figures['noise_rate']:.0%} of the labels seem wrong{caveat}.")
+    return sentences
 
 
 class Monitor:
-    def __init__(self, folder: Outputs, history: list[dict[str, Any]], rounds: int, step: int) -> None:
-        """`history` is the live list of finished rounds; `step` is how far the current one has come."""
+    """The writer of a run's log lines, TensorBoard events and metrics.json.
+
+    Args:
+        folder: The paths to write to.
+        history: The records of the finished rounds. The training loop appends to this list.
+        rounds: The method's whole plan.
+        step: The number of steps that the current round has already taken.
+    """
+
+    def __init__(self, folder: Outputs, history: list[dict[str, Any]], rounds: Sequence[Round], step: int) -> None:
         self.folder = folder
         self.history = history
         self.rounds = rounds
         self._has_warned = False
+        self._has_explained = False
         # Purging hides what a stopped run logged after its last checkpoint.
         self.writer = SummaryWriter(str(folder.events), purge_step=self._steps_done() + step + 1) if is_main() else None
 
@@ -43,7 +95,8 @@ class Monitor:
         for name, value in figures.items():
             self.writer.add_scalar(f"step/{name}", value, self._steps_done() + step)
 
-    def round_done(self) -> None:
+    def round_done(self, estimate: NoiseEstimate | None) -> None:
+        """Store all figures of the latest round, and log a summary if that round ends an epoch."""
         if not self.writer:
             return
         record = self.history[-1]
@@ -53,14 +106,27 @@ class Monitor:
         write_json(self.folder.metrics, {"finished": False, "history": self.history})
 
         done = len(self.history)
-        recent = [earlier["seconds"] for earlier in self.history[-_RECENT_ROUNDS:]]
-        left = duration((self.rounds - done) * sum(recent) / len(recent))
-        figures = "  ".join(f"{name} {value:.4g}" for name, value in record["figures"].items())
-        log.info("%d/%d %s  %s  (%s left)", done, self.rounds, record["stage"], figures, left)
+        if done == len(self.rounds) or self.rounds[done].epoch != self.rounds[done - 1].epoch:
+            self._log_epoch(estimate)
+
+    def _log_epoch(self, estimate: NoiseEstimate | None) -> None:
+        done = len(self.history)
+        figures: dict[str, float] = {}
+        for record in self.history:  # A method with two networks has several rounds in one epoch.
+            if record["epoch"] == self.history[-1]["epoch"]:
+                figures |= record["figures"]
+        if "label_auc" in figures and not self._has_explained:
+            log.info("%s", _LEGEND.format(metrics=self.folder.metrics))
+            self._has_explained = True
+        sentences = describe_figures(figures, estimate)
+        if rounds_left := len(self.rounds) - done:
+            recent = [record["seconds"] for record in self.history[-_RECENT_ROUNDS:]]
+            sentences.append(f"About {duration(rounds_left * sum(recent) / len(recent))} left.")
+        log.info("%s: %s", round_title(self.rounds, done - 1), " ".join(sentences) or "Done.")
 
     def warn(self, problem: str | None) -> None:
         """Logs the run's `problem` after the round in which it appears, and again if it lasts to the end."""
-        if problem and (not self._has_warned or len(self.history) == self.rounds):
+        if problem and (not self._has_warned or len(self.history) == len(self.rounds)):
             log.warning("%s: %s", self.folder.path, problem)
         self._has_warned = bool(problem)
 
@@ -92,12 +158,12 @@ class CostMeter:
         else:
             is_due = is_overdue or self._steps >= 2 * _START_UP_STEPS
         if is_due and self._steps == 1:
-            log.info("The first step took %s, with start-up. %s.", duration(now - self._from_time), self._memory())
+            log.info("The first step took %s, including start-up. %s.", duration(now - self._from_time), self._memory())
         elif is_due:
-            seconds_a_step = (now - self._from_time) / (self._steps - self._from_step)
+            seconds_per_step = (now - self._from_time) / (self._steps - self._from_step)
             log.info(
-                f"{place}: {batch_size / seconds_a_step:,.1f} images/s. {self._memory()}. "
-                f"About {duration(steps_left * seconds_a_step)} of steps left in the run."
+                f"{place}: {batch_size / seconds_per_step:,.1f} images/s. {self._memory()}. "
+                f"The run's remaining steps will take about {duration(steps_left * seconds_per_step)}."
             )
             self._has_reported = True
             self._reported_at = now
