@@ -1,4 +1,4 @@
-"""Choosing the device and the number format, and moving data there."""
+"""Chooses the device and the number format, and moves data to the device."""
 
 import ctypes
 import os
@@ -17,16 +17,16 @@ from facenoise.errors import UserError, first_line, is_out_of_memory
 from facenoise.progress import warn_once
 
 CPU = torch.device("cpu")
-_DRIVER_TIMEOUT_SECONDS = 20  # nvidia-smi can take several to wake a machine's idle GPUs.
+_DRIVER_TIMEOUT_SECONDS = 20  # nvidia-smi can take several seconds to wake a machine's idle GPUs.
 
 
 def pick_device(name: str = "auto") -> torch.device:
-    """The device that `name` asks for: "cpu", "cuda", or "auto" for a GPU if PyTorch can use one.
+    """Return the device that `name` asks for: "cpu", "cuda", or "auto" for a GPU if PyTorch can use one.
 
     "auto" warns if the machine has a GPU that PyTorch cannot use.
 
     Raises:
-        UserError: If "cuda" cannot be had, or if this process of a job has a GPU that does not work.
+        UserError: If "cuda" is not available, or if this process is part of a job and its GPU does not work.
     """
     if name == "cpu":
         return CPU
@@ -37,7 +37,7 @@ def pick_device(name: str = "auto") -> torch.device:
         raise UserError(f"{problem or 'PyTorch finds no GPU.'} To train without one, set runtime.device=cpu.")
     if problem and _sees_gpu() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         # The other processes' GPUs may work, and a job cannot mix devices.
-        raise UserError(f"{problem} To run the whole job on the CPU, set CUDA_VISIBLE_DEVICES to nothing.")
+        raise UserError(f"{problem} To run the whole job on the CPU, set CUDA_VISIBLE_DEVICES to an empty value.")
     if problem:
         warn_once(f"Running on the CPU. {problem}")
     return CPU
@@ -60,9 +60,10 @@ def _kernel_problem() -> str | None:
     """
     try:
         with warnings.catch_warnings(action="ignore"):
-            # Under torchrun each process tries its own GPU, since using GPU 0 would take memory there for good.
+            # Under torchrun each process tests only its assigned GPU, because a test on GPU 0 would hold memory there
+            # until the process ends.
             number = int(os.environ["LOCAL_RANK"]) if "LOCAL_RANK" in os.environ else torch.cuda.current_device()
-            if number < torch.cuda.device_count():  # Otherwise joining the job says that there are too few GPUs.
+            if number < torch.cuda.device_count():  # If there are too few GPUs, `claim_gpu` reports it later.
                 torch.ones(1, device=torch.device("cuda", number)).add(1).item()
     except RuntimeError as error:
         if is_out_of_memory(error) or "busy or unavailable" in str(error):
@@ -75,7 +76,7 @@ def _kernel_problem() -> str | None:
 
 
 def driver_version() -> str | None:
-    """The NVIDIA driver's version, or None if the machine has no NVIDIA GPU that answers."""
+    """Return the NVIDIA driver's version, or None if no NVIDIA GPU responds."""
     command = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
     try:
         answer = subprocess.run(command, capture_output=True, text=True, check=True, timeout=_DRIVER_TIMEOUT_SECONDS)
@@ -85,7 +86,10 @@ def driver_version() -> str | None:
 
 
 def gpu_problem() -> str | None:
-    """Why PyTorch cannot use this machine's GPU, with the cure. None if it can, or there is none, or it is hidden."""
+    """Return why PyTorch cannot use this machine's GPU, with the cure.
+
+    Return None if the GPU works, if the machine has no GPU, or if the user has hidden it.
+    """
     if _sees_gpu():
         return _kernel_problem()
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
@@ -107,7 +111,7 @@ def gpu_problem() -> str | None:
 
 
 def gains_from_bf16(device: torch.device) -> bool:
-    """Whether the hardware has bf16 instructions. Emulated bf16 is many times slower than fp32."""
+    """Return whether the hardware has bf16 instructions. Emulated bf16 is many times slower than fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported()
@@ -115,7 +119,10 @@ def gains_from_bf16(device: torch.device) -> bool:
 
 @contextmanager
 def tensor_float_32(allowed: bool) -> Iterator[None]:
-    """Whether a GPU may round fp32 products to TF32's 10 bits. PyTorch's convolutions do so unless told not to."""
+    """Allow or forbid TF32, which rounds fp32 products on a GPU to 10 bits.
+
+    PyTorch's convolutions use it by default.
+    """
     backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
     before = [backend.allow_tf32 for backend in backends]
     for backend in backends:
@@ -129,7 +136,7 @@ def tensor_float_32(allowed: bool) -> Iterator[None]:
 
 @contextmanager
 def fast_kernels(*, tf32: bool) -> Iterator[None]:
-    """For training steps on a GPU. Their shapes never change, so cuDNN may time its kernels and keep the best."""
+    """Let cuDNN time its kernels and keep the fastest. This suits training steps, whose shapes never change."""
     before = torch.backends.cudnn.benchmark
     torch.backends.cudnn.benchmark = True
     try:
@@ -140,7 +147,7 @@ def fast_kernels(*, tf32: bool) -> Iterator[None]:
 
 
 def send(values: np.ndarray | float, device: torch.device) -> Tensor:
-    """`values` as a tensor on `device`. The host does not wait for a GPU, which takes a copy from pinned memory."""
+    """Return `values` as a tensor on `device`. A GPU copies from pinned memory, so the host does not wait."""
     tensor = torch.as_tensor(values)
     if device.type == "cuda":
         tensor = tensor.pin_memory()
@@ -148,10 +155,13 @@ def send(values: np.ndarray | float, device: torch.device) -> Tensor:
 
 
 def reuse_freed_memory() -> None:
-    """glibc hands each large tensor back to the system, so a CPU step spends much of its time in page faults."""
+    """Make glibc keep freed memory for reuse.
+
+    By default it returns each large tensor to the system, so a CPU step spends much of its time in page faults.
+    """
     if platform.libc_ver()[0] != "glibc":
         return
-    trim_threshold = -1  # M_TRIM_THRESHOLD and M_MMAP_MAX of malloc.h
+    trim_threshold = -1  # These two codes are M_TRIM_THRESHOLD and M_MMAP_MAX in malloc.h.
     mmap_max = -4
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(mmap_max, 0)
@@ -159,7 +169,7 @@ def reuse_freed_memory() -> None:
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes held so far: by tensors on a GPU, or on a CPU by the whole process."""
+    """Return the peak memory so far in bytes: of the tensors on a GPU, or of the whole process on a CPU."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated()
     if platform.system() == "Windows":
@@ -172,7 +182,7 @@ def peak_memory(device: torch.device) -> int:
 
 @contextmanager
 def all_cores() -> Iterator[None]:
-    """For work that rank 0 does while the others wait. torchrun gives each process one thread."""
+    """Use all cores in this context, for work that rank 0 does alone. torchrun gives each process one thread."""
     threads = torch.get_num_threads()
     if "LOCAL_WORLD_SIZE" in os.environ:
         torch.set_num_threads(cores())
@@ -183,5 +193,5 @@ def all_cores() -> Iterator[None]:
 
 
 def cores() -> int:
-    """The cores that this process may use, which a container or scheduler can limit."""
+    """Return the number of cores that this process may use, which a container or a scheduler can limit."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

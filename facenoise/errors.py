@@ -1,4 +1,4 @@
-"""Errors that a user can put right."""
+"""Errors that a user can correct, and their messages."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 from errno import EDQUOT, ENOSPC
 
-# How PyTorch's allocators, CUDA, NCCL, cuBLAS and cuDNN report that memory has run out.
+# PyTorch's allocators, CUDA, NCCL, cuBLAS and cuDNN use these phrases when memory runs out.
 _NO_GPU_MEMORY = ("out of memory", "_STATUS_ALLOC_FAILED")
 _NO_CPU_MEMORY = ("DefaultCPUAllocator", "bad_alloc", "bad allocation", "Cannot allocate memory")
 
@@ -16,13 +16,13 @@ class UserError(Exception):
 
 
 def require(condition: object, message: str) -> None:
-    """Raises `UserError(message)` unless `condition` is true."""
+    """Raise `UserError(message)` unless `condition` is true."""
     if not condition:
         raise UserError(message)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the nearest choice, or lists them all."""
+    """Return a sentence that suggests the choice most similar to `word`, or lists all choices if none is similar."""
     known = list(choices)
     if close := get_close_matches(word, known, n=1):
         return f"Did you mean '{close[0]}'?"
@@ -30,7 +30,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 
 class Stopped(BaseException):
-    """The run obeyed SIGTERM, and its checkpoint is up to date. Like KeyboardInterrupt, it is not an error."""
+    """The run stopped on SIGTERM, and its checkpoint is up to date. Like KeyboardInterrupt, this is not an error."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -42,7 +42,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def explain_memory(cure: str) -> Iterator[None]:
-    """Turns running out of memory, on a GPU or a CPU, into a `UserError` that ends with `cure`."""
+    """Turn an out-of-memory error, on a GPU or a CPU, into a `UserError` that ends with `cure`."""
     try:
         yield
     except Exception as error:
@@ -55,12 +55,12 @@ def explain_memory(cure: str) -> Iterator[None]:
 
 
 def first_line(error: BaseException) -> str:
-    """Return the first line of a library's error. The further lines are for its own developers."""
+    """Return the first line of a library's error. The other lines are meant for the library's developers."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def describe(error: Exception) -> str:
-    """The error as one message for a user."""
+    """Return the error as one message for a user."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.strerror:

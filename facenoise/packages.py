@@ -1,4 +1,4 @@
-"""What is installed. Some packages come in several builds that write to one folder, and so break each other."""
+"""Detects packages that are installed in several builds. The builds share a folder, and so break each other."""
 
 from importlib import metadata
 
@@ -13,12 +13,12 @@ BUILDS = {
 
 
 def installed_builds(package: str) -> dict[str, str]:
-    """The version of each installed build of `package`, which is a key of `BUILDS`."""
+    """Return the version of each installed build of `package`, which is a key of `BUILDS`."""
     return {name: found.version for name in BUILDS[package] for found in metadata.distributions(name=name)}
 
 
 def clash(package: str) -> str | None:
-    """The cause and the cure, if more than one build of `package` is installed."""
+    """Return a message with the cause and the cure if several builds of `package` are installed, and otherwise None."""
     builds = installed_builds(package)
     if len(builds) < 2:
         return None

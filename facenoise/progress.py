@@ -12,7 +12,7 @@ from rich.progress import Progress
 
 T = TypeVar("T")
 log = logging.getLogger("facenoise")
-# Only rank 0 keeps the log. This one is for warnings that any rank may be alone in having.
+# Only rank 0 writes `log`. Every rank writes `rank_log`, which is for warnings that may affect a single rank.
 rank_log = logging.getLogger("facenoise.rank")
 rank_log.setLevel(logging.WARNING)
 console = Console(stderr=True)
@@ -27,7 +27,7 @@ def warn_once(message: str) -> None:
 
 
 def duration(seconds: float) -> str:
-    """As "1:02:03", or "2 days, 1:02:03"."""
+    """Format a duration as "1:02:03" or "2 days, 1:02:03"."""
     return str(timedelta(seconds=round(seconds)))
 
 
@@ -36,9 +36,13 @@ def shows_bars() -> bool:
 
 
 def track(items: Iterable[T], total: int, title: str, reached: Callable[[T], int] | None = None) -> Iterator[T]:
-    """Yields `items`, and shows progress with the time left: a bar on a terminal, a line now and then in a log file.
+    """Yield `items` while showing progress: a bar on a terminal, and otherwise a log line at regular intervals.
 
-    `reached` says how much of `total` is done after an item, if that is not the number of items.
+    Args:
+        items: The items to yield.
+        total: The amount of work, which is usually the number of items.
+        title: The name of the work, for the user.
+        reached: A function that returns how much of `total` is done after an item. By default, items are counted.
     """
     start = time.monotonic()
 

@@ -1,4 +1,4 @@
-"""Many processes as one job. With a single process, every collective returns its input."""
+"""Runs several processes as one job. With a single process, every collective returns its input."""
 
 from facenoise.distributed.collectives import (
     all_max,

@@ -1,7 +1,10 @@
-"""Collectives. Tensors on a GPU go through NCCL, and those on the CPU through gloo, so flags never stall a GPU.
+"""Collectives: the operations that all ranks of a job perform together.
 
-The gradient rule: a collective's backward sums over ranks, and every rank backpropagates loss / world size. Then
-a shard's gradient is whole, and a replicated parameter's is whole once it is summed over ranks.
+Tensors on a GPU go through NCCL. Tensors on the CPU go through gloo, so that exchanging a flag never stalls a GPU.
+
+Gradients follow one rule: a collective's backward pass sums over the ranks, and every rank backpropagates loss / world
+size. The gradient of a shard is then complete. The gradient of a replicated parameter is complete once it is summed
+over the ranks.
 """
 
 import json
@@ -28,7 +31,7 @@ _alone = threading.Event()
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Within this, the process acts as a job of its own, whatever process group it belongs to."""
+    """Make this process act as a single-process job in this context, even if it belongs to a process group."""
     was_alone = _alone.is_set()
     _alone.set()
     try:
@@ -55,12 +58,12 @@ def is_main() -> bool:
 
 
 def own_span(count: int) -> slice:
-    """This rank's part of `count` things. The parts differ in size by one at most."""
+    """Return this rank's part of `count` items. The ranks' parts differ in size by at most one."""
     return _span(count, rank())
 
 
 def rank_spans(count: int) -> list[slice]:
-    """Every rank's `own_span`, in order."""
+    """Return every rank's `own_span`, in order of rank."""
     return [_span(count, other) for other in range(world_size())]
 
 
@@ -86,17 +89,21 @@ class _AllSum(torch.autograd.Function):
 
 
 def all_sum(tensor: Tensor) -> Tensor:
-    """The sum of all ranks' tensors."""
+    """Return the sum of all ranks' tensors."""
     return _AllSum.apply(tensor) if world_size() > 1 else tensor
 
 
 def all_max(tensor: Tensor) -> Tensor:
-    """The largest of all ranks' values at each place. It passes no gradient."""
+    """Return the element-wise maximum of all ranks' tensors. No gradient flows through it."""
     return _reduced(tensor, dist.ReduceOp.MAX) if world_size() > 1 else tensor.detach()
 
 
 def start_sum(tensor: Tensor) -> Callable[[], None]:
-    """Starts to sum `tensor` over ranks, in place. Call the result before reading it: a GPU's host does not wait."""
+    """Start to sum `tensor` over the ranks, in place.
+
+    Returns:
+        A function to call before `tensor` is read. For a tensor on a GPU, it makes the GPU wait, and not the host.
+    """
     with explain_collective():
         work = dist.all_reduce(tensor, async_op=True)
 
@@ -108,7 +115,7 @@ def start_sum(tensor: Tensor) -> Callable[[], None]:
 
 
 def exchange_counts(count: int) -> list[int]:
-    """Every rank's `count`. The hosts wait for each other."""
+    """Return every rank's `count`. The hosts wait for each other."""
     counts = torch.zeros(world_size(), dtype=torch.long)
     counts[rank()] = count
     return all_sum(counts).tolist()
@@ -118,16 +125,20 @@ _find_counts: ContextVar[Callable[[int], list[int]]] = ContextVar("find_counts",
 
 
 class RowCounts:
-    """For the steps of one round. The ranks ask each other until two steps in a row have the same counts."""
+    """A cache of how many rows each rank contributes to each gather in the steps of one round.
+
+    The ranks exchange their counts until two consecutive steps have the same counts. Later steps save that message.
+    """
 
     def __init__(self) -> None:
-        self._last_step: list[list[int]] | None = None  # For each gather in order, each rank's count.
+        # For each gather of the previous step, this holds every rank's count.
+        self._last_step: list[list[int]] | None = None
         self._this_step: list[list[int]] = []
         self._known = False
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Wrap each step's forward pass in this."""
+        """Make `gather_rows` use this cache. Wrap each step's forward pass in this context."""
         self._this_step = []
         token = _find_counts.set(self._counts)
         try:
@@ -158,7 +169,7 @@ class _GatherRows(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, counts: list[int]) -> Tensor:
         first = sum(counts[: rank()])
         ctx.own = slice(first, first + len(rows))
-        # NCCL gathers equal sizes in one call, and unequal ones in a call for each rank.
+        # Pad the rows, because NCCL gathers equal sizes in one call, but unequal sizes in one call for each rank.
         if len(rows) < max(counts):
             rows = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *rows.shape[1:])])
         rows = rows.contiguous()
@@ -173,9 +184,11 @@ class _GatherRows(torch.autograd.Function):
 
 
 def gather_rows(rows: Tensor, total: int | None = None) -> Tensor:
-    """Every rank's rows, in order of rank. Their numbers may differ.
+    """Return the rows of all ranks, concatenated in order of rank.
 
-    Give `total` if each rank has its `own_span` of so many rows. That saves asking the others.
+    Args:
+        rows: This rank's rows. The ranks may have different numbers of rows.
+        total: The number of rows over all ranks, if each rank has its `own_span` of them. This saves a message.
     """
     if world_size() == 1:
         return rows
@@ -185,26 +198,26 @@ def gather_rows(rows: Tensor, total: int | None = None) -> Tensor:
 
 
 def stack_ranks(tensor: Tensor) -> Tensor:
-    """(ranks, ...) every rank's `tensor`. All must have one shape."""
+    """Return every rank's `tensor`, stacked as (ranks, ...). The tensors must all have the same shape."""
     return gather_rows(tensor[None], world_size())
 
 
 def gather_json(value: Any) -> list[Any]:
-    """Every rank's `value`, which JSON can hold."""
+    """Return every rank's `value`, which must be serialisable as JSON."""
     text = json.dumps(value) + "\n"
     encoded = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     return [json.loads(line) for line in gather_rows(encoded).numpy().tobytes().splitlines()]
 
 
 def merge_top_k(values: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Each row's k largest values over all ranks, and their indices, both (B, k).
+    """Return each row's k largest values over all ranks, and their indices, both (B, k).
 
-    `values` and `indices` are this rank's own best: (B, k), or narrower if it has fewer than k candidates.
+    `values` and `indices` are this rank's best candidates. They are (B, k), or narrower if the rank has fewer than k.
     """
     if world_size() == 1:
         return values, indices
     missing = (0, k - values.shape[1])
-    # Both fit in float64 without rounding, so one message carries them.
+    # Values and indices fit in float64 without rounding, so one message carries both.
     own = torch.stack([F.pad(values.double(), missing, value=-torch.inf), F.pad(indices.double(), missing)])
     all_values, all_indices = torch.cat(list(stack_ranks(own)), dim=2)
     best, order = all_values.topk(k)
@@ -212,7 +225,7 @@ def merge_top_k(values: Tensor, indices: Tensor, k: int) -> tuple[Tensor, Tensor
 
 
 def from_main(tensor: Tensor) -> Tensor:
-    """Overwrites `tensor` with rank 0's, and returns it."""
+    """Overwrite `tensor` with rank 0's values, and return it."""
     if world_size() > 1:
         sent = tensor.detach().contiguous()
         with explain_collective():
@@ -222,19 +235,24 @@ def from_main(tensor: Tensor) -> Tensor:
 
 
 def any_rank(*flags: bool) -> list[bool]:
-    """For each flag, whether any rank raised it. All ranks must take the same turn at every fork."""
+    """Return for each flag whether any rank set it. Use this to make all ranks take the same branch."""
     return all_max(torch.tensor(flags, dtype=torch.uint8)).bool().tolist()
 
 
 def barrier() -> None:
+    """Wait until all ranks have called this."""
     any_rank(False)
 
 
 @contextmanager
 def side_channel() -> Iterator[None]:
-    """Opens the group. All ranks do so at once, when they have joined the job."""
+    """Open a second gloo group for `side_max`. All ranks must do this together, after they have joined the job.
+
+    The group carries messages that are out of step with training, or that may take hours to arrive. The thread that
+    writes checkpoints uses it while training continues. Later, the ranks wait on it during an audit's searches.
+    """
     group = dist.new_group(backend="gloo", timeout=_SIDE_TIMEOUT)
-    assert isinstance(group, dist.ProcessGroup)  # Only a rank that is left out of a group gets something else.
+    assert isinstance(group, dist.ProcessGroup)  # Only a rank outside the new group gets another type.
     _side_groups.append(group)
     try:
         yield
@@ -243,7 +261,10 @@ def side_channel() -> Iterator[None]:
 
 
 def side_max(numbers: Sequence[int]) -> list[int]:
-    """The largest of all ranks' numbers at each place. Only one thread at a time may call this."""
+    """Return the element-wise maximum of all ranks' numbers, through the side channel.
+
+    Only one thread at a time may call this.
+    """
     result = torch.tensor(numbers, dtype=torch.long)
     if world_size() > 1:
         with explain_collective():

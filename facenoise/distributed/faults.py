@@ -1,4 +1,4 @@
-"""Tells apart the reasons for which a collective fails. gloo and NCCL raise a RuntimeError for all of them."""
+"""Explains why a collective failed. gloo and NCCL raise a RuntimeError whatever the cause."""
 
 import socket
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from facenoise.errors import UserError, is_out_of_memory
 
-# In gloo's words, and then in those of NCCL's ncclRemoteError.
+# These phrases mean that another process has ended. Three are gloo's, and the last two are NCCL's.
 _PEER_IS_GONE = ("closed by peer", "reset by peer", "broken pipe", "remote process exited", "ncclremoteerror")
 _QUOTED_CHARACTERS = 300
 
@@ -17,7 +17,7 @@ class PeerLost(Exception):
 
 @contextmanager
 def explain_collective() -> Iterator[None]:
-    """Turns a collective's failure into `PeerLost` or a `UserError`. Faults that only surface there pass through."""
+    """Turn a collective's failure into `PeerLost` or a `UserError`. Errors with other causes pass through."""
     try:
         yield
     except RuntimeError as error:
@@ -37,15 +37,15 @@ def explain_collective() -> Iterator[None]:
 
 
 def cannot_connect(error: Exception) -> str:
-    """The message for processes that cannot reach each other through gloo."""
+    """Return the message for processes that cannot reach each other through gloo."""
     interfaces = ", ".join(name for _, name in socket.if_nameindex())
     return (
-        f"The processes cannot reach each other through gloo: {_quote(error)} Unless told otherwise, gloo listens at "
+        f"The processes cannot reach each other through gloo: {_quote(error)} By default, gloo listens at "
         f"the address of the host name ({socket.gethostname()}), which other machines often cannot reach. On each "
-        f"machine, set GLOO_SOCKET_IFNAME to the network interface that joins them. This one has: {interfaces}."
+        f"machine, set GLOO_SOCKET_IFNAME to the network interface that joins them. This machine has: {interfaces}."
     )
 
 
 def _quote(error: Exception) -> str:
-    """The error on one line. Both libraries put the cause last."""
+    """Return the end of the error's text on one line. Both libraries put the cause last."""
     return " ".join(str(error).split())[-_QUOTED_CHARACTERS:].rstrip(".") + "."

@@ -17,7 +17,7 @@ from facenoise.distributed.watchdog import RESUME, Watchdog
 from facenoise.errors import UserError, describe, require
 from facenoise.progress import log
 
-# Long enough for one rank's first scan of a large set. The watchdog is what notices a death.
+# This allows for one rank's first scan of a large set. The watchdog, and not this timeout, detects a dead process.
 _TIMEOUT = timedelta(hours=2)
 _JOIN_TIMEOUT = timedelta(minutes=10)
 _POLL_SECONDS = 0.05
@@ -28,7 +28,7 @@ def under_torchrun() -> bool:
 
 
 def claim_gpu() -> None:
-    """Makes this process's own GPU the one that "cuda" means."""
+    """Make "cuda" refer to the GPU that belongs to this process."""
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     count = torch.cuda.device_count()
     require(local_rank < count, f"This machine has {count} GPUs. Give torchrun --nproc-per-node {count} or fewer.")
@@ -37,11 +37,11 @@ def claim_gpu() -> None:
 
 @contextmanager
 def job(device: torch.device) -> Iterator[None]:
-    """Within this, the processes that torchrun started are one job. It does nothing outside torchrun.
+    """Join the processes that torchrun started into one job for this context. Outside torchrun, do nothing.
 
     Only rank 0 logs. If any rank fails, the others end with its message.
     """
-    if dist.is_initialized():  # By an outer job, or by the caller's own code.
+    if dist.is_initialized():  # An outer job or the caller's code has already joined the processes.
         with side_channel():
             yield
         return
@@ -71,7 +71,7 @@ def job(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _ending_together(store: dist.Store, rank: int, world_size: int) -> Iterator[None]:
-    """Tells the other ranks why this one failed, or says why another did."""
+    """Tell the other ranks why this rank failed, or report why another rank failed."""
     watchdog = Watchdog(store.clone(), rank, world_size)  # type: ignore[attr-defined, unused-ignore]
     try:
         yield
@@ -86,10 +86,11 @@ def _ending_together(store: dist.Store, rank: int, world_size: int) -> Iterator[
 
 
 def _agree_on_name(store: dist.Store, rank: int, world_size: int) -> str:
-    """A name for this attempt's keys. torchrun's store outlives a restart, with the addresses of the dead in it.
+    """Return a prefix for this attempt's keys in torchrun's store, which is the same on all ranks.
 
-    Its restart count will not do, as it can differ between machines. So each rank asks under a new name, and rank 0
-    answers whatever it finds until all have replied.
+    The store outlives a restart, and still holds the addresses of the dead processes. torchrun's restart count cannot
+    be the prefix, because it can differ between machines. So each rank posts a request under a new random name, and
+    rank 0 answers every request with its prefix until all ranks have confirmed.
     """
     name = uuid.uuid4().hex
     deadline = time.monotonic() + _JOIN_TIMEOUT.total_seconds()

@@ -1,6 +1,6 @@
-"""Replays a backbone's forward and backward passes as CUDA graphs, for steps that also hold collectives.
+"""Replays a backbone's forward and backward passes as CUDA graphs, for steps that also contain collectives.
 
-No collective is captured. So a rank whose capture fails runs eagerly, and stays in step with the others.
+No collective is captured. A rank whose capture fails can therefore run eagerly, and stay in step with the others.
 """
 
 from collections.abc import Callable
@@ -18,7 +18,7 @@ from facenoise.progress import rank_log
 
 
 class _Call(NamedTuple):
-    """What a step asked of the backbone."""
+    """The shape, type and device of the images in one call of the backbone."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -26,18 +26,19 @@ class _Call(NamedTuple):
 
 
 class _CapturedSegment:
-    """The graphs read and write the same tensors at every replay."""
+    """The forward and backward graphs of one segment. They read and write the same tensors at every replay."""
 
     def __init__(self, segment: Segment, inputs: Tensor, pool: Any) -> None:
         self.inputs = inputs
         self.parameters = [parameter for parameter in segment.layers.parameters() if parameter.requires_grad]
         self.outputs, self.replay_forward = capture(lambda: segment.run(inputs), pool)
         self.output_gradient = torch.empty_like(self.outputs)
-        self.gradients: list[Tensor | None] = []  # Of the inputs, and then of each parameter.
+        # The gradient of the inputs comes first, and then the gradient of each parameter.
+        self.gradients: list[Tensor | None] = []
         self.replay_backward: Callable[[], None] = lambda: None
 
     def capture_backward(self, pool: Any) -> None:
-        if not self.outputs.requires_grad:  # Frozen, like all that comes before it.
+        if not self.outputs.requires_grad:  # This segment and all earlier segments are frozen.
             return
         needs_input = self.inputs.requires_grad
         leaves = [self.inputs, *self.parameters] if needs_input else self.parameters
@@ -45,7 +46,7 @@ class _CapturedSegment:
             lambda: torch.autograd.grad(self.outputs, leaves, self.output_gradient, allow_unused=True), pool
         )
         self.gradients = [*gradients] if needs_input else [None, *gradients]
-        # The capture's autograd nodes belong to its stream. Kept alive, they would serve the real steps too.
+        # Free the capture's autograd nodes. They belong to the capture's stream, and real steps would reuse them.
         self.outputs = self.outputs.detach()
 
 
@@ -53,7 +54,8 @@ class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, captured: _CapturedSegment, inputs: Tensor, *parameters: Tensor) -> Tensor:
         ctx.captured = captured
-        if inputs.data_ptr() != captured.inputs.data_ptr():  # A later segment reads the last one's outputs in place.
+        # A later segment reads the previous segment's outputs in place, and needs no copy.
+        if inputs.data_ptr() != captured.inputs.data_ptr():
             captured.inputs.copy_(inputs)
         captured.replay_forward()
         return captured.outputs.detach()
@@ -68,7 +70,10 @@ class _Replay(torch.autograd.Function):
 
 
 class BackboneGraphs:
-    """Embeds like `backbone`. Once a few steps have called it alike, each of a step's calls has its own graphs."""
+    """A replacement for `backbone` that replays CUDA graphs.
+
+    Once a few consecutive steps have made the same calls, each call in a step gets separate graphs.
+    """
 
     def __init__(self, backbone: TunedBackbone) -> None:
         self.backbone = backbone
@@ -77,14 +82,17 @@ class BackboneGraphs:
         self.release()
 
     def release(self) -> None:
-        """Gives up the graphs and their memory."""
-        self._calls: list[_Call] = []  # In this step.
+        """Free the graphs and their memory."""
+        self._calls: list[_Call] = []  # These are the calls of the current step.
         self._usual_calls: list[_Call] = []
-        self._usual_steps = 0  # How many in a row made those calls.
-        self._captured: list[list[_CapturedSegment]] = []  # For each usual call.
+        self._usual_steps = 0  # This many consecutive steps made the usual calls.
+        self._captured: list[list[_CapturedSegment]] = []  # Each usual call has one list of segments.
 
     def begin_step(self) -> None:
-        """Captures between steps, when no autograd graph is alive and no collective is under way on the host."""
+        """Start a step, and capture the graphs if they are due.
+
+        Capturing is safe only between steps, when no autograd graph is alive and no collective is running on the host.
+        """
         if self._calls != self._usual_calls:
             self._usual_calls = self._calls
             self._usual_steps = 0
@@ -122,4 +130,4 @@ class BackboneGraphs:
         x = images
         for captured in self._captured[position]:
             x = _Replay.apply(captured, x, *captured.parameters)
-        return x.clone()  # The loss may change it in place, or keep it past the next replay.
+        return x.clone()  # The loss may modify the result in place, or keep it past the next replay.

@@ -1,6 +1,6 @@
-"""Writes checkpoints beside training, and loads them on any number of ranks.
+"""Writes checkpoints while training continues, and loads them on any number of ranks.
 
-`weights/checkpoint_files.py` describes their files.
+`weights/checkpoint_files.py` describes the files of a checkpoint.
 """
 
 import os
@@ -24,12 +24,13 @@ from facenoise.weights.checkpoint_files import (
 )
 from facenoise.weights.model_files import read_tensors
 
-_SHARDED = "sharded rows"  # In state.pt, marks a tensor that is in the ranks' files, and gives its position there.
+# In state.pt, this key marks a tensor that is stored in the ranks' shard files. Its value is the position in them.
+_SHARDED = "sharded rows"
 
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's rows of a tensor that has one for each of `classes`."""
+    """This rank's rows of a tensor that has one row for each of `classes` classes."""
 
     rows: Tensor
     classes: int
@@ -37,14 +38,14 @@ class Shard:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What this rank writes, in the host's memory, where training cannot change it."""
+    """A copy in host memory of the data that this rank writes. Training cannot change the copy."""
 
     shards: list[dict[str, Any]]
-    state: dict[str, Any] | None  # On rank 0.
+    state: dict[str, Any] | None  # Only rank 0 has the state.
 
 
 class CheckpointWriter:
-    """Training waits only while its state is copied. A thread then writes the copy, one checkpoint at a time."""
+    """A writer that pauses training only to copy its state. A thread then writes one checkpoint at a time."""
 
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder = folder
@@ -55,16 +56,18 @@ class CheckpointWriter:
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        """However the run ends, the last checkpoint is finished. Its error must not hide an earlier one."""
+        """Finish the last checkpoint. If the run has already failed, an error from writing must not hide the cause."""
         if error_type and self._pending:
             self._pending.exception()
         else:
             self.wait()
 
     def save(self, content: dict[str, Any], unchanging: Iterable[Tensor] = ()) -> None:
-        """Starts to write `content`, which is tensors, `Shard`s and plain values. All ranks call this.
+        """Start to write a checkpoint. All ranks must call this.
 
-        The tensors in `unchanging` are on the CPU and stay as they are, so they need no copy.
+        Args:
+            content: Nested dictionaries and lists of tensors, `Shard`s and plain values.
+            unchanging: The tensors in `content` that are on the CPU and never change, and so need no copy.
         """
         self.wait()
         thread = ThreadPoolExecutor(1, "checkpoint")
@@ -72,20 +75,20 @@ class CheckpointWriter:
         thread.shutdown(wait=False)
 
     def is_busy(self) -> bool:
-        """Whether a checkpoint is being written. If the last one failed, this raises its error."""
+        """Return whether a checkpoint is being written. If the last write failed, raise its error."""
         if self._pending and self._pending.done():
             self.wait()
         return self._pending is not None
 
     def wait(self) -> None:
-        """Returns when this rank has done its part of the last checkpoint, or raises that one's error."""
+        """Wait until this rank has written its part of the last checkpoint. If the write failed, raise its error."""
         if self._pending:
             self._pending.result()
             self._pending = None
 
 
 def _map(tree: Any, convert: Callable[[Any], Any]) -> Any:
-    """A copy of nested dictionaries and lists, with `convert` applied to the values at every depth."""
+    """Return a copy of nested dictionaries and lists, with `convert` applied to the values at every depth."""
     tree = convert(tree)
     if isinstance(tree, dict):
         return {key: _map(value, convert) for key, value in tree.items()}
@@ -102,7 +105,7 @@ def _snapshot(content: dict[str, Any], unchanging: Iterable[Tensor]) -> Snapshot
     shards: list[dict[str, Any]] = []
 
     def copy(tensor: Tensor) -> Tensor:
-        """Once for each tensor, however many names it has, so that the file holds it once too."""
+        """Copy a tensor to the CPU only once, however many names it has, so that the file also holds it once."""
         if identity(tensor) not in copies:
             copies[identity(tensor)] = tensor.detach().to("cpu", copy=True)
         return copies[identity(tensor)]
@@ -118,7 +121,10 @@ def _snapshot(content: dict[str, Any], unchanging: Iterable[Tensor]) -> Snapshot
 
 
 def write_checkpoint(folder: Path, snapshot: Snapshot, keep: int) -> None:
-    """All ranks write, then one renames. Only after that are all but the latest `keep` removed."""
+    """Write a checkpoint, and then remove all but the latest `keep` checkpoints.
+
+    All ranks write into a scratch folder, which rank 0 renames when they have all succeeded.
+    """
     earlier = list_checkpoints(folder)
     number = int(earlier[-1].name) + 1 if earlier else 1
     number, job = side_max([number, os.getpid()] if is_main() else [0, 0])
@@ -131,14 +137,16 @@ def write_checkpoint(folder: Path, snapshot: Snapshot, keep: int) -> None:
             _write(scratch / STATE, snapshot.state)
         failed = False
     finally:
-        # The rank that failed raises the cause, and so ends the job. The disk may be full, so nothing stays.
+        # The rank that failed raises the error, which ends the job. The disk may be full, so the partial checkpoint is
+        # removed.
         (any_failed,) = side_max([failed])
         if any_failed and is_main():
             remove(scratch)
     if is_main() and not any_failed:
         scratch.replace(folder / f"{number:06d}")
         for old in earlier[: max(len(earlier) + 1 - keep, 0)]:
-            remove(old.replace(folder / f".partial-old-{old.name}"))  # Renamed, so that none is seen half removed.
+            # Rename first, so that a half-removed checkpoint is never visible.
+            remove(old.replace(folder / f".partial-old-{old.name}"))
 
 
 def _write(path: Path, content: Any) -> None:
@@ -148,14 +156,15 @@ def _write(path: Path, content: Any) -> None:
             file.flush()
             os.fsync(file.fileno())
     except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch buries it under its own.
+        # PyTorch wraps an OSError in a RuntimeError.
+        cause = error if isinstance(error, OSError) else error.__context__
         if not isinstance(cause, OSError):
             raise
         raise OSError(cause.errno, cause.strerror or str(cause), str(path)) from None
 
 
 def load_checkpoint(checkpoint: Path) -> dict[str, Any]:
-    """The content that was saved, on the CPU, with this rank's rows of each sharded tensor."""
+    """Return a checkpoint's content on the CPU, with this rank's rows of each sharded tensor."""
     state = read_state(checkpoint)
     files = [read_tensors(checkpoint / shard_name(index), lazily=True) for index in range(state["shards"])]
 
@@ -173,7 +182,7 @@ def load_checkpoint(checkpoint: Path) -> dict[str, Any]:
 
 
 def read_sharded_rows(checkpoint: Path, mark: dict[str, int], rows: Tensor) -> Tensor:
-    """Any `rows` of a tensor that is sharded by class. `mark` is what stands for it in state.pt."""
+    """Return the given `rows` of a tensor that is sharded by class. `mark` is its placeholder in state.pt."""
     names = map(shard_name, range(read_state(checkpoint)["shards"]))
     shards = [read_tensors(checkpoint / name, lazily=True)[mark[_SHARDED]] for name in names]
     found = shards[0]["rows"].new_empty(len(rows), shards[0]["rows"].shape[1])

@@ -24,29 +24,34 @@ from facenoise.seeding import derive, generator
 
 
 class _Loaded(NamedTuple):
-    """The ids may differ from those asked for, as the next image stands in for a bad one."""
+    """A loaded batch. Its ids may differ from the requested ids, because the next image replaces an unreadable one."""
 
-    ids: Tensor  # (B,) of all ranks, on the device
-    own_ids: np.ndarray  # (b,)
+    ids: Tensor  # (B,) the ids of the global batch, on the device
+    own_ids: np.ndarray  # (b,) the ids of this rank's images
     images: Tensor  # (b, 3, H, W)
 
 
 @dataclass(frozen=True)
 class Feed:
+    """A data set as a source of batches."""
+
     loader: Loader
     labels: Tensor  # (N,) on the device
-    batch_size: int  # Over all ranks.
+    batch_size: int  # This is the global batch size, over all ranks.
     augment: Augment | None = None
     shrink: Shrink | None = None
 
     def steps(self, streams: Sequence[Stream]) -> int:
-        """How many steps a round of these streams has. The last, short batch is dropped."""
+        """Return the number of steps in a round with these streams. An incomplete last batch is dropped."""
         return max(len(self._members(streams[0])) // self._size(streams[0]), 1)
 
     def batches(
         self, seed: int, round_index: int, first_step: int, streams: Sequence[Stream] = (Stream(),)
     ) -> Generator[Batch, None, None]:
-        """A round's augmented batches, from `first_step` on. They depend on the seed and the round alone."""
+        """Yield a round's augmented batches from `first_step` on.
+
+        Their randomness comes from the seed and the round.
+        """
         rng = generator(seed, "order", round_index)
         steps = self.steps(streams)
         orders = [self._order(stream, steps, rng)[first_step:] for stream in streams]
@@ -59,7 +64,10 @@ class Feed:
                 yield replace(first, others=tuple(others))
 
     def _size(self, stream: Stream) -> int:
-        """A set smaller than a batch is one batch. Batch norm needs 2 images on each rank."""
+        """Return the stream's batch size.
+
+        A set smaller than a batch is one batch, but batch norm needs 2 images a rank.
+        """
         whole = min(self.batch_size, len(self.loader))
         return max(round(whole * stream.share), 2 * world_size())
 
@@ -69,7 +77,7 @@ class Feed:
         return np.flatnonzero(stream.members.cpu())
 
     def _order(self, stream: Stream, steps: int, rng: np.random.Generator) -> np.ndarray:
-        """(steps, B) ids, from as many shuffled passes over the members as it takes."""
+        """Return the (steps, B) ids of a round, from as many shuffled passes over the stream's members as it needs."""
         members = self._members(stream)
         wanted = steps * self._size(stream)
         passes = []
@@ -81,7 +89,7 @@ class Feed:
         return np.concatenate(passes)[:wanted].reshape(steps, -1)
 
     def _in_runs(self, ids: np.ndarray, length: int, rng: np.random.Generator) -> np.ndarray:
-        """`ids` sorted by label, cut into runs of `length`, and the runs shuffled."""
+        """Sort `ids` by label, cut them into runs of `length`, and return the runs in random order."""
         by_label = ids[np.argsort(self.labels.cpu().numpy()[ids], kind="stable")]
         run_of = (np.arange(len(ids)) + rng.integers(length)) // length
         place_of_run = rng.permutation(run_of[-1] + 1)
@@ -96,7 +104,7 @@ class Feed:
         return Batch(views=views, ids=loaded.ids, labels=labels[loaded.ids])
 
     def _load(self, steps: Sequence[Sequence[np.ndarray]]) -> Generator[list[_Loaded], None, None]:
-        """Each step wants one or more batches of ids, which go through the loader as one."""
+        """Yield the loaded batches of each step. A step's batches of ids go through the loader together."""
         own_ids = [np.concatenate([batch[own_span(len(batch))] for batch in step]) for step in steps]
         for step, (ids, images) in zip(steps, self.loader.load(own_ids), strict=True):
             if self.shrink:
@@ -114,7 +122,10 @@ class Feed:
     def scan(
         self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None, classes: int, scratch: Path
     ) -> EmbeddingStore:
-        """`function(images)` for each of `ids`, in a file in `scratch`. A rank keeps the rows of its own classes."""
+        """Store `function(images)` for `ids` in a file in `scratch`.
+
+        Each rank keeps the rows of its shard of classes.
+        """
         if ids is None:
             ids = np.arange(len(self.loader))
         store = EmbeddingStore.by_class(self.labels[ids], classes, scratch)
@@ -124,33 +135,35 @@ class Feed:
 
     @torch.no_grad()
     def score(self, function: Callable[[Batch], Tensor], ids: np.ndarray | None = None) -> Tensor:
-        """(len(ids), K) `function`'s rows, on the device."""
+        """Return the (len(ids), K) rows that `function` computes, on the device."""
         if ids is None:
             ids = np.arange(len(self.loader))
         return torch.cat(list(self._in_order(function, ids, "Scoring")))
 
     def accuracy(self, predict: Callable[[Tensor], Tensor]) -> float:
-        """The share of the images whose label `predict` gives."""
+        """Return the share of the images for which `predict` returns the given label."""
         is_right = self.score(lambda batch: (predict(batch.images) == batch.labels)[:, None])
         return int(is_right.sum()) / len(self.loader)
 
     def _in_order(self, function: Callable[[Batch], Tensor], ids: np.ndarray, title: str) -> Iterator[Tensor]:
-        """`function`'s rows for each batch of `ids`, the same on every rank. An unreadable image's row is zero."""
+        """Yield `function`'s rows for each batch of `ids`, equal on all ranks. An unreadable image's row is zero."""
         batches = np.split(ids, range(self.batch_size, len(ids), self.batch_size))
         padded = [[pad_for_ranks(batch)] for batch in batches]
         with closing(self._load(padded)) as steps:
             for wanted, [loaded] in zip(batches, track(steps, len(batches), title), strict=True):
                 rows = function(Batch(views=(loaded.images,), ids=loaded.ids, labels=self.labels[loaded.ids]))
-                if len(rows) != len(loaded.ids):  # A backbone gives this rank's rows; a whole net has gathered them.
+                # A backbone returns only this rank's rows, whereas a whole network has already gathered them.
+                if len(rows) != len(loaded.ids):
                     rows = gather_rows(rows, total=len(loaded.ids))
                 readable = loaded.ids[: len(wanted)] == send(wanted, rows.device)
                 yield rows[: len(wanted)] * readable[:, None]
 
 
 def _in_proportion(ids: np.ndarray, weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """As many draws as there are `ids`, shuffled, in which each comes as often as its weight asks, give or take one.
+    """Draw len(ids) of the `ids` in proportion to their `weights`, and return the draws in random order.
 
-    This is systematic resampling. Independent draws would miss a third of even the best samples in each pass.
+    This is systematic resampling: each id is drawn its expected number of times, rounded up or down. Independent draws
+    would miss about a third of even the best samples in each pass.
     """
     ends = weights.cumsum(dtype=np.float64)
     if not ends[-1] > 0:
@@ -160,13 +173,17 @@ def _in_proportion(ids: np.ndarray, weights: np.ndarray, rng: np.random.Generato
 
 
 def split_batch(batch: Batch, parts: int) -> list[Batch]:
-    """Batches of nearly one size. Each takes a share of every rank's images, so that no image has to move."""
+    """Split a batch into `parts` of nearly equal size, for gradient accumulation.
+
+    Each part takes a share of every rank's images, so that no image has to move between ranks.
+    """
     if parts == 1:
         return [batch]
     spans = rank_spans(len(batch.ids))
     require(
         min(span.stop - span.start for span in spans) >= 2 * parts,
-        f"schedule.accumulate={parts} leaves a process under the 2 images at a time that batch norm needs. Lower it.",
+        f"schedule.accumulate={parts} leaves a process fewer than 2 images at a time, "
+        "which is too few for batch norm. Lower it.",
     )
     others = [split_batch(other, parts) for other in batch.others]
     own_start = spans[rank()].start

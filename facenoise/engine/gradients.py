@@ -1,6 +1,7 @@
-"""Sums the replicated parameters' gradients over the ranks, while the backward pass is still running.
+"""Sums the gradients of the replicated parameters over the ranks, while the backward pass is still running.
 
-DDP would average the different shards of the class centres, and trip over a network that sits a round out.
+PyTorch's DDP does not fit here. It would average the different shards of the class centres, and it would fail on a
+network that a round does not train.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -15,7 +16,7 @@ from facenoise.networks.net import nets_of
 
 
 class _Bucket:
-    """One message: the gradients of `parameters`, which are summed, and then `statistics`, which are averaged."""
+    """One message between ranks, with the gradients of `parameters` to sum and the `statistics` to average."""
 
     def __init__(self, parameters: Sequence[Tensor], statistics: Sequence[Tensor]) -> None:
         self.parameters = parameters
@@ -25,7 +26,7 @@ class _Bucket:
         self._flat = members[0].new_empty(sum(member.numel() for member in members), dtype=dtype)
         self._averaged = self._flat[sum(parameter.numel() for parameter in parameters) :]
         parts = self._flat.split([member.numel() for member in members])
-        # With a gradient's own strides, so that one kernel copies them all.
+        # Each view has the strides of its gradient, so that one kernel can copy all the gradients.
         self._views = [
             part.as_strided(member.shape, torch.empty_like(member, device="meta").stride())
             for part, member in zip(parts, members, strict=True)
@@ -52,10 +53,12 @@ class _Bucket:
 
 
 class GradientSums:
-    """There is a bucket for each segment of each backbone, with the parameters that had a gradient one step before.
+    """Runs the backward pass, and sums its gradients over the ranks in buckets.
 
-    A bucket is sent as soon as those have one again. All ranks send the same buckets in the same order, whatever
-    order their gradients come in. The last bucket also has all other parameters, and the batch-norm statistics.
+    Each segment of each backbone has a bucket, with the parameters that had a gradient in the previous step. A bucket
+    is sent as soon as all these parameters have a new gradient. All ranks send the same buckets in the same order,
+    whatever the order in which their gradients arrive. The last bucket also holds all remaining parameters, and the
+    batch-norm statistics.
     """
 
     def __init__(self, method: nn.Module, sharded: Container[Tensor]) -> None:
@@ -64,13 +67,14 @@ class GradientSums:
         self._buckets: list[_Bucket | None] = [None] * len(self._groups)
         self._group_of = {parameter: index for index, group in enumerate(self._groups) for parameter in group}
         self._hooked: set[Tensor] = set()
-        # The state of one backward pass.
-        self._awaited: list[set[Tensor]] = []  # For each bucket but the last, the parameters with no gradient yet.
-        self._sent = 0  # How many buckets are on their way.
-        self._outdated: set[int] = set()  # Those that got a further gradient after that.
+        # The attributes below are the state of one backward pass.
+        # For each bucket except the last, this holds the parameters that have no gradient yet.
+        self._awaited: list[set[Tensor]] = []
+        self._sent = 0  # This many buckets have been sent.
+        self._outdated: set[int] = set()  # These buckets received a further gradient after they were sent.
 
     def backward(self, loss: Tensor, *, is_last: bool = True) -> None:
-        """Backpropagates the `loss` of a part of the global batch. After the last, all ranks have the sums."""
+        """Backpropagate the `loss` of one part of the global batch. After the last part, all ranks have the sums."""
         if world_size() == 1:
             loss.backward()
             return
@@ -86,7 +90,7 @@ class GradientSums:
             self._awaited = []
         for index in range(len(self._groups)):
             if index >= self._sent or index in self._outdated or not self._is_current(index):
-                self._send_as_it_is(index)
+                self._rebuild_and_send(index)
         for bucket in filter(None, self._buckets):
             bucket.finish()
 
@@ -103,7 +107,7 @@ class GradientSums:
             self._sent += 1
 
     def _contents(self, index: int) -> tuple[list[Tensor], list[Tensor]]:
-        """The parameters and the statistics that the bucket needs in this step."""
+        """Return the parameters and the statistics that bucket `index` must carry in this step."""
         parameters = [parameter for parameter in self._groups[index] if parameter.grad is not None]
         if index < len(self._groups) - 1:
             return parameters, []
@@ -116,7 +120,8 @@ class GradientSums:
         parameters, statistics = self._contents(index)
         return bucket.holds(parameters, statistics) if bucket else not (parameters or statistics)
 
-    def _send_as_it_is(self, index: int) -> None:
+    def _rebuild_and_send(self, index: int) -> None:
+        """Send bucket `index` now. Rebuild it first if this step gave other parameters a gradient."""
         if index < self._sent and (outdated := self._buckets[index]):
             outdated.wait()
         if not self._is_current(index):
@@ -130,12 +135,12 @@ class GradientSums:
 
 
 def _group_parameters(method: nn.Module, sharded: Container[Tensor]) -> list[list[Tensor]]:
-    """The replicated parameters by segment, in about the order that the backward pass reaches them."""
-    backbones = dict.fromkeys(net.backbone for net in nets_of(method))  # Two heads may share one.
+    """Group the replicated parameters by segment, roughly in the order in which the backward pass reaches them."""
+    backbones = dict.fromkeys(net.backbone for net in nets_of(method))  # Two heads may share a backbone.
     segments = [segment for backbone in backbones for segment in split_backbone(backbone)]
     seen: set[Tensor] = set()
     groups: list[list[Tensor]] = []
-    for module in [*reversed(segments[1:]), method]:  # The first segment goes with all the rest.
+    for module in [*reversed(segments[1:]), method]:  # The last group has the first segment and all the rest.
         groups.append([each for each in module.parameters() if each not in seen and each not in sharded])
         seen.update(groups[-1])
     return groups

@@ -1,4 +1,4 @@
-"""Replays a whole training step as one CUDA graph, which spares the host some thousand kernel launches."""
+"""Replays a whole training step as one CUDA graph, which saves the host from launching each kernel."""
 
 import copy
 import gc
@@ -17,11 +17,12 @@ from facenoise.progress import log
 
 T = TypeVar("T")
 Terms = dict[str, Tensor]
-EAGER_STEPS = 3  # They compile, let cuDNN choose its kernels, and allocate the optimiser's state.
+# This many steps run before a capture. They compile, let cuDNN choose its kernels, and allocate the optimiser's state.
+EAGER_STEPS = 3
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
-    """The tensors in nested dataclasses, mappings, tuples and lists."""
+    """Yield the tensors in nested dataclasses, mappings, tuples and lists."""
     if isinstance(value, Tensor):
         yield value
     elif is_dataclass(value):
@@ -35,12 +36,12 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 @cache
 def rehearsal_stream(device_index: int) -> torch.cuda.Stream:
-    """Return the one side stream for a GPU's rehearsals. PyTorch keeps a cuBLAS workspace for every stream it uses."""
+    """Return the side stream that all rehearsals on a GPU share, since each new stream costs a cuBLAS workspace."""
     return torch.cuda.Stream(device_index)
 
 
 def rehearse(step: Callable[[], Terms]) -> tuple[Terms, bool]:
-    """Take a real step on a side stream, as capture requires beforehand.
+    """Take a real step on a side stream, which CUDA graphs require before a capture.
 
     Returns:
         The step's terms, and whether it made the host wait for the GPU, which capture forbids.
@@ -61,15 +62,18 @@ def rehearse(step: Callable[[], Terms]) -> tuple[Terms, bool]:
 
 
 def capture(work: Callable[[], T], pool: Any = None) -> tuple[T, Callable[[], None]]:
-    """Records `work` without running it. Returns its results, which each replay overwrites, and the replay.
+    """Record `work` as a CUDA graph without running it.
 
     Graphs that share a memory `pool` must be replayed in the order of their capture.
+
+    Returns:
+        The results of `work`, which each replay overwrites, and the function that replays the graph.
     """
     try:
         return _record(work, pool)
     except RuntimeError:
-        # A capture that breaks off can leave the random generator in capture mode, where dropout fails.
-        # One that ends well takes it out.
+        # A failed capture can leave the random generator in capture mode, in which dropout fails. A trivial successful
+        # capture resets it.
         with suppress(RuntimeError):
             _record(lambda: torch.zeros(1, device="cuda"), None)
         raise
@@ -101,33 +105,36 @@ def _record(work: Callable[[], T], pool: Any) -> tuple[T, Callable[[], None]]:
     graph = torch.cuda.CUDAGraph()
     stream = torch.cuda.current_stream()
     try:
-        # Other threads go on using CUDA meanwhile: the loader's, which pins memory, and NCCL's watchdog.
+        # Other threads keep using CUDA during the capture: the loader's thread pins memory, and NCCL has a watchdog.
         with _without_garbage_collection(), torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
             results = work()
     finally:
-        torch.cuda.set_stream(stream)  # PyTorch does not, if the capture fails.
+        torch.cuda.set_stream(stream)  # PyTorch does not restore the stream if the capture fails.
     return results, graph.replay
 
 
 class StepGraph:
-    """Holds one graph, for the latest kind of step. Whatever goes wrong, the step still runs, eagerly."""
+    """The CUDA graph of the latest kind of step. If a step cannot be captured, it runs eagerly."""
 
     def __init__(self) -> None:
-        self.refused: set[object] = set()  # The kinds of step that could not be captured.
+        self.refused: set[object] = set()  # These kinds of step could not be captured.
         self.replays = 0
         self._key: object = None
-        self._steps = 0  # Of the latest kind.
+        self._steps = 0  # This counts the steps of the latest kind.
         self._reads_on_host = False
-        self._inputs: Any = None  # The tensors that the graph reads.
+        self._inputs: Any = None  # The graph reads its inputs from these tensors.
         self._captured: tuple[Terms, Callable[[], None]] | None = None
 
     def release(self) -> None:
-        """Gives up the graph and its memory. The next step captures it again."""
+        """Free the graph and its memory. The next step captures the graph again."""
         self._inputs = None
         self._captured = None
 
     def run(self, kind: object, step: Callable[[Any], Terms], inputs: Any) -> Terms:
-        """`step(inputs)`. It may depend on nothing that changes but `inputs`' tensors, and others updated in place."""
+        """Return `step(inputs)`, by replaying a graph if possible.
+
+        Between calls of one `kind`, only the tensors in `inputs` and tensors that are updated in place may change.
+        """
         if kind in self.refused:
             return step(inputs)
         key = (kind, [tensor.shape for tensor in tensors_in(inputs)])

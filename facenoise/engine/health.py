@@ -1,4 +1,4 @@
-"""Notices a run whose embeddings collapse, or that learns nothing. The loss shows neither: it falls in both."""
+"""Detects a run whose embeddings collapse, or that learns nothing. The loss can fall in both cases."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,17 +13,26 @@ from facenoise.networks.net import Net
 from facenoise.recipe import Recipe
 from facenoise.seeding import generator
 
-_SAMPLES = 512  # Training images, the same in every epoch. On so many, `label_auc` has a standard error of 0.013.
-_LOGITS_AT_ONCE = 64  # Samples. Their logits are of all classes, even where Partial FC spares a step that.
-_COLLAPSED_UNDER = 4.0  # Directions. On noisy-celebs collapsed runs stay under 3.1, and sound ones start over 5.
-_COLLAPSED_SHARE = 0.25  # Of the directions that the classes could span, if that is less: few classes need few.
-_CHANCE_UNDER = 0.55  # Of `label_auc`: four standard errors over a half.
-_PATIENCE = 200  # Steps that a fault must last, since a new network shows both for a moment.
+# The number of training images that are measured, which are the same in every epoch. With 512 images, `label_auc` has a
+# standard error of 0.013.
+_SAMPLES = 512
+# Logits are computed for this many samples at a time, because they cover all classes even with Partial FC.
+_LOGITS_AT_ONCE = 64
+# Embeddings that use fewer directions than this have collapsed. On noisy-celebs, collapsed runs stay under 3.1, and
+# healthy runs start over 5.
+_COLLAPSED_UNDER = 4.0
+# Few classes need few directions. So the threshold is at most this share of the directions that the classes could span.
+_COLLAPSED_SHARE = 0.25
+_CHANCE_UNDER = 0.55  # A `label_auc` under this counts as chance. It is four standard errors above 0.5.
+_PATIENCE = 200  # A fault must last for this many steps, because a new network shows both faults briefly.
 
 
 @torch.no_grad()
 def measure_health(net: Net, feed: Feed, seed: int) -> dict[str, float]:
-    """The figures that `diagnose` reads, and the head's scale if it is learned. All ranks call this, in eval mode."""
+    """Return the figures that `diagnose` reads, and the head's scale if it is learned.
+
+    All ranks must call this, with the network in eval mode.
+    """
     count = len(feed.labels)
     ids = np.sort(generator(seed, "health").choice(count, min(count, _SAMPLES), replace=False))
     features = feed.score(lambda batch: net.features(batch.images), ids)
@@ -36,11 +45,12 @@ def measure_health(net: Net, feed: Feed, seed: int) -> dict[str, float]:
 
 
 def directions(embeddings: Tensor) -> float:
-    """How many directions the (n, d) `embeddings` use: their covariance's participation ratio, (Σλ)² / Σλ².
+    """Return how many directions the (n, d) `embeddings` use.
 
-    It is k for an even spread over k axes, and 0 if all are the same.
+    This is the participation ratio (Σλ)² / Σλ² of their covariance's eigenvalues. It is k for an even spread over k
+    axes, and 0 if all embeddings are equal.
     """
-    shifted = embeddings - embeddings[0]  # So that equal rows leave no rounding error to be measured.
+    shifted = embeddings - embeddings[0]  # Equal rows become exactly 0, and leave no rounding error.
     centred = (shifted - shifted.mean(0)).double()
     scatter = centred.T @ centred
     sum_of_squares = float(scatter.square().sum())
@@ -48,10 +58,12 @@ def directions(embeddings: Tensor) -> float:
 
 
 def label_auc(scores: Tensor, labels: Tensor) -> float:
-    """How often a sample's own label outscores another sample's. Chance is a half, however uneven the classes are.
+    """Return how often a sample scores higher for its given label than for another sample's label.
+
+    Chance is 0.5, however uneven the class sizes are. The log calls this figure "fit".
 
     Args:
-        scores: (n, n) the logit of each row's sample, for the label of each column's.
+        scores: (n, n) logits. Entry [i, j] is the logit of sample i for the label of sample j.
         labels: (n,) the given labels.
     """
     differs = labels[:, None] != labels
@@ -60,7 +72,7 @@ def label_auc(scores: Tensor, labels: Tensor) -> float:
 
 
 def diagnose(history: Sequence[dict[str, Any]], recipe: Recipe, classes: int) -> str | None:
-    """What is wrong with a run as its `history` ends, with the cure; or None if nothing is."""
+    """Return a message with the run's problem and its cure, or None if the end of `history` looks healthy."""
     measured = [record for record in history if "directions" in record["figures"]]
     width = recipe.model.embedding_size
     fewest = min(_COLLAPSED_UNDER, _COLLAPSED_SHARE * min(classes - 1, width))
@@ -81,7 +93,7 @@ def diagnose(history: Sequence[dict[str, Any]], recipe: Recipe, classes: int) ->
 
 
 def _persists(records: Sequence[dict[str, Any]], is_faulty: Callable[[dict[str, float]], bool]) -> bool:
-    """Whether the fault shows in the latest records, without a break, for `_PATIENCE` steps."""
+    """Return whether the latest records show the fault without a break for `_PATIENCE` steps."""
     steps = 0
     for record in reversed(records):
         if not is_faulty(record["figures"]):

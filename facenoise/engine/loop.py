@@ -1,4 +1,4 @@
-"""The one training loop. Every rank runs all of it."""
+"""The training loop, which all methods share. Every rank runs all of it."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -33,7 +33,18 @@ from facenoise.weights.checkpoint_files import latest_whole, list_checkpoints
 
 
 class Trainer:
-    """Runs a method's plan from wherever the folder's checkpoint stands. It is also the `Run` that methods see."""
+    """Runs a method's plan, starting from the latest checkpoint in the folder if there is one.
+
+    A trainer also implements `Run`, the interface through which a method scans and scores the data.
+
+    Args:
+        method: The method to train.
+        recipe: The run's settings.
+        folder: The paths for checkpoints, metrics.json and TensorBoard.
+        train: The training set.
+        validation: The held-out images with noisy labels, if the run has any.
+        evaluate: A function that returns the figures on test data. They go into the history, and never to the method.
+    """
 
     def __init__(
         self,
@@ -44,7 +55,6 @@ class Trainer:
         validation: Feed | None = None,
         evaluate: Callable[[], dict[str, float]] = dict,
     ) -> None:
-        """`evaluate` gives the figures on test data, which go into the history and never to the method."""
         self.method = method
         self.recipe = recipe
         self.folder = folder
@@ -63,12 +73,12 @@ class Trainer:
         self._timed_at = time.monotonic()
 
     def run(self) -> list[dict[str, Any]]:
-        """Runs the remaining rounds. Returns a record of every round, when the last checkpoint is on disk."""
+        """Run the remaining rounds, wait for the last checkpoint to be written, and return every round's record."""
         state = self.state
         monitor = Monitor(self.folder, state.history, self.rounds, state.step)
         with Sigterm() as sigterm, self.checkpoints, monitor, tensor_float_32(False):
             for round_ in self.rounds[state.round :]:
-                # SIGTERM simply ends a preparation or an evaluation, as a checkpoint comes just before each.
+                # SIGTERM may interrupt a preparation or an evaluation, because a checkpoint comes just before each.
                 if round_.prepare and not state.prepared:
                     self._prepare(round_.prepare)
                 if round_.loss:
@@ -116,7 +126,7 @@ class Trainer:
                 terms = self._step(round_, batch, epoch, lr)
                 if state.step % LOGGED_EVERY == 0:
                     monitor.step_done(state.step, {"lr": lr, **{name: term.item() for name, term in terms.items()}})
-                # A process on its own need not wait for the others to hear of a signal.
+                # A single process can act on SIGTERM at once. Several ranks must wait for their next common pause.
                 must_pause = self._save_timer.every_step or (sigterm.received and world_size() == 1)
                 if must_pause or state.step == pauses.next_step:
                     self._pause(pauses, sigterm, is_last_step=state.step == steps)
@@ -125,7 +135,7 @@ class Trainer:
         self.stepper.end()
 
     def _step(self, round_: Round, batch: Batch, epoch: float, lr: float) -> dict[str, Tensor]:
-        """An ordinary step. It reads nothing from the device, and sends nothing between the hosts."""
+        """Take one step. It reads no value from the device, and sends no message between the hosts."""
         state = self.state
         seed = derive(self.recipe.seed, "step", state.round, state.step)
         parts = split_batch(batch, self.recipe.schedule.accumulate)
@@ -143,7 +153,7 @@ class Trainer:
         return terms
 
     def _pause(self, pauses: Pauses, sigterm: Sigterm, *, is_last_step: bool) -> None:
-        """Looks at the loss, and saves or stops if any rank has reason to."""
+        """Check that the loss is finite, and save or stop if any rank needs to."""
         state = self.state
         diverged, stop, is_due, is_writing = pauses.agree(
             state.step,
@@ -158,14 +168,15 @@ class Trainer:
             self.save()
         if stop:
             self.checkpoints.wait()
-            barrier()  # torchrun kills the rest when one rank leaves.
+            barrier()  # torchrun kills the other ranks when one exits, so all must have saved first.
             raise Stopped(f"Stopped by SIGTERM, and saved after step {state.step} of round {state.round + 1}.")
 
     def _record(self, round_: Round) -> dict[str, Any]:
-        """Evaluates, if the round ends an epoch. Returns the round's entry in the history."""
+        """Return the round's entry in the history. If the round ends an epoch, validate and evaluate first."""
         state = self.state
         figures = {name: total.item() / state.step for name, total in state.totals.items()} | state.figures
-        if round_.loss and not self.method.net.backbone.training:  # A helper's loss would spoil the curve.
+        # The round trained a second network, whose loss does not belong in the exported network's curve.
+        if round_.loss and not self.method.net.backbone.training:
             figures["peer_loss"] = figures.pop("loss")
         trained_net = self._exported_net_in_training() if round_.loss else None
         self.method.eval()
@@ -184,7 +195,7 @@ class Trainer:
         return {**place, "seconds": state.seconds, "figures": figures}
 
     def _exported_net_in_training(self) -> Net | None:
-        """The network through which the round trained the exported backbone. Two heads may share that."""
+        """Return the network through which the round trained the exported backbone, which two heads may share."""
         exported = self.method.net.backbone
         return next((net for net in nets_of(self.method) if net.training and net.backbone is exported), None)
 
@@ -196,14 +207,14 @@ class Trainer:
     def _stop_diverged(self) -> NoReturn:
         raise UserError(
             f"The loss or a weight is no longer finite in round {self.state.round + 1}, by step {self.state.step}. "
-            "Earlier checkpoints are intact. Lower schedule.lr, or set schedule.ramp or runtime.precision=fp32, "
-            "in a new run."
+            "Earlier checkpoints are intact. Start a new run with a lower schedule.lr, with a learning rate warm-up "
+            "(schedule.ramp), or with runtime.precision=fp32."
         )
 
     # Checkpoints.
 
     def save(self) -> None:
-        """Starts a checkpoint, which is written while training goes on."""
+        """Start to write a checkpoint. Training continues while it is written."""
         started = time.monotonic()
         state = self.state
         tensors = [*state.totals.values(), *self.method.parameters(), *self.method.net.buffers()]
@@ -217,7 +228,8 @@ class Trainer:
         best = state.best | {"weights": mark(best_weights)} if state.best else None
         content = {
             "recipe": self.recipe.as_dict(),
-            "backbone": self.method.net.backbone.state_dict(),  # Shares its storage with "method".
+            # These tensors are also in "method", and are stored once.
+            "backbone": self.method.net.backbone.state_dict(),
             "method": mark(self.method.state_dict()),
             "optimisers": self.stepper.state(),
             "loss_scale": self.stepper.loss_scale.state_dict() if self.stepper.loss_scale else None,
@@ -231,24 +243,25 @@ class Trainer:
         try:
             self.method.load_state_dict(content["method"])
         except RuntimeError:
-            raise UserError(f"{checkpoint} is from another run. Put this run's own back.") from None
+            raise UserError(f"{checkpoint} belongs to another run. Restore this run's checkpoints.") from None
         self.state = state = State(**content["state"])
         state.totals = {name: total.to(self.train.labels.device) for name, total in state.totals.items()}
         barrier()
         if is_main():
-            # Later ones are damaged. Under their own names they would push the good one out.
+            # Any later checkpoints are damaged. Rename them, or they would count among the checkpoints to keep, and the
+            # good checkpoint would be deleted.
             checkpoints = list_checkpoints(checkpoint.parent)
             for damaged in checkpoints[checkpoints.index(checkpoint) + 1 :]:
                 damaged.replace(damaged.with_name(f"damaged-{damaged.name}-{time.time():.0f}"))
         if state.round == len(self.rounds):
             log.info("Training in %s is already finished.", self.folder.path)
             return
-        if self.stepper.loss_scale and content.get("loss_scale"):  # The precision may have changed.
+        if self.stepper.loss_scale and content.get("loss_scale"):  # The precision may differ on resuming.
             self.stepper.loss_scale.load_state_dict(content["loss_scale"])
         self.stepper.restore(content["optimisers"], self.rounds[state.round :])
         log.info("%s: Resuming from the checkpoint after step %d.", round_title(self.rounds, state.round), state.step)
 
-    # The `Run` interface, which `plugin/rounds.py` describes.
+    # The methods below implement the `Run` interface, which `plugin/rounds.py` describes.
 
     def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> EmbeddingStore:
         with folding(self.method):
@@ -280,6 +293,9 @@ class Trainer:
 
 
 def _are_finite(tensors: Iterable[Tensor]) -> bool:
-    """By their extremes, which any NaN or infinity reaches. `isfinite` would allocate as much as the centres again."""
+    """Return whether all values are finite.
+
+    Checking the minimum and the maximum is enough. `isfinite` would allocate a tensor as large as the class centres.
+    """
     extremes = [extreme for tensor in tensors if tensor.numel() for extreme in tensor.detach().aminmax()]
     return bool(torch.stack(extremes).isfinite().all())

@@ -1,4 +1,4 @@
-"""Loss scaling for fp16, whose small gradients would round to 0. It stays on the device, so it can be in a graph."""
+"""Loss scaling for fp16, in which small gradients would round to 0. It runs on the device, so it can be in a graph."""
 
 from collections.abc import Container
 
@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 _FIRST_SCALE = 2.0**16
-_GROWS_AFTER = 100  # Steps with no overflow, as in arcface_torch.
+_GROWS_AFTER = 100  # The scale doubles after this many steps without an overflow, as in arcface_torch.
 
 
 class LossScale(nn.Module):
-    """The factor on the loss. It halves at each overflow, and doubles after a while with none."""
+    """The factor that multiplies the loss. It halves at each overflow, and doubles after enough steps without one."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -19,9 +19,10 @@ class LossScale(nn.Module):
 
     @torch.no_grad()
     def unscale(self, optimiser: torch.optim.Optimizer, sharded: Container[Tensor]) -> Tensor:
-        """Divides the gradients by the scale, and updates it. Returns 1 if they overflowed, and otherwise 0.
+        """Divide the gradients by the scale, and update the scale. Return 1 if they overflowed, and otherwise 0.
 
-        Only the replicated gradients count, so all ranks agree. The `sharded` ones are the head's, which is fp32.
+        Only the replicated gradients are checked, so that all ranks agree. The `sharded` parameters belong to the head,
+        which computes in fp32.
         """
         parameters = [each for group in optimiser.param_groups for each in group["params"] if each.grad is not None]
         torch._foreach_div_([parameter.grad for parameter in parameters], self.scale)

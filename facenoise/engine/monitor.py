@@ -76,7 +76,7 @@ class Monitor:
         self.rounds = rounds
         self._has_warned = False
         self._has_explained = False
-        # Purging hides what a stopped run logged after its last checkpoint.
+        # `purge_step` hides the events that an interrupted run wrote after its last checkpoint.
         self.writer = SummaryWriter(str(folder.events), purge_step=self._steps_done() + step + 1) if is_main() else None
 
     def _steps_done(self) -> int:
@@ -90,6 +90,7 @@ class Monitor:
             self.writer.close()
 
     def step_done(self, step: int, figures: dict[str, float]) -> None:
+        """Send the figures of a step in the current round to TensorBoard."""
         if not self.writer:
             return
         for name, value in figures.items():
@@ -125,24 +126,27 @@ class Monitor:
         log.info("%s: %s", round_title(self.rounds, done - 1), " ".join(sentences) or "Done.")
 
     def warn(self, problem: str | None) -> None:
-        """Logs the run's `problem` after the round in which it appears, and again if it lasts to the end."""
+        """Log the run's `problem` after the round in which it appears, and again if it lasts to the end."""
         if problem and (not self._has_warned or len(self.history) == len(self.rounds)):
             log.warning("%s: %s", self.folder.path, problem)
         self._has_warned = bool(problem)
 
 
 class CostMeter:
-    """Logs the rate, the memory and the time left after the first steps; and again and again, where no bar shows."""
+    """A meter that logs the speed, the peak memory and the time left.
+
+    It logs once after the first steps. If there is no progress bar, it also logs at regular intervals.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._steps = 0  # That this process has taken.
+        self._steps = 0  # This counts only the steps since the process started.
         self._has_reported = False
         self._reported_at = time.monotonic()
         self.restart()
 
     def restart(self) -> None:
-        """Measures the rate from now on."""
+        """Measure the speed from now on."""
         self._from_step = self._steps
         self._from_time = time.monotonic()
 
@@ -150,7 +154,7 @@ class CostMeter:
         self._steps += 1
 
     def report(self, place: str, batch_size: int, steps_left: int) -> None:
-        """Call it when the device has finished the steps so far. It logs a line if one is due."""
+        """Log a line if one is due. Call this only when the device has finished all steps so far."""
         now = time.monotonic()
         is_overdue = now - self._reported_at >= SECONDS_BETWEEN_LINES
         if self._has_reported:

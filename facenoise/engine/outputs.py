@@ -1,4 +1,4 @@
-"""Where the training loop writes."""
+"""The paths that the training loop writes to."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from facenoise.weights.checkpoint_files import CHECKPOINTS
 
 
 class Outputs:
-    """The loop's part of a run folder. Scans keep their temporary files in `path` itself."""
+    """The part of a run folder that the loop writes. Scans keep their temporary files directly in `path`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

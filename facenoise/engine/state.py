@@ -1,4 +1,4 @@
-"""Everything that a run must remember to carry on exactly where it stopped."""
+"""The loop's state, which a run needs in order to resume exactly where it stopped."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,16 +9,17 @@ from torch import Tensor
 
 @dataclass
 class State:
-    """With the method's and the optimiser's `state_dict`, this is a checkpoint."""
+    """The loop's position and history. A checkpoint is this plus the method's and the optimisers' states."""
 
     round: int = 0
     step: int = 0
     prepared: bool = False
-    history: list[dict[str, Any]] = field(default_factory=list)  # One record for each finished round.
-    figures: dict[str, float] = field(default_factory=dict)  # What this round's `prepare` logged.
-    totals: dict[str, Tensor] = field(default_factory=dict)  # Sums of this round's loss terms.
-    seconds: float = 0.0  # Spent on this round.
-    best: dict[str, Any] | None = None  # Of the latest stage that asked: its name, accuracy and weights.
+    history: list[dict[str, Any]] = field(default_factory=list)  # There is one record for each finished round.
+    figures: dict[str, float] = field(default_factory=dict)  # This round's `prepare` logged these figures.
+    totals: dict[str, Tensor] = field(default_factory=dict)  # Each loss term is summed over this round's steps.
+    seconds: float = 0.0  # This is the time spent on this round so far.
+    # The best epoch of the latest stage with `keep_best`: the stage's name, the accuracy and the weights.
+    best: dict[str, Any] | None = None
 
     def finish_round(self, record: dict[str, Any]) -> None:
         self.history.append(record)
@@ -30,7 +31,10 @@ class State:
         self.seconds = 0.0
 
     def offer_best(self, stage: str, accuracy: float, samples: int, method: torch.nn.Module) -> None:
-        """Keep the latest epoch that is within a standard error of the best: a smaller gap is luck."""
+        """Keep the method's weights if `accuracy` is within one standard error of the stage's best.
+
+        The later epoch wins such a near tie, because so small a gap may be chance.
+        """
         earlier = self.best["accuracy"] if self.best and self.best["stage"] == stage else 0
         top = max(accuracy, earlier)
         standard_error = (top * (1 - top) / samples) ** 0.5

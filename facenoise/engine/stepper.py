@@ -25,7 +25,11 @@ from facenoise.recipe import Recipe
 
 
 class Stepper:
-    """On one GPU the whole step is a CUDA graph. On several the backbones are, and the rest runs eagerly."""
+    """Takes optimisation steps, and owns the optimisers.
+
+    On one GPU, the whole step is a CUDA graph. On several GPUs, only the backbones are graphs, and the rest runs
+    eagerly.
+    """
 
     def __init__(self, method: Method, recipe: Recipe) -> None:
         self.method = method
@@ -53,11 +57,11 @@ class Stepper:
 
     @property
     def used_graphs(self) -> bool:
-        """Whether steps were replayed, and none had to fall back."""
+        """Return whether graphs were replayed, and no step had to fall back to eager mode."""
         return any(graph.replays for graph in self._graphs) and not any(graph.refused for graph in self._graphs)
 
     def begin(self, optim: Optim) -> torch.optim.Optimizer:
-        """Puts a round's modules in train mode, and builds its optimiser unless an earlier round had the same."""
+        """Put a round's modules in train mode and return its optimiser. Rounds share an optimiser by its name."""
         self.method.eval()
         for module in optim.modules:
             module.train()
@@ -69,29 +73,29 @@ class Stepper:
         return self._optimisers[optim.name]
 
     def end(self) -> None:
-        """Frees the graphs' memory, which is that of a whole step, for the scans that come between rounds."""
+        """Free the graphs, which hold the memory of a whole step, so that the scans between rounds can use it."""
         for graph in self._graphs:
             graph.release()
         if self._graphs:
             torch.cuda.empty_cache()
 
     def keep_only(self, rounds: Sequence[Round]) -> None:
-        """Frees the optimisers that none of `rounds` uses."""
+        """Free the optimisers that none of `rounds` uses."""
         names = {round_.optim.name for round_ in rounds if round_.optim}
         self._optimisers = {name: optimiser for name, optimiser in self._optimisers.items() if name in names}
 
     def step(self, round_: Round, parts: Sequence[Batch], lr: float, seed: int) -> dict[str, Tensor]:
-        """Trains on one batch, which comes in `parts`. Returns the loss's terms, which the next step may overwrite."""
+        """Train on one batch, given in `parts`, and return the loss terms. The next step may overwrite them."""
         assert round_.optim and round_.loss
         optimiser = self._optimisers[round_.optim.name]
         loss = self.compiler.loss(round_.loss, parts[0])
-        # A graph reads the rate from the device, which only the fused optimisers can do.
+        # A graph must read the learning rate from the device, which only the fused optimisers can do.
         graph = self.graph if _is_fused(optimiser) else None
         for group in optimiser.param_groups:
             group["lr"] = self._lr.fill_(lr) if graph else lr
             if "capturable" in group:
                 group["capturable"] = bool(graph)
-        torch.manual_seed(seed + rank())  # For dropout.
+        torch.manual_seed(seed + rank())  # This seeds dropout.
         labels = parts[0].labels if len(parts) == 1 else torch.cat([part.labels for part in parts])
         samples = [head.draw(labels, seed) for head in self.replicas.heads.values()]
 
@@ -116,7 +120,7 @@ class Stepper:
         return terms
 
     def _backpropagate(self, loss: Loss, parts: Sequence[Batch]) -> dict[str, Tensor]:
-        """Leaves the gradients of the mean loss over all `parts`, and returns the mean of each term."""
+        """Accumulate the gradients of the mean loss over all `parts`, and return the mean of each loss term."""
         size = sum(len(part.ids) for part in parts)
         means: dict[str, Tensor] = {}
         for part in parts:
@@ -134,7 +138,7 @@ class Stepper:
         return means
 
     def _copy_gradients(self) -> None:
-        """A replayed backbone's gradients may be its graph's own memory, which the next replay overwrites."""
+        """Copy the replicated gradients out of the graphs' memory, which the next replay overwrites."""
         for parameter in self.method.parameters():
             if parameter.grad is not None and parameter not in self.replicas.sharded:
                 parameter.grad = parameter.grad.clone()
@@ -145,18 +149,19 @@ class Stepper:
             if self.clip and isinstance(net, Net) and net.training:
                 nn.utils.clip_grad_norm_(net.backbone.parameters(), self.clip, foreach=True)
         if has_overflowed is not None and _is_fused(optimiser):
-            # It then skips the step itself, and the host need not look. That is how torch.amp does it.
+            # After an overflow, a fused optimiser skips the step on the device, so the host need not read the flag.
+            # torch.amp sets the same attributes.
             vars(optimiser).update(found_inf=has_overflowed, grad_scale=None)
         elif has_overflowed:
             return
         optimiser.step()
 
     def state(self) -> dict[str, Any]:
-        """Each optimiser's `state_dict` by name, for a checkpoint."""
+        """Return each optimiser's `state_dict` by name, for a checkpoint."""
         return {name: self.replicas.mark_optimiser(optimiser) for name, optimiser in self._optimisers.items()}
 
     def restore(self, saved: dict[str, Any], rounds: Sequence[Round]) -> None:
-        """Loads `state()`. `rounds` are those still to come: any other optimiser's state is of no more use."""
+        """Load the result of `state()`, but only for the optimisers that the remaining `rounds` use."""
         needed = {round_.optim.name: round_.optim for round_ in rounds if round_.optim}
         for name, optim in needed.items():
             if name in saved:
@@ -168,7 +173,10 @@ def _is_fused(optimiser: torch.optim.Optimizer) -> bool:
 
 
 def _allocate_momentum(optimiser: torch.optim.Optimizer) -> None:
-    """Fused SGD wants momentum for all of its parameters or none, and some get their first gradient late."""
+    """Give every parameter of an SGD optimiser a momentum buffer.
+
+    Fused SGD needs a buffer for all its parameters or for none, but some parameters get their first gradient late.
+    """
     if not isinstance(optimiser, torch.optim.SGD):
         return
     for group in optimiser.param_groups:

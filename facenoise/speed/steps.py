@@ -20,7 +20,6 @@ from facenoise.plugin import Batch
 from facenoise.recipe import Recipe
 from facenoise.speed.meters import Work, in_turn, peak_bytes, seconds
 from facenoise.speed.short_runs import Row
-from facenoise.speed.steps import PlainTrainer
 from facenoise.training.build import build_method
 
 _MOST_LOSS_DIFFERENCE = 0.05  # Relative. Rounding in bf16 stays well under it.

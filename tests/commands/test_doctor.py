@@ -107,7 +107,7 @@ def test_processes_that_cannot_connect_are_told_what_to_set():
     (code, output), _ = ranks(2, "-m", "facenoise", "doctor", "--json", GLOO_SOCKET_IFNAME="absent0")
     *_, last = rows_in(output)
     assert (code, last["status"]) == (1, "failed")
-    assert "set GLOO_SOCKET_IFNAME to the network interface that joins them. This one has: lo" in last["detail"]
+    assert "set GLOO_SOCKET_IFNAME to the network interface that joins them. This machine has: lo" in last["detail"]
 
 
 def test_collectives_that_hang_end_the_doctor_with_a_cure(tmp_path):
