@@ -1,4 +1,4 @@
-"""How long a checkpoint holds up training, and how long its write then takes, with a large head and its momentum."""
+"""Measures how long a checkpoint pauses training, and how long it takes to write, with a large head and momentum."""
 
 import argparse
 import tempfile
@@ -14,7 +14,7 @@ from facenoise.speed.short_runs import build_trainer
 
 
 def longest_stall(writer: CheckpointWriter) -> float:
-    """Waits for the write in short naps, as a host does that feeds a GPU. Returns the longest, in seconds."""
+    """Wait for the write in short sleeps, like a host that feeds a GPU. Return the longest sleep in seconds."""
     longest = 0.0
     while writer.is_busy():
         start = time.perf_counter()
@@ -26,7 +26,7 @@ def longest_stall(writer: CheckpointWriter) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--classes", type=int, default=1_000_000)
-    parser.add_argument("--folder", type=Path, help="on the disk to measure; default: the temporary one")
+    parser.add_argument("--folder", type=Path, help="a folder on the disk to measure (default: a temporary folder)")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         folder = Path(scratch)
@@ -34,7 +34,7 @@ def main() -> None:
         recipe = load_recipe("ms1mv0_arcface")
         trainer = build_trainer(recipe, data, pick_device(), folder, classes=options.classes, kind=Trainer)
         assert trainer.rounds[0].optim
-        trainer.stepper.begin(trainer.rounds[0].optim)  # Allocates the momentum.
+        trainer.stepper.begin(trainer.rounds[0].optim)  # This allocates the momentum.
         for _ in range(3):
             start = time.perf_counter()
             trainer.save()

@@ -52,7 +52,7 @@ def inject_after_step(count, fault):
         terms = step(self, *arguments)
         calls.append(1)
         if len(calls) == count:
-            self.checkpoints.wait()  # So that the tests know which checkpoint is the last.
+            self.checkpoints.wait()  # The tests must know which checkpoint is the last.
             barrier()
             if is_victim():
                 fault(self.method)
@@ -66,7 +66,7 @@ def is_victim():
 
 
 def die_at_line(count, function):
-    """SIGKILL once `count` lines have run in functions of this name."""
+    """Send SIGKILL once `count` lines have run in functions with this name."""
     lines = []
 
     def trace(frame, *_):

@@ -21,7 +21,7 @@ DATA = noisy_vectors(classes=vector_runs.CLASSES, each=20, spread=0.5)  # Six st
 
 
 def backbone():
-    """With all that a graph or a wrong mode could spoil: running statistics and dropout."""
+    """Return a backbone with running statistics and dropout, which a graph or a wrong mode could spoil."""
     return nn.Sequential(nn.Linear(64, 24), nn.BatchNorm1d(24), nn.Dropout(0.1), nn.Linear(24, 24), nn.Linear(24, 16))
 
 
@@ -31,14 +31,14 @@ def trainer(case, folder, device, **runtime):
 
 
 def outcome(run):
-    """The method's last state and each round's figures."""
+    """Train, and return the method's final state and each round's figures."""
     with mock.patch.object(Trainer, "save", lambda _: None):
         figures = [record["figures"] for record in run.run()]
     return {name: tensor.cpu() for name, tensor in run.method.state_dict().items()}, figures
 
 
 def watched_outcome(run, gpu):
-    """`outcome`, and the events of each step after the first, from the end of the step or pause before it."""
+    """Return `outcome`, and for each step after the first the events since the previous step or pause."""
     steps = []
     since = None
     step, pause = run._step, run._pause
@@ -61,7 +61,7 @@ def watched_outcome(run, gpu):
 
 
 def compare(case, folder, gpu):
-    """Asserts that the simulated GPU trains as the CPU does. Returns the steps' events, and whether graphs served."""
+    """Assert that the simulated GPU trains as the CPU does. Return the steps' events, and whether graphs were used."""
     run = trainer(case, folder / "cuda", "cuda")
     found, steps = watched_outcome(run, gpu)
     with on_the_host():

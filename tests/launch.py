@@ -13,9 +13,9 @@ from pathlib import Path
 
 TESTS = Path(__file__).parent
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONPATH": f"{TESTS}{os.pathsep}{TESTS.parent}"}
-HANG_SECONDS = 600  # Only so that a hang fails the test.
+HANG_SECONDS = 600  # This limit only makes a hang fail the test.
 
-# Imports are most of a short job's time, so its processes are forked from one that has done them.
+# Imports take most of a short job's time, so its processes are forked from a process that has done the imports.
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["facenoise.cli", "facenoise.commands.train", "torch._dynamo"])
 
@@ -27,7 +27,7 @@ def free_port():
 
 
 def act_as_python(arguments, environment, output):
-    """`python ARGUMENTS > output 2>&1`, in a session of its own."""
+    """Act as `python ARGUMENTS > output 2>&1`, in a new session."""
     import torch
 
     os.setsid()
@@ -56,9 +56,10 @@ def kill_all(children):
 
 
 def ranks(count, *arguments, wait_for=None, **variables):
-    """Each rank's exit code and output. There is no torchrun above them, so each has to end by itself.
+    """Run `count` ranks, and return each rank's exit code and output.
 
-    With `wait_for`, only so many have to, and the rest are killed.
+    There is no torchrun above the ranks, so each must end by itself. With `wait_for`, only that many must end, and the
+    rest are killed.
     """
     variables |= {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     with tempfile.TemporaryDirectory() as folder:
@@ -83,7 +84,7 @@ def ranks(count, *arguments, wait_for=None, **variables):
 
 
 def machines(count, *arguments, restarts=0, **variables):
-    """A real torchrun agent for each machine, with one process each. Returns their exit codes and outputs."""
+    """Start a real torchrun agent with one process for each machine. Return their exit codes and outputs."""
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", count, "--max-restarts", restarts]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
     with tempfile.TemporaryDirectory() as folder:

@@ -69,7 +69,7 @@ def a_shared_estimate_is_a_local_one():
             return estimate_labels(store, labels, classes, np.random.default_rng(0))
 
     vectors, labels, _ = noisy_vectors(classes=20, spread=0.8)
-    labels[:12] = 20  # A second name of class 0, which is the other rank's.
+    labels[:12] = 20  # Class 20 is a second name of class 0, and belongs to the other rank.
     for classes in (21, 60):  # With 60, the second rank has no image.
         shared = estimate(vectors, labels, classes)
         with alone():

@@ -1,4 +1,4 @@
-"""`facenoise benchmark`"""
+"""The `benchmark` command, which runs the speed test."""
 
 import tempfile
 from collections.abc import Sequence
@@ -25,27 +25,27 @@ def benchmark(
     steps_only: bool = False,
     check: bool = False,
 ) -> list[dict[str, Any]]:
-    """Measure speed and memory on synthetic data, beside a plain PyTorch trainer.
+    """Measure speed and memory on synthetic data, and compare the training step with plain PyTorch.
 
     Args:
-        backbones: Names of face backbones. Default: MobileFaceNet; with a GPU, `mbf` too.
-        batch_sizes: Default: 128; with a GPU, 512 too.
-        classes: The size of the head.
-        steps_only: Measure only the training step.
-        check: First train every shipped method for a few steps.
+        backbones: The names of the face backbones to time. The default is MobileFaceNet, and with a GPU also `mbf`.
+        batch_sizes: The batch sizes to time. The default is 128, and with a GPU also 512.
+        classes: The number of classes in the head.
+        steps_only: Whether to measure only the training step.
+        check: Whether to first train every shipped method for a few steps.
 
     Returns:
         A row for each measurement, with its `name` and `device`. docs/speed.md lists the other fields.
 
     Raises:
-        UserError: If an argument is unsound, memory runs out, or the tuned step's loss differs from the baseline's.
+        UserError: If an argument is invalid, memory runs out, or the tuned step's loss differs from the plain step's.
     """
     device = pick_device()
     gpu = device.type == "cuda"
     backbones = backbones or (["mbf", "mobilefacenet"] if gpu else ["mobilefacenet"])
     batch_sizes = batch_sizes or ([128, 512] if gpu else [128])
     recipes = [timed_recipe(backbone, size, device) for backbone, size in product(backbones, batch_sizes)]
-    require(all(recipe.model.is_for_faces for recipe in recipes), "--backbone must be one for faces.")
+    require(all(recipe.model.is_for_faces for recipe in recipes), "--backbone must name a backbone for faces.")
     require(2 <= classes <= _MOST_CLASSES, f"--classes must be from 2 to {_MOST_CLASSES:,}.")
     device_name = torch.cuda.get_device_name() if gpu else f"CPU, {torch.get_num_threads()} threads"
 

@@ -1,4 +1,4 @@
-"""`facenoise doctor`"""
+"""The `doctor` command, which checks whether training will work on this machine."""
 
 import os
 import tempfile
@@ -22,12 +22,12 @@ Rows = list[dict[str, str]]
 
 
 def doctor(*, full: bool = False, on_hang: Callable[[Rows], None] | None = None) -> Rows:
-    """Check whether training will work here: on this machine, or under torchrun on all of the job's.
+    """Check whether training will work on this machine or, under torchrun, on all the machines of the job.
 
     Args:
-        full: Also train every method for a few steps, stop and resume a run, and measure the speed.
-        on_hang: A process that is stuck waiting for another cannot return, and exits with status 1. It first calls
-            this with the rows so far.
+        full: Whether to also train every method for a few steps, stop and resume a run, and measure the speed.
+        on_hang: A function that receives the rows so far if this process hangs while it waits for another. The process
+            cannot return in that case, and exits with status 1 after the call.
 
     Returns:
         A row for each check, with its `name`, its `status` and a `detail`. The status is "ok"; "warning" if runs
@@ -43,9 +43,9 @@ def doctor(*, full: bool = False, on_hang: Callable[[Rows], None] | None = None)
     with tempfile.TemporaryDirectory(prefix="facenoise-") as scratch, before_abort(report_hang):
         try:
             _examine(findings, Path(scratch), full=full)
-        except Exception as error:  # From joining the job, or from a check on one of its processes.
+        except Exception as error:  # Joining the job failed, or a check failed on one of its processes.
             findings["job"] = failure(error, "The remaining checks did not run.")
-            log.error("%s", findings["job"].detail)  # Rank 0's rows may be on another machine.
+            log.error("%s", findings["job"].detail)  # Log it here, since rank 0 may be on another machine.
     return _rows(findings)
 
 
@@ -54,11 +54,11 @@ def _rows(findings: dict[str, Finding]) -> Rows:
 
 
 def _examine(findings: dict[str, Finding], scratch: Path, *, full: bool) -> None:
-    """Fills `findings` as it goes, so that they outlast an error."""
+    """Run all checks. Each result goes into `findings` at once, so that it survives a later error."""
     device = torch.device("cuda") if has_gpu() else CPU
     if device.type == "cuda" and under_torchrun():
         claim_gpu()
-    # Before joining, so that these are reported even if the processes cannot reach each other.
+    # These checks run before the job is joined, so that they are reported even if the processes cannot connect.
     _run(machine_checks(device, scratch), findings)
     with job(device):
         findings.update(merge(gather_json(findings)))
@@ -70,7 +70,7 @@ def _examine(findings: dict[str, Finding], scratch: Path, *, full: bool) -> None
 
 
 def _run(checks: Iterable[Check], findings: dict[str, Finding]) -> None:
-    """Adds each check's finding. On several processes an error ends the job, as the others would wait for this one."""
+    """Add each check's finding. On several processes an error ends the job, or the other ranks would hang."""
     for check in checks:
         _announce(check.name)
         try:

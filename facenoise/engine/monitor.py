@@ -23,7 +23,8 @@ _RECENT_ROUNDS = 3  # The time left is estimated from the mean time of this many
 # The log shows `label_auc` as "fit". It leaves out the loss, which rises in a healthy run as a learned scale grows.
 _LEGEND = (
     '"Fit" is how often the model scores a training image higher for its own label than for another label.\n'
-    "  Guessing gives 50%. Fit rises in a healthy run, but wrong labels can keep it well under 100%.\n"
+    "  Guessing gives 50%. In a healthy run it rises and then levels off: near 100% with clean labels, and near 80%\n"
+    "  if 40% of the labels are wrong. It may dip a little as the model stops fitting wrong labels.\n"
     "  The loss and all other figures are in {metrics}, and in TensorBoard."
 )
 
@@ -167,7 +168,7 @@ class CostMeter:
             seconds_per_step = (now - self._from_time) / (self._steps - self._from_step)
             log.info(
                 f"{place}: {batch_size / seconds_per_step:,.1f} images/s. {self._memory()}. "
-                f"The run's remaining steps will take about {duration(steps_left * seconds_per_step)}."
+                f"About {duration(steps_left * seconds_per_step)} left, plus scans and evaluations."
             )
             self._has_reported = True
             self._reported_at = now

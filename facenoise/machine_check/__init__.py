@@ -1,1 +1,1 @@
-"""What `facenoise doctor` checks."""
+"""The checks that `facenoise doctor` runs."""

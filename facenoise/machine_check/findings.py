@@ -1,4 +1,4 @@
-"""What a check finds, and how the findings of several processes become one list."""
+"""The result of a check, and the merging of several processes' results into one list."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -15,16 +15,16 @@ _MOST_RECORDS = 100_000
 
 
 class Finding(NamedTuple):
-    """A run works in spite of a "warning", and may not after a "failed"."""
+    """The result of a check. Training works despite a "warning", but may not work after a "failed"."""
 
     status: Status
-    detail: str  # Unless it is "ok": why, and what to do.
+    detail: str  # Unless the status is "ok", this gives the cause and the cure.
 
 
 class Check(NamedTuple):
     name: str
     run: Callable[[], Finding]
-    cure: str  # For an error that the check does not expect.
+    cure: str  # This advice is shown if the check raises an unexpected error.
 
 
 def failure(error: Exception, cure: str) -> Finding:
@@ -34,7 +34,7 @@ def failure(error: Exception, cure: str) -> Finding:
 
 @contextmanager
 def held_log() -> Iterator[list[logging.LogRecord]]:
-    """Keeps what the checks' own little runs log from the user, and yields it. Errors still show."""
+    """Hide the log of a check's short runs from the user, and yield its records. Errors are still shown."""
     holder = BufferingHandler(_MOST_RECORDS)
     errors = logging.StreamHandler()
     errors.setLevel(logging.ERROR)
@@ -50,7 +50,7 @@ def held_log() -> Iterator[list[logging.LogRecord]]:
 
 
 def merge(ranks: list[dict[str, Finding]]) -> dict[str, Finding]:
-    """For each check, the worst of the ranks' findings. It names the rank, if another found something else."""
+    """Return the worst of the ranks' findings for each check. If the ranks disagree, the finding names its rank."""
     merged = {}
     for name in dict.fromkeys(name for findings in ranks for name in findings):
         found = {rank: Finding(*findings[name]) for rank, findings in enumerate(ranks) if name in findings}

@@ -1,4 +1,4 @@
-"""Active passive loss: normalised plus reverse cross entropy (Ma et al. 2020)."""
+"""Active passive loss: normalised cross entropy plus reverse cross entropy (Ma et al. 2020)."""
 
 from dataclasses import dataclass
 
@@ -9,15 +9,18 @@ from facenoise.plugin import Batch, Net, NonNegative, OneLoss
 
 @dataclass(frozen=True, kw_only=True)
 class APL(OneLoss):
-    """α·NCE + β·RCE, where NCE = log p_y / Σ_k log p_k and RCE = |A|·(1 − p_y).
+    """The loss α·NCE + β·RCE, where NCE = log p_y / Σ_k log p_k and RCE = |A|·(1 − p_y).
 
-    NCE is about 1 / c, so with a margin head it is multiplied by c.
+    p is the (B, c) posterior, and y is the given label.
+
+    Departures from the paper, for a margin head: NCE uses the logits with the margin. It is also multiplied by the
+    number of classes, because it is only about 1 / c.
 
     Attributes:
-        warmup: The share of the schedule that uses plain cross entropy first. A margin head needs some.
-        alpha: α.
-        beta: β.
-        log_zero: |A|, where A stands for log 0. The default is the authors' code's, and the paper has 4.
+        warmup: The share of the schedule that uses plain cross entropy first. A margin head needs a warm-up.
+        alpha: α, the weight of NCE.
+        beta: β, the weight of RCE.
+        log_zero: |A|, where A replaces log 0 in RCE. The default follows the authors' code, and the paper has 4.
     """
 
     alpha: NonNegative[float] = 1.0
@@ -31,7 +34,7 @@ class APL(OneLoss):
         cross_entropy = with_margin.cross_entropy(batch.labels)
         normalised = cross_entropy / with_margin.sum(lambda z: log_partition - z)
         if not net.is_linear:
-            classes = with_margin.sum(lambda z: z.new_ones(()).expand_as(z))  # Fewer than c, with Partial FC.
+            classes = with_margin.sum(lambda z: z.new_ones(()).expand_as(z))  # Partial FC uses fewer than c classes.
             normalised = normalised * classes
         reverse = self.log_zero * (1 - logits.probability(batch.labels))
         return {"loss": (self.alpha * normalised + self.beta * reverse).mean()}

@@ -1,4 +1,4 @@
-"""BoundaryFace (Wu and Gong 2022): correct closed-set labels as they come, and press on the hard samples."""
+"""BoundaryFace (Wu and Gong 2022): corrects closed-set labels during each step, and emphasises hard samples."""
 
 import math
 from dataclasses import dataclass
@@ -8,20 +8,20 @@ from torch import Tensor
 
 from facenoise.plugin import Batch, Method, Net, OneLoss, Setup, Share, require
 
-_HARD_WEIGHT = math.pi  # The paper's λ.
+_HARD_WEIGHT = math.pi  # This is the paper's λ, the weight of the hard samples' term.
 
 
 @dataclass(frozen=True, kw_only=True)
 class BoundaryFace(OneLoss):
-    """ArcFace on labels that each step corrects for itself, with a term for the samples inside the margin.
+    """ArcFace with labels that are corrected at each step, plus a term for the samples inside the margin.
 
-    1. A sample of class y trains as class j if cos(θⱼ + m) > cos θ_y. The next epoch judges it anew.
-    2. The loss adds π times the mean of max(0, the best other cosine − cos(θ_y + m)), for the corrected y.
+    1. A sample with label y is trained as class j if cos(θⱼ + m) > cos θ_y. The correction is not stored.
+    2. With the corrected y, the loss adds π times the mean of max(0, max_{j≠y} cos θⱼ − cos(θ_y + m)).
 
-    As in the authors' code, and not in the paper's formulas, each of the four compared cosines is floored at 0.
+    Departure from the paper: each of the four compared cosines is clamped at 0, as in the authors' code.
 
     Attributes:
-        warmup: The share of the schedule that is plain ArcFace. The default is the authors' on CASIA-WebFace.
+        warmup: The share of the schedule that uses plain ArcFace. The default is the authors' value for CASIA-WebFace.
     """
 
     warmup: Share = 7 / 30
@@ -36,7 +36,7 @@ class BoundaryFace(OneLoss):
         _, two_nearest = logits.topk(2)
 
         def own_and_best_other(labels: Tensor) -> tuple[Tensor, Tensor]:
-            """Two (B,) cosines."""
+            """Return the (B,) cosines to the classes `labels`, and the (B,) highest cosines to any other class."""
             nearest_other = torch.where(two_nearest[:, 0] == labels, two_nearest[:, 1], two_nearest[:, 0])
             cosines = logits.take(torch.stack([labels, nearest_other], dim=1)) / net.head.scale
             return cosines[:, 0], cosines[:, 1]
@@ -46,7 +46,8 @@ class BoundaryFace(OneLoss):
 
         own, best_other = own_and_best_other(batch.labels)
         moves = with_margin(best_other).relu() > own.relu()
-        labels = torch.where(moves, two_nearest[:, 0], batch.labels)  # A class that beats the label is the nearest.
+        # If any class beats the given label, the nearest class does.
+        labels = torch.where(moves, two_nearest[:, 0], batch.labels)
 
         own, best_other = own_and_best_other(labels)
         hardness = (best_other.relu() - with_margin(own).relu()).relu()

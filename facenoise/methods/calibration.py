@@ -1,4 +1,7 @@
-"""Fits the two numbers that turn a head's logits into Extended T's posterior g: a temperature, and the meta logit."""
+"""Fits the two numbers that turn a head's logits into Extended T's posterior g.
+
+They are the inverse temperature, which multiplies the logits, and the logit of the meta class.
+"""
 
 import math
 from typing import NamedTuple
@@ -9,23 +12,26 @@ from torch import Tensor
 
 from facenoise.methods.sparse_transition import Likelihoods
 
-NO_META = -1e4  # A meta logit that gives the meta class no probability.
+NO_META = -1e4  # This meta logit gives the meta class zero probability.
 _TINY = 1e-30
 
 
 class Calibration(NamedTuple):
-    log_likelihood: float  # Of the given labels. First, so that `max` picks the likeliest.
+    """One candidate for the two numbers, with the mean probability that it gives the meta class."""
+
+    # The mean log-likelihood of the given labels. It is the first field, so that `max` picks the best fit.
+    log_likelihood: float
     inverse_temperature: float
     meta_logit: float
     meta_probability: float
 
 
 def calibration_at(inverse_temperature: float, likelihoods: Likelihoods, open_rate: float) -> Calibration:
-    """The meta logit that gives the meta class its share, and how well the labels then fit.
+    """Return the calibration at one inverse temperature, with the meta logit that matches `open_rate`.
 
     Args:
-        inverse_temperature: By which the logits were multiplied.
-        likelihoods: Of a sample of the given labels, from those logits.
+        inverse_temperature: The factor that the logits were multiplied by.
+        likelihoods: The likelihoods of a random subset of the given labels, computed from these scaled logits.
         open_rate: The share of the samples that show nobody listed.
     """
     meta_logit = meta_logit_for(likelihoods.logsumexp, open_rate)
@@ -38,14 +44,17 @@ def calibration_at(inverse_temperature: float, likelihoods: Likelihoods, open_ra
 
 
 def label_probability(likelihoods: Likelihoods, meta_logit: Tensor | float) -> Tensor:
-    """(B,) (T*ᵀg)_y"""
+    """Return (T*ᵀg)_y, the (B,) probability of each given label y."""
     from_listed = torch.sigmoid(likelihoods.logsumexp - meta_logit) * likelihoods.if_listed
     from_unlisted = torch.sigmoid(meta_logit - likelihoods.logsumexp) * likelihoods.if_unlisted
     return (from_listed + from_unlisted).clamp(min=_TINY)
 
 
 def meta_logit_for(logsumexps: Tensor, share: float) -> float:
-    """The one logit that gives the meta class a mean probability of `share`, beside each sample's other logits."""
+    """Return the logit that gives the meta class a mean probability of `share`.
+
+    `logsumexps` is (N,), and holds the logsumexp of each sample's logits for the listed classes.
+    """
     if share < 1e-6:
         return NO_META
     log_odds = math.log(share / (1 - share))

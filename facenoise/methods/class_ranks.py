@@ -1,10 +1,13 @@
-"""Ranks within a class."""
+"""Ranks samples within their class."""
 
 from torch import Tensor
 
 
 def rank_in_class(values: Tensor, labels: Tensor) -> Tensor:
-    """(N,) the rank of each of the (N,) `values` among those with its label, from 0 for the lowest."""
+    """Return the (N,) rank of each of the (N,) `values` among the values with the same label.
+
+    The lowest value has rank 0. Equal values keep their order.
+    """
     by_value = values.argsort(stable=True)
     by_class_then_value = by_value[labels[by_value].argsort(stable=True)]
     sizes = labels.bincount()

@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from facenoise.plugin import Batch, Logits, Method, MethodOptions, Round, Setup, Share, weighted_mean
 
-_ROUNDING = 1e-4  # Added before a floor, so that float32 cannot turn 18 into 17.
+_ROUNDING = 1e-4  # This is added before rounding down, so that a float32 error cannot turn 18 into 17.
 
 
 def keep_smallest(losses: Tensor, forget_rate: Tensor, among: Tensor | None = None) -> Tensor:
-    """(B,) 1 for the ⌊(1 − forget_rate)·n⌋ smallest losses of the n rows `among`, and at least for one; otherwise 0."""
+    """Return a (B,) mask of 0 and 1 that selects the ⌊(1 − forget_rate)·n⌋ smallest losses, but at least one.
+
+    The candidates are the n rows that the (B,) mask `among` marks, or all rows by default.
+    """
     if among is None:
         among = torch.ones_like(losses, dtype=torch.bool)
     ranks = losses.detach().where(among, torch.inf).argsort(stable=True).argsort()
@@ -24,10 +27,10 @@ def keep_smallest(losses: Tensor, forget_rate: Tensor, among: Tensor | None = No
 def teach_each_other(
     first: Logits, second: Logits, labels: Tensor, forget_rate: Tensor, among: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each network keeps its smallest losses, and the other learns from those rows.
+    """Let each network select its smallest losses, and train the other network on the selected samples.
 
     Returns:
-        The sum of both networks' losses, and the (B,) rows that the first and the second kept, as 0 or 1.
+        The sum of both networks' losses, and the (B,) masks of the samples that the first and the second selected.
     """
     kept_by_first = keep_smallest(first.cross_entropy(labels), forget_rate, among)
     kept_by_second = keep_smallest(second.cross_entropy(labels), forget_rate, among)
@@ -38,14 +41,19 @@ def teach_each_other(
 
 @dataclass(frozen=True, kw_only=True)
 class CoTeaching(MethodOptions):
-    """Two networks see each batch. Each picks its smallest losses, and the other learns from those.
+    """Two networks that select each other's training samples.
 
-    The first network is the one that is tested and exported.
+    1. Both networks compute the cross entropy of the same batch of B samples.
+    2. Each selects its ⌊(1 − r)·B⌋ smallest losses, where r is the forget rate.
+    3. Each minimises its mean loss over the other network's selection.
+
+    The first network is evaluated and exported. Departure from the paper, for a margin head: samples are selected
+    without the margin, and trained with it.
 
     Attributes:
-        forget_rate: The share of each batch to drop: the assumed noise rate. Default: `data.noise_rate`, as the
-            papers are told it.
-        ramp: The share of the schedule over which that rate rises from 0.
+        forget_rate: r, the share of each batch to drop, which is the assumed noise rate. The default is
+            `data.noise_rate`, because the papers assume that the rate is known.
+        ramp: The share of the schedule over which r rises from 0.
     """
 
     forget_rate: Share | None = None
@@ -55,17 +63,19 @@ class CoTeaching(MethodOptions):
         return TwoNets(setup, self)
 
     def loss(self, first: Logits, second: Logits, batch: Batch) -> tuple[Tensor, Tensor]:
-        """From both networks' logits: the loss, and the (B,) rows that the first network learns from, as 0 or 1."""
+        """Return the loss from both networks' logits, and the (B,) mask of the samples that train the first network."""
         loss, _, kept_by_second = teach_each_other(first, second, batch.labels, batch.drawn["forget"])
         return loss, kept_by_second
 
 
 @dataclass(frozen=True, kw_only=True)
 class CoTeachingPlus(CoTeaching):
-    """Co-teaching among the rows on which the networks disagree, or among all if there is none.
+    """Co-teaching on only the samples for which the two networks predict different classes.
+
+    Departure from the paper: if the networks agree on the whole batch, the step is plain Co-teaching.
 
     Attributes:
-        warmup: The share of the schedule that is plain Co-teaching. The other options are `CoTeaching`'s.
+        warmup: The share of the schedule that uses plain Co-teaching. `CoTeaching` describes the other options.
     """
 
     warmup: Share = 0.1
@@ -79,13 +89,13 @@ class CoTeachingPlus(CoTeaching):
 
         forget_rate = batch.drawn["forget"]
         keeps_any = (1 - forget_rate) * among.sum() >= 1
-        forget_rate = forget_rate.where(keeps_any, 0)  # Rather than keep none, keep all.
+        forget_rate = forget_rate.where(keeps_any, 0)  # If no sample would be kept, keep all the candidates.
         loss, _, kept_by_second = teach_each_other(first, second, batch.labels, forget_rate, among)
         return loss, kept_by_second
 
 
 class TwoNets(Method):
-    """Trains `net` and `peer` together on the options' `loss`.
+    """The method that trains `net` and `peer` together, with the `loss` of its options.
 
     Attributes:
         is_small: (c,) whether a class has at most the median number of images.
@@ -104,7 +114,7 @@ class TwoNets(Method):
         return [train(epoch=epoch) for epoch in range(schedule.epochs)]
 
     def draw(self, rng: np.random.Generator, epoch: float, size: int) -> dict[str, float]:
-        """This epoch's forget rate, and the share of the schedule that is done."""
+        """Return this epoch's forget rate, and the share of the schedule that is done."""
         options = self.options
         done = int(epoch) / self.setup.schedule.epochs
         forget_rate = self.setup.told_noise_rate if options.forget_rate is None else options.forget_rate
@@ -114,6 +124,6 @@ class TwoNets(Method):
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         loss, kept = self.options.loss(self.net(batch.images), self.peer(batch.images), batch)
-        # Logged because small losses favour large classes.
+        # This figure is recorded because small-loss selection favours large classes.
         kept_of_small_classes = weighted_mean(kept, self.is_small[batch.labels].float())
         return {"loss": loss, "kept": kept.mean(), "kept_of_small_classes": kept_of_small_classes}

@@ -1,6 +1,6 @@
-"""Extended T (Xia et al. 2020) as in its CIFAR experiments: a linear head, one more output, and whole matrices.
+"""Extended T (Xia et al. 2020) as in its CIFAR experiments: a linear head with an extra output, and dense matrices.
 
-g is the posterior over the c classes and the *meta class* of all open-set images, and T* is the (c + 1) × c matrix of
+g is the posterior over the c classes and the *meta class* of all open-set images. T* is the (c + 1) × c matrix of
 P(given label j | true class i).
 """
 
@@ -31,27 +31,33 @@ from facenoise.plugin import (
 )
 from facenoise.plugin.maths import cluster
 
-_MAX_META_SHARE = 0.9  # Under 1, for which no meta logit is high enough.
+_MAX_META_SHARE = 0.9  # The meta class's share is capped below 1, because a share of 1 would need an infinite logit.
 
 
 @dataclass(frozen=True, kw_only=True)
 class DenseExtendedT(MethodOptions):
-    """Warms up, estimates the matrices once, weights the loss by β = g_y / (T*ᵀg)_y, and then revises the matrices.
+    """Extended T for a classifier with few classes.
 
-    The paper's choices are estimator="anchors", top=0.03, shrink=0, meta="smallest" and weighted="corrected".
+    1. Warm up on the given labels.
+    2. Find the meta class among c + 1 clusters of the features, and estimate T* once in each of k clusters.
+    3. Minimise β·ℓ, with the weight β = g_y / (T*ᵀg)_y held constant (Eq. 7).
+    4. Revise: learn a correction to the matrices, and train the network, with gradients flowing through β.
+
+    The defaults depart from the paper. Its choices are estimator="anchors", top=0.03, shrink=0, meta="smallest" and
+    weighted="corrected".
 
     Attributes:
-        clusters: The k of Extended T-k: how many matrices.
-        warmup: The share of the schedule that believes every label.
-        estimator: "anchors" takes a row of T* from one sample's posterior. "counts" counts the labels of the `top`
-            share.
-        top: The share of the set that is surest of a class; 0 for its one surest sample.
-        shrink: How far T is drawn towards the identity.
-        meta: Which of c + 1 clusters of the features is the meta class: the one left "unmatched" when each class
-            takes the cluster that fits it best, or the "smallest".
-        weighted: What β weights: the "plain" −log g_y, or Eq. 7's "corrected" −log (T*ᵀg)_y.
-        revise: The length of revision, which follows the schedule, as a share of it.
-        revise_lr: Adam's rate in it. The default is the paper's.
+        clusters: The number of matrices, which is the k in "Extended T-k".
+        warmup: The share of the schedule that trains on the given labels.
+        estimator: How a row of T* is estimated. "anchors" takes one sample's posterior. "counts" counts the given
+            labels of all the class's anchors.
+        top: The share of the set that are a class's anchors: its most confident samples. 0 takes a single sample.
+        shrink: How far T is shrunk towards the identity, from 0 to 1.
+        meta: How the meta class is chosen among the c + 1 clusters. "unmatched" takes the cluster that is left over
+            when classes and clusters are matched one to one. "smallest" takes the smallest cluster.
+        weighted: The loss ℓ that β weights. "plain" is −log g_y, and "corrected" is Eq. 7's −log (T*ᵀg)_y.
+        revise: The length of step 4 as a share of the schedule. These epochs come after the schedule.
+        revise_lr: Adam's learning rate in step 4. The default is the paper's.
     """
 
     clusters: NonNegative[int] = 1
@@ -73,7 +79,7 @@ class DenseExtendedT(MethodOptions):
 
 
 def meta_cluster(assigned: Tensor, labels: Tensor, classes: int, rule: str) -> int:
-    """Which of the c + 1 clusters in the (N,) `assigned` is the meta class. `rule` is `DenseExtendedT.meta`."""
+    """Return which of the c + 1 clusters in the (N,) `assigned` is the meta class. `rule` is the option `meta`."""
     clusters = classes + 1
     counts = (assigned * classes + labels).bincount(minlength=clusters * classes).view(clusters, classes).cpu()
     if rule == "smallest":
@@ -84,12 +90,12 @@ def meta_cluster(assigned: Tensor, labels: Tensor, classes: int, rule: str) -> i
 
 
 class DenseExtendedTMethod(Method):
-    """The dense form's state and steps.
+    """The state and steps of Extended T with dense matrices.
 
     Attributes:
-        matrices: T* of each cluster.
-        cluster: (N,) which matrix each sample uses.
-        meta: The last of the c + 1 outputs. It has no probability until the estimate starts it.
+        matrices: The matrix T* of each cluster.
+        cluster: (N,) the index of the matrix that each sample uses.
+        meta: The layer that gives the meta class's logit. Its probability is 0 until `estimate` initialises it.
     """
 
     def __init__(self, setup: Setup, options: DenseExtendedT) -> None:
@@ -119,12 +125,16 @@ class DenseExtendedTMethod(Method):
         return rounds
 
     def log_posteriors(self, images: Tensor) -> Tensor:
-        """(B, c + 1) log g"""
+        """Return log g, of shape (B, c + 1)."""
         features = self.net.features(images)
         return torch.cat([self.net.head(features).dense(), self.meta(features)], dim=1).log_softmax(1)
 
     def loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
-        """β·ℓ with β = g_y / f_y and f = T*ᵀg. Only revision learns through β, or calling everything meta would pay."""
+        """Return the mean of β·ℓ, with β = g_y / f_y and f = T*ᵀg.
+
+        Gradients flow through β only during revision. Otherwise the network could lower the loss by assigning every
+        image to the meta class.
+        """
         labels = batch.labels[:, None]
         log_g = self.log_posteriors(batch.images)
         log_g_y = log_g.gather(1, labels)
@@ -139,13 +149,13 @@ class DenseExtendedTMethod(Method):
 
     @torch.no_grad()
     def estimate(self, run: Run) -> None:
-        """Algorithm 1, with the best network of the warm-up."""
+        """Estimate the matrices by the paper's Algorithm 1, with the best network of the warm-up."""
         run.restore_best("warm-up")
         options = self.options
         labels = self.setup.labels
         classes = self.setup.classes
 
-        # Cluster twice: into c + 1 to find the meta class, and into k to give each sample its matrix.
+        # Cluster twice: c + 1 clusters find the meta class, and k clusters give each sample its matrix.
         with run.scan(self.net.embed) as embeddings:
             assigned = cluster(embeddings, classes + 1, run.rng)
             self.cluster.copy_(cluster(embeddings, options.clusters, run.rng))
@@ -153,7 +163,7 @@ class DenseExtendedTMethod(Method):
         is_meta = assigned == meta_cluster(assigned, labels, classes, options.meta)
         meta_centroid = features[is_meta].sum(0) / is_meta.sum().clamp(min=1)
 
-        # A class's anchors have the highest posterior, and the meta class's are the nearest to its centroid.
+        # A class's anchors have the highest posterior. The meta class's anchors are nearest to its centroid.
         logits = self.net.head(features).dense()
         meta_distances = (features - meta_centroid).norm(dim=1, keepdim=True)
         confidences = torch.cat([logits.log_softmax(1), -meta_distances], dim=1)
@@ -168,9 +178,13 @@ class DenseExtendedTMethod(Method):
         run.log({"diagonal": diagonal, "meta_share": meta_share, "borrowed_rows": borrowed})
 
     def _start_meta_output(self, features: Tensor, logits: Tensor, centroid: Tensor, share: float) -> None:
-        """Its weights point to `centroid`, and are as long as a class's. Its mean probability is `share`."""
+        """Initialise the meta class's output so that its mean probability is `share`.
+
+        Its weight vector points towards `centroid`, and is as long as a typical class's weight vector.
+        """
         width = len(centroid)
-        class_weights = self.net.head(torch.eye(width).to(centroid)).dense()  # Plus a bias, which `std` ignores.
+        # These include the bias, which does not affect `std`.
+        class_weights = self.net.head(torch.eye(width).to(centroid)).dense()
         length = (class_weights.std(0) * width**0.5).mean()
         self.meta.weight.copy_(length * F.normalize(centroid - features.mean(0), dim=0))
         self.meta.bias.fill_(meta_logit_for(logits.logsumexp(1) - features @ self.meta.weight[0], share))
@@ -182,6 +196,6 @@ class DenseExtendedTMethod(Method):
         return (self.log_posteriors(images).exp() @ self.transition()).argmax(1)
 
     def transition(self) -> Tensor:
-        """The clusters' matrices, weighted by their sizes."""
+        """Return the (c + 1, c) mean of the clusters' matrices, weighted by the clusters' sizes."""
         shares = self.cluster.bincount(minlength=self.options.clusters) / len(self.cluster)
         return (shares[:, None, None] * self.matrices.entries().detach()).sum(0)

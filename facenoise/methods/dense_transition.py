@@ -1,4 +1,4 @@
-"""Whole transition matrices, for a classifier with few classes. T[i, j] = P(given label j | true class i)."""
+"""Dense transition matrices, for a classifier with few classes. T[i, j] = P(given label j | true class i)."""
 
 from typing import Literal
 
@@ -9,17 +9,17 @@ from torch import Tensor, nn
 from facenoise.plugin import require
 
 Estimator = Literal["counts", "anchors"]
-MAX_CLASSES = 1000  # The estimate holds an (N, c) table of posteriors.
-_MIN_ANCHORS = 30  # With fewer in a cluster, a class takes its row from the whole set.
+MAX_CLASSES = 1000  # The limit exists because the estimate needs an (N, c) table of posteriors.
+_MIN_ANCHORS = 30  # A class with fewer anchors in a cluster takes its row from the whole set.
 _TINY = 1e-12
 
 
 class DenseMatrices(nn.Module):
-    """One matrix for each of k clusters of samples. They start as the identity, with an even row for any meta class.
+    """One matrix for each of k clusters of samples. Each starts as the identity, with a uniform row for a meta class.
 
     Attributes:
-        estimate: (k, c, c), or (k, c + 1, c) with `meta`.
-        slack: The same shape: T-Revision's Δ.
+        estimate: (k, c, c) the estimated matrices, or (k, c + 1, c) with `meta`.
+        slack: The correction Δ that T-Revision learns, with the same shape.
     """
 
     def __init__(self, clusters: int, classes: int, *, meta: bool = False) -> None:
@@ -32,20 +32,27 @@ class DenseMatrices(nn.Module):
         self.slack = nn.Parameter(torch.zeros_like(self.estimate))
 
     def set(self, estimate: Tensor, shrink: float) -> None:
-        """Takes `estimate`, drawn by the share `shrink` towards the identity.
+        """Store `estimate`, shrunk towards the identity by the share `shrink`.
 
-        A network's own errors pass for label noise, and overcorrecting costs most.
+        The estimate mistakes the network's errors for label noise, and too much correction does more harm than too
+        little.
         """
         classes = estimate.shape[2]
         self.estimate.copy_(estimate)
         self.estimate[:, :classes].lerp_(torch.eye(classes, device=estimate.device), shrink)
 
     def entries(self) -> Tensor:
-        """(k, rows, c) T + Δ, clamped at 0 and with rows that sum to 1: the loss falls as any entry grows."""
+        """Return T + Δ as (k, rows, c), clamped at 0 and with rows that sum to 1.
+
+        Without this normalisation, raising any entry would lower the loss.
+        """
         return F.normalize((self.estimate + self.slack).clamp(min=0), p=1, dim=2)
 
     def label_probabilities(self, posteriors: Tensor, clusters: Tensor | None = None) -> Tensor:
-        """(B, c) f = Tᵀp for the (B, rows) `posteriors`, each with its cluster's matrix, or else with the first."""
+        """Return the (B, c) f = Tᵀp for the (B, rows) `posteriors` p.
+
+        Each sample uses the matrix of its entry in the (B,) `clusters`, or the first matrix by default.
+        """
         by_cluster = posteriors @ self.entries()
         if clusters is None:
             return by_cluster[0].clamp(min=_TINY)
@@ -62,17 +69,17 @@ def estimate_rows(
     estimator: Estimator,
     top: float,
 ) -> tuple[Tensor, float]:
-    """Estimates each row of each cluster's matrix from its *anchors*: the samples surest to be of the row's class.
+    """Estimate each row of each cluster's matrix from its *anchors*: the most confident samples of the row's class.
 
     Args:
-        confidences: (N, rows) any score of how sure each sample is to be of each row's class.
+        confidences: (N, rows) any score of the confidence that a sample belongs to a row's class.
         posteriors: (N, c) the network's softmax.
         labels: (N,) the given labels.
         clusters: (N,) each sample's cluster.
         count: k, the number of clusters.
-        estimator: "anchors" is the papers' rule: the posterior of the one sample at the edge of the `top` share.
-            "counts" counts the given labels within that share, which does not rely on a calibrated posterior.
-        top: The share of the set that are a row's anchors; 0 for its one surest sample.
+        estimator: "anchors" is the papers' rule, which takes the posterior of the least confident anchor. "counts"
+            counts the given labels of all anchors, and so does not need a calibrated posterior.
+        top: The share of the set that are a row's anchors. 0 takes only the most confident sample.
 
     Returns:
         The (k, rows, c) matrices, and the share of their rows that were borrowed from the whole set.
@@ -103,7 +110,7 @@ def _estimate_row(confidence: Tensor, posteriors: Tensor, labels: Tensor, estima
     if estimator == "anchors":
         return posteriors[anchors[-1]]
     classes = posteriors.shape[1]
-    counts = labels[anchors].bincount(minlength=classes) + 1 / classes  # One more sample, so that no entry is 0.
+    counts = labels[anchors].bincount(minlength=classes) + 1 / classes  # One pseudo-count keeps every entry above 0.
     return F.normalize(counts, p=1, dim=0)
 
 

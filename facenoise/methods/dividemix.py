@@ -1,4 +1,4 @@
-"""DivideMix (Li et al. 2020): each of two networks learns semi-supervised from the other's split."""
+"""DivideMix (Li et al. 2020): each of two networks splits the data for the other's semi-supervised training."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -10,18 +10,22 @@ from facenoise.methods.mixmatch import MixMatch, MixMatchStep
 from facenoise.methods.mixtures import low_posterior
 from facenoise.plugin import Batch, Method, Net, Round, Run, Setup, Share, Stream
 
-_LABELLED_OVER = 0.5  # The paper's threshold on P(clean).
+_LABELLED_OVER = 0.5  # A sample keeps its label if its P(clean) is over this threshold, as in the paper.
 
 
 @dataclass(frozen=True, kw_only=True)
 class DivideMix(MixMatch):
-    """After a warm-up, each epoch splits the set by each network's losses, and trains the other on that split.
+    """Two networks that warm up on the given labels, and then repeat three steps in each epoch.
 
-    The first network is the one that is exported. The other options are `MixMatch`'s.
+    1. Fit a mixture of two Gaussians to each network's (N,) losses. P(clean) is the posterior of the lower one.
+    2. Treat the samples with P(clean) > 0.5 as labelled, and the rest as unlabelled.
+    3. Train each network with MixMatch on the other network's split.
+
+    The first network is exported. `MixMatch` describes the loss, its departures from the paper and the other options.
 
     Attributes:
-        warmup: The share of the schedule that believes every label. The paper has 10 epochs of 300.
-        ramp: The share over which λ_u rises from 0. The authors' code has 16 epochs.
+        warmup: The share of the schedule that trains on the given labels. The paper has 10 epochs of 300.
+        ramp: The share of the schedule over which λ_u rises from 0. The authors' code has 16 epochs.
         entropy_penalty: Whether the warm-up penalises confident predictions, as the paper does for asymmetric noise.
     """
 
@@ -38,7 +42,7 @@ class DivideMixMethod(Method):
 
     Attributes:
         peer: The second network.
-        trust: (2, N) each sample's P(clean): for training `net`, and for training `peer`.
+        trust: (2, N) each sample's P(clean). The first row is used to train `net`, and the second to train `peer`.
     """
 
     def __init__(self, setup: Setup, options: DivideMix) -> None:
@@ -61,7 +65,7 @@ class DivideMixMethod(Method):
         return rounds
 
     def _rounds_of(self, index: int, net: Net, other: Net) -> tuple[partial[Round], partial[Round]]:
-        """One network's two types of round, which still lack their epoch."""
+        """Return the warm-up round and the MixMatch round of one network, each as a function of the epoch."""
         step = MixMatchStep(self.setup, self.options, net, self.trust[index], other)
         train = partial(Round, optim=self.setup.schedule.optim(net, name=f"net {index}"))
         warm_up = partial(train, stage="warm-up", loss=partial(self.warm_up_loss, net))
@@ -81,7 +85,7 @@ class DivideMixMethod(Method):
         return {"loss": losses.mean()}
 
     def divide(self, run: Run) -> None:
-        """Each network's `trust` is the low component of a mixture fitted to the other network's losses."""
+        """Set each network's `trust` from a Gaussian mixture that is fitted to the other network's losses."""
 
         def losses_of_the_other(batch: Batch) -> Tensor:
             for_net = self.peer(batch.images).cross_entropy(batch.labels)
@@ -93,6 +97,6 @@ class DivideMixMethod(Method):
         run.log({"noise_rate": float((self.trust <= _LABELLED_OVER).float().mean())})
 
     def predict(self, images: Tensor) -> Tensor:
-        """By the sum of both networks' logits."""
+        """Return the (B,) classes with the highest sum of both networks' logits."""
         _, classes = self.net(images).plus(self.peer(images)).topk(1)
         return classes[:, 0]

@@ -9,21 +9,27 @@ from torch import Tensor
 
 from facenoise.plugin import Batch, Method, MethodOptions, NonNegative, Round, Run, Setup, Stream, plain_loss, require
 
-_RIDGE = 1e-9  # Keeps the loss finite when all predictions are alike. Far under any entry that matters.
-# As in the authors' code, which fine-tunes on batches of 256: twice the usual 128.
+# This ridge keeps the loss finite when all predictions are equal. It is far below any entry that matters.
+_RIDGE = 1e-9
+# Fine-tuning follows the authors' code, whose batches of 256 are twice the usual size.
 _TUNING_BATCHES = 2
 _TUNING_WEIGHT_DECAY = 1e-4
 
 
 @dataclass(frozen=True, kw_only=True)
 class DMI(MethodOptions):
-    """Trains with cross entropy, fine-tunes on −log |det PᵀY / B|, and keeps the best epoch by noisy validation.
+    """Cross entropy, followed by fine-tuning with the loss −log |det(PᵀY / B)|.
 
-    P is a batch's (B, c) posteriors, and Y its one-hot labels.
+    P holds a batch's (B, c) posteriors, and Y holds its (B, c) one-hot labels. The epoch of fine-tuning with the best
+    noisy validation accuracy is kept.
+
+    Departure from the paper: a class that is absent from the batch is left out of the determinant, which would
+    otherwise be 0.
 
     Attributes:
-        classes: Those that the determinant is over. "batch" is a variant for more classes than a batch can hold.
-        tune: The length of fine-tuning, which follows the schedule, as a share of it.
+        classes: The classes that the determinant covers: "all", or only the classes in the "batch". The second is a
+            variant for more classes than a batch can hold.
+        tune: The length of fine-tuning as a share of the schedule. These epochs come after the schedule.
         lr: The constant learning rate of fine-tuning.
     """
 
@@ -44,11 +50,11 @@ class DMI(MethodOptions):
 
 
 def dmi_loss(posteriors: Tensor, labels: Tensor, columns: Tensor) -> Tensor:
-    """−log |det PᵀY / B|. `posteriors` is (B, n), for the (n,) classes `columns`."""
+    """Return −log |det(PᵀY / B)|. `posteriors` is (B, n), and holds the probabilities of the (n,) classes `columns`."""
     one_hot = labels[:, None] == columns
     joint = posteriors.double().T @ one_hot.double() / len(labels)
 
-    # An absent or repeated class would make the matrix singular, so its row and column are the identity's.
+    # An absent or repeated class would make the matrix singular, so it gets the identity's row and column.
     is_repeat = (columns[:, None] == columns).tril(-1).any(1)
     is_used = one_hot.any(0) & ~is_repeat
     identity = torch.eye(len(columns), dtype=torch.double, device=labels.device)
@@ -57,6 +63,8 @@ def dmi_loss(posteriors: Tensor, labels: Tensor, columns: Tensor) -> Tensor:
 
 
 class DMIMethod(Method):
+    """DMI's stages and loss."""
+
     def __init__(self, setup: Setup, options: DMI) -> None:
         super().__init__(setup)
         self.options = options

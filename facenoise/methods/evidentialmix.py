@@ -31,35 +31,37 @@ from facenoise.plugin.maths import CLEAN, CLOSED, OPEN, estimate_labels
 
 log = logging.getLogger("facenoise")
 
-_COMPONENTS = 20  # Gaussians in the mixture, as in the paper.
-_STARVED_OVER = 0.9  # A noise rate past any in the paper, whose highest is 0.6.
-_MAX_LOGIT = 60  # So that a sum of exp(logit) over many classes stays within float32.
+_COMPONENTS = 20  # The mixture has this many Gaussians, as in the paper.
+_IMPLAUSIBLE_NOISE_RATE = 0.9  # A higher estimate is warned of. The paper's highest noise rate is 0.6.
+_MAX_LOGIT = 60  # Clamping keeps the sum of exp(logit) over many classes within float32.
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvidentialMix(MixMatch):
-    """Two networks, of which NetD is tested and exported. After a warm-up of both, each epoch has four steps.
+    """Two networks, NetS and NetD, that warm up on the given labels and then repeat four steps in each epoch.
 
-    1. Split the samples into clean, closed-set and open-set, by NetS.
-    2. Train NetD with MixMatch: the clean are labelled, the closed-set unlabelled, and the open-set left out.
-    3. Relabel with NetD, in proportion to P(closed-set).
-    4. Train NetS on those labels.
+    1. Split the samples into clean, closed-set and open-set, with a Gaussian mixture on NetS's (N,) losses (Eq. 2).
+    2. Train NetD with MixMatch. Clean samples are labelled, closed-set samples are unlabelled, and open-set samples are
+       left out.
+    3. Relabel each sample with NetD's posterior, weighted by its P(closed-set).
+    4. Train NetS on the new labels.
 
-    The other options are `MixMatch`'s.
+    NetD is evaluated and exported. The options `split` and `scaling` offer departures from the paper for faces.
+    `MixMatch` describes step 2 and the other options.
 
     Attributes:
-        warmup: The share of the schedule in which NetD believes every label. The paper has 10 epochs of 210.
-        ramp: The share over which λ_u rises from 0. The authors' code has 16 epochs.
-        evidence_warmup: NetS's passes in each epoch of the warm-up.
-        split: "relu" is the paper's: a mixture fitted to the evidential loss. That loss goes flat with many classes,
-            so there are two variants for faces. "exp" takes exp(logit) as the evidence. "cosines" compares each face
-            with the class centroids, and has no evidential loss.
-        scaling: How losses are scaled to 0…1 for the mixture. "range" is the authors', and needs a well-trained
-            NetS. "by_class" takes their rank within their class.
-        evidence_milestones: Where NetS's rate falls tenfold. In the authors' code it never does. None follows NetD's
-            schedule.
+        warmup: The share of the schedule in which NetD trains on the given labels. The paper has 10 epochs of 210.
+        ramp: The share of the schedule over which λ_u rises from 0. The authors' code has 16 epochs.
+        evidence_warmup: The number of passes that NetS makes in each epoch of the warm-up.
+        split: How step 1 splits the samples. "relu" is the paper's evidential loss, with relu(logit) as the evidence.
+            That loss is nearly constant with many classes, so there are two variants for faces. "exp" takes exp(logit)
+            as the evidence. "cosines" compares each face with the class centroids instead.
+        scaling: How the losses are scaled to [0, 1] for the mixture. "range" is the authors' min-max scaling, which
+            needs a well-trained NetS. "by_class" uses the rank of each loss within its class.
+        evidence_milestones: The points in the schedule at which NetS's learning rate falls tenfold. The authors' code
+            has no such points. With None, NetS follows NetD's schedule.
         clean_under: A component of the mixture is clean if its mean is at most this.
-        closed_over: It is closed-set if its mean is at least this. Those in between are open-set.
+        closed_over: A component is closed-set if its mean is at least this. The remaining components are open-set.
     """
 
     warmup: Share = 10 / 210
@@ -76,7 +78,9 @@ class EvidentialMix(MixMatch):
 
 
 def evidential_loss(logits: Logits, labels: Tensor, *, exponential: bool = False) -> Tensor:
-    """(B,) Eq. 2 in closed form: 1 − 2μ_y + Q + (1 − Q) / (S + 1), with S = Σα, μ = α / S and Q = Σμ².
+    """Return the (B,) losses of Eq. 2, in closed form.
+
+    The loss is 1 − 2μ_y + Q + (1 − Q) / (S + 1), with S = Σα, μ = α / S and Q = Σμ².
 
     α is 1 + the evidence, which is relu(z), or exp(z) if `exponential`.
     """
@@ -96,9 +100,10 @@ class EvidentialMixMethod(Method):
     """EvidentialMix's state and steps.
 
     Attributes:
-        net: NetD.
-        net_s: NetS.
-        probabilities: (N, 3) clean, closed-set and open-set, from the latest split. All start clean.
+        net: NetD, the network that is exported.
+        net_s: NetS, the network that splits the samples.
+        probabilities: (N, 3) the probabilities of clean, closed-set and open-set, from the latest split. All samples
+            start as clean.
         relabelled: (N,) the labels that NetS trains on.
     """
 
@@ -115,7 +120,8 @@ class EvidentialMixMethod(Method):
         schedule = self.setup.schedule
         warmup_epochs = schedule.part(self.options.warmup)
         step = MixMatchStep(self.setup, self.options, self.net, self.probabilities[:, CLEAN])
-        net_s_optim = self._net_s_schedule().optim(self.net_s, name="judge")  # The name that checkpoints store.
+        # Checkpoints store the optimiser under this name.
+        net_s_optim = self._net_s_schedule().optim(self.net_s, name="judge")
         train_net_s = partial(Round, optim=net_s_optim, loss=self.net_s_loss)
         train_net_d = partial(Round, optim=schedule.optim(self.net))
         warm_up_net_d = partial(train_net_d, stage="warm-up", loss=partial(plain_loss, self.net))
@@ -138,17 +144,18 @@ class EvidentialMixMethod(Method):
         return replace(self.setup.schedule, decay="step", milestones=milestones, ramp=0)
 
     def divide(self, run: Run) -> None:
-        """Step 1, which is always against the original labels."""
+        """Split the samples (step 1). The split always judges the given labels, and never the labels of step 3."""
         split = self._split_by_cosines if self.options.split == "cosines" else self._split_by_evidence
         self.probabilities.copy_(split(run))
         noise_types = self.probabilities.argmax(1)
         _, closed_rate, open_rate = (noise_types.bincount(minlength=3) / len(noise_types)).tolist()
         noise_rate = closed_rate + open_rate
         run.log({"noise_rate": noise_rate, "closed_rate": closed_rate, "open_rate": open_rate})
-        if self.options.split != "cosines" and self.options.scaling == "range" and noise_rate > _STARVED_OVER:
+        if self.options.split != "cosines" and self.options.scaling == "range" and noise_rate > _IMPLAUSIBLE_NOISE_RATE:
             log.warning(
-                f"EvidentialMix finds under {1 - _STARVED_OVER:.0%} of the labels clean, which leaves NetD little to "
-                "learn from. NetS is probably too weak for this split. Set method.scaling=by_class in a new run."
+                f"EvidentialMix finds under {1 - _IMPLAUSIBLE_NOISE_RATE:.0%} of the labels clean, which leaves "
+                "little to learn from. The network that splits the data (NetS) is probably too weak. "
+                "Set method.scaling=by_class in a new run."
             )
 
     def _split_by_evidence(self, run: Run) -> Tensor:
@@ -166,25 +173,33 @@ class EvidentialMixMethod(Method):
         return evidential_loss(self.net_s(batch.images), batch.labels, exponential=self.options.split != "relu")
 
     def _split_by_cosines(self, run: Run) -> Tensor:
-        """Near the given class: clean. Near another only: closed-set. Near none: open-set."""
+        """Return (N, 3) probabilities of the noise types, from each face's similarity to the class centroids.
+
+        A face is clean if it is near its given class, closed-set if it is near only another class, and otherwise
+        open-set.
+        """
         with run.scan(lambda images: F.normalize(self.net_s.embed(images))) as embeddings:
             estimate = estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng)
-        # A flip that cannot be placed counts as open-set. NetS would otherwise learn it under a wrong label.
+        # A closed-set face whose true class is unknown counts as open-set. Otherwise NetS would learn it under a wrong
+        # label.
         p_unplaced = (1 - estimate.p_clean - estimate.p_nearest).clamp(min=0)
         return torch.stack([estimate.p_clean, estimate.p_nearest, p_unplaced], dim=1)
 
     def net_d_streams(self, step: MixMatchStep) -> list[Stream]:
-        """Step 2's samples."""
+        """Return the labelled and unlabelled streams of step 2."""
         noise_types = self.probabilities.argmax(1)
         return step.streams(labelled=noise_types == CLEAN, unlabelled=noise_types == CLOSED)
 
     def relabel(self, run: Run) -> None:
-        """Step 3: the argmax of w·p + (1 − w)·onehot(y), with w = P(closed-set) and NetD's posterior p."""
+        """Relabel the samples (step 3).
+
+        The new label is the argmax of w·p + (1 − w)·onehot(y), where w is P(closed-set) and p is NetD's posterior.
+        """
 
         def new_labels(batch: Batch) -> Tensor:
             p_closed = self.probabilities[batch.ids, CLOSED]
             logits = self.net(batch.images)
-            likeliest = logits.topk(1)[1][:, 0]  # No other class can beat the label.
+            likeliest = logits.topk(1)[1][:, 0]  # Only the likeliest class can beat the given label.
             advantage = logits.probability(likeliest) - logits.probability(batch.labels)
             beats_label = p_closed * advantage > 1 - p_closed
             return torch.where(beats_label, likeliest, batch.labels)[:, None]
@@ -200,11 +215,12 @@ class EvidentialMixMethod(Method):
         return [Stream(labels=self.relabelled)]
 
     def net_s_loss(self, batch: Batch) -> dict[str, Tensor]:
-        """Step 4, and NetS's warm-up."""
+        """Return the loss of NetS, in its warm-up and in step 4."""
         logits = self.net_s(batch.images)
         if self.options.split == "relu":
             return {"loss": evidential_loss(logits, batch.labels).mean()}
-        # With many classes the evidential loss has no gradient. And a margin would memorise the open-set samples.
+        # With many classes the evidential loss has no useful gradient, so the variants use the margin loss. Open-set
+        # samples are weighted down, because that loss would memorise them.
         p_listed = 1 - self.probabilities[batch.ids, OPEN]
         return {"loss": weighted_mean(logits.margin_loss(batch.labels), p_listed)}
 

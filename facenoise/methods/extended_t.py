@@ -1,6 +1,6 @@
-"""Extended T (Xia et al. 2020) for a margin head with many classes. docs/extended-t.md names each departure.
+"""Extended T (Xia et al. 2020) for a margin head with many classes.
 
-g is the posterior over the c classes and the *meta class* of all unlisted people, and T* is the (c + 1) × c matrix of
+g is the posterior over the c classes and the *meta class* of all unlisted people. T* is the (c + 1) × c matrix of
 P(given label j | true class i).
 """
 
@@ -36,32 +36,44 @@ from facenoise.plugin.maths import MIN_CLASS_SIZE, EmbeddingStore, LabelEstimate
 
 log = logging.getLogger("facenoise")
 
-MAX_CLUSTERS = 16  # The paper uses up to 3. Each matrix is counted from its own cluster's samples alone.
-SCAN_INTERVAL = 2  # Epochs for which a stored β serves. Scanning before each one gained 0.2 points at most.
-_CALIBRATED_ON = 2048  # Samples: enough to fit two numbers.
-_LOGITS_BATCH = 256  # Samples whose logits are in memory at once, outside a step.
-_INVERSE_TEMPERATURES = (0.05, 0.1, 0.15, 0.2, 0.27, 0.35, 0.45, 0.6, 0.8, 1.0)  # Those that calibration tries.
-_SETTLES_UNDER = 0.6  # Of the noise rate. A network that knows nothing reports a higher one, with any overlap.
+MAX_CLUSTERS = 16  # The paper uses up to 3 clusters. Each further cluster leaves fewer samples to estimate each matrix.
+SCAN_INTERVAL = 2  # β is recomputed after this many epochs. Scanning before every epoch gained at most 0.2 points.
+_CALIBRATION_SAMPLES = 2048  # This is enough to fit two numbers.
+_LOGITS_BATCH = 256  # Outside a step, logits are computed for this many samples at a time.
+# Calibration tries each of these inverse temperatures.
+_INVERSE_TEMPERATURES = (0.05, 0.1, 0.15, 0.2, 0.27, 0.35, 0.45, 0.6, 0.8, 1.0)
+# An estimate can be final only if its noise rate is under this. An untrained network reports a higher rate, and may
+# still seem to separate right labels from wrong labels.
+_MAX_FINAL_NOISE_RATE = 0.6
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtendedT(MethodOptions):
-    """One run of one network with a margin head. It needs no noise rate.
+    """A method that weights each sample by a transition matrix. It trains one network, and needs no noise rate.
 
-    1. Warm up, believing every label.
-    2. Cluster the samples, and estimate a matrix T* for each cluster.
-    3. Weight each sample by β = g_y / (T*ᵀg)_y.
-    4. Revise: learn a correction to the matrices, and the network, through β.
+    1. Warm up on the given labels.
+    2. Cluster the samples, and estimate a matrix T* for each cluster (Algorithm 1).
+    3. Weight each sample by β = g_y / (T*ᵀg)_y (Eq. 7).
+    4. Revise: learn a correction to the matrices, and train the network, with gradients flowing through β.
+
+    It departs from the paper in these ways, for reasons that docs/extended-t.md gives:
+
+    - The warm-up is the start of the schedule, and not a separate full training.
+    - T* is sparse, and is counted from the noise model's probabilities instead of from anchor points.
+    - Step 2 repeats until the estimate is reliable.
+    - The meta class is one calibrated logit, and the noise model finds its samples.
+    - g has a fitted temperature and no margin, and β weights the margin loss.
+    - By default, β decides how often a sample is drawn, instead of multiplying its loss.
 
     Attributes:
-        clusters: The k of Extended T-k: how many matrices.
-        warmup: The share of the schedule that believes every label: at least one epoch.
-        settle: Step 2 repeats until the estimate *settles*: fewer than this share of the right labels score like
-            wrong ones, and the noise rate is under 0.6. From then on the matrices stay.
-        resample: Whether β comes from a scan every second epoch, and decides how often a sample is drawn. If not,
-            it comes from each step's own logits and multiplies the loss, as in the paper.
-        revise_epochs: The length of step 4, which follows the schedule.
-        revise_lr: Adam's rate in it. The default is the paper's.
+        clusters: The number of matrices, which is the k in "Extended T-k".
+        warmup: The share of the schedule that trains on the given labels. It lasts at least one epoch.
+        settle: The estimate of step 2 becomes final when less than this share of the right labels score like wrong
+            labels, and the noise rate is under 0.6. From then on the matrices are not estimated again.
+        resample: If true, β comes from a scan every second epoch, and decides how often a sample is drawn. If false, β
+            comes from the logits of each step and multiplies the loss, as in the paper.
+        revise_epochs: The number of epochs in step 4. They come after the schedule.
+        revise_lr: Adam's learning rate in step 4. The default is the paper's.
     """
 
     clusters: int = 1
@@ -85,14 +97,14 @@ class ExtendedTMethod(Method):
     """Extended T's state and steps. The posterior g is softmax(inverse_temperature · s·cos θ, meta_logit).
 
     Attributes:
-        matrices: T* of each cluster.
-        cluster: (N,) which matrix each sample uses.
+        matrices: The matrix T* of each cluster.
+        cluster: (N,) the index of the matrix that each sample uses.
         trust: (N,) each sample's cosine to the rest of its class, by which the report ranks the labels.
-        probabilities: (N, 3) clean, closed-set and open-set.
-        rates: (2,) of closed-set and open-set noise.
+        probabilities: (N, 3) each sample's probabilities of clean, closed-set and open-set.
+        rates: (2,) the estimated rates of closed-set and open-set noise.
         estimated: Whether there has been an estimate.
-        settled: Whether it is final.
-        beta: (N,) the weights by which samples are drawn. Only with `resample`.
+        settled: Whether the estimate is final.
+        beta: (N,) the weights by which samples are drawn. This buffer exists only with `resample`.
     """
 
     former_names: ClassVar = {"kinds": "probabilities", "sharpness": "inverse_temperature"}
@@ -138,25 +150,32 @@ class ExtendedTMethod(Method):
         return rounds
 
     def streams(self) -> list[Stream]:
-        """Drawing by β has the expected loss that weighting by it has, and wastes no place in a batch."""
+        """Return a stream that draws samples in proportion to β.
+
+        The expected loss is the same as with β as a weight, but no place in a batch goes to a sample with no weight.
+        """
         return [Stream(weights=self.beta)]
 
     def reweighted_loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
-        """Σ β·ArcFace / Σ β, after Eq. 7. β is a constant, except that revision learns through it."""
+        """Return Σ β·ArcFace / Σ β, after Eq. 7. Gradients flow through β only during revision."""
         logits = self.net(batch.images)
         with torch.set_grad_enabled(revising):
             beta = self.weights(logits, batch.labels, self.cluster[batch.ids].long())
         return {"loss": weighted_mean(logits.margin_loss(batch.labels), beta), "weight": beta.mean()}
 
     def weights(self, logits: Logits, labels: Tensor, clusters: Tensor) -> Tensor:
-        """(B,) β = g_y / (T*ᵀg)_y. The margin stays out: it depends on the label, so g would be no posterior."""
+        """Return the (B,) weights β = g_y / (T*ᵀg)_y.
+
+        g has no margin, because the margin depends on the label, and g would then not be a posterior.
+        """
         likelihoods = self.matrices.likelihoods(logits.times(self.inverse_temperature), labels, clusters)
         log_g = likelihoods.label_logit - torch.logaddexp(likelihoods.logsumexp, self.meta_logit)
         return (log_g - label_probability(likelihoods, self.meta_logit).log()).exp()
 
     def refresh(self, run: Run, weigh: bool = False) -> None:
-        """Estimates the matrices unless they have settled, and calibrates g. With `weigh`, it also stores each β."""
-        # Once settled, a softer posterior would only be fitting wrong labels that the estimate missed.
+        """Estimate the matrices unless they are final, and calibrate g. With `weigh`, also store each sample's β."""
+        # Once the estimate is final, the inverse temperature may only rise. A softer posterior would only fit the wrong
+        # labels that the estimate missed.
         lowest = float(self.inverse_temperature) if self.settled else 0
         if self.settled and not weigh:
             self.calibrate(run, lowest)
@@ -170,14 +189,14 @@ class ExtendedTMethod(Method):
 
     @torch.no_grad()
     def store_weights(self, run: Run, embeddings: EmbeddingStore) -> None:
-        """Every sample's β, from its image with no augmentation."""
+        """Compute and store every sample's β, from its embedding without augmentation."""
         for span, rows in embeddings.chunks(_LOGITS_BATCH):
             self.beta[span] = self.weights(self.net.head(rows), self.setup.labels[span], self.cluster[span].long())
         run.log({"weight": float(self.beta.mean())})
 
     def begin_revision(self, run: Run) -> None:
         run.restore_best("reweight")
-        if self.settled:  # The matrices stay, but the finished network ranks the labels better.
+        if self.settled:  # The matrices are final, but the fully trained network ranks the labels better.
             with run.scan(self.unit_embeddings) as embeddings:
                 estimate = estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng)
             self.trust.copy_(_trust(estimate))
@@ -187,27 +206,28 @@ class ExtendedTMethod(Method):
         return F.normalize(self.net.embed(images))
 
     def estimate(self, run: Run, embeddings: EmbeddingStore) -> None:
-        """Algorithm 1: clusters the embeddings, and counts an extended matrix in each cluster."""
+        """Cluster the embeddings, and count an extended matrix in each cluster (Algorithm 1)."""
         labels = self.setup.labels
         estimate = estimate_labels(embeddings, labels, self.setup.classes, run.rng)
         clusters = cluster(embeddings, self.options.clusters, run.rng)
         if not estimate.checked.any():
-            log.warning("No class has %d images, so no label can be judged and all are believed.", MIN_CLASS_SIZE)
+            log.warning("No class has %d images, so no label can be judged and all are trusted.", MIN_CLASS_SIZE)
         borrowed = self.matrices.count(labels, clusters, estimate.nearest_other, estimate.p_closed, estimate.p_open)
         self.cluster.copy_(clusters)
         self.trust.copy_(_trust(estimate))
         self.probabilities.copy_(estimate.probabilities)
         self.rates.copy_(torch.stack([estimate.p_closed.mean(), estimate.p_open.mean()]))
         self.estimated.fill_(True)
-        # Once right and wrong labels stand apart, more training only hides wrong ones by memorising them.
-        self.settled.fill_(estimate.overlap < self.options.settle and estimate.noise_rate < _SETTLES_UNDER)
+        # Stop estimating once right and wrong labels are well separated. Further training would only hide wrong labels
+        # by memorising them.
+        self.settled.fill_(estimate.overlap < self.options.settle and estimate.noise_rate < _MAX_FINAL_NOISE_RATE)
         run.log({"overlap": estimate.overlap, "borrowed_rows": borrowed})
 
     @torch.no_grad()
     def calibrate(self, run: Run, lowest: float) -> None:
-        """Sets the inverse temperature, from `lowest` up, under which the labels are likeliest, and its meta logit.
+        """Set the inverse temperature, at least `lowest`, and the meta logit that make the given labels likeliest.
 
-        A weak network is sure of wrong answers. Taken at its word, it would leave a few samples all the weight.
+        A weak network is confident in wrong answers. Without calibration, a few samples would get all the weight.
         """
         candidates = [value for value in _INVERSE_TEMPERATURES if value > lowest - 1e-6]
         closed_rate, open_rate = self.rates.tolist()
@@ -220,9 +240,9 @@ class ExtendedTMethod(Method):
         run.log({"noise_rate": closed_rate + open_rate, "closed_rate": closed_rate, "open_rate": open_rate})
 
     def _sample_likelihoods(self, run: Run, inverse_temperatures: list[float]) -> list[Likelihoods]:
-        """The likelihoods of a random sample's labels, at each of `inverse_temperatures`."""
+        """Return the likelihoods of a random subset of the given labels, at each of `inverse_temperatures`."""
         samples = len(self.cluster)
-        ids = np.sort(run.rng.choice(samples, min(samples, _CALIBRATED_ON), replace=False))
+        ids = np.sort(run.rng.choice(samples, min(samples, _CALIBRATION_SAMPLES), replace=False))
         labels = self.setup.labels[ids]
         clusters = self.cluster[ids].long()
         parts: dict[float, list[Tensor]] = {value: [] for value in inverse_temperatures}
@@ -248,5 +268,5 @@ class ExtendedTMethod(Method):
 
 
 def _trust(estimate: LabelEstimate) -> Tensor:
-    """(N,) the own scores. A label that cannot be checked is not suspect."""
+    """Return each sample's (N,) cosine to the rest of its class, or 1 if its label cannot be checked."""
     return estimate.own_scores.where(estimate.checked, 1)

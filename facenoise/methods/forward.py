@@ -31,16 +31,21 @@ _TINY = 1e-30
 
 @dataclass(frozen=True, kw_only=True)
 class Forward(MethodOptions):
-    """Warms up, estimates T once, and then minimises −log f_y.
+    """A method that corrects the loss with a transition matrix.
 
-    With a margin head, T is sparse and counted from the network's predictions, and only `warmup` applies.
+    1. Warm up on the given labels.
+    2. Estimate the (c, c) matrix T once.
+    3. Minimise −log f_y, where y is the given label.
+
+    Departures from the paper: the defaults of `estimator` and `shrink` differ. With a margin head, T is sparse and is
+    counted from the network's predictions, and `warmup` is the only option that applies.
 
     Attributes:
-        warmup: The share of the schedule that believes every label.
-        estimator: "anchors", the papers' rule, takes a row of T from one sample's posterior. "counts" counts the
-            labels of the `top` share.
-        top: The share of the set that is surest of a class; 0 for its one surest sample.
-        shrink: How far T is drawn towards the identity. The papers have 0.
+        warmup: The share of the schedule that trains on the given labels.
+        estimator: How a row of T is estimated. "anchors" is the papers' rule, which takes one sample's posterior.
+            "counts" counts the given labels of all the class's anchors.
+        top: The share of the set that are a class's anchors: its most confident samples. 0 takes a single sample.
+        shrink: How far T is shrunk towards the identity, from 0 to 1. The papers have 0.
     """
 
     warmup: Share = 1 / 6
@@ -54,11 +59,18 @@ class Forward(MethodOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class TRevision(Forward):
-    """Estimates T as `Forward` does, and weights cross entropy by β = p_y / f_y. Then it learns a correction to T.
+    """A method that weights the loss with a transition matrix, and then learns a correction to that matrix.
+
+    1. Warm up and estimate T, as `Forward` does.
+    2. Minimise β·CE, with the (B,) weights β = p_y / f_y held constant.
+    3. Revise: learn a correction Δ to T, and train the network, with gradients flowing through β.
+
+    Departures from the paper, besides those of `Forward`: T + Δ is clamped at 0 and its rows are renormalised. With a
+    margin head, β weights the margin loss, and the weights are divided by their sum.
 
     Attributes:
-        revise: The length of that revision, which follows the schedule, as a share of it.
-        revise_lr: Adam's rate in it. The default is the paper's. The other options are `Forward`'s.
+        revise: The length of step 3 as a share of the schedule. These epochs come after the schedule.
+        revise_lr: Adam's learning rate in step 3. The default is the paper's. `Forward` describes the other options.
     """
 
     revise: NonNegative[float] = 0.1
@@ -69,7 +81,7 @@ class TRevision(Forward):
 
 
 class ForwardMethod(Method):
-    """Forward's steps. `matrices` holds T: whole for a linear head, and sparse for a margin head."""
+    """Forward's state and steps. `matrices` holds T, which is dense for a linear head and sparse for a margin head."""
 
     def __init__(self, setup: Setup, options: Forward) -> None:
         super().__init__(setup)
@@ -89,14 +101,18 @@ class ForwardMethod(Method):
         return rounds
 
     def label_probability(self, logits: Logits, labels: Tensor) -> Tensor:
-        """(B,) f_y"""
+        """Return f_y, the (B,) probability of each given label."""
         if isinstance(self.matrices, DenseMatrices):
             return self.matrices.label_probabilities(logits.dense().softmax(1)).gather(1, labels[:, None])[:, 0]
         one_cluster = torch.zeros_like(labels)
         return self.matrices.likelihoods(logits, labels, one_cluster).if_listed.clamp(min=_TINY)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """−log f_y. Its logit gradient is p − r with r_i = T_iy·p_i / f_y, so r is a margin head's soft target."""
+        """Return the mean of −log f_y.
+
+        Its gradient with respect to the logits is p − r, with r_i = T_iy·p_i / f_y. So a margin head trains with r as a
+        soft target.
+        """
         logits = self.net(batch.images)
         if isinstance(self.matrices, DenseMatrices):
             return {"loss": -self.label_probability(logits, batch.labels).log().mean()}
@@ -105,9 +121,10 @@ class ForwardMethod(Method):
 
     @torch.no_grad()
     def _soft_target(self, matrices: ExtendedMatrices, logits: Logits, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The label and its column's listed classes, and r at each, both (B, 1 + K).
+        """Return the classes of each soft target r and their weights, both (B, 1 + K).
 
-        The floor's part of r is left out: it is nearly in proportion to p, and so cancels.
+        The classes are the given label and the K listed classes in its column of T. The part of r that comes from the
+        floor of T is left out, because it is nearly proportional to p and so cancels in the gradient.
         """
         entries = matrices.entries()
         classes = torch.cat([labels[:, None], matrices.sources[0, labels]], dim=1)
@@ -115,7 +132,7 @@ class ForwardMethod(Method):
         return classes, column * logits.probability(classes) / self.label_probability(logits, labels)[:, None]
 
     def estimate(self, run: Run) -> None:
-        """Estimates T with the best network of the warm-up."""
+        """Estimate T with the best network of the warm-up."""
         run.restore_best("warm-up")
         if isinstance(self.matrices, DenseMatrices):
             diagonal = self._estimate_dense(self.matrices, run)
@@ -124,7 +141,7 @@ class ForwardMethod(Method):
         run.log({"diagonal": float(diagonal.mean())})
 
     def _estimate_dense(self, matrices: DenseMatrices, run: Run) -> Tensor:
-        """From anchors. Returns the diagonal."""
+        """Estimate T from anchors, and return its (c,) diagonal."""
         options = self.options
         labels = self.setup.labels
         one_cluster = torch.zeros_like(labels)
@@ -134,7 +151,10 @@ class ForwardMethod(Method):
         return estimate[0].diagonal()
 
     def _estimate_sparse(self, matrices: ExtendedMatrices, run: Run) -> Tensor:
-        """By counting (predicted class, given label), as an anchor's softmax saturates. Returns the diagonal."""
+        """Estimate T by counting pairs of (predicted class, given label), and return its diagonal.
+
+        Anchors do not work with a margin head, because their softmax saturates.
+        """
 
         def prediction(batch: Batch) -> Tensor:
             logits = self.net(batch.images)
@@ -143,7 +163,8 @@ class ForwardMethod(Method):
 
         labels = self.setup.labels
         predicted, confidence = run.score(prediction).unbind(1)
-        # Counted whole, a weak network's guesses at a few popular classes would draw every face to those.
+        # Each prediction counts only by its confidence. Otherwise a weak network's guesses at a few popular classes
+        # would pull every face towards these classes.
         p_closed = (predicted != labels) * confidence
         one_cluster = torch.zeros_like(labels)
         matrices.count(labels, one_cluster, predicted.long(), p_closed, p_open=torch.zeros_like(p_closed))
@@ -161,7 +182,7 @@ class ForwardMethod(Method):
 
 
 class TRevisionMethod(ForwardMethod):
-    """Forward's rounds with another loss, and then the revision."""
+    """T-Revision's steps: Forward's rounds with the weighted loss, and then the revision."""
 
     options: TRevision
 
@@ -179,7 +200,7 @@ class TRevisionMethod(ForwardMethod):
         run.restore_best("correct")
 
     def loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
-        """β·CE with β = p_y / f_y, which is a constant until revision learns through it."""
+        """Return the mean of β·CE, with β = p_y / f_y. Gradients flow through β only during revision."""
         labels = batch.labels
         logits = self.net(batch.images)
         with torch.set_grad_enabled(revising):

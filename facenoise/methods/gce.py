@@ -9,11 +9,14 @@ from facenoise.plugin import Batch, Net, OneLoss, Share, require, weighted_mean
 
 @dataclass(frozen=True, kw_only=True)
 class GCE(OneLoss):
-    """(1 − p_y^q) / q, whose gradient is p_y^q times cross entropy's. A margin head weights its own loss by p_y^q.
+    """The loss (1 − p_y^q) / q, where p_y is the (B,) posterior of the given labels.
+
+    Its gradient is p_y^q times the gradient of cross entropy. Departure from the paper, for a margin head: the margin
+    loss is weighted by p_y^q, which is computed without the margin and held constant.
 
     Attributes:
-        warmup: The share of the schedule that uses plain cross entropy first. A margin head needs some.
-        q: Near 0 the loss is cross entropy, and at 1 it is 1 − p_y. The default is the paper's.
+        warmup: The share of the schedule that uses plain cross entropy first. A margin head needs a warm-up.
+        q: The exponent. Near 0 the loss is cross entropy, and at 1 it is 1 − p_y. The default is the paper's.
     """
 
     q: Share = 0.7

@@ -23,18 +23,26 @@ from facenoise.plugin import (
 )
 from facenoise.plugin.maths import outlier_factors
 
-_OUTLIER_OVER = 0.5  # The paper's threshold on a sample's score.
+_OUTLIER_OVER = 0.5  # A sample whose score is over this threshold is an outlier, as in the paper.
 
 
 @dataclass(frozen=True, kw_only=True)
 class ILON(MethodOptions):
-    """Detects each class's outliers every few epochs, weights them down, and pushes them away from the inliers.
+    """A method that detects each class's outliers, weights them down, and pushes them away from the inliers.
+
+    1. Warm up on the given labels.
+    2. Every few epochs, add each sample's local outlier factor within its class to a running sum, and scale the (N,)
+       sums to scores o from 0 to 1. A sample with o > 0.5 is an outlier.
+    3. Minimise cross entropy, in which an outlier has the weight 1 − o, plus η times a contrastive loss.
+
+    Departure from the paper: the contrastive pairs come from within each batch, and use normalised features.
 
     Attributes:
         warmup: The share of the schedule before the first detection.
         interval: The share of the schedule between detections.
         contrast: η, the weight of the contrastive loss.
-        per_class: Batches hold runs of so many images of one class. With many classes, a random batch holds no two.
+        per_class: The number of images of one class that are drawn together. With many classes, a random batch would
+            rarely hold two images of the same class.
     """
 
     warmup: Share = 0.02
@@ -47,9 +55,10 @@ class ILON(MethodOptions):
 
 
 def contrastive_loss(features: Tensor, labels: Tensor, is_outlier: Tensor) -> Tensor:
-    """Over a batch's pairs at distance d: d² for two inliers of one class, and max(0, 1 − d)² for the rest.
+    """Return the contrastive loss over all pairs of the (B, d) `features`.
 
-    Pairs of two outliers are left out, and the two types of pair are averaged apart.
+    A pair at distance r costs r² if both are inliers of the same class, and otherwise max(0, 1 − r)². Pairs of two
+    outliers are left out. The two types of pair are averaged separately.
     """
     unit = F.normalize(features)
     squared_distances = (2 - 2 * unit @ unit.T).clamp(min=1e-6)
@@ -65,7 +74,10 @@ def contrastive_loss(features: Tensor, labels: Tensor, is_outlier: Tensor) -> Te
 
 
 def outlier_scores(factors: Tensor, labels: Tensor) -> Tensor:
-    """(N,) max(0, erf(z / √2)) of each factor's z-score within its class; 0 where the class has no spread."""
+    """Return the (N,) scores max(0, erf(z / √2)), where z is each factor's z-score within its class.
+
+    The score is 0 in a class whose factors are all equal.
+    """
 
     def class_mean(values: Tensor) -> Tensor:
         return (labels.bincount(values.double()) / labels.bincount().clamp(min=1))[labels]
@@ -81,7 +93,7 @@ class ILONMethod(Method):
 
     Attributes:
         factors: (N,) each sample's local outlier factors, summed over the detections so far.
-        scores: (N,) those sums on a scale from 0 to 1.
+        scores: (N,) the summed factors, scaled to the range from 0 to 1.
     """
 
     def __init__(self, setup: Setup, options: ILON) -> None:
@@ -108,7 +120,7 @@ class ILONMethod(Method):
         return [Stream(per_class=self.options.per_class)]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """Cross entropy, in which an outlier has the weight 1 − score, plus η times the contrastive loss."""
+        """Return cross entropy, in which an outlier has the weight 1 − score, plus η times the contrastive loss."""
         scores = self.scores[batch.ids]
         is_outlier = scores > _OUTLIER_OVER
         weights = torch.where(is_outlier, 1 - scores, 1)

@@ -11,10 +11,14 @@ from facenoise.plugin import Batch, Logits, Share, weighted_mean
 
 @dataclass(frozen=True, kw_only=True)
 class JoCoR(CoTeaching):
-    """Two networks minimise (1 − λ)(CE¹ + CE²) + λ(KL(p¹‖p²) + KL(p²‖p¹)), over the rows where it is smallest.
+    """Two networks that minimise one joint loss, over the samples in each batch for which it is smallest.
+
+    A sample's loss is (1 − λ)(CE¹ + CE²) + λ(KL(p¹‖p²) + KL(p²‖p¹)), where p¹ and p² are the (B, c) posteriors.
+    Departure from the paper, for a margin head: samples are selected without the margin, and trained with it.
 
     Attributes:
-        agreement: λ. The default is what the authors recommend for CIFAR-10. The other options are `CoTeaching`'s.
+        agreement: λ, the weight of the divergences. The default is the authors' recommendation for CIFAR-10.
+            `CoTeaching` describes the other options.
     """
 
     agreement: Share = 0.9
@@ -22,7 +26,6 @@ class JoCoR(CoTeaching):
     def loss(self, first: Logits, second: Logits, batch: Batch) -> tuple[Tensor, Tensor]:
         labels = batch.labels
         divergence = _symmetric_kl(first, second)
-        # Rows are selected without the margin, and trained with it.
         without_margin = first.cross_entropy(labels) + second.cross_entropy(labels)
         with_margin = first.margin_loss(labels) + second.margin_loss(labels)
         kept = keep_smallest(torch.lerp(without_margin, divergence, self.agreement), batch.drawn["forget"])
@@ -30,7 +33,7 @@ class JoCoR(CoTeaching):
 
 
 def _symmetric_kl(first: Logits, second: Logits) -> Tensor:
-    """(B,) Σ_k (p¹_k − p²_k)(log p¹_k − log p²_k)"""
+    """Return the (B,) sum of both KL divergences, Σ_k (p¹_k − p²_k)(log p¹_k − log p²_k)."""
     first_total = first.logsumexp()[:, None]
     second_total = second.logsumexp()[:, None]
 

@@ -16,20 +16,28 @@ from facenoise.plugin.maths import mix_images
 
 log = logging.getLogger("facenoise")
 
-_VIEWS = 2  # Of each image, as in the papers.
+_VIEWS = 2  # Each image has this many augmented views, as in the papers.
 
 
 @dataclass(frozen=True, kw_only=True)
 class MixMatch(MethodOptions, ABC):
-    """The options of the semi-supervised step. Its defaults are the DivideMix paper's, but for `top_k`.
+    """The options of the semi-supervised step. The defaults follow the DivideMix paper, which has no `top_k`.
+
+    1. Guess each sample's class from the mean posterior of its two views. For a labelled sample, mix the guess with the
+       given label, which has the weight P(clean). Sharpen the result into a soft target.
+    2. Mix pairs of images and their targets (mixup).
+    3. Minimise CE(labelled) + λ_u·MSE(unlabelled) + KL(uniform ‖ the batch's mean posterior).
+
+    Departures from the paper, for a margin head: a target covers only the likeliest classes and the given label, the
+    unlabelled samples also use cross entropy, and the KL term is dropped.
 
     Attributes:
-        warmup: The share of the schedule that believes every label.
+        warmup: The share of the schedule that trains on the given labels.
         unlabelled_weight: λ_u, the weight of the unlabelled samples' loss.
         ramp: The share of the schedule over which λ_u rises from 0.
-        mixing: Mixup draws its share from Beta(mixing, mixing); 0 for no mixup.
+        mixing: Mixup draws its mixing weight from Beta(mixing, mixing). 0 turns mixup off.
         temperature: Targets are raised to the power 1 / temperature, and renormalised.
-        top_k: With a margin head, each view guesses among so many classes.
+        top_k: The number of classes that each view contributes to a guess, with a margin head.
     """
 
     warmup: Share
@@ -45,14 +53,14 @@ class MixMatch(MethodOptions, ABC):
 
 
 class MixMatchStep:
-    """The streams, draws and loss of a round that trains `net`. It has no state of its own.
+    """The streams, random draws and loss of a round that trains `net`. It holds no state.
 
-    A step's rows are two views of the labelled samples, and then two views of the unlabelled. A soft target is K
-    classes and their weights. With a linear head, those are all the classes in order.
+    A step's rows are two views of the labelled samples, followed by two views of the unlabelled samples. A soft target
+    is K classes and their weights. With a linear head, the K classes are all the classes in order.
 
     Attributes:
-        trust: (N,) each sample's P(clean): a view of one of the method's buffers.
-        peer: A second network, which joins in guessing the labels of the unlabelled.
+        trust: (N,) each sample's P(clean). This tensor shares its memory with one of the method's buffers.
+        peer: An optional second network, which helps to guess the classes of the unlabelled samples.
     """
 
     def __init__(self, setup: Setup, options: MixMatch, net: Net, trust: Tensor, peer: Net | None = None) -> None:
@@ -64,9 +72,12 @@ class MixMatchStep:
         self.peer = peer
 
     def streams(self, labelled: Tensor, unlabelled: Tensor) -> list[Stream]:
-        """Half a batch from each of the two (N,) masks. The second is left out if it is empty or would go unused."""
+        """Return a stream of half a batch for each of the two (N,) masks.
+
+        The unlabelled stream is left out if it is empty, or if the loss would not use it.
+        """
         if not labelled.any():
-            log.warning("The split found no clean sample, so this epoch trains on all of them.")
+            log.warning("The split found no clean sample, so this epoch trains on all samples.")
         streams = [Stream(members=labelled, share=0.5, views=_VIEWS)]
         uses_unlabelled = self.options.mixing > 0 or self.options.unlabelled_weight > 0
         if uses_unlabelled and unlabelled.any():
@@ -74,7 +85,7 @@ class MixMatchStep:
         return streams
 
     def draw(self, rng: np.random.Generator, epoch: float, size: int) -> dict[str, np.ndarray | float]:
-        """Mixup's share, random keys that pair its rows, and λ_u."""
+        """Return this step's mixup weight, the random keys that pair the rows for mixup, and λ_u."""
         options = self.options
         schedule = self.setup.schedule
         share = rng.beta(options.mixing, options.mixing) if options.mixing else 1.0
@@ -82,14 +93,14 @@ class MixMatchStep:
         ramp = min(epochs_since_warmup / max(options.ramp * schedule.epochs, 1e-9), 1.0)
         return {
             "share": max(share, 1 - share),
-            "keys": rng.random(2 * _VIEWS * size),  # Enough for both streams.
+            "keys": rng.random(2 * _VIEWS * size),  # There are enough keys for both streams.
             "weight": ramp * options.unlabelled_weight,
         }
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """Guesses the targets, mixes images and targets, and sums the paper's three terms."""
+        """Guess the targets, mix the images and the targets, and return the sum of the paper's three terms."""
         views = [view for stream in (batch, *batch.others) for view in stream.views]
-        with torch.set_grad_enabled(not self.options.mixing):  # With no mixup, the same pass guesses and trains.
+        with torch.set_grad_enabled(not self.options.mixing):  # Without mixup, one pass serves to guess and to train.
             logits = self.net(*views)
         classes, weights = self.targets(logits, batch)
         if self.options.mixing:
@@ -105,7 +116,7 @@ class MixMatchStep:
             posteriors = logits.dense().softmax(1)
             unlabelled_losses = (posteriors - weights).square().mean(1)
             prior = -(self.setup.classes * posteriors.mean(0)).clamp(min=1e-12).log().mean()  # KL(uniform ‖ mean p)
-        else:  # With many classes the squared error is at most 2 / c, and a batch covers too few for a prior.
+        else:  # With many classes the squared error is at most 2 / c, and a batch covers too few classes for the prior.
             unlabelled_losses = cross_entropies
             prior = labelled.new_zeros(())
         unlabelled = unlabelled_losses[labelled_rows:].mean() if batch.others else labelled.new_zeros(())
@@ -114,16 +125,16 @@ class MixMatchStep:
 
     @torch.no_grad()
     def targets(self, logits: Logits, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Each row's soft target: its classes and their weights, both (rows, K)."""
+        """Return each row's soft target as its classes and their weights, both (rows, K)."""
         sizes = [len(stream.ids) for stream in (batch, *batch.others) for _ in stream.views]
         views = _split_rows(logits, sizes)
 
-        # Labelled: between the network's guess and the label, by how far the label is trusted.
+        # A labelled sample's target mixes the network's guess with the given label, weighted by P(clean).
         classes, guess = self._guess(views[:_VIEWS], batch.labels)
         one_hot = (classes == batch.labels[:, None]) & _is_first(classes)
         targets = [(classes, torch.lerp(guess, one_hot.float(), self.trust[batch.ids, None].float()))]
 
-        # Unlabelled: the guess alone, of both networks if there are two.
+        # An unlabelled sample's target is the guess alone, averaged over both networks if there are two.
         for unlabelled in batch.others:
             guessers = views[_VIEWS:]
             if self.peer:
@@ -135,7 +146,7 @@ class MixMatchStep:
         return all_classes, _sharpen(all_weights, self.options.temperature)
 
     def _guess(self, views: Sequence[Logits], labels: Tensor) -> tuple[Tensor, Tensor]:
-        """(n, K) classes, and their mean probability over the views. A repeat of a class gets 0."""
+        """Return (n, K) classes and their mean probabilities over the views. A repeated class gets probability 0."""
         if self.net.is_linear:
             classes = torch.arange(self.setup.classes, device=labels.device).repeat(len(labels), 1)
         else:
@@ -146,7 +157,7 @@ class MixMatchStep:
         return classes, probabilities * _is_first(classes)
 
     def _mix_targets(self, classes: Tensor, weights: Tensor, partners: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
-        """share·target + (1 − share)·the partner's target"""
+        """Return share·target + (1 − share)·the partner's target, as classes and weights."""
         if self.net.is_linear:  # Every row lists the same classes.
             return classes, torch.lerp(weights[partners], weights, share)
         both_classes = torch.cat([classes, classes[partners]], dim=1)
@@ -155,7 +166,7 @@ class MixMatchStep:
 
 
 def _sharpen(weights: Tensor, temperature: float) -> Tensor:
-    relative = weights / weights.amax(1, keepdim=True)  # So that the power cannot round a whole row to 0.
+    relative = weights / weights.amax(1, keepdim=True)  # This keeps the power from rounding a whole row to 0.
     return F.normalize(relative ** (1 / temperature), p=1)
 
 
@@ -164,5 +175,5 @@ def _split_rows(logits: Logits, sizes: list[int]) -> list[Logits]:
 
 
 def _is_first(classes: Tensor) -> Tensor:
-    """Whether each entry is the first with its class in its row."""
+    """Return whether each entry of the (n, K) `classes` is the first occurrence of its class in its row."""
     return ~(classes[:, :, None] == classes[:, None, :]).tril(-1).any(2)

@@ -25,28 +25,31 @@ from facenoise.plugin import (
     weighted_mean,
 )
 
-_REMEMBERED = 10  # A sample's confidence is its mean p_y over so many epochs, as in the authors' code.
-_FLOOR = 1e-3  # Of 1 − p. Below it, float32 leaves the gradient few right digits.
+_CONFIDENCE_EPOCHS = 10  # A sample's confidence is its mean p_y over this many epochs, as in the authors' code.
+_FLOOR = 1e-3  # 1 − p is clamped to at least this. Below it, the gradient has few correct digits in float32.
 _NOT_SEEN = -1
 
 
 @dataclass(frozen=True, kw_only=True)
 class NLNL(MethodOptions):
-    """Three stages search for the clean samples. Then two fresh networks each train for the whole schedule.
+    """A method that searches for the clean samples in three stages, and then trains two new networks in turn.
 
-    1. Negative learning: "this image is not of class k", for random classes k other than its label.
-    2. The same, on the samples whose confidence is above chance.
-    3. Cross entropy, on those above `threshold`.
-    4. A fresh network learns those samples.
-    5. Another learns that network's soft labels for all samples.
+    1. Negative learning: minimise −log(1 − p_k), for random classes k other than the given label.
+    2. Continue on only the samples whose confidence, their recent mean p_y, is above 1 / c.
+    3. Minimise cross entropy on the samples whose confidence is above `threshold`.
+    4. Train a new network on these samples, for the whole schedule.
+    5. Train another new network on all samples, with the previous network's predictions as soft labels.
+
+    Departures from the paper: a soft label keeps only `top_k` classes, so the labels take (N, top_k) instead of (N, c).
+    For many classes, `warmup` and `negatives=None` give negative learning a gradient.
 
     Attributes:
         search: The length of each of the first three stages, as a share of the schedule.
-        search_lr: Their constant learning rate.
-        warmup: Plain training before them, as a share of the schedule. A margin head needs some.
-        negatives: How many classes k are drawn for each sample at each step; None for all other classes.
-        threshold: The confidence past which a sample counts as clean.
-        top_k: The classes that are kept of each soft label.
+        search_lr: The constant learning rate of these three stages.
+        warmup: The length of plain training before stage 1, as a share of the schedule. A margin head needs a warm-up.
+        negatives: The number of classes k that are drawn for each sample at each step. None uses all other classes.
+        threshold: The confidence above which a sample counts as clean.
+        top_k: The number of classes that each soft label keeps.
     """
 
     search: NonNegative[float] = 1.5
@@ -65,7 +68,7 @@ class NLNL(MethodOptions):
 
 
 def negative_loss(logits: Logits, labels: Tensor, negatives: Tensor | None) -> Tensor:
-    """(B,) −Σ log(1 − p_k), over the (B, K) classes `negatives`, or over every class but the label."""
+    """Return the (B,) losses −Σ log(1 − p_k), over the (B, K) classes `negatives` or else all but the label."""
 
     def term(probability: Tensor) -> Tensor:
         return -(-probability.clamp(max=1 - _FLOOR)).log1p()
@@ -81,10 +84,10 @@ class NLNLMethod(Method):
     """NLNL's state and steps.
 
     Attributes:
-        recent: (N, 10) each sample's p_y in the latest epochs, as a ring.
-        selected: (N,) whether the present stage learns from a sample.
+        recent: (N, 10) a ring buffer of each sample's p_y in the latest epochs.
+        selected: (N,) whether the current stage trains on each sample.
         soft_classes: (N, top_k) the classes of each soft label.
-        soft_weights: (N, top_k) their probabilities.
+        soft_weights: (N, top_k) the probabilities of these classes.
     """
 
     def __init__(self, setup: Setup, options: NLNL) -> None:
@@ -93,7 +96,7 @@ class NLNLMethod(Method):
         self.options = options
         samples = len(setup.labels)
         top_k = min(options.top_k, setup.classes)
-        self.recent = nn.Buffer(torch.full((samples, _REMEMBERED), _NOT_SEEN, dtype=torch.half))
+        self.recent = nn.Buffer(torch.full((samples, _CONFIDENCE_EPOCHS), _NOT_SEEN, dtype=torch.half))
         self.selected = nn.Buffer(torch.ones(samples, dtype=torch.bool))
         self.soft_classes = nn.Buffer(torch.zeros(samples, top_k, dtype=torch.int32))
         self.soft_weights = nn.Buffer(torch.zeros(samples, top_k, dtype=torch.half))
@@ -109,7 +112,7 @@ class NLNLMethod(Method):
         return rounds
 
     def _search_rounds(self) -> list[Round]:
-        """The warm-up, and stages 1 to 3."""
+        """Return the rounds of the warm-up and of stages 1 to 3."""
         options = self.options
         schedule = self.setup.schedule
         constant = replace(schedule, lr=options.search_lr, decay="step", milestones=(), ramp=0)
@@ -129,7 +132,7 @@ class NLNLMethod(Method):
         return rounds
 
     def _whole_schedule(self, stage: partial[Round], start: int, begin: Callable[[Run], None]) -> list[Round]:
-        """Stage 4 or 5, with a new optimiser. `begin` prepares its first round."""
+        """Return the rounds of stage 4 or 5, with a new optimiser. `begin` prepares the first round."""
         schedule = self.setup.schedule
         optim = schedule.optim(self.net, name=f"from {start}", start=start)
         return [
@@ -138,9 +141,9 @@ class NLNLMethod(Method):
         ]
 
     def draw(self, rng: np.random.Generator, epoch: float, size: int) -> dict[str, np.ndarray | float]:
-        """How far each negative class lies from the label, and this epoch's place in the ring."""
+        """Return each negative class's offset from the given label, and this epoch's slot in the ring buffer."""
         steps = rng.integers(1, self.setup.classes, (size, self.options.negatives or 0))
-        return {"steps": steps, "slot": np.full(size, int(epoch) % _REMEMBERED)}
+        return {"steps": steps, "slot": np.full(size, int(epoch) % _CONFIDENCE_EPOCHS)}
 
     def _logits_and_remember(self, batch: Batch) -> Logits:
         logits = self.net(batch.images)
@@ -148,7 +151,7 @@ class NLNLMethod(Method):
         return logits
 
     def negative(self, batch: Batch) -> dict[str, Tensor]:
-        """The loss of stages 1 and 2."""
+        """Return the loss of stages 1 and 2."""
         negatives = None
         if self.options.negatives:
             negatives = (batch.labels[:, None] + batch.drawn["steps"]) % self.setup.classes
@@ -156,17 +159,17 @@ class NLNLMethod(Method):
         return {"loss": weighted_mean(losses, self.selected[batch.ids].float())}
 
     def positive(self, batch: Batch) -> dict[str, Tensor]:
-        """The loss of stage 3."""
+        """Return the loss of stage 3."""
         losses = self._logits_and_remember(batch).margin_loss(batch.labels)
         return {"loss": weighted_mean(losses, self.selected[batch.ids].float())}
 
     def soft_loss(self, batch: Batch) -> dict[str, Tensor]:
-        """The loss of stage 5."""
+        """Return the loss of stage 5."""
         losses = self.net(batch.images).margin_loss(self.soft_classes[batch.ids].long())
         return {"loss": weighted_mean(losses, self.soft_weights[batch.ids].float())}
 
     def select(self, run: Run, above: float) -> None:
-        """Selects the samples whose confidence is `above` so much."""
+        """Select the samples whose confidence is greater than `above`."""
         times_seen = (self.recent >= 0).sum(1)
         confidence = self.recent.clamp(min=0).sum(1) / times_seen.clamp(min=1)
         self.selected.copy_(confidence > above)

@@ -11,21 +11,30 @@ from torch import Tensor, nn
 from facenoise.methods.class_ranks import rank_in_class
 from facenoise.plugin import Batch, Method, MethodOptions, NonNegative, Round, Run, Setup, Share, plain_loss, require
 
-# The stages' weights are fitted on this share of the validation set, at this rate, as in the authors' code.
+# As in the authors' code, the stages' weights are fitted on this share of the validation set, and with this learning
+# rate.
 _VALIDATION_SHARE = 0.5
 _MIXING_LR = 0.02
-_MIXING_STEPS = 200  # Each is over the whole of that share.
+_MIXING_STEPS = 200  # Each step uses all the chosen validation samples.
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoG(MethodOptions):
-    """Trains with cross entropy, then classifies by Gaussians fitted to the inliers' features at each backbone stage.
+    """Cross entropy, followed by a new classifier that is made of Gaussians.
 
     It needs a linear head and a validation split.
 
+    1. For the (N, d) features h of each backbone stage, fit class means μ and a shared covariance Σ to a random share
+       of each class.
+    2. Keep each class's samples with the smallest Mahalanobis distance as inliers, and fit again.
+    3. Give each stage the posterior softmax_k(μ_kᵀΣ⁺h − μ_kᵀΣ⁺μ_k / 2).
+    4. Mix the stages' posteriors, with weights that are fitted on the noisy validation split.
+
+    Departure from the authors' code: step 4 uses held-out training images, and not test images.
+
     Attributes:
-        keep: The share of each class that is taken for inliers.
-        refits: How often the inliers are chosen again, and the Gaussians refitted.
+        keep: The share of each class that counts as inliers.
+        refits: The number of times that step 2 runs.
     """
 
     keep: Share = 0.7
@@ -43,26 +52,26 @@ class RoG(MethodOptions):
 
 
 class Gaussians(NamedTuple):
-    """One for each class, with a shared covariance Σ."""
+    """One Gaussian for each class, with a shared covariance Σ."""
 
     means: Tensor  # (c, d)
     precision: Tensor  # (d, d) Σ⁺
 
     def distances(self, features: Tensor, labels: Tensor) -> Tensor:
-        """(N,) each sample's squared Mahalanobis distance from its class's mean."""
+        """Return each sample's (N,) squared Mahalanobis distance from the mean of its class."""
         residuals = features - self.means[labels]
         return (residuals @ self.precision * residuals).sum(1)
 
 
 def nearest_in_class(distances: Tensor, labels: Tensor, share: float) -> Tensor:
-    """(N,) whether a sample is among the `share` of its class with the least distance."""
+    """Return an (N,) mask of the `share` of each class that has the smallest distances."""
     return rank_in_class(distances, labels) < share * labels.bincount()[labels]
 
 
 def robust_gaussians(
     features: Tensor, labels: Tensor, classes: int, first: Tensor, keep: float, refits: int
 ) -> Gaussians:
-    """Fitted to the samples that the (N,) `first` marks, and then `refits` times to each class's nearest `keep`."""
+    """Fit Gaussians to the (N,) mask `first`, and refit them `refits` times to the nearest `keep` of each class."""
     features = features.double()
     gaussians = _fit_gaussians(features[first], labels[first], classes)
     for _ in range(refits):
@@ -85,9 +94,9 @@ class RoGMethod(Method):
 
     Attributes:
         widths: The number of features at each of the backbone's stages.
-        weights: (c, Σ widths) Σ⁺μ of each stage's classifier, side by side.
-        biases: (stages, c) −μᵀΣ⁺μ / 2.
-        mixture: (stages,) the weights of the stages' posteriors. All zero until they are fitted.
+        weights: (c, Σ widths) the weights Σ⁺μ of each stage's classifier, concatenated.
+        biases: (stages, c) the biases −μᵀΣ⁺μ / 2.
+        mixture: (stages,) the weights of the stages' posteriors. They are all zero until they are fitted.
     """
 
     def __init__(self, setup: Setup, options: RoG) -> None:
@@ -109,12 +118,12 @@ class RoGMethod(Method):
         return rounds
 
     def posteriors(self, features: Tensor) -> Tensor:
-        """(B, stages, c) the softmax of μᵀΣ⁺h − μᵀΣ⁺μ / 2, for each stage's features h."""
+        """Return the (B, stages, c) softmax of μᵀΣ⁺h − μᵀΣ⁺μ / 2, for each stage's features h."""
         stages = self._by_stage(features)
         return torch.stack([F.linear(part, weights, biases).softmax(1) for part, weights, biases in stages], dim=1)
 
     def _by_stage(self, features: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Each stage's features, and views of its weights and biases."""
+        """Return each stage's features, with views of its weights and biases."""
         return list(zip(features.split(self.widths, 1), self.weights.split(self.widths, 1), self.biases, strict=True))
 
     def fit(self, run: Run) -> None:
@@ -122,7 +131,7 @@ class RoGMethod(Method):
         self._fit_mixture(run, last_stage)
 
     def _fit_classifiers(self, run: Run) -> Gaussians:
-        """Sets `weights` and `biases`, and returns the last stage's Gaussians."""
+        """Set `weights` and `biases`, and return the last stage's Gaussians."""
         labels = self.setup.labels
         options = self.options
         features = run.score(lambda batch: self.net.stage_features(batch.images))
@@ -135,7 +144,7 @@ class RoGMethod(Method):
         return Gaussians(means, precision)
 
     def _fit_mixture(self, run: Run, last_stage: Gaussians) -> None:
-        """Sets `mixture`, on the validation samples that are nearest to their class's mean in the last stage."""
+        """Fit `mixture` on the validation samples that are nearest to their class's mean in the last stage."""
 
         def features_and_label(batch: Batch) -> Tensor:
             return torch.cat([self.net.stage_features(batch.images), batch.labels[:, None]], dim=1)
@@ -156,7 +165,7 @@ class RoGMethod(Method):
 
 
 def _best_mixture(likelihoods: Tensor) -> Tensor:
-    """The weights of the (n, stages) `likelihoods` under which the labels are likeliest."""
+    """Return the (stages,) mixture weights that make the labels likeliest, given their (n, stages) `likelihoods`."""
     logits = likelihoods.new_zeros(likelihoods.shape[1], requires_grad=True)
     adam = torch.optim.Adam([logits], lr=_MIXING_LR)
     for _ in range(_MIXING_STEPS):

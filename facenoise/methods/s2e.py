@@ -12,24 +12,30 @@ from torch import Tensor, nn
 from facenoise.methods.co_teaching import teach_each_other
 from facenoise.plugin import Batch, Count, Method, MethodOptions, Round, Run, Setup, Share, Stream, require
 
-_EPOCHS = 200  # The formula is in the paper's epochs, so any schedule is stretched to these.
-_SHAPE = 12  # The numbers that describe a forget schedule.
-_MAX_FORGET_RATE = 0.99  # The formula can leave the range from 0 to 1.
-_MIN_EIGENVALUE = 1e-5  # Bounds the Newton step where the curvature vanishes.
+_EPOCHS = 200  # The formula assumes the paper's 200 epochs, so any schedule is rescaled to this length.
+_SCHEDULE_PARAMETERS = 12  # This many numbers describe a forget schedule.
+_MAX_FORGET_RATE = 0.99  # The rate is clipped, because the formula can leave the range from 0 to 1.
+_MIN_EIGENVALUE = 1e-5  # This bounds the Newton step where the curvature vanishes.
 _EDGE = 1e-6  # Draws stay this far from 0 and 1, where their log density is not finite.
 
 
 @dataclass(frozen=True, kw_only=True)
 class S2E(MethodOptions):
-    """Runs Co-teaching many times, each with a forget schedule drawn from 12 Beta distributions.
+    """A search for Co-teaching's forget schedule. It needs a validation split.
 
-    Trials are scored on noisy validation data, which it needs. If they are full runs, the best one's weights are
-    kept. If not, its forget schedule trains once more in full.
+    1. For each trial, draw the 12 numbers u of a forget schedule from 12 Beta distributions with parameters θ.
+    2. Train Co-teaching with that schedule, and score it on the noisy validation split.
+    3. After each group of trials, move the (12, 2) θ towards the group's best u with a Newton step.
+    4. If the trials were full runs, keep the best trial's weights. Otherwise train once more, in full, with its
+       schedule.
+
+    Departures from the authors' code: trials are scored on held-out training images, and not on test images. They can
+    also be shortened, with `length` and `subset`.
 
     Attributes:
-        groups: Groups of trials. After each, the distributions move towards its best trial.
-        trials: In each group.
-        length: Of a trial, as a share of the schedule.
+        groups: The number of groups of trials.
+        trials: The number of trials in each group.
+        length: The length of a trial, as a share of the schedule.
         subset: The share of the classes that trials train on.
     """
 
@@ -50,7 +56,10 @@ class S2E(MethodOptions):
 
 
 def forget_rate(u: np.ndarray, done: float) -> float:
-    """The schedule that the 12 numbers `u` describe, at the share `done` of a run: a rising curve less two others."""
+    """Return the forget rate after the share `done` of a run, on the schedule that the 12 numbers `u` describe.
+
+    The schedule is a rising curve minus two other curves.
+    """
     epoch = _EPOCHS * done
     exponential = -np.expm1(-u[2] / 2 * epoch ** u[1])
     power = 1 - (1 + u[4] * epoch / 2) ** -u[3]
@@ -63,9 +72,10 @@ def forget_rate(u: np.ndarray, done: float) -> float:
 
 
 def newton_step(theta: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """v = ∇ log Beta(u; θ), and the step H⁺v for H = vvᵀ + ∇² log Beta. `theta` is (12, 2), and both are (24,).
+    """Return v = ∇ log Beta(u; θ) and the step H⁺v, where H = vvᵀ + ∇² log Beta(u; θ).
 
-    H⁺ inverts the sizes of H's eigenvalues, so that the step is always uphill.
+    `theta` is (12, 2), and both results are (24,). H⁺ inverts the absolute values of H's eigenvalues, so that the step
+    always raises the density.
     """
     log_u = np.log(np.stack([u, 1 - u], axis=1))
     gradient = (log_u - digamma(theta) + digamma(theta.sum(1, keepdims=True))).ravel()
@@ -82,9 +92,9 @@ class S2EMethod(Method):
         peer: Co-teaching's second network.
         best: A copy of `net` after the best trial so far.
         theta: (12, 2) the parameters of the Beta distributions.
-        shapes: (trials, 12) the numbers that each trial drew.
-        scores: (trials,) each trial's validation accuracy, or −1.
-        forget: The present epoch's forget rate.
+        shapes: (trials, 12) the numbers u that each trial drew.
+        scores: (trials,) each trial's validation accuracy, or −1 until it has finished.
+        forget: The current epoch's forget rate.
     """
 
     def __init__(self, setup: Setup, options: S2E) -> None:
@@ -93,8 +103,8 @@ class S2EMethod(Method):
         self.peer = setup.new_net()
         self.best = setup.new_net()
         self.all_trials = options.groups * options.trials
-        self.theta = nn.Buffer(torch.ones(_SHAPE, 2, dtype=torch.double))
-        self.shapes = nn.Buffer(torch.zeros(self.all_trials, _SHAPE, dtype=torch.double))
+        self.theta = nn.Buffer(torch.ones(_SCHEDULE_PARAMETERS, 2, dtype=torch.double))
+        self.shapes = nn.Buffer(torch.zeros(self.all_trials, _SCHEDULE_PARAMETERS, dtype=torch.double))
         self.scores = nn.Buffer(torch.full((self.all_trials,), -1.0))
         self.forget = nn.Buffer(torch.tensor(0.0))
 
@@ -112,7 +122,10 @@ class S2EMethod(Method):
         return rounds
 
     def _trial(self, stage: str, trial: int, start: int, epochs: int, subset: float) -> list[Round]:
-        """One run of Co-teaching, from the epoch `start`. The full run after the search counts as one more trial."""
+        """Return the rounds of one Co-teaching run from the epoch `start`.
+
+        The final full run counts as one more trial.
+        """
         schedule = replace(self.setup.schedule, epochs=epochs)
         optim = schedule.optim(self.net, self.peer, name=f"trial {trial}", start=start)
         train = partial(Round, stage=stage, optim=optim, loss=self.loss, streams=partial(self.streams, subset))
@@ -129,7 +142,7 @@ class S2EMethod(Method):
         return {"loss": loss, "kept": kept.mean()}
 
     def begin_epoch(self, trial: int, done: float, run: Run) -> None:
-        """Sets the forget rate for the share `done` of `trial`."""
+        """Set the forget rate for the epoch that begins after the share `done` of `trial`."""
         if done == 0:
             self.begin_trial(trial, run)
         shape = self.shapes[trial if trial < self.all_trials else int(self.scores.argmax())]
@@ -144,7 +157,7 @@ class S2EMethod(Method):
             self.shapes[trial] = torch.from_numpy(np.clip(run.rng.beta(alphas, betas), _EDGE, 1 - _EDGE))
 
     def finish_trial(self, trial: int, run: Run) -> None:
-        """Scores it. After the last of a group, moves the distributions towards the group's best."""
+        """Score a trial. After the last trial of a group, move the distributions towards the group's best trial."""
         self.scores[trial] = run.validate()
         if int(self.scores.argmax()) == trial:
             self.best.load_state_dict(self.net.state_dict())
@@ -153,7 +166,7 @@ class S2EMethod(Method):
             group = slice(finished - self.options.trials, finished)
             winner = self.shapes[group][self.scores[group].argmax()]
             _, step = newton_step(self.theta.cpu().numpy(), winner.cpu().numpy())
-            self.theta.add_(torch.from_numpy(step).to(self.theta).view(_SHAPE, 2))
+            self.theta.add_(torch.from_numpy(step).to(self.theta).view(_SCHEDULE_PARAMETERS, 2))
             self.theta.clamp_(min=1)
 
     def keep_best_trial(self, run: Run) -> None:

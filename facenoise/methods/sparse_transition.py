@@ -1,8 +1,9 @@
-"""Sparse extended transition matrices, one for each cluster of samples, for a head with many classes.
+"""Sparse extended transition matrices for a head with many classes. Each of k clusters of samples has one matrix.
 
-T[i, j] = P(given label j | true class i), with one more row for the meta class of all unlisted people. A row is its
-*diagonal*, a few *listed* entries, and a *floor* spread evenly over the other labels. Entries are stored by column,
-since a sample's loss reads only the column of its given label. There are k matrices, and K entries in a column.
+T[i, j] = P(given label j | true class i). An extra row belongs to the meta class of all unlisted people. A class's row
+has three parts: its *diagonal* entry, a few *listed* entries, and a *floor* that is spread evenly over the other
+labels. The listed entries are stored by column, K in each, because a sample's loss reads only the column of its given
+label.
 """
 
 from typing import NamedTuple
@@ -13,14 +14,16 @@ from torch import Tensor, nn
 from facenoise.methods.class_ranks import rank_in_class
 from facenoise.plugin import Logits
 
-PER_COLUMN = 4  # K. More would describe more look-alikes of a person, and each costs memory for every class.
-_PRIOR = 20.0  # A class's rates start from this many samples' worth of its cluster's.
-_MIN_SAMPLES = 3.0  # With fewer in a cluster, a class takes its rate from the whole set.
+PER_COLUMN = 4  # This is K. A larger K would describe more look-alikes of a person, but costs memory for every class.
+_PRIOR = 20.0  # The prior on a class's rates is its cluster's mean rate, with this many pseudo-counts.
+_MIN_SAMPLES = 3.0  # A class with fewer samples in a cluster takes its rate from the whole set.
 _TINY = 1e-12
-_DIAGONAL, _FLOOR, _META, _FIRST_LISTED = range(4)  # The layout of the stored numbers' last axis.
+_DIAGONAL, _FLOOR, _META, _FIRST_LISTED = range(4)  # These are the positions on the last axis of `estimate`.
 
 
 class Entries(NamedTuple):
+    """The normalised entries of the k matrices."""
+
     diagonal: Tensor  # (k, c)
     floor: Tensor  # (k, c) the row's mass that is spread over the other c − 1 labels
     listed: Tensor  # (k, c, K) by column; `sources` has their rows
@@ -28,22 +31,25 @@ class Entries(NamedTuple):
 
 
 class Likelihoods(NamedTuple):
-    """Each is (B,). The last two come along because the ranks have exchanged them already."""
+    """The (B,) parts of each given label's probability.
 
-    if_listed: Tensor  # The given label's probability if the face is a listed person's: (Tᵀ softmax)_y
-    if_unlisted: Tensor  # And if it is not: the meta row's T°_y
+    The two logits are included because the ranks have already exchanged them.
+    """
+
+    if_listed: Tensor  # (Tᵀ softmax)_y, the given label's probability if the face shows a listed person
+    if_unlisted: Tensor  # T°_y from the meta row, the given label's probability if the face shows nobody listed
     logsumexp: Tensor
     label_logit: Tensor
 
 
 class ExtendedMatrices(nn.Module):
-    """k matrices of (c + 1) × c, which start as the identity with an even meta row.
+    """k matrices of shape (c + 1) × c. Each starts as the identity, with a uniform meta row.
 
     Attributes:
         sources: (k, c, K) the true class of each listed entry.
-        estimate: (k, c, 3 + K) the diagonal, the floor, c × the meta row, and the listed entries. Scaled so, all are
-            of order 1, and one step size suits every slack.
-        slack: The same shape: T-Revision's Δ.
+        estimate: (k, c, 3 + K) the diagonal, the floor, c times the meta row, and the listed entries. With this scaling
+            all values are of order 1, so one learning rate suits every entry of `slack`.
+        slack: The correction Δ that revision learns, with the same shape as `estimate`.
     """
 
     def __init__(self, clusters: int, classes: int, per_column: int = PER_COLUMN) -> None:
@@ -59,7 +65,7 @@ class ExtendedMatrices(nn.Module):
         self.slack = nn.Parameter(torch.zeros_like(estimate))
 
     def entries(self) -> Entries:
-        """T + Δ, clamped at 0 and with rows that sum to 1. An entry that was estimated as 0 stays 0."""
+        """Return T + Δ, clamped at 0 and with rows that sum to 1. An entry that was estimated as 0 stays 0."""
         revised = (self.estimate + self.slack * (self.estimate > 0)).clamp(min=0)
         diagonal, floor, meta = revised[..., :_FIRST_LISTED].unbind(2)
         listed = revised[..., _FIRST_LISTED:]
@@ -73,7 +79,7 @@ class ExtendedMatrices(nn.Module):
         )
 
     def likelihoods(self, logits: Logits, labels: Tensor, clusters: Tensor) -> Likelihoods:
-        """How likely the (B,) given `labels` are, each under the matrix of its sample's cluster."""
+        """Return the likelihoods of the (B,) given `labels`, each under the matrix of its sample's cluster."""
         entries = self.entries()
         column = (clusters, labels)
         classes = torch.cat([labels[:, None], self.sources[column].long()], dim=1)
@@ -90,24 +96,24 @@ class ExtendedMatrices(nn.Module):
 
     @torch.no_grad()
     def count(self, labels: Tensor, clusters: Tensor, nearest_other: Tensor, p_closed: Tensor, p_open: Tensor) -> float:
-        """Estimates every matrix from soft counts, and sets Δ to 0.
+        """Estimate every matrix from soft counts, and reset Δ to 0.
 
         Args:
             labels: (N,) the given labels.
             clusters: (N,) the matrix that each sample counts towards.
             nearest_other: (N,) each sample's true class, if it is closed-set.
-            p_closed: (N,) the probability that it is.
-            p_open: (N,) the probability that it is open-set.
+            p_closed: (N,) each sample's probability of being closed-set.
+            p_open: (N,) each sample's probability of being open-set.
 
         Returns:
-            The share of rows that took their rate from the whole set, for want of samples in their cluster.
+            The share of rows that took their rate from the whole set, because their cluster had too few samples.
         """
 
         def sum_by_class(classes: Tensor, weights: Tensor) -> Tensor:
             cells = weights.new_zeros(self.clusters * self.classes)
             return cells.index_add_(0, clusters * self.classes + classes, weights).view(self.clusters, -1)
 
-        # The diagonal: how many of each true class's images kept their label.
+        # The diagonal is the share of each true class's images that kept their label.
         p_clean = (1 - p_closed - p_open).clamp(min=0)
         flipped = sum_by_class(nearest_other, p_closed)
         members = flipped + sum_by_class(labels, p_clean)
@@ -121,7 +127,7 @@ class ExtendedMatrices(nn.Module):
         listed = flips * rate_per_flip.gather(1, sources.flatten(1)).view_as(flips)
         floor = flip_rate.scatter_add(1, sources.flatten(1), -listed.flatten(1)).clamp(min=0)
 
-        # The meta row: which labels the open-set images got.
+        # The meta row is the distribution of the labels that open-set images were given.
         labelled = sum_by_class(labels, torch.ones_like(p_closed))
         meta = _shrunk_rate(sum_by_class(labels, p_open), labelled) * labelled + _TINY
         meta *= self.classes / meta.sum(1, keepdim=True)
@@ -135,9 +141,10 @@ class ExtendedMatrices(nn.Module):
         return 1 - float(has_enough.float().mean())
 
     def _frequent_flips(self, columns: Tensor, nearest_other: Tensor, p_closed: Tensor) -> tuple[Tensor, Tensor]:
-        """Each column's commonest true classes, and their counts less one, both (k, c, K).
+        """Return each column's most frequent true classes and their counts minus one, both (k, c, K).
 
-        One is taken off, because a flip seen once would otherwise be the evidence for its own weight.
+        One is subtracted, because a flip that is seen only once would otherwise explain itself and raise its own
+        weight.
         """
         cells, cell_of_sample = (columns * self.classes + nearest_other).unique(return_inverse=True)
         counts = p_closed.new_zeros(len(cells)).index_add_(0, cell_of_sample, p_closed) - 1
@@ -159,6 +166,6 @@ class ExtendedMatrices(nn.Module):
 
 
 def _shrunk_rate(hits: Tensor, trials: Tensor) -> Tensor:
-    """hits / trials for each class, drawn towards the rate of all classes."""
+    """Return hits / trials for each class, shrunk towards the rate over all classes."""
     overall = hits.sum(-1, keepdim=True) / trials.sum(-1, keepdim=True).clamp(min=_TINY)
     return (hits + _PRIOR * overall) / (trials + _PRIOR)

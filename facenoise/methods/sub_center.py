@@ -1,4 +1,4 @@
-"""Sub-center ArcFace (Deng et al. 2020): train with several centres a class, drop the far samples, train afresh."""
+"""Sub-center ArcFace (Deng et al. 2020): several centres for each class reveal the samples to drop."""
 
 import math
 from dataclasses import dataclass, replace
@@ -25,11 +25,16 @@ from facenoise.plugin import (
 
 @dataclass(frozen=True, kw_only=True)
 class SubCenter(MethodOptions):
-    """Trains with sub-centres, drops the samples far from their class's dominant one, and trains a new network.
+    """A method that trains twice, and uses the first training to clean the data for the second.
+
+    1. Train with K sub-centres for each class. A sample's cosine to a class is its cosine to the nearest sub-centre.
+    2. Find each class's dominant sub-centre, which is the nearest for the largest number of its samples.
+    3. Drop the samples that are more than `angle` from the dominant sub-centre of their class.
+    4. Train a new network on the remaining samples.
 
     Attributes:
-        centres: Sub-centres for each class.
-        angle: Degrees from the class's dominant centre, past which a sample is dropped.
+        centres: K, the number of sub-centres for each class.
+        angle: The threshold of step 3, in degrees.
         search: The length of the first training, as a share of the schedule.
     """
 
@@ -46,7 +51,10 @@ class SubCenter(MethodOptions):
 
 
 def near_dominant(cosines: Tensor, labels: Tensor, angle: float) -> Tensor:
-    """(N,) whether each is within `angle` of the centre that most of its class is nearest to. `cosines` is (N, K)."""
+    """Return an (N,) mask of the samples within `angle` degrees of their class's dominant sub-centre.
+
+    `cosines` is (N, K), and holds each sample's cosines to the sub-centres of its class.
+    """
     centres = cosines.shape[1]
     classes = int(labels.max()) + 1
     nearest_centre = cosines.argmax(1)
@@ -59,9 +67,9 @@ class SubCenterMethod(Method):
     """Sub-center ArcFace's state and steps.
 
     Attributes:
-        first: The network of the first training: `net`'s backbone, under a head with sub-centres.
+        first: The network of the first training, which is `net`'s backbone with a head that has sub-centres.
         kept: (N,) whether a sample is in the second training.
-        retraining: Whether that has begun.
+        retraining: Whether the second training has begun.
     """
 
     def __init__(self, setup: Setup, options: SubCenter) -> None:
@@ -92,7 +100,7 @@ class SubCenterMethod(Method):
         return rounds
 
     def drop(self, run: Run) -> None:
-        """Drops the far samples, and starts the network afresh."""
+        """Drop the samples that are far from their dominant sub-centre, and give the network new weights."""
 
         def cosines_to_own_centres(batch: Batch) -> Tensor:
             return self.first.head.sub_cosines(self.first.features(batch.images), batch.labels)

@@ -1,4 +1,4 @@
-"""The tables of a comparison, as Markdown, CSV and HTML."""
+"""Writes the results of a comparison as Markdown, CSV and HTML."""
 
 import re
 import warnings
@@ -18,10 +18,10 @@ from facenoise.report import comparison_plots
 from facenoise.report.comparison_plots import Curve, CurvePoint
 from facenoise.report.html import figure_url, write_page
 
-_MEAN_OF_ALL = "mean of all"  # Stands for a benchmark where there are several.
+_MEAN_OF_ALL = "mean of all"  # This is the name of the mean over several benchmarks.
 
 _Row = dict[str, Any]
-_Cells = list[list[str]]  # A table as text, header first.
+_Cells = list[list[str]]  # This is a table as text, with the header row first.
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,10 @@ class FinishedRun:
     """One finished run of a comparison.
 
     Attributes:
-        name: Its recipe's.
-        setting: Its point in the grid, as text. Runs with the same one share a table.
-        metrics: What its metrics.json holds.
-        diagnostics: The .npz of arrays for its plots.
+        name: The name of the run's recipe.
+        setting: The run's point in the grid, as text. Runs with the same setting share a table.
+        metrics: The content of the run's metrics.json.
+        diagnostics: The .npz file with the arrays for the run's plots.
     """
 
     name: str
@@ -41,7 +41,7 @@ class FinishedRun:
     diagnostics: Path
 
     def curve(self, benchmark: str) -> Curve:
-        """A point wherever the run was tested. For a `benchmark` that it lacks, the mean of those that it has."""
+        """Return the accuracy at each tested epoch. If the run lacks `benchmark`, use the mean of its benchmarks."""
         points = []
         for record in self.metrics["history"]:
             figures = record["figures"]
@@ -54,23 +54,24 @@ class FinishedRun:
         return points
 
     def seconds(self) -> float:
-        """How long it trained."""
+        """Return the run's training time."""
         return sum(record["seconds"] for record in self.metrics["history"])
 
     def arrays(self) -> dict[str, np.ndarray]:
-        """What `diagnostics` holds."""
+        """Return the arrays in `diagnostics`."""
         with np.load(self.diagnostics) as stored:
             return dict(stored)
 
 
-_Recipes = dict[str, list[FinishedRun]]  # Each recipe's runs, one for each seed.
+_Recipes = dict[str, list[FinishedRun]]  # This maps each recipe's name to its runs, one for each seed.
 
 
 def write_comparison(folder: Path, runs: list[FinishedRun], failures: Sequence[str] = ()) -> list[_Row]:
     """Write results.csv, results.md and results.html in `folder`. The page also lists the `failures` of other runs.
 
     Returns:
-        The rows of results.csv: one for each setting, benchmark and recipe. Its p-value is against the first recipe.
+        The rows of results.csv: one for each setting, benchmark and recipe. Each p-value compares a recipe with the
+        first recipe.
     """
     by_setting: defaultdict[str, _Recipes] = defaultdict(dict)
     for run in runs:
@@ -105,16 +106,16 @@ def _write_text(path: Path, text: str) -> None:
 
 
 def _benchmarks(recipes: _Recipes) -> list[str]:
-    """Those that any recipe was tested on, and their mean if there are several."""
+    """Return the benchmarks that any recipe was tested on, and the name of their mean if there are several."""
     names = list(dict.fromkeys(name for runs in recipes.values() for name in runs[0].metrics["accuracy"]))
     return [*names, _MEAN_OF_ALL] if len(names) > 1 else names
 
 
 def _findings(recipes: _Recipes, benchmark: str) -> dict[str, Any]:
-    """What the page says above a setting's tables: the two leading recipes, the noise, and the oracles."""
+    """Return the facts that the page states above a setting's tables: the two leaders, the noise and the oracles."""
     data = {name: runs[0].metrics["recipe"]["data"] for name, runs in recipes.items()}
     oracles = {name: kind for name in recipes for kind in ("clean_only", "correct_labels") if data[name].get(kind)}
-    # An oracle is told the truth, so it is a yardstick and cannot win.
+    # An oracle knows the true labels, so it is only a reference and cannot win.
     contenders = [name for name in recipes if name not in oracles] or list(recipes)
     last = {name: [run.curve(benchmark)[-1].accuracy for run in recipes[name]] for name in contenders}
     leaders = sorted(contenders, key=lambda name: -mean(last[name]))[:2]
@@ -137,7 +138,7 @@ def _figure_urls(recipes: _Recipes, benchmark: str) -> dict[str, str]:
 
 
 def _rows(recipes: _Recipes, setting: str, benchmark: str) -> list[_Row]:
-    """A row for each recipe that was tested on `benchmark`."""
+    """Return a row for each recipe that was tested on `benchmark`."""
     rows = []
     reference = None
     for name, runs in recipes.items():
@@ -159,7 +160,7 @@ def _rows(recipes: _Recipes, setting: str, benchmark: str) -> list[_Row]:
 
 
 def _measures(curves: list[Curve]) -> dict[str, list[float]]:
-    """Each seed's accuracy at its last epoch, at its best, and at the one that validation selects, if it has any."""
+    """Return each seed's accuracy at the last epoch, at the best epoch, and at the epoch that validation selects."""
     return {
         "last": [curve[-1].accuracy for curve in curves],
         "best": [max(point.accuracy for point in curve) for curve in curves],
@@ -168,19 +169,19 @@ def _measures(curves: list[Curve]) -> dict[str, list[float]]:
 
 
 def _selected(curve: Curve) -> CurvePoint:
-    """The point with the best validation accuracy, and of equal ones the latest."""
+    """Return the point with the best validation accuracy. The latest point wins a tie."""
     return max(reversed(curve), key=lambda point: point.validation or 0)
 
 
 def _p_value(ours: list[float], theirs: list[float]) -> float | None:
-    """Welch's two-sided t-test."""
-    with warnings.catch_warnings(action="ignore"):  # One seed, or no spread: there is no answer.
+    """Return the p-value of Welch's two-sided t-test, or None if it is undefined."""
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns if there is one seed or no variance.
         value = float(ttest_ind(ours, theirs, equal_var=False).pvalue)
     return value if np.isfinite(value) and min(len(ours), len(theirs)) > 1 else None
 
 
 def _cells(rows: list[_Row]) -> _Cells:
-    """The table that people read. A column with nothing in it is left out."""
+    """Format the rows as a table for people to read, without any empty column."""
 
     def mean_and_std(row: _Row, measure: str) -> str:
         return " ± ".join(f"{value:.2f}" for value in (row[measure], row[f"{measure}_std"]) if value is not None)

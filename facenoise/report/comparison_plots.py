@@ -1,4 +1,4 @@
-"""The papers' plots, for one setting of a comparison."""
+"""Draws the plots that the papers show, for one setting of a comparison."""
 
 import math
 from collections.abc import Iterator
@@ -15,15 +15,15 @@ from facenoise.report.html import COLOURS, OTHER_COLOURS
 
 _PAGE_INCHES = 11
 _PANELS_ACROSS = 4
-_LINE_STYLES = ("-", "--", ":")  # For when the colours run out.
+_LINE_STYLES = ("-", "--", ":")  # The style changes when the colours run out.
 
 
 class CurvePoint(NamedTuple):
     """A run's figures at one epoch."""
 
     epoch: int
-    accuracy: float  # On a test set, in percent.
-    validation: float | None  # On the noisy validation split, if there is one.
+    accuracy: float  # This is the test accuracy, in percent.
+    validation: float | None  # This is the accuracy on the noisy validation split, if there is one.
 
 
 Curve = list[CurvePoint]
@@ -31,7 +31,7 @@ Arrays = dict[str, np.ndarray]
 
 
 def draw_all(curves: dict[str, list[Curve]], arrays: dict[str, list[Arrays]]) -> dict[str, Figure]:
-    """Each figure that there is data for, by its title.
+    """Return every plot for which there is data, by its title.
 
     Args:
         curves: For each recipe, each seed's accuracy by epoch.
@@ -41,14 +41,14 @@ def draw_all(curves: dict[str, list[Curve]], arrays: dict[str, list[Arrays]]) ->
     with_points = {name: seeds[0] for name, seeds in arrays.items() if "points" in seeds[0]}
     with_errors = {name: seeds for name, seeds in arrays.items() if "transition_errors" in seeds[0]}
     figures = {}
-    if any(len(curve) > 1 for seeds in curves.values() for curve in seeds):  # One dot is no curve.
+    if any(len(curve) > 1 for seeds in curves.values() for curve in seeds):  # A curve needs at least two points.
         figures["Test accuracy by epoch"] = _accuracy(curves)
     if with_losses:
-        figures["Final loss by kind of noise"] = _losses(with_losses)
+        figures["Final loss of the training images, by noise type"] = _losses(with_losses)
     if with_points:
-        figures["t-SNE of the features by true class, with outsiders in black"] = _features(with_points)
+        figures["t-SNE of the features by true class, with open-set images in black"] = _features(with_points)
     if with_errors:
-        figures["Error of the estimated T"] = _transition_errors(with_errors)
+        figures["Error of the estimated transition matrix"] = _transition_errors(with_errors)
     return figures
 
 
@@ -70,7 +70,7 @@ def _panels(figure: Figure, runs: dict[str, Arrays]) -> Iterator[tuple[Axes, Arr
 
 
 def _accuracy(curves: dict[str, list[Curve]]) -> Figure:
-    """Each recipe's mean over seeds, in a band of one deviation."""
+    """Plot each recipe's mean accuracy over the seeds, with a band of one standard deviation."""
     figure, axes = _wide("epoch", "accuracy, %")
     looks = cycle(product(_LINE_STYLES, OTHER_COLOURS))
     for (name, seeds), (style, colour) in zip(curves.items(), looks, strict=False):
@@ -83,7 +83,7 @@ def _accuracy(curves: dict[str, list[Curve]]) -> Figure:
     axes.grid(alpha=0.25)
     legend = figure.legend(axes.lines, curves, loc="outside right center", frameon=False, fontsize="small")
     for label in legend.get_texts():
-        label.set_parse_math(False)  # Recipes are named by users.
+        label.set_parse_math(False)  # A user's recipe name may contain a dollar sign.
     return figure
 
 
@@ -112,14 +112,17 @@ def _features(runs: dict[str, Arrays]) -> Figure:
 
 
 def _transition_errors(runs: dict[str, list[Arrays]]) -> Figure:
-    """Two bars for each recipe: the mean over seeds, and its deviation."""
+    """Plot two bars for each recipe: the error of the listed classes' rows of T, and the error of the open-set row.
+
+    A bar is the mean over the seeds, and its error bar is their standard deviation.
+    """
     figure, axes = _wide("", "ℓ1 error of a row")
     width = 0.4
     for place, seeds in enumerate(runs.values()):
         errors = np.ma.masked_invalid([arrays["transition_errors"] for arrays in seeds])  # (seeds, rows of T)
         bars = (
-            ("classes' rows", errors[:, :-1], place - width / 2, OTHER_COLOURS[0]),
-            ("outsiders' row", errors[:, -1:], place + width / 2, COLOURS["open"]),
+            ("rows of the listed classes", errors[:, :-1], place - width / 2, OTHER_COLOURS[0]),
+            ("open-set row", errors[:, -1:], place + width / 2, COLOURS["open"]),
         )
         for label, rows, x, colour in bars:
             if rows.count():

@@ -1,4 +1,4 @@
-"""The figures of one run. They use no pyplot, so they need no display and leave no global state."""
+"""Draws the plots of one run. They avoid pyplot, so they need no display and leave no global state."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -27,11 +27,11 @@ def _axes(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
 
 def _legend(axes: Axes) -> None:
     for label in axes.legend(frameon=False, fontsize="small").get_texts():
-        label.set_parse_math(False)  # Benchmarks are named by users.
+        label.set_parse_math(False)  # A user's benchmark name may contain a dollar sign.
 
 
 def roc_figure(results: Sequence[Verification]) -> Figure:
-    """A ROC curve for each result, zoomed to where the curves lie."""
+    """Plot a ROC curve for each result, zoomed to the region that the curves cover."""
     figure, axes = _axes("ROC", "false accept rate", "true accept rate")
     for result in results:
         axes.plot(*result.roc, drawstyle="steps-post", label=f"{result.name} (AUC {result.auc:.4f})")
@@ -39,7 +39,7 @@ def roc_figure(results: Sequence[Verification]) -> Figure:
     lowest_far = min(far[far > 0].min() for far, _ in curves)
     lowest_tar = min(tar[far <= lowest_far].max() for far, tar in curves)
     bottom = max(lowest_tar - 0.05, 0)
-    top = 1 + (1 - bottom) / 50  # So that a curve at 1 stays visible.
+    top = 1 + (1 - bottom) / 50  # This margin keeps a curve at 1 visible.
     axes.set(xscale="log", xlim=(min(lowest_far, 0.1), 1), ylim=(bottom, top))
     _legend(axes)
     return figure
@@ -48,14 +48,14 @@ def roc_figure(results: Sequence[Verification]) -> Figure:
 def curve_figure(
     title: str, unit: str, history: Sequence[dict[str, Any]], lines: Mapping[str, str], levels: Mapping[str, float]
 ) -> Figure | None:
-    """Logged figures by epoch, or None if the run logged none of them twice: one dot is no curve.
+    """Plot recorded figures by epoch. Return None if no figure has the two points that a curve needs.
 
     Args:
-        title: Stands above the plot.
+        title: The title above the plot.
         unit: The label of the y axis.
         history: The run's records, as in metrics.json.
         lines: The name of each figure to draw, with its label in the legend.
-        levels: The true values of some of them, which are drawn dashed.
+        levels: The true values of some of the figures, by name. They are drawn as dashed lines.
     """
     figure, axes = _axes(title, "epoch", unit)
     for name, label in lines.items():
@@ -77,7 +77,7 @@ def curve_figure(
 
 
 def _mark_stages(axes: Axes, history: Sequence[dict[str, Any]]) -> None:
-    """A named upright line wherever a new stage begins."""
+    """Draw a labelled vertical line wherever a new stage begins."""
     for before, record in pairwise(history):
         if record["stage"] != before["stage"]:
             x = record["epoch"] - 0.5
@@ -86,7 +86,7 @@ def _mark_stages(axes: Axes, history: Sequence[dict[str, Any]]) -> None:
 
 
 def trust_figure(groups: Mapping[str, np.ndarray], unit: str) -> Figure:
-    """A histogram of each noise type's scores, or of "all". No group may be empty."""
+    """Plot a histogram of the scores in each group, which is a noise type or "all". No group may be empty."""
     figure, axes = _axes("Trust in each label", unit, "images")
     edges = np.histogram_bin_edges(np.concatenate(list(groups.values())), bins=50)
     for label, scores in groups.items():

@@ -1,4 +1,4 @@
-"""A training run's report.html: one file that opens offline."""
+"""Writes a training run's report.html, a single file that opens offline."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +20,7 @@ from facenoise.report import plots
 from facenoise.report.html import data_url, figure_url, write_page
 from facenoise.weights.provenance import RUN_ONNX
 
-_GALLERY_CARDS = 36  # With the JPEG quality, this keeps the page small.
+_GALLERY_CARDS = 36  # This number and the JPEG quality keep the page small.
 _GALLERY_QUALITY = 85
 _RATES = {"noise_rate": "All wrong labels", "closed_rate": "Closed-set", "open_rate": "Open-set"}
 
@@ -37,12 +37,12 @@ def write_report(
     """Write a run's curves, results, least trusted images and recipe as one page.
 
     Args:
-        path: The page. Its folder's name is the title.
-        metrics: What the run's metrics.json holds.
+        path: The file to write. The name of its folder is the page's title.
+        metrics: The content of the run's metrics.json.
         results: The final verification on each pair set.
         data: The training set.
-        estimate: What the method made of each label, if it estimates noise.
-        truth: What was done to each training sample, if noise was injected.
+        estimate: The method's verdict on each label, if it estimates noise.
+        truth: The true label and noise type of each training sample, if noise was injected.
         has_audit: Whether the run has, or is about to get, the folder audit/.
     """
     figures = _training_figures(metrics, results, injected=truth is not None)
@@ -72,14 +72,17 @@ def write_report(
 
 
 def _outcome(metrics: dict[str, Any]) -> str:
-    """Whether training worked: "faulty", "untested", "tested" with nothing to compare, "better" or "no better"."""
+    """Return whether training worked: "faulty", "untested", "tested", "better" or "no better".
+
+    "tested" means that there is an accuracy, but no accuracy from before training to compare it with.
+    """
     if metrics["warning"]:
         return "faulty"
     before = metrics.get("accuracy_before")
     if not before:
         return "tested" if metrics["accuracy"] else "untested"
     gain = np.mean([metrics["accuracy"][name] - before[name] for name in before])
-    # The folds' deviation, over the root of their number, is an accuracy's standard error.
+    # An accuracy's standard error is the standard deviation over the folds, divided by the root of their number.
     error = np.mean([row["std"] for row in metrics["verification"]]) / np.sqrt(FOLDS)
     return "better" if gain > 2 * error else "no better"
 
@@ -93,17 +96,19 @@ def _unit_of_trust(estimate: NoiseEstimate, metrics: dict[str, Any]) -> str:
 def _training_figures(
     metrics: dict[str, Any], results: list[Verification], *, injected: bool
 ) -> dict[str, Figure | None]:
-    """By title, and None where the run has nothing to draw."""
+    """Return the run's plots by title. A plot is None if the run has no data for it."""
     history = metrics["history"]
     accuracies = {f"accuracy/{name}": name for name in metrics["accuracy"]}
-    validation = {"validation": "given labels"}
+    fit = {"label_auc": "training images"}
+    validation = {"validation": "held-out images"}
     spread = {"directions": "training images"}
     noise_unit = "share of images (dashed: injected)" if injected else "share of images"
     injected_rates = metrics["injected_noise"] or {}
     return {
+        "Fit by epoch": plots.curve_figure("Fit to the given labels", "fit (0.5 is guessing)", history, fit, {}),
         "Loss by epoch": plots.curve_figure("Training loss", "loss", history, {"loss": "loss"}, {}),
         "Accuracy by epoch": plots.curve_figure("Test accuracy", "accuracy, %", history, accuracies, {}),
-        "Validation by epoch": plots.curve_figure("Noisy validation", "share predicted", history, validation, {}),
+        "Validation by epoch": plots.curve_figure("Validation on noisy labels", "accuracy", history, validation, {}),
         "Directions by epoch": plots.curve_figure("Directions that the embeddings use", "count", history, spread, {}),
         "ROC curves": plots.roc_figure(results) if results else None,
         "Estimated noise by epoch": plots.curve_figure("Estimated noise", noise_unit, history, _RATES, injected_rates),
@@ -111,7 +116,7 @@ def _training_figures(
 
 
 def _by_noise_type(trust: np.ndarray, truth: Truth | None) -> dict[str, np.ndarray]:
-    """`trust` in a group for each noise type that occurs, or in one group if the truth is unknown."""
+    """Return the values of `trust` grouped by true noise type, or as one group if the truth is unknown."""
     if not truth:
         return {"all": trust}
     groups = {name: trust[truth.noise_types == noise_type] for noise_type, name in enumerate(NOISE_TYPES)}
@@ -119,7 +124,7 @@ def _by_noise_type(trust: np.ndarray, truth: Truth | None) -> dict[str, np.ndarr
 
 
 def _gallery(data: Dataset, trust: np.ndarray, truth: Truth | None) -> list[dict[str, Any]]:
-    """The least trusted images, each beside the most trusted image of its class."""
+    """Return a card for each of the least trusted images, with the most trusted image of its class."""
     cards = []
     for position in np.argsort(trust, kind="stable")[:_GALLERY_CARDS]:
         label = data.labels[position]

@@ -1,1 +1,1 @@
-"""What `facenoise benchmark` measures."""
+"""The speed test, which `facenoise benchmark` runs."""

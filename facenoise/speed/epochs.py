@@ -1,4 +1,4 @@
-"""Loading, scans and whole epochs, from a RecordIO file of synthetic faces."""
+"""Times loading, scans and whole epochs, on a RecordIO file of synthetic faces."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -23,8 +23,8 @@ from facenoise.speed.short_runs import Row, build_trainer
 _IMAGES_EACH = 8
 _PEOPLE_DRAWN = 32
 _TRIAGE_INTERVAL = 2
-# Each with the epochs from one of its scans to the next. Extended T is at its dearest: it estimates at every
-# scan, where a real run stops once the estimate is final.
+# Each method is listed with its cycle: the number of epochs from one scan to the next. Extended T is timed at its most
+# expensive. It estimates at every scan, whereas a real run stops once the estimate is final.
 _METHODS = {
     "ArcFace": (ArcFace(), 1),
     "Extended T-3": (ExtendedT(clusters=3, settle=0), SCAN_INTERVAL),
@@ -33,7 +33,7 @@ _METHODS = {
 
 
 def synthetic_records(folder: Path, count: int) -> Dataset:
-    """`count` records in the new `folder`: a few hundred pictures, repeated."""
+    """Write and open `count` records in the new `folder`. They repeat a few hundred synthetic pictures."""
     drawn = synthetic_faces(_PEOPLE_DRAWN, _IMAGES_EACH, seed=0)
     pictures = drawn.images.read(np.arange(len(drawn)))
     write_records(folder, ((pictures[i % len(pictures)], str(i // _IMAGES_EACH), str(i)) for i in range(count)))
@@ -41,7 +41,7 @@ def synthetic_records(folder: Path, count: int) -> Dataset:
 
 
 def epoch_rows(recipe: Recipe, data: Dataset, classes: int, device: torch.device, scratch: Path) -> Iterator[Row]:
-    """On a GPU, each method runs a first cycle to warm up and compile, and is timed on the next."""
+    """Yield the speed of whole epochs for each method. On a GPU, a first cycle warms up and compiles untimed."""
     recipe = replace(recipe, schedule=replace(recipe.schedule, epochs=5))
     cycles = 2 if device.type == "cuda" else 1
     rates = {}
@@ -56,7 +56,7 @@ def epoch_rows(recipe: Recipe, data: Dataset, classes: int, device: torch.device
 
 
 def pass_rows(recipe: Recipe, data: Dataset, device: torch.device, scratch: Path) -> Iterator[Row]:
-    """The rates of loading alone, of a scan, and of the exported model."""
+    """Yield the speed of loading alone, of a scan, and of the exported model."""
     trainer = build_trainer(recipe, data, device, scratch)
     net = trainer.method.eval().net
     batch_size = recipe.schedule.batch_size
@@ -68,13 +68,13 @@ def pass_rows(recipe: Recipe, data: Dataset, device: torch.device, scratch: Path
         with trainer.scan(net.embed, ids):
             pass
 
-    scan(np.arange(batch_size))  # To warm up.
+    scan(np.arange(batch_size))  # This call warms up, and is not timed.
     yield {"name": "scan", "images_per_second": len(data) / seconds(scan, device)}
 
     if has_onnxruntime():
         export_backbone(net.backbone, scratch / "model.onnx")
         embedder = OnnxEmbedder(scratch / "model.onnx", gpu=device.type == "cuda")
         images = torch.zeros(batch_size, 3, CROP, CROP)
-        embedder.embed(images)  # To warm up.
+        embedder.embed(images)  # This call warms up, and is not timed.
         inference = seconds(lambda: embedder.embed(images), device, times=2)
         yield {"name": "ONNX inference", "images_per_second": batch_size / inference}

@@ -1,4 +1,4 @@
-"""Time and memory, on either device."""
+"""Measures time and memory, on a CPU or a GPU."""
 
 import os
 import time
@@ -16,7 +16,7 @@ Work = Callable[[], object]
 
 
 def seconds(work: Work, device: torch.device, times: int = 1) -> float:
-    """The mean of `times` calls. A GPU is waited for only at the ends, as in training."""
+    """Return the mean seconds of `times` calls. As in training, the host does not wait for a GPU between calls."""
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -27,20 +27,20 @@ def seconds(work: Work, device: torch.device, times: int = 1) -> float:
 
 
 def in_turn(works: list[Work], device: torch.device, turns: int, times: int = 1) -> list[float]:
-    """The median seconds of each. They alternate, so that a busy machine slows all alike."""
+    """Return the median seconds of each of `works`. They take turns, so that a busy machine slows them equally."""
     timings = [[seconds(work, device, times) for work in works] for _ in range(turns)]
     return [median(column) for column in zip(*timings, strict=True)]
 
 
 def peak_bytes(work: Work, device: torch.device, held: Iterable[Tensor]) -> int:
-    """The most that `work` allocates at once, on top of the tensors `held` throughout."""
+    """Return the peak bytes that `work` allocates, plus the bytes of the tensors that are `held` throughout."""
     resident = sum(tensor.nbytes for tensor in held)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         work()
         return resident + torch.cuda.max_memory_allocated() - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler prints notes of its own otherwise.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # This silences the profiler's log.
     with torch.autograd.profiler.profile(profile_memory=True, use_kineto=True) as profile:
         work()
     assert profile.kineto_results
@@ -49,7 +49,7 @@ def peak_bytes(work: Work, device: torch.device, held: Iterable[Tensor]) -> int:
 
 
 def with_peaks(rows: Iterable[dict[str, Any]], device: torch.device) -> Iterator[dict[str, Any]]:
-    """Adds the peak while each row was made: of the GPU's tensors, or on a CPU of the whole process so far."""
+    """Add to each row the peak memory: of the GPU's tensors during that row, or of the whole CPU process so far."""
     reset = torch.cuda.reset_peak_memory_stats if device.type == "cuda" else lambda: None
     reset()
     for row in rows:

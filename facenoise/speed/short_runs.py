@@ -22,12 +22,12 @@ from facenoise.training.build import build_feed, build_method, pick_loader
 Row = dict[str, Any]
 CIFAR_IMAGES = 50_000
 CIFAR_CLASSES = 10
-_STEPS = 6  # In an epoch: enough to capture a graph and replay it.
+_STEPS = 6  # An epoch has this many steps, which is enough to capture a graph and replay it.
 _IMAGES_EACH = 8
 
 
 class Unsaved(Trainer):
-    """A real run saves every few minutes. In so short an epoch, saving would be most of the time."""
+    """A trainer that writes no checkpoints. In such short epochs, saving would take most of the time."""
 
     def save(self) -> None:
         pass
@@ -43,7 +43,10 @@ def build_trainer(
     validate: bool = False,
     kind: type[Trainer] = Unsaved,
 ) -> Trainer:
-    """A trainer on `data`, which also serves to `validate`. The head may have more `classes` than the data."""
+    """Return a trainer on `data`. With `validate`, the same data is also the validation set.
+
+    `classes` can give the head more classes than the data has.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     method = build_method(recipe, data.labels, classes or len(data.classes), device, has_validation=validate)
     feed = build_feed(data, recipe, device, pick_loader(recipe, device))
@@ -51,12 +54,12 @@ def build_trainer(
 
 
 def method_recipes() -> list[str]:
-    """The shipped recipes that between them have every method, on faces and on CIFAR."""
+    """Return the names of shipped recipes that together cover every method, on faces and on CIFAR."""
     return [name for name in shipped_recipes() if name.startswith(("ms1mv0", "cifar10_"))]
 
 
 def shortened(name: str) -> tuple[Recipe, Dataset]:
-    """The shipped recipe `name` with a small backbone and two short epochs, and synthetic data for it."""
+    """Return the shipped recipe `name` with a small backbone and two short epochs, and synthetic data for it."""
     on_faces = not name.startswith("cifar")
     batch_size = max(16, 4 * world_size())  # Some methods halve it, and batch norm needs 2 images on each rank.
     recipe = load_recipe(
@@ -77,7 +80,7 @@ def shortened(name: str) -> tuple[Recipe, Dataset]:
 
 
 def method_row(name: str, device: torch.device, scratch: Path) -> Row:
-    """Runs every stage of a shipped recipe. A method that cannot train on this device raises its error."""
+    """Run every stage of a shipped recipe, and return its row. A method that fails on this device raises its error."""
     trainer = build_trainer(*shortened(name), device, scratch / name, validate=True)
     history = trainer.run()
     steps = sum(record["steps"] for record in history)
@@ -85,7 +88,7 @@ def method_row(name: str, device: torch.device, scratch: Path) -> Row:
 
 
 def cifar_rows(device: torch.device, count: int, scratch: Path) -> Iterator[Row]:
-    """The second of two epochs on `count` random images, scaled to the whole of CIFAR."""
+    """Yield the time of a CIFAR epoch, extrapolated from the second of two epochs on `count` random images."""
     recipe = load_recipe("cifar10_ce", ["schedule.epochs=2"])
     last = build_trainer(recipe, _random_cifar(count), device, scratch / "cifar").run()[-1]
     rate = last["steps"] * recipe.schedule.batch_size / last["seconds"]

@@ -1,4 +1,4 @@
-"""The product's training step beside the baseline's."""
+"""Compares facenoise's tuned training step with the *plain step*, which is written in ordinary PyTorch."""
 
 import math
 from collections.abc import Iterable
@@ -22,12 +22,13 @@ from facenoise.speed.meters import Work, in_turn, peak_bytes, seconds
 from facenoise.speed.short_runs import Row
 from facenoise.training.build import build_method
 
-_MOST_LOSS_DIFFERENCE = 0.05  # Relative. Rounding in bf16 stays well under it.
+# The largest allowed relative difference between the two losses. Rounding in bf16 stays well under it.
+_MOST_LOSS_DIFFERENCE = 0.05
 UNTUNED = "Train with --set runtime.compile=off runtime.graph=false, and report this."
 
 
 class PlainTrainer(nn.Module):
-    """Eager, with the backbone in mixed precision if `bf16`, a dense fp32 ArcFace head, and standard SGD."""
+    """The plain step: eager mode, a dense fp32 ArcFace head and standard SGD. With `bf16`, the backbone uses bf16."""
 
     def __init__(self, recipe: Recipe, classes: int, device: torch.device, *, bf16: bool) -> None:
         super().__init__()
@@ -44,7 +45,7 @@ class PlainTrainer(nn.Module):
         with torch.autocast(images.device.type, torch.bfloat16, enabled=self.bf16):
             embeddings = self.backbone(images.contiguous())
         cosines = F.linear(F.normalize(embeddings.float()), F.normalize(self.centres))
-        with torch.no_grad():  # In place and outside autograd, which is the cheapest way.
+        with torch.no_grad():  # The cheapest way to add the margin is in place and outside autograd.
             angles = cosines.gather(1, labels[:, None]).clamp(-1, 1).arccos()
             turned = angles.cos() - margin * math.sin(margin)
             cosines.scatter_(1, labels[:, None], (angles + margin).cos().where(angles + margin < math.pi, turned))
@@ -61,14 +62,14 @@ class PlainTrainer(nn.Module):
 
 
 class SideBySide:
-    """The tuned step and the baseline's, from the same weights and on the same two batches in turn.
+    """The tuned step and the plain step, which start from the same weights and alternate between the same two batches.
 
-    On several processes, every rank's part of a batch is the same. The job then has the loss and the gradients of
-    one baseline on that part.
+    On several processes, every rank gets the same part of a batch. The job's loss and gradients then equal the plain
+    step's on that one part.
     """
 
     def __init__(self, recipe: Recipe, classes: int, device: torch.device) -> None:
-        recipe = replace(recipe, head=replace(recipe.head, learn_scale=False))  # The baseline's s is fixed.
+        recipe = replace(recipe, head=replace(recipe.head, learn_scale=False))  # The plain step has a fixed scale.
         self.lr = recipe.schedule.lr
         self.method = build_method(recipe, np.zeros(recipe.schedule.batch_size, np.int64), classes, device)
         self.stepper = Stepper(self.method, recipe)
@@ -111,10 +112,10 @@ class SideBySide:
         self._tuned_losses.append(terms["loss"].clone())
 
     def check_losses(self, steps: int) -> float:
-        """The largest relative difference between the losses of the first `steps`.
+        """Return the largest relative difference between the two losses in the first `steps` steps.
 
         Raises:
-            UserError: If it is more than rounding explains.
+            UserError: If the difference is more than rounding can explain.
         """
         ratios = torch.stack(self._tuned_losses[:steps]) / torch.stack(self._plain_losses[:steps])
         difference = float((ratios - 1).abs().max())
@@ -125,7 +126,7 @@ class SideBySide:
         return difference
 
     def weight_difference(self) -> float:
-        """How far apart the two backbones are, as a share of how far the baseline's has moved."""
+        """Return the distance between the two backbones, relative to how far the plain step has moved its weights."""
         tuned = _flat(self.method.net.backbone.parameters())
         plain = _flat(self.plain.backbone.parameters())
         return float((tuned - plain).norm() / (plain - self._first_weights).norm())
@@ -136,7 +137,7 @@ def _flat(parameters: Iterable[Tensor]) -> Tensor:
 
 
 def step_row(recipe: Recipe, classes: int, device: torch.device, turns: int) -> Row:
-    """The rate and memory of both steps, each the median of `turns` timings."""
+    """Return the speed and the peak memory of both steps. Each speed is the median of `turns` timings."""
     with closing(SideBySide(recipe, classes, device)) as pair:
         return _timed(pair, recipe, device, turns)
 
@@ -152,8 +153,8 @@ def _timed(pair: SideBySide, recipe: Recipe, device: torch.device, turns: int) -
 
     plain_peak = peak_megabytes(pair.plain_step, pair.plain, pair.plain.optimiser)
     tuned_peak = peak_megabytes(pair.tuned_step, pair.method, pair.optimiser)
-    steps_a_turn = 20 if device.type == "cuda" else 1
-    plain_time, tuned_time = in_turn([pair.plain_step, pair.tuned_step], device, turns, steps_a_turn)
+    steps_per_turn = 20 if device.type == "cuda" else 1
+    plain_time, tuned_time = in_turn([pair.plain_step, pair.tuned_step], device, turns, steps_per_turn)
     compiled = bool(pair.stepper.compiler.enabled)
     return {
         "name": "training step",

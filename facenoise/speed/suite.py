@@ -1,4 +1,4 @@
-"""Every row of the speed test, in order. `benchmark` and `doctor --full` both print them."""
+"""Runs the parts of the speed test in order, for `benchmark` and `doctor --full`."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,11 +18,11 @@ _CIFAR_IMAGES = {"cuda": CIFAR_IMAGES, "cpu": 128}
 
 
 def timed_recipe(backbone: str, batch_size: int, device: torch.device) -> Recipe:
-    """ArcFace as a long run would have it, which on a GPU is compiled."""
+    """Return the ArcFace recipe to time. On a GPU it is compiled, as a long run would be."""
     settings = [
         f"model.backbone={backbone}",
         f"schedule.batch_size={batch_size}",
-        "schedule.lr=1e-3",  # Low, so that the tuned step and the baseline stay close enough to compare.
+        "schedule.lr=1e-3",  # A low learning rate keeps the tuned step and the plain step close enough to compare.
         f"runtime.compile={'on' if device.type == 'cuda' else 'auto'}",
     ]
     return load_recipe("ms1mv0_arcface", settings)
@@ -31,13 +31,17 @@ def timed_recipe(backbone: str, batch_size: int, device: torch.device) -> Recipe
 def speed_rows(
     recipes: list[Recipe], classes: int, device: torch.device, scratch: Path, *, steps_only: bool = False
 ) -> Iterator[Row]:
-    """Each recipe's training step; then, with the last recipe, epochs, loading, scans and ONNX; then CIFAR."""
+    """Yield a row for each recipe's training step.
+
+    Unless `steps_only` is set, rows follow for epochs, loading, scans and ONNX with the last recipe, and then for
+    CIFAR.
+    """
 
     def describe(recipe: Recipe) -> Row:
         return {"backbone": recipe.model.backbone, "batch_size": recipe.schedule.batch_size, "classes": classes}
 
     if device.type == "cpu":
-        reuse_freed_memory()  # The baseline gains from it too.
+        reuse_freed_memory()  # The plain step gains from this too.
     for recipe in recipes:
         step = step_row(recipe, classes, device, _TURNS)
         yield step | describe(recipe)

@@ -86,7 +86,7 @@ def test_full_alone(monkeypatch):
 
 @pytest.mark.slow
 def test_full_on_two_processes(tmp_path):
-    """With a sample of the recipes. The benchmark's check runs them all, and the contract every method on two."""
+    """This uses a sample of the recipes. `benchmark --check` runs them all, and test_contract.py runs every method."""
     script = """
 from facenoise.cli import main
 from facenoise.machine_check import training

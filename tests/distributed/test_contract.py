@@ -21,7 +21,7 @@ RESUMED = [(case, "2 then 1") for case in CASES] + [
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    """Runs on 1, 2 and 3 processes; and the second, stopped in the middle of an epoch, resumed on 1 and on 3."""
+    """Run on 1, 2 and 3 processes. Also resume the 2-process runs from mid-epoch, on 1 and on 3 processes."""
     root = tmp_path_factory.mktemp("contract")
     for count, case in product("123", CASES):
         (root / count / case).mkdir(parents=True)
@@ -45,7 +45,7 @@ def position(checkpoint):
 
 
 def numbers(checkpoint):
-    """The weights and matrices; the optimiser's state, which is made of the gradients; and the losses."""
+    """Return the weights and matrices, the optimiser's state (which reflects the gradients), and the losses."""
     content = load_checkpoint(checkpoint)
     state = content["state"]
     return {
@@ -58,7 +58,7 @@ def numbers(checkpoint):
 
 
 def assert_alike(ours, expected, error):
-    """Relative to a tensor's largest entry, since its small ones are differences of such large terms."""
+    """Compare relative to a tensor's largest entry, because its small entries are differences of large terms."""
     if isinstance(expected, dict):
         assert ours.keys() == expected.keys()
         for key in expected:

@@ -73,7 +73,7 @@ def test_torchrun_restarts_two_machines_unaided(faces, tmp_path, unbroken):
 
 
 def test_sigkill_at_random_moments(faces, tmp_path, unbroken):
-    """Every other kill falls in a save. When a run ends before its kill, it is checked and another begins."""
+    """Every second kill comes during a save. A run that ends before its kill is checked, and another run begins."""
     rng, kills, run = random.Random(0), 0, tmp_path / "run"
     arguments = command(faces, run, "runtime.checkpoint_minutes=0")
     while kills < KILLS:

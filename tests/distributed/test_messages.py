@@ -35,7 +35,7 @@ def test_only_a_lost_peer_is_called_one(error, kind, words):
 
 @pytest.fixture
 def step(monkeypatch):
-    """Runs a step whose gathers have these sizes on rank 0, and returns how many of them asked the other rank."""
+    """Run a step whose gathers have these sizes on rank 0, and return how many gathers asked the other rank."""
     asked = []
     monkeypatch.setattr(collectives, "exchange_counts", lambda own: asked.append(own) or [own, own + 1])
     counts = collectives.RowCounts()

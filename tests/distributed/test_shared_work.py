@@ -33,7 +33,7 @@ def test_an_audit_on_three_processes_is_that_of_one(finished_run, faces, tmp_pat
     arguments = "audit", faces, "--model", finished_run, "--out", tmp_path / "three", "--json"
     results = ranks(3, "-m", "facenoise", *arguments)
     assert_succeeded(results)
-    monkeypatch.setenv("FACENOISE_CACHE", str(tmp_path / "cache"))  # Or it would embed nothing.
+    monkeypatch.setenv("FACENOISE_CACHE", str(tmp_path / "cache"))  # Otherwise nothing would be embedded.
     expected = facenoise.audit(faces, model=finished_run, out=tmp_path / "one")
     found = json.loads(results[0][1][results[0][1].index("{") :])
     assert found == expected | {"overlap": pytest.approx(expected["overlap"], abs=1e-3)}

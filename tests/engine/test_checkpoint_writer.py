@@ -1,4 +1,4 @@
-"""Checkpoints are written beside training, and come no more often than they can be afforded."""
+"""Checkpoints are written while training continues, and take only a small share of the run's time."""
 
 import os
 import signal
@@ -21,7 +21,7 @@ from facenoise.weights.checkpoint_files import list_checkpoints
 
 @pytest.fixture
 def disk(monkeypatch):
-    """No file is written until the event is set."""
+    """Block all writing of files until the event is set."""
     ready = threading.Event()
     write = checkpoint._write
 
@@ -86,7 +86,7 @@ def clock(monkeypatch):
 
 
 def saves_in_ten_epochs(clock, cost):
-    """How many checkpoints come between those that end each half-hour epoch, and all checkpoints' share of the time."""
+    """Return the number of checkpoints within ten half-hour epochs, and the share of the time that saving takes."""
     timer = pacing.SaveTimer(minutes=2)
     between = 0
     for second in range(1, 18_001):

@@ -16,7 +16,7 @@ from facenoise.engine.stepper import Stepper
 
 
 def lines(monkeypatch, caplog, seconds, *, terminal=False):
-    """What is logged over steps that take these `seconds`, with a batch of 512 and 1,000 steps in the run."""
+    """Return the log of steps that take these `seconds`, with a batch of 512 and 1,000 steps in the run."""
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(monitor, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(monitor, "shows_bars", lambda: terminal)
@@ -33,8 +33,8 @@ def lines(monkeypatch, caplog, seconds, *, terminal=False):
 def test_slow_steps_are_each_reported(monkeypatch, caplog):
     assert lines(monkeypatch, caplog, [90, 75, 75]) == [
         "The first step took 0:01:30, including start-up. Peak memory 15.6 GB.",
-        "step 2: 6.8 images/s. Peak memory 15.6 GB. The run's remaining steps will take about 20:47:30.",
-        "step 3: 6.8 images/s. Peak memory 15.6 GB. The run's remaining steps will take about 20:46:15.",
+        "step 2: 6.8 images/s. Peak memory 15.6 GB. About 20:47:30 left, plus scans and evaluations.",
+        "step 3: 6.8 images/s. Peak memory 15.6 GB. About 20:46:15 left, plus scans and evaluations.",
     ]
 
 

@@ -76,7 +76,7 @@ def test_a_fixed_scale_collapses_under_noise_and_says_so_and_a_learned_one_does_
     assert learned["head_scale"] < 16
     assert "collapsed" not in caplog.text
     assert last_figures(learn_scale=False)["directions"] < 4
-    assert caplog.text.count("collapsed") == 2  # When it appears, and at the end.
+    assert caplog.text.count("collapsed") == 2  # The warning is logged when it first applies, and at the end.
 
 
 def test_a_network_that_is_reset_learns_its_scale_afresh(tmp_path):

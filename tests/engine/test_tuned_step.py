@@ -1,4 +1,4 @@
-"""The tuned path against plain PyTorch. tests/gpu has its graphs."""
+"""Compares the tuned step with plain PyTorch. tests/gpu tests its CUDA graphs."""
 
 import logging
 from dataclasses import replace
@@ -29,7 +29,7 @@ def test_folding_batch_norm_changes_no_embedding(backbone):
         torch.randn(2, 3, 112, 112),
     )
     with torch.no_grad():
-        net(images)  # So that the statistics are not the initial ones.
+        net(images)  # This moves the statistics away from their initial values.
         assert_close(F.normalize(folded_copy(net)(images)), F.normalize(net.eval()(images)), atol=1e-4, rtol=0)
 
 
@@ -98,7 +98,8 @@ def test_the_benchmark_checks_every_recipe_and_reports_every_row(monkeypatch):
         rate = measured[name]["images_per_second"]
         assert measured[name]["time_against_arcface"] * rate == pytest.approx(measured[epochs[0]]["images_per_second"])
         assert measured[name]["share_of_step_rate"] * step["images_per_second"] == pytest.approx(rate)
-    weights = 4 * 512 * 64 * 6 * 5 / 1e6  # Of the last layer alone, in MB. With its gradient and momentum, three times.
+    # This is the size of the last layer in MB. Its gradient and momentum triple it.
+    weights = 4 * 512 * 64 * 6 * 5 / 1e6
     assert 3 * weights < step["peak_memory_mb"] < 20 * weights
 
 

@@ -66,7 +66,7 @@ def test_an_audit_embeds_mirrors_and_searches_on_the_gpu_though_faiss_is_install
     finished_run, faces, tmp_path, monkeypatch
 ):
     expected = facenoise.audit(faces, model=finished_run, out=tmp_path / "cpu")
-    monkeypatch.setenv("FACENOISE_CACHE", str(tmp_path / "cache"))  # Or it would embed nothing.
+    monkeypatch.setenv("FACENOISE_CACHE", str(tmp_path / "cache"))  # Otherwise nothing would be embedded.
     on_gpu = {"flip": [], "search": []}
     flip, nearest = torch.Tensor.flip, search.nearest
 
@@ -107,7 +107,7 @@ def test_fp32_is_not_tf32(train, pair_list, gpu, monkeypatch):
     )
     train(*ON_GPU, "runtime.workers=0", "runtime.precision=fp32", eval=[pair_list])
     assert allowed == {False}
-    assert torch.backends.cudnn.allow_tf32  # As the caller had it.
+    assert torch.backends.cudnn.allow_tf32  # The caller's setting is restored.
 
 
 @pytest.mark.skipif(not has_dali() or torch.cuda.is_available(), reason="needs DALI, and no GPU for it")

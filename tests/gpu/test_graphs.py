@@ -57,7 +57,7 @@ def test_no_graph_holds_memory_during_a_scan_or_validation(gpu, monkeypatch, tmp
     monkeypatch.setattr(Feed, "_in_order", lambda *args: alive.append(gpu.live_graphs()) or in_order(*args))
     gpu_runs.outcome(gpu_runs.trainer("triage-arcface", tmp_path, "cuda"))
     assert len(gpu.graphs) == 3
-    assert alive == [0] * 8  # Two scans; and each of three epochs is checked for collapse, and validated.
+    assert alive == [0] * 8  # There are two scans, and each of three epochs is checked for collapse and validated.
 
 
 def test_runtime_graph_false_captures_nothing(gpu, tmp_path):
@@ -72,7 +72,7 @@ def test_a_stage_is_rehearsed_once_and_all_runs_share_one_side_stream(gpu, monke
     for name in ("first", "second"):
         gpu_runs.outcome(gpu_runs.trainer("ce-arcface", tmp_path / name, "cuda"))
     assert len(rehearsals) == 2 * graphs.EAGER_STEPS
-    assert len(gpu.streams_used) == 3  # The default stream, the rehearsals' and the captures'.
+    assert len(gpu.streams_used) == 3  # The streams are the default stream, one for rehearsals and one for captures.
 
 
 @pytest.mark.parametrize("case", vector_runs.CASES)
@@ -87,7 +87,7 @@ def test_no_method_makes_a_new_loss_for_each_epoch(case, tmp_path):
 
 
 def break_one_capture(monkeypatch, number):
-    """Invalidates the numbered capture, as a thread that synchronises the device does."""
+    """Invalidate the numbered capture, as a thread that synchronises the device would."""
     captures = itertools.count(1)
     end = Graph.capture_end
 

@@ -29,7 +29,7 @@ def results(tmp_path_factory):
 
 
 def ordinary(results, case):
-    """The events of each step that comes after the graphs' capture."""
+    """Return the events of each step after the graphs are captured."""
     steps = [step["events"] for step in results[case][0] if step["step"] > EAGER_STEPS + 1]
     assert steps
     return steps
@@ -90,7 +90,7 @@ with simulated_cuda():
 
 @pytest.mark.slow
 def test_every_other_method(tmp_path):
-    """With its first head. One simulated GPU, and several CPU processes, try the other heads."""
+    """Each method runs with its first head. The tests on one simulated GPU and on CPUs cover the other heads."""
     first_cases = {case.partition("-")[0]: case for case in reversed(CASES)}
     others = [case for case in first_cases.values() if case not in [*COUNTED, *UNUSUAL]]
     results = run(tmp_path, others)

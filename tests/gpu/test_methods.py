@@ -17,7 +17,7 @@ def test_graphs_train_as_the_cpu_does_and_no_step_waits(case, tmp_path, gpu):
 
 def test_fp16s_loss_scale_lives_in_the_graph(tmp_path, gpu):
     run = gpu_runs.trainer("ce-arcface", tmp_path, "cuda", precision="fp16")
-    run.stepper.loss_scale.scale.fill_(2.0**40)  # So that every step overflows, the replayed ones too.
+    run.stepper.loss_scale.scale.fill_(2.0**40)  # This makes every step overflow, including the replayed steps.
     before = run.method.net.head.centres.detach().cpu()
     (state, _), steps = gpu_runs.watched_outcome(run, gpu)
     assert {kind for step in steps if step["step"] > EAGER_STEPS + 1 for kind, _ in step["events"]} == {"replay"}

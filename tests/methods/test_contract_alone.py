@@ -1,4 +1,4 @@
-"""What every method owes its users, on one process."""
+"""The guarantees that every method must keep, on one process."""
 
 import shutil
 from dataclasses import replace

@@ -23,7 +23,7 @@ def build(labels, classes, width=64, **options):
 
 
 def dense(matrices):
-    """(k, c + 1, c), entry by entry."""
+    """Build the dense (k, c + 1, c) matrices, entry by entry."""
     entries, c = matrices.entries(), matrices.classes
     result = torch.zeros(matrices.clusters, c + 1, c)
     for k, i, j in np.ndindex(matrices.clusters, c, c):
@@ -39,7 +39,8 @@ def random_method(seed, slack=0.0):
     method = build(labels, 7, width=5, clusters=3)
     method.cluster.copy_(torch.randint(3, (400,)))
     closed, outside = torch.rand(2, 400) / 2
-    nearest_other = (labels + 1 + (torch.rand(400) ** 3 * 6).long()) % 7  # Lopsided, so that a transposition shows.
+    # The matrices are asymmetric, so that a transposition shows.
+    nearest_other = (labels + 1 + (torch.rand(400) ** 3 * 6).long()) % 7
     method.matrices.count(labels, method.cluster.long(), nearest_other, closed, outside)
     nn.init.uniform_(method.matrices.slack, -slack, slack)
     method.inverse_temperature.fill_(0.3)

@@ -100,7 +100,7 @@ def test_nlnl_pushes_the_negative_down_and_all_else_up(seed):
 
 
 def slow_boundaryface(cosines, label, scale, margin):
-    """One sample's loss, and the label that it trains on."""
+    """Return one sample's loss, and the label that it trains on."""
 
     def with_margin(cosine):
         angle = math.acos(cosine.item())

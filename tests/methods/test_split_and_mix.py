@@ -30,7 +30,7 @@ seeds = given(st.integers(0, 1000))
 
 
 def run_of(method, vectors, folder):
-    """The loop's `Run`, for calling a `prepare` by itself."""
+    """Return the loop's `Run`, so that a test can call a `prepare` directly."""
     feed = Feed(Vectors(vectors), method.setup.labels, 2048)
     return Trainer(method, Recipe(method=method.options), RunFolder(folder), feed)
 
@@ -136,7 +136,7 @@ def test_relabelling_is_the_argmax_of_the_blend(tmp_path):
 
 @pytest.mark.slow
 def test_the_face_split_separates_three_noise_types_among_20_000_classes(tmp_path):
-    """On synthetic vectors."""
+    """The embeddings are synthetic vectors."""
     recipe = load_recipe("ms1mv0_evidentialmix")
     vectors, labels, true = noisy_vectors(classes=20_000, each=8, closed=0.15, outside=0.15, spread=0.4)
 

@@ -13,7 +13,7 @@ WIDTH = 390
 
 
 def text_of(page, path):
-    """It also checks that the page fits, and that its pictures show."""
+    """Return the page's text, after checking that the page fits the screen and that its pictures load."""
     page.set_viewport_size({"width": WIDTH, "height": 844})
     page.goto(path.as_uri())
     assert page.evaluate("document.documentElement.scrollWidth") <= WIDTH
@@ -33,7 +33,7 @@ def test_a_run_opens_with_whether_it_worked_and_what_to_do(page, faces, pair_lis
     assert all((tmp_path / link).is_file() for link in links)
     assert "P(clean)" in text
     assert "cosine" not in text
-    assert page.locator("img[alt='Accuracy by epoch']").count() == 0  # It would be one dot.
+    assert page.locator("img[alt='Accuracy by epoch']").count() == 0  # The curve would have only one point.
 
 
 def test_a_comparison_names_its_winner_its_noise_its_oracle_and_its_failures(page, cifar, tmp_path, monkeypatch):
@@ -56,7 +56,7 @@ def test_a_comparison_names_its_winner_its_noise_its_oracle_and_its_failures(pag
     assert text.count("It diverged.") == text.count(" leads, with ") == text.count("With only 1 seed") == 2
     assert "told leads" not in text
     assert "told is an oracle" in text
-    assert "40% of the labels were made wrong, at random: 50% of those are open-set" in text
+    assert "40% of the labels were made wrong, at random. 50% of the wrong labels are open-set" in text
 
 
 def test_a_contact_sheet_shows_the_rejects_and_says_how_many_it_leaves_out(page, no_weights, tmp_path):

@@ -19,7 +19,7 @@ def is_marked(tensor):
 
 
 def mark(tensor, on_gpu=True):
-    """Views share a storage, and so its mark."""
+    """Mark a tensor's storage as being on the device. Views share the storage, and so the mark."""
     with torch._C.DisableTorchFunction():
         if has_storage(tensor):
             tensor.untyped_storage().on_gpu = on_gpu
@@ -51,8 +51,8 @@ class Gpu:
     generator_is_capturing = False
     events: list = field(default_factory=list)  # (kind, name), with kinds "host read", "nccl", "gloo" and "replay"
     graphs: list = field(default_factory=list)  # Weak references to every graph.
-    streams_used: set = field(default_factory=set)  # Those that ran a matrix product. cuBLAS keeps memory for each.
-    compiled: list = field(default_factory=list)  # What torch.compile was given.
+    streams_used: set = field(default_factory=set)  # These streams ran a matrix product. cuBLAS keeps memory for each.
+    compiled: list = field(default_factory=list)  # These functions were passed to torch.compile.
 
     def __post_init__(self):
         self.stream = self.default_stream

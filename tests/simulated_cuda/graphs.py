@@ -1,4 +1,4 @@
-"""A graph that keeps what a real one does: operations and addresses, and none of the Python around them."""
+"""A simulated CUDA graph. Like a real graph, it keeps operations and addresses, but none of the Python around them."""
 
 import weakref
 from contextlib import contextmanager
@@ -13,14 +13,14 @@ from simulated_cuda.gpu import is_marked, tensors_in
 def written_by(operation, args, kwargs):
     arguments = operation._schema.arguments
     values = dict(zip((argument.name for argument in arguments), args, strict=False)) | kwargs
-    # Batch norm's schema does not admit to its running statistics.
+    # Batch norm's schema does not declare that it writes its running statistics.
     names = [a.name for a in arguments if (a.alias_info and a.alias_info.is_write) or a.name.startswith("running_")]
     return tensors_in([values.get(name) for name in names])
 
 
 @contextmanager
 def unobserved():
-    """By the simulator and by autograd, as the device's own work is."""
+    """Hide the work in this context from the simulator and from autograd, like the work of a real device."""
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowADInplaceOrView():
         yield
 
@@ -32,7 +32,7 @@ class Graph:
         self.gpu = gpu
         self.is_invalid = False
         self.operations = []
-        self.results = set()  # Their addresses.
+        self.results = set()  # The tensors are stored by address.
         self.overwritten = []  # (tensor, its earlier values)
         gpu.graphs.append(weakref.ref(self))
 
@@ -46,7 +46,7 @@ class Graph:
         self.gpu.generator_is_capturing = True
 
     def record(self, operation, args, kwargs):
-        """Runs the operation, to learn its results' shapes. `capture_end` undoes that."""
+        """Run the operation to learn the shapes of its results. `capture_end` undoes its effects."""
         changes_no_data = operation.is_view or torch.Tag.inplace_view in operation.tags
         if changes_no_data or operation.namespace != "aten":
             return operation(*args, **kwargs)

@@ -21,7 +21,7 @@ MEMORY = 80 * 10**9
 
 @contextmanager
 def simulated_cuda(*, bf16=False):
-    """Within this, PyTorch seems to have one GPU. Yields its `Gpu`."""
+    """Make PyTorch seem to have one GPU in this context, and yield its `Gpu`."""
     gpu = Gpu(bf16=bf16)
     with ExitStack() as stack:
         for owner, replacements in patches(gpu).items():
@@ -60,7 +60,7 @@ def cuda_module(gpu):
 
     return {
         "is_available": lambda: True,
-        "device_count": lambda: 8,  # So that any rank has one. All are the same device.
+        "device_count": lambda: 8,  # Every rank needs a device. They are all the same device.
         "current_device": lambda: 0,
         "set_device": nothing,
         "get_device_name": lambda *_: "Simulated GPU",
@@ -98,7 +98,7 @@ def accelerator_module(gpu):
 
 
 class OnStream:
-    """Like PyTorch's, it restores the stream only when it is told to exit."""
+    """A stream context that, like PyTorch's, restores the previous stream only when it is told to exit."""
 
     def __init__(self, gpu, stream):
         self.gpu = gpu
@@ -118,7 +118,7 @@ def autocast(device_type, *args, real=torch.autocast, **kwargs):
 
 @contextmanager
 def on_the_host():
-    """Suspends the simulation, for work that has nothing on the device."""
+    """Suspend the simulation, for work that has no tensors on the device."""
     with (
         _pop_mode_temporarily(),
         _disable_current_modes(),

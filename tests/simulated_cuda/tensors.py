@@ -8,12 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from simulated_cuda.gpu import CUDA, is_marked, mark, tensors_in
 
 CPU = torch.device("cpu")
-# Their result, or its shape, has to reach the host.
+# The result of these operations, or its shape, must reach the host.
 WAITING_OPERATIONS = {
     *("_local_scalar_dense", "equal", "is_nonzero", "allclose", "_linalg_check_errors"),
     *("nonzero", "masked_select", "bincount", "_unique2", "unique_consecutive", "unique_dim"),
 }
-# They take tensors of both devices, or look at no data.
+# These operations accept tensors of both devices, or read no data.
 MAY_MIX = {"__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as"}
 
 
@@ -44,7 +44,7 @@ class Placement(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if handler := getattr(self, f"_on_{name.strip('_')}", None):
             return handler(function, *args, **kwargs)
-        if name in ("backward", "grad"):  # With this mode on again, for autograd functions and hooks.
+        if name in ("backward", "grad"):  # Turn this mode on again, for autograd functions and hooks.
             with self:
                 return self._autograd(name, args, kwargs)
         if kwargs.get("device") is not None or name in ("tensor", "as_tensor", "new_tensor"):
@@ -168,7 +168,7 @@ class Kernels(TorchDispatchMode):
             self.gpu.streams_used.add(self.gpu.stream)
         if on_gpu and name == "bernoulli_" and self.gpu.generator_is_capturing and not self.gpu.capture:
             raise RuntimeError("Offset increment outside graph capture encountered unexpectedly.")
-        with torch._C.DisableTorchFunction():  # What C++ makes for itself is not Python's to place.
+        with torch._C.DisableTorchFunction():  # Tensors that C++ creates internally are not placed by the simulator.
             capture = self.gpu.capture
             result = capture.record(operation, args, kwargs) if capture else operation(*args, **kwargs)
         if on_gpu:
@@ -180,5 +180,5 @@ class Kernels(TorchDispatchMode):
 def selects_by_mask(name, args):
     if name not in ("index", "index_put", "index_put_"):
         return False
-    fills = name != "index" and args[2].dim() == 0  # Which needs no count of the mask.
+    fills = name != "index" and args[2].dim() == 0  # This form does not need to count the mask.
     return not fills and any(index is not None and index.dtype == torch.bool for index in args[1])
