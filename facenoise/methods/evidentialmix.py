@@ -32,7 +32,7 @@ from facenoise.plugin.maths import CLEAN, CLOSED, OPEN, estimate_labels
 log = logging.getLogger("facenoise")
 
 _COMPONENTS = 20  # The mixture has this many Gaussians, as in the paper.
-_IMPLAUSIBLE_NOISE_RATE = 0.9  # A higher estimate is warned of. The paper's highest noise rate is 0.6.
+_IMPLAUSIBLE_NOISE_RATE = 0.9  # A higher estimate causes a warning. The paper's highest noise rate is 0.6.
 _MAX_LOGIT = 60  # Clamping keeps the sum of exp(logit) over many classes within float32.
 
 

@@ -52,7 +52,7 @@ def test_a_failure_is_one_row_and_a_non_zero_exit(machine_only, monkeypatch, cap
     failed = {row["name"]: row["detail"] for row in json.loads(capsys.readouterr().out) if row["status"] == "failed"}
     assert (stopped.value.code, list(failed)) == (1, ["DALI", "onnxruntime"])
     assert failed["DALI"].endswith("Set runtime.loader=opencv.")
-    assert "No module named 'a_missing_library'. Install it again" in failed["onnxruntime"]
+    assert "No module named 'a_missing_library'. Install the package again" in failed["onnxruntime"]
 
 
 def test_clashing_builds_and_a_missing_compiler_are_warnings(machine_only, monkeypatch):
