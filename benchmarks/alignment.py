@@ -1,4 +1,4 @@
-"""Photos a second and peak memory of `facenoise align`, for a folder of photos repeated more and more times."""
+"""Measures the speed and peak memory of `facenoise align`, on more and more copies of a folder of photos."""
 
 import argparse
 import os
@@ -12,7 +12,7 @@ from facenoise.data.formats.folders import walk_files
 
 
 def measure(photos: Path, copies: int, weights: str | None) -> tuple[float, float]:
-    """The seconds and the peak megabytes that `align` takes for so many links to the folder `photos`."""
+    """Return the seconds and the peak megabytes that `align` takes for `copies` links to the folder `photos`."""
     with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as crops:
         for copy in range(copies):
             Path(source, str(copy)).symlink_to(photos.resolve())
@@ -21,7 +21,8 @@ def measure(photos: Path, copies: int, weights: str | None) -> tuple[float, floa
             command += ["--weights", weights]
         start = time.perf_counter()
         child = subprocess.Popen(command)
-        _, status, usage = os.wait4(child.pid, 0)  # This child's own peak, not that of all so far.
+        # This gives the peak of this child alone, and not of all children so far.
+        _, status, usage = os.wait4(child.pid, 0)
         seconds = time.perf_counter() - start
     if status:
         sys.exit("align failed")

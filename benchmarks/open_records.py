@@ -1,4 +1,4 @@
-"""Time and memory to open a large, read-only RecordIO set: the first scan, then from the cache.
+"""Measures the time and memory to open a large, read-only RecordIO set, first by a scan and then from the cache.
 
 The records are synthetic, with 8 bytes in place of each image. Opening reads no image, but a real file's first
 scan also waits for the disk to find each record.
@@ -18,12 +18,12 @@ from facenoise.data.formats.recordio import HEADER, MAGIC, PART
 
 IMAGE_BYTES = 8
 RECORD_BYTES = PART.size + HEADER.size + IMAGE_BYTES
-# Where a record's fields lie, in words of 4 bytes.
+# These are the positions of a record's fields, in words of 4 bytes.
 MAGIC_WORD = 0
 LENGTH_WORD = 1
 LABEL_WORD = 3
 
-# It runs in a new process. VmHWM is that process's own peak; getrusage's would include its parent's.
+# This script runs in a new process. VmHWM is that process's peak, whereas getrusage would include its parent's.
 OPEN_SCRIPT = """
 import sys
 from pathlib import Path

@@ -1,7 +1,7 @@
-"""Fits the weights in facenoise/data/placement.py, and measures how often its test of a set is wrong.
+"""Fits the weights in facenoise/data/placement.py, and measures how often that module misjudges a set.
 
 People are split in two by their folder's name. The weights are fitted on one half, and measured on the other.
-The unaligned examples are the raw photos resized to 112×112, and their faces at other scales and places.
+The unaligned examples are the raw photos resized to 112×112, and their faces at other scales and positions.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from facenoise.data.images import CROP, decode
 from facenoise.data.placement import SAMPLED, Placement, region_features, score
 from facenoise.data.synthetic import synthetic_faces
 
-MOST_IMAGES = 1000  # Of each kind.
+MOST_IMAGES = 1000  # The most images to read of each kind.
 SET_SIZES = (8, 16, 64, SAMPLED)
 TRIALS = 1000
 # The ranges of the face's scale, and of its shift to the right and down in pixels, in each kind of unaligned image.
@@ -37,14 +37,14 @@ POSES = {
     "loose boxes": ((0.5, 0.9), (-10, 10), (-20, 0)),
     "anywhere": ((0.3, 0.7), (-25, 25), (-35, 5)),
 }
-VIEWS = 3  # Of each photo, in each pose.
-MOST_TILT = 8  # Degrees.
+VIEWS = 3  # The number of random views of each photo in each pose.
+MOST_TILT = 8  # The largest rotation, in degrees.
 
 Kinds = dict[str, list[np.ndarray]]
 
 
 def read_half(pattern: str, half: int) -> list[np.ndarray]:
-    """Images that match `pattern`, in their order. The first folder that a wildcard matches is the person."""
+    """Return the images of one half of the people in `pattern`. The first wildcard's folder is the person."""
     depth = next(place for place, part in enumerate(Path(pattern).parts) if "*" in part)
     paths = [path for path in sorted(Path().glob(pattern)) if zlib.crc32(path.parts[depth].encode()) % 2 == half]
     return [read_photo(path) for path in paths[:: -(-len(paths) // MOST_IMAGES)]]
@@ -55,7 +55,7 @@ def shrunk(photo: np.ndarray) -> np.ndarray:
 
 
 def misplaced(photos: list[np.ndarray], detector: RetinaFace, rng: np.random.Generator) -> Kinds:
-    """The faces of `photos` in each of the `POSES`."""
+    """Return the faces of `photos` in each of the `POSES`."""
     faces = zip(photos, find_faces(detector, photos), strict=True)
     warps = [(photo, np.vstack([similarity(face.landmarks), [0, 0, 1]])) for photo, face in faces if face]
     kinds: Kinds = {name: [] for name in POSES}
@@ -70,7 +70,7 @@ def misplaced(photos: list[np.ndarray], detector: RetinaFace, rng: np.random.Gen
 
 
 def examples(options: argparse.Namespace, half: int) -> tuple[Kinds, Kinds]:
-    """The aligned and the unaligned images of one half of the people."""
+    """Return the aligned and the unaligned images of one half of the people."""
     aligned = {pattern: read_half(pattern, half) for pattern in options.crops}
     drawn = synthetic_faces(100, 3, seed=half).images
     aligned["drawn faces"] = list(map(decode, drawn.read(np.arange(len(drawn)))))
@@ -101,7 +101,7 @@ def print_row(name: str, sets_by_size: Iterable[list[np.ndarray]]) -> None:
 
 
 def measure(aligned: Kinds, unaligned: Kinds) -> None:
-    """Print the percentages of sets that are doubted and refused. A set is a run of images, so it has few people."""
+    """Print the percentages of sets that are doubted and refused. A set is consecutive images, so has few people."""
     rng = np.random.default_rng(0)
     scores = {name: np.array(list(map(score, images))) for name, images in (aligned | unaligned).items()}
 

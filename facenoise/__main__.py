@@ -1,4 +1,4 @@
-"""`python -m facenoise`, which torchrun can start."""
+"""The entry point for `python -m facenoise`, which is the form that torchrun can start."""
 
 from facenoise.cli import main
 

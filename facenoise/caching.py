@@ -1,8 +1,8 @@
 """The cache: a private folder of results that can be computed again, kept within a size limit.
 
-An *entry* is what is kept or deleted as a whole, such as `embeddings/<model>`. For each entry, the ledger has a
-folder with a record of its size and last use, and with one lock file for each job that is using it. The system
-releases those locks however a job ends, so a killed job protects nothing.
+An *entry* is a file or folder that is kept or deleted as a whole, such as `embeddings/<model>`. The *ledger* has a
+folder for each entry. That folder holds a record of the entry's size and last use, and one lock file for each job that
+is using the entry. The operating system releases the locks however a job ends, so a killed job protects no entry.
 """
 
 import hashlib
@@ -26,10 +26,10 @@ from facenoise.errors import UserError, require
 from facenoise.progress import log
 
 LEDGER = ".facenoise-ledger"
-# These are never deleted, because users also put such files there by hand.
+# Downloads are never deleted, because users also put these files in the cache by hand.
 DOWNLOADS = ("models", "cifar", "retinaface_mnet025.pth")
 _HEX = "[0-9a-f]"
-# An entry that the ledger does not list is ours only if it matches a pattern. Anything else may be the user's.
+# A path that the ledger does not list is an entry only if it matches a pattern. Any other path may be the user's.
 _ENTRY_PATTERNS = {
     "crops": (f"{_HEX * 16}/{_HEX * 3}",),
     "embeddings": (f"{_HEX * 16}*/checksums",),
@@ -38,16 +38,17 @@ _ENTRY_PATTERNS = {
     "trials": (_HEX * 64,),
 }
 KINDS = tuple(_ENTRY_PATTERNS)
-_EVICTED = ".facenoise-evicted-"  # An entry is renamed before it is deleted, so that no job sees half of it.
-_DEFAULT_LIMIT = "20GB"  # Enough for two models' embeddings of 10 million images.
+_EVICTED = ".facenoise-evicted-"  # An entry gets this prefix before it is deleted, so that no job sees it half deleted.
+_DEFAULT_LIMIT = "20GB"  # This is enough for two models' embeddings of 10 million images.
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _PRIVATE = 0o700
+# How much of each end of a file `digest_of_ends` reads.
 _END_BYTES = 1 << 16
 
 
 @dataclass
 class _Job:
-    """What the commands that are running in this process use."""
+    """The state that all running commands of this process share."""
 
     commands: int = 0
     locks: dict[Path, BaseFileLock] = field(default_factory=dict)  # The key is the entry.
@@ -63,10 +64,10 @@ class Entry:
     """A file or folder in the cache that is kept or deleted as a whole."""
 
     path: Path
-    size: int  # In bytes.
-    last_used: float  # In seconds since 1970.
+    size: int  # The size in bytes.
+    last_used: float  # The time in seconds since 1970.
     in_use: bool
-    data_sets: frozenset[str]  # The paths of the data sets that it was last used for.
+    data_sets: frozenset[str]  # The paths of the data sets that the entry was last used for.
 
     @property
     def kind(self) -> str:
@@ -74,7 +75,7 @@ class Entry:
 
 
 def cache_folder() -> Path:
-    """$FACENOISE_CACHE, or else facenoise in the user's cache folder. It may not exist yet."""
+    """Return $FACENOISE_CACHE, or else the folder facenoise in the user's cache folder. It may not exist yet."""
     chosen = os.environ.get("FACENOISE_CACHE")
     if chosen:
         return Path(chosen).expanduser()
@@ -83,10 +84,11 @@ def cache_folder() -> Path:
 
 
 def cache_limit() -> int:
-    """$FACENOISE_CACHE_LIMIT in bytes.
+    """Return $FACENOISE_CACHE_LIMIT in bytes.
 
     Raises:
-        UserError: If it is not a size. A bare number other than 0 is refused, since 50 could mean gigabytes.
+        UserError: If the value is not a size. A number without a unit is refused unless it is 0, because 50 could mean
+            bytes or gigabytes.
     """
     given = os.environ.get("FACENOISE_CACHE_LIMIT") or _DEFAULT_LIMIT
     size = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])b?|b)|0", given.strip().lower())
@@ -96,11 +98,11 @@ def cache_limit() -> int:
 
 
 def cache_subfolder(*names: str) -> Path:
-    """A private folder in the cache, which is made if it is absent.
+    """Return a private folder in the cache, and create it if it is absent.
 
     Args:
-        names: One of `KINDS` or `DOWNLOADS`, and then optionally an entry's name. No job deletes that entry until
-            this one has ended.
+        names: One of `KINDS` or `DOWNLOADS`, optionally followed by an entry's name. No job deletes that entry until
+            the current job has ended.
 
     Raises:
         UserError: If the folder cannot be written.
@@ -122,7 +124,9 @@ def cache_subfolder(*names: str) -> Path:
 
 
 def derived_folder(kind: str, source: str, files: Sequence[Path]) -> Path:
-    """The cache's folder for what is computed from `files` as they are now. Those for earlier versions are deleted.
+    """Return the cache folder for results computed from the current version of `files`.
+
+    The folders for earlier versions of the same `source` are deleted.
 
     Args:
         kind: One of `KINDS`.
@@ -137,7 +141,7 @@ def derived_folder(kind: str, source: str, files: Sequence[Path]) -> Path:
 
 
 def digest_of_ends(files: Sequence[Path]) -> str:
-    """A digest of each file's size and of both its ends, which shows whether one was cut or its end was lost."""
+    """Return a digest of each file's size, start and end. It changes if a file is truncated or its end is zeroed."""
     digest = hashlib.sha256()
     for path in files:
         size = path.stat().st_size
@@ -149,10 +153,10 @@ def digest_of_ends(files: Sequence[Path]) -> str:
 
 
 def _version_of(files: Sequence[Path]) -> str:
-    """A short digest that changes whenever one of the files does, without reading them whole.
+    """Return a short digest that changes whenever any of the files changes, without reading them in full.
 
-    Programs can restore a file's modification time, but not its status change time. Some file systems lack the
-    latter, so the ends of the files count too. They hold a Parquet file's statistics and a gzip file's checksum.
+    Programs can restore a file's modification time, but not its status change time. Some file systems have no status
+    change time, so the ends of the files count too. They hold a Parquet file's statistics and a gzip file's checksum.
     """
     times = [(path.name, path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in files]
     return hashlib.sha256(ascii((times, digest_of_ends(files))).encode()).hexdigest()[:16]
@@ -160,7 +164,7 @@ def _version_of(files: Sequence[Path]) -> str:
 
 @contextmanager
 def cache_job() -> Iterator[None]:
-    """Surrounds a command. At its end the cache is trimmed, and then the entries that it used are released."""
+    """Run a command as a user of the cache. At the end, trim the cache and release the entries that were used."""
     cache_limit()  # A bad setting must stop the command before its work, not after.
     with _job_guard:
         _job.commands += 1
@@ -180,13 +184,13 @@ def note_data_set(path: Path) -> None:
 
 
 def noted_data_sets() -> list[Path]:
-    """The absolute paths of the data sets that the running command has opened."""
+    """Return the absolute paths of the data sets that the running command has opened."""
     with _job_guard:
         return [Path(path) for path in _job.data_sets]
 
 
 def list_entries() -> list[Entry]:
-    """Every entry, with the least recently used first."""
+    """Return every entry, with the least recently used first."""
     root = cache_folder()
     if not any(_entry_paths(root, kind) for kind in KINDS):
         return []
@@ -195,14 +199,14 @@ def list_entries() -> list[Entry]:
 
 
 def evict(choose: Callable[[list[Entry]], list[Entry]]) -> list[Entry]:
-    """Delete the entries that `choose` picks from `list_entries`, except those in use. Returns the deleted ones."""
+    """Delete the entries that `choose` picks from `list_entries`, unless they are in use. Return those deleted."""
     root = cache_folder()
     with _ledger_locked(root):
         evicted = [entry for entry in choose(_measured_entries(root)) if not entry.in_use]
         for entry in evicted:
             entry.path.rename(entry.path.with_name(f"{_EVICTED}{uuid.uuid4().hex}"))
             shutil.rmtree(_ledger_of(entry.path), ignore_errors=True)
-    # Deleting millions of files is slow, so other jobs are not kept waiting for it.
+    # Deleting millions of files is slow, so it happens after the ledger is unlocked.
     for kind in KINDS:
         for path in (root / kind).glob(f"{_EVICTED}*"):
             if path.is_dir():
@@ -213,16 +217,16 @@ def evict(choose: Callable[[list[Entry]], list[Entry]]) -> list[Entry]:
 
 
 def size_on_disk(path: Path) -> int:
-    """The bytes in a file, or in all the files below a folder. Links are not followed."""
+    """Return the bytes in a file, or in all the files below a folder. Links are not followed."""
     try:
         status = path.lstat()
         return sum(map(size_on_disk, path.iterdir())) if stat.S_ISDIR(status.st_mode) else status.st_size
-    except OSError:  # Another job has just renamed it, or it is another user's.
+    except OSError:  # Another job has just renamed the path, or it belongs to another user.
         return 0
 
 
 def _trim(spared_data_sets: set[str]) -> None:
-    """Delete the least recently used entries until the cache fits its limit, or until all the rest are needed."""
+    """Delete the least recently used entries until the cache fits its limit, or until only needed entries remain."""
 
     def over_the_limit(entries: list[Entry]) -> list[Entry]:
         excess = sum(entry.size for entry in entries) - cache_limit()
@@ -248,8 +252,9 @@ def _hold(entry: Path) -> None:
     with _job_guard:
         if entry in _job.locks:
             return
-        # One model's entry collects the results of every data set. Trimming before it is held keeps it from growing
-        # for ever. What was last used for this job's own data is spared, so that a job above the limit can resume.
+        # A model's entry collects the results of every data set, and a held entry is never deleted. Trimming first
+        # therefore keeps it from growing for ever. Entries that were last used for this job's data are spared, so that
+        # a job that exceeds the limit can resume.
         if _job.data_sets:
             _trim(_job.data_sets)
         with _ledger_locked(entry.parent.parent):
@@ -261,6 +266,7 @@ def _hold(entry: Path) -> None:
 
 
 def _end_job() -> None:
+    """Record the use of this job's entries, trim the cache, and release the entries."""
     root = cache_folder()
     used = [entry for entry in _job.locks if entry.parent.parent == root]
     try:
@@ -277,7 +283,7 @@ def _end_job() -> None:
 
 
 def _make_private(root: Path) -> None:
-    """Close what is ours to other users. A folder that also holds other things keeps its mode."""
+    """Deny other users access to the cache. A folder that also holds the user's own files keeps its permissions."""
     ours = {LEDGER, *DOWNLOADS}
     for kind in KINDS:
         if (root / kind).is_dir() and (_is_private(root / kind) or _make_kind_private(root, kind)):
@@ -288,7 +294,7 @@ def _make_private(root: Path) -> None:
 
 
 def _make_kind_private(root: Path, kind: str) -> bool:
-    """Restrict the entries of one kind, and their folder if it holds nothing else. Returns whether it does not."""
+    """Make the entries of one kind private. If their folder holds nothing else, make it private and return True."""
     entries = _entry_paths(root, kind)
     is_all_ours = entries.issuperset((root / kind).iterdir())
     for path in [root / kind] if is_all_ours else entries:
@@ -301,13 +307,13 @@ def _is_private(path: Path) -> bool:
 
 
 def _restrict(path: Path) -> None:
-    with suppress(OSError):  # Some file systems have no modes, and only the owner may change them.
+    with suppress(OSError):  # Some file systems have no permissions, and only the owner may change them.
         path.chmod(path.stat().st_mode & _PRIVATE)
 
 
 @contextmanager
 def _ledger_locked(root: Path) -> Iterator[None]:
-    """No other job takes or deletes an entry during the block."""
+    """Lock the ledger, so that no other job holds or deletes an entry during the block."""
     (root / LEDGER).mkdir(_PRIVATE, exist_ok=True)
     with _job_guard, FileLock(root / LEDGER / "ledger.lock"):
         yield
@@ -331,7 +337,10 @@ def _measured_entries(root: Path) -> list[Entry]:
 
 
 def _measure(entry: Path) -> Entry:
-    """A subfolder is walked again only if its modification time has changed, since there may be millions of crops."""
+    """Return the size and the state of an entry.
+
+    There may be millions of crops, so a subfolder is measured again only if its modification time has changed.
+    """
     record = _read_record(entry)
     last_used = record.get("last_used", entry.stat().st_mtime)
     data_sets = frozenset(record.get("data_sets", ()))
@@ -340,7 +349,7 @@ def _measure(entry: Path) -> Entry:
     if not entry.is_dir():
         return Entry(entry, size_on_disk(entry), last_used, in_use, data_sets)
 
-    known = record.get("subfolders", {})  # Each one's modification time and size, by its name.
+    known = record.get("subfolders", {})  # This maps each subfolder's name to its modification time and size.
     subfolders = {}
     size = 0
     for part in entry.iterdir():
@@ -360,7 +369,7 @@ def _measure(entry: Path) -> Entry:
 
 
 def _is_held(lock_file: Path) -> bool:
-    """Whether a running job holds the lock. The file of a job that has ended is deleted."""
+    """Return whether a running job holds the lock. If not, delete the lock file."""
     try:
         with FileLock(lock_file, timeout=0):
             pass
@@ -382,6 +391,6 @@ def _read_record(entry: Path) -> dict[str, Any]:
 
 
 def _write_record(entry: Path, record: dict[str, Any]) -> None:
-    with suppress(OSError):  # A lost record costs only a new measurement, and a full disk must not prevent a trim.
+    with suppress(OSError):  # A lost record costs only a new measurement, and a full disk must not prevent trimming.
         _ledger_of(entry).mkdir(parents=True, exist_ok=True)
         (_ledger_of(entry) / "record.json").write_text(json.dumps(record))

@@ -1,4 +1,4 @@
-"""Writing files so that a crash loses nothing, and the version stamp of stored files."""
+"""Writing files so that a crash loses nothing, and checking the format version of stored files."""
 
 import hashlib
 import json
@@ -18,14 +18,19 @@ from facenoise.caching import cache_folder as cache_folder
 from facenoise.caching import cache_subfolder as cache_subfolder
 from facenoise.errors import UserError, require
 
-FORMAT = 1  # The version of every stored file whose module does not name a later one.
+FORMAT = 1  # The format version of a stored file, unless the module that writes it defines a later version.
+# The prefix of the scratch paths that `staged` creates.
 _PARTIAL = ".partial-"
-INCOMPLETE = ".incomplete"  # A folder holds this while `publish` moves its contents in.
+INCOMPLETE = ".incomplete"  # This subfolder exists only while `publish` is moving items into a folder.
 LOCK = ".lock"
-_IN_EMPTY_FOLDERS = (LOCK, "lost+found", ".DS_Store")  # A new disk has the second, and macOS's Finder adds the third.
-_LOCK_SECONDS = 10  # The loader processes of a killed job hold its lock for a moment longer.
+# A folder that holds only these still counts as empty. A new disk has lost+found, and macOS's Finder adds .DS_Store.
+_IN_EMPTY_FOLDERS = (LOCK, "lost+found", ".DS_Store")
+# How long to wait for a lock. The loader processes of a killed job hold the job's lock for a moment longer.
+_LOCK_SECONDS = 10
+# After this time, a scratch path is assumed to belong to a dead job.
 _ABANDONED_SECONDS = 24 * 3600
-_MOST_SYNCED_SINGLY = 1000  # Each fsync waits for the disk, so more files than this are flushed in one call.
+# Each fsync waits for the disk, so more files than this are flushed with a single call to `os.sync`.
+_MOST_SYNCED_SINGLY = 1000
 StrPath = str | os.PathLike[str]
 
 
@@ -34,12 +39,12 @@ def staged(target: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a scratch path for a file or folder, which becomes `target` if the block succeeds.
 
     Args:
-        target: A new path, a file to replace, or an empty folder. An existing one keeps its permissions.
-        durable: Wait until the result is on the disk. That is too slow to do for each of millions of small files.
+        target: A new path, a file to replace, or an empty folder. An existing target keeps its permissions.
+        durable: Whether to wait until the result is on the disk. That is too slow for each of millions of small files.
     """
     target = target.resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Inside an existing folder, the scratch is as private as that folder, on its disk, and inherits its group.
+    # A scratch path inside the target folder shares that folder's privacy, disk and group.
     scratch = (target if target.is_dir() else target.parent) / f"{_PARTIAL}{os.getpid()}-{target.name}"
     if durable:
         _remove_abandoned(scratch.parent, target.name)
@@ -67,7 +72,8 @@ def publish(finished: Path, target: Path) -> None:
         _sync(target)
         return
     if target.is_file():
-        with suppress(PermissionError):  # Only a member may give a file to a group, and some disks have no modes.
+        # Only a member of a group may assign a file to it, and some file systems have no permissions.
+        with suppress(PermissionError):
             if finished.stat().st_gid != target.stat().st_gid:
                 shutil.chown(finished, group=target.stat().st_gid)
             shutil.copymode(target, finished)
@@ -76,9 +82,10 @@ def publish(finished: Path, target: Path) -> None:
 
 
 def _move_contents(finished: Path, folder: Path) -> None:
-    """Fill an empty `folder`. Replacing it would lose its permissions, and fail if it is a mount point.
+    """Move the contents of `finished` into the empty `folder`.
 
-    This takes one rename for each item, so `INCOMPLETE` marks the folder until the last one has arrived.
+    Replacing the folder would lose its permissions, and would fail if it is a mount point. Each item needs a separate
+    rename, so `INCOMPLETE` marks the folder until the last item has arrived.
     """
     require(finished.is_dir(), f"{folder} is a folder. Give the name of a file.")
     require_new(folder)
@@ -121,14 +128,14 @@ def remove(path: Path) -> None:
 
 
 def _is_partial(path: Path) -> bool:
-    """Whether `staged` left this behind when its process was killed."""
+    """Return whether `path` is a scratch path of `staged`."""
     return path.name.startswith(_PARTIAL)
 
 
 def _remove_abandoned(folder: Path, target_name: str) -> None:
-    """Delete what killed commands left in `folder`, either for this target or long ago.
+    """Delete the scratch paths that killed commands left in `folder`, if they are for this target or are old.
 
-    The age protects a job on another machine that shares the folder, whose process cannot be seen from here.
+    The age limit protects a job on another machine that shares the folder, because its process is not visible here.
     """
     for leftover in folder.glob(f"{_PARTIAL}*"):
         process, _, name = leftover.name.removeprefix(_PARTIAL).partition("-")
@@ -139,8 +146,12 @@ def _remove_abandoned(folder: Path, target_name: str) -> None:
 
 
 def _is_other_running(process: int) -> bool:
-    """In a container every run may have the same number, so a leftover with this process's own is an earlier one's."""
-    if os.name != "posix":  # There, the test below would end the process.
+    """Return whether another process with this id may be running.
+
+    In a container, every run may get the same process id. A leftover with the current id is therefore from an earlier
+    run.
+    """
+    if os.name != "posix":  # On Windows, `os.kill` would end the process.
         return True
     try:
         os.kill(process, 0)
@@ -150,13 +161,13 @@ def _is_other_running(process: int) -> bool:
 
 
 def remove_partials(folder: Path) -> None:
-    """Delete what a killed `staged` left in `folder`."""
+    """Delete the scratch paths that a killed process left in `folder`."""
     for leftover in filter(_is_partial, folder.glob("*")):
         remove(leftover)
 
 
 def is_unused(folder: Path) -> bool:
-    """Whether `folder` is absent, or holds nothing but what a killed `staged` or `locked` left."""
+    """Return whether `folder` is absent or empty, ignoring scratch paths, locks and a system's own files."""
     if not folder.exists():
         return True
     return folder.is_dir() and all(_is_partial(path) or path.name in _IN_EMPTY_FOLDERS for path in folder.iterdir())
@@ -164,10 +175,10 @@ def is_unused(folder: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Keep other jobs out of `folder` during the block. The folder is made if it is absent.
+    """Keep other jobs out of `folder` during the block. The folder is created if it is absent.
 
     Raises:
-        UserError: If another job still holds it after a short wait.
+        UserError: If another job still holds the lock after a short wait.
     """
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -194,41 +205,42 @@ def check_format(content: Any, path: Path, newest: int = FORMAT) -> None:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    """Write `content` with the format version. A crash leaves the old file or the new one, never a part."""
+    """Write `content` as JSON with the format version. A crash leaves either the old file or the complete new file."""
     with staged(path) as scratch:
         text = json.dumps({"format": FORMAT, **content}, indent=1)
         scratch.write_text(text + "\n", encoding="utf-8")
 
 
 def read_json(path: Path, newest: int = FORMAT) -> dict[str, Any]:
-    """Return what `write_json` wrote, with its `format` key, which may be at most `newest`.
+    """Return the content of a file from `write_json`, including its `format`, which must not exceed `newest`.
 
     Raises:
-        UserError: If the file is damaged, is not ours, or is from a later version.
+        UserError: If the file is damaged, was not written by facenoise, or is from a later version.
     """
     try:
         content = json.loads(path.read_bytes())
     except ValueError as error:
-        cure = "If it was edited, correct it there. Otherwise restore it from a copy."
+        cure = "If it was edited, correct the edit. Otherwise restore it from a copy."
         raise UserError(f"{path} is damaged ({error}). {cure}") from None
     check_format(content, path, newest)
     return content
 
 
 def is_own_json(path: Path) -> bool:
-    """Whether `write_json` wrote the file, and not another program that uses the same name."""
+    """Return whether facenoise wrote the JSON file, and not another program that uses the same file name."""
     with suppress(OSError), path.open("rb") as file:
         return bool(re.search(rb'"format":\s*\d', file.read()))
     return False
 
 
 def sha256_of(path: Path) -> str:
+    """Return the SHA-256 of a file in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def is_writable(folder: Path) -> bool:
-    """Whether files can be put in `folder`. It is made if it is absent."""
+    """Create `folder` if it is absent, and return whether files can be written in it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError:

@@ -1,1 +1,1 @@
-"""From raw photos to aligned crops."""
+"""Turns raw photos into aligned face crops."""

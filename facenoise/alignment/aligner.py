@@ -1,4 +1,4 @@
-"""Reads, detects, warps and encodes a stream of photos on every core, in order and in bounded memory."""
+"""Aligns a stream of photos on all cores. The photos keep their order, and memory use is bounded."""
 
 import warnings
 from collections import deque
@@ -19,11 +19,11 @@ from facenoise.alignment.warp import crop_face
 from facenoise.data.images import CANNOT_OPEN, BadImage, encode_jpeg, encode_png
 from facenoise.devices import cores, tensor_float_32
 
-# Photos that one thread aligns at a time. A detector's last bits depend on its batch, so batches never cross
-# chunks, and stopped work resumes on a chunk's edge.
+# The number of photos that one thread aligns at a time. A detector's rounding errors depend on its batch. To keep
+# results reproducible, a batch never spans two chunks, and stopped work resumes at the start of a chunk.
 CHUNK = 32
 NO_FACE = "has no face that the detector could find"
-_HELD_BYTES = 3 * 16_000_000  # A thread holds 16 million decoded pixels, and one more photo, before it crops them.
+_HELD_BYTES = 3 * 16_000_000  # A thread detects and crops as soon as it holds more than 16 million decoded RGB pixels.
 
 
 @dataclass
@@ -31,13 +31,13 @@ class Photo:
     """One job for the aligner, which fills in either `crop` or `problem`.
 
     Attributes:
-        name: What the list of rejects calls it.
-        source: The file, or its bytes.
-        target: Where the crop belongs: its path in a folder, or its class in records.
-        position: Where to resume the stream of photos once this one is stored.
+        name: The photo's name in the list of rejects.
+        source: The photo's file, or its bytes.
+        target: The crop's path in the output folder, or its class name in records.
+        position: The position at which the stream of photos resumes once this photo is stored.
         face: The face to crop, from a landmark file or from the detector.
         crop: The encoded 112×112 crop.
-        problem: Why there is no crop, worded to follow `name`.
+        problem: The reason why there is no crop, worded to follow `name`, as in "is not an image".
     """
 
     name: str
@@ -50,17 +50,17 @@ class Photo:
 
 
 def is_temporary(problem: str | None) -> bool:
-    """Whether a `Photo.problem` lies with the system and not with the photo, so that a later try may succeed."""
+    """Return whether the system and not the photo caused a `Photo.problem`, so that a later try may succeed."""
     return bool(problem and problem.startswith(CANNOT_OPEN))
 
 
 @dataclass(frozen=True)
 class Aligner:
-    """Turns photos into aligned crops.
+    """A pipeline that turns photos into aligned crops.
 
     Attributes:
-        detector: None if every photo comes with its face or its problem.
-        lossless: Encode crops as PNG, not JPEG.
+        detector: The face detector, or None if every photo already has its `face` or its `problem`.
+        lossless: Whether to encode crops as PNG in place of JPEG.
         min_score: The detector's score that a face must exceed.
     """
 
@@ -79,7 +79,7 @@ class Aligner:
             ThreadPoolExecutor(workers) as pool,
             warnings.catch_warnings(),
         ):
-            # Pillow warns of large photos and odd metadata. We have our own limit, and a list of rejects.
+            # Pillow warns of large photos and unusual metadata. `read_photo` has its own limits, and reports rejects.
             warnings.filterwarnings("ignore", module="PIL")
             while chunk := list(islice(stream, CHUNK)):
                 pending.append(pool.submit(self._align, chunk))
@@ -108,7 +108,7 @@ class Aligner:
             return
         faces = find_faces(self.detector, [pixels for _, pixels in held], self.min_score)
         for (photo, _), face in zip(held, faces, strict=True):
-            # Rounded as landmarks.csv will have them, so that the file gives the same crops again.
+            # landmarks.csv stores two decimals. Rounding here lets that file reproduce the same crops.
             photo.face = face._replace(landmarks=face.landmarks.round(2)) if face else None
 
     def _crop(self, held: list[tuple[Photo, np.ndarray]]) -> None:
@@ -126,7 +126,7 @@ class Aligner:
 
 @contextmanager
 def _one_torch_thread() -> Iterator[None]:
-    """The aligner's own threads already fill the cores."""
+    """Limit PyTorch to one thread during the block, because the aligner's threads already use every core."""
     before = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

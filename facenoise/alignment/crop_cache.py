@@ -1,4 +1,4 @@
-"""The aligner's result for each photo, kept in the cache so that no photo is aligned twice."""
+"""Caches the aligner's result for each photo, so that no photo is aligned twice."""
 
 import hashlib
 from pathlib import Path
@@ -7,29 +7,29 @@ from typing import NamedTuple
 from facenoise.data.images import checksum_of
 from facenoise.files import cache_subfolder, staged
 
-_VERSION = 2  # Raise it whenever the files' format or the aligner's results change.
+_VERSION = 2  # Increase this whenever the file format or the aligner's results change.
 _CHECKSUM_BYTES = len(checksum_of(b""))
 
 
 class Result(NamedTuple):
-    """What became of one photo. If it has neither a crop nor a problem, it was an aligned crop already."""
+    """The result of aligning one photo. If it has no crop and no problem, the photo was already an aligned crop."""
 
     crop: bytes = b""
-    problem: str = ""  # Worded as `Photo.problem` is.
+    problem: str = ""  # The same text as in `Photo.problem`.
 
 
 class CropCache:
-    """A file for each result of the locator that has the given `identity`.
+    """A cache with one file for each photo that was aligned with the locator of the given `identity`.
 
-    Syncing millions of small files would be too slow, so a power cut can damage some. Each file therefore starts with
-    a checksum of the rest, which is the problem, a zero byte, and the crop.
+    Syncing millions of small files would be too slow, so a power cut can damage some files. Each file therefore starts
+    with a checksum of its remaining bytes, which are the problem, a zero byte and the crop.
     """
 
     def __init__(self, identity: str) -> None:
         self.folder = cache_subfolder("crops", hashlib.sha256(f"{_VERSION} {identity}".encode()).hexdigest()[:16])
 
     def get(self, key: int) -> Result | None:
-        """The result that was stored under the 64-bit `key`, or None if it is absent or damaged."""
+        """Return the result stored under the 64-bit `key`, or None if it is absent or damaged."""
         try:
             stored = self._file(key).read_bytes()
         except OSError:

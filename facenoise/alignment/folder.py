@@ -28,21 +28,21 @@ def check_folders(source: Path, destination: Path) -> None:
     output = destination.resolve()
     require(
         not output.is_relative_to(photos) and not photos.is_relative_to(output),
-        f"Of {source} and {destination}, one is inside the other. Choose a destination beside the photos.",
+        f"{source} and {destination}: one is inside the other. Choose a destination beside the photos.",
     )
 
 
 def align_folder(source: Path, destination: Path, locator: Locator, suffix: str) -> Journal:
-    """Align the photos below `source` that an earlier run into `destination` has not done.
+    """Align the photos below `source` that no earlier run has aligned into `destination`.
 
     Args:
         source: The folder of photos.
         destination: A new folder, or an earlier output with the same `locator` and `suffix`.
-        locator: Where landmarks come from.
-        suffix: ".jpg" or ".png", the crops' format.
+        locator: The source of landmarks.
+        suffix: The crops' format, which is ".jpg" or ".png".
 
     Returns:
-        The journal of every photo done so far, in this run or before.
+        The journal of all photos processed so far, including those of earlier runs.
 
     Raises:
         UserError: If `destination` holds anything else.
@@ -84,12 +84,12 @@ def align_folder(source: Path, destination: Path, locator: Locator, suffix: str)
 
 
 def _deserves_retry(entry: Entry, source: Path) -> bool:
-    """Whether the photo was rejected for a reason that may have passed, or has been replaced since it was."""
+    """Return whether the photo was rejected for a temporary reason, or was rejected and has since been replaced."""
     return is_temporary(entry.problem) or (bool(entry.problem) and _size(source / entry.source) != entry.size)
 
 
 def _follow_moves(source: Path, destination: Path, journal: Journal) -> None:
-    """Remove the old crops of photos that have moved. The crop of a deleted photo stays: it may be the only copy."""
+    """Remove the old crops of photos that have moved. A deleted photo's crop is kept, as it may be the only copy."""
     gone = defaultdict(list)
     for entry in journal.entries():
         if not (source / entry.source).exists():
@@ -103,7 +103,7 @@ def _follow_moves(source: Path, destination: Path, journal: Journal) -> None:
     }
     for crop in (destination / old.crop for old in moved.values() if old.landmarks):
         crop.unlink(missing_ok=True)
-        with suppress(OSError):  # Only an empty folder goes.
+        with suppress(OSError):  # This removes the folder only if it is empty.
             crop.parent.rmdir()
     if moved:
         journal.forget(moved)
@@ -118,7 +118,11 @@ def _follow_moves(source: Path, destination: Path, journal: Journal) -> None:
 
 
 def _is_same_photo(old: Entry, new: Entry) -> bool:
-    """For two entries of one size. A landmark file lacks a photo's new path, so then its file name counts."""
+    """Return whether two entries with equal file sizes are the same photo.
+
+    A landmark file does not list a moved photo's new path, so that entry has no landmarks. The file names are then
+    compared.
+    """
     if old.landmarks and new.landmarks:
         return bool(np.allclose(old.landmarks, new.landmarks, rtol=0, atol=_SAME_LANDMARKS))
     return not new.landmarks and Path(old.source).name == Path(new.source).name
@@ -127,7 +131,7 @@ def _is_same_photo(old: Entry, new: Entry) -> bool:
 def _size(path: Path) -> int:
     try:
         return path.stat().st_size
-    except OSError:  # Reading the photo reports the cause.
+    except OSError:  # The cause is reported when the photo is read.
         return 0
 
 

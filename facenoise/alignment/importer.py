@@ -1,4 +1,4 @@
-"""Aligns a stream of photos straight into RecordIO, and can carry on after being killed."""
+"""Aligns a stream of photos straight into RecordIO. A killed import can resume."""
 
 import json
 import os
@@ -29,9 +29,10 @@ from facenoise.files import (
 from facenoise.progress import log
 
 _STATE = "import.json"
-_CLASSES = ".classes.jsonl"  # A line for each class's name, in order of label.
+_CLASSES = ".classes.jsonl"  # This file has one line with each class's name, in order of label.
 _GROWING = ("train.rec", "train.idx", "train.lst", "rejects.csv", _CLASSES)  # Files that are only appended to.
-_SECONDS_BETWEEN_COMMITS = 2.0  # Trades the work that a kill loses against time spent waiting for the disk.
+# This interval balances the work that a kill loses against the time spent waiting for the disk.
+_SECONDS_BETWEEN_COMMITS = 2.0
 
 PhotosAfter = Callable[[int], Iterator[Photo]]
 
@@ -39,15 +40,16 @@ PhotosAfter = Callable[[int], Iterator[Photo]]
 def import_records(
     photos_after: PhotosAfter, locator: Locator, source: dict[str, Any], destination: Path
 ) -> dict[str, int]:
-    """Align photos into a RecordIO folder, or carry on doing so.
+    """Align photos into a RecordIO folder, or resume an unfinished import.
 
-    The work goes on in DESTINATION.unfinished. Its files only grow, so a commit records their lengths, and
-    resuming cuts them back to those.
+    The work happens in DESTINATION.unfinished, whose files only grow. A commit records their lengths, and resuming
+    truncates the files to the recorded lengths.
 
     Args:
-        photos_after: Gives the photos that follow a `Photo.position`, or all for 0. Each one's `target` is its class.
-        locator: Where landmarks come from.
-        source: Plain values that identify the photos. Only a job with the same ones and the same locator may resume.
+        photos_after: A function that yields the photos after a given `Photo.position`, or all photos for 0. Each
+            photo's `target` is its class name.
+        locator: The source of landmarks.
+        source: JSON values that identify the photos. Only a job with the same values and the same locator may resume.
         destination: A new folder, or the finished output of the same job.
 
     Returns:
@@ -64,7 +66,7 @@ def import_records(
     require(is_unused(work) or (work / _STATE).is_file(), f"{work} already exists. Choose another name, or remove it.")
 
     with locked(work), ExitStack() as stack:
-        if destination.is_dir():  # The unfinished work is as private as the empty folder that will receive it.
+        if destination.is_dir():  # The unfinished work gets the permissions of the empty folder that will receive it.
             shutil.copymode(destination, work)
         state = _start_or_resume(work, source, locator)
         files = {name: stack.enter_context((work / name).open("ab+")) for name in _GROWING}
@@ -88,7 +90,7 @@ def import_records(
 
 
 def _start_or_resume(work: Path, source: dict[str, Any], locator: Locator) -> dict[str, Any]:
-    """The last commit in `work`, which is an empty one if the folder is new."""
+    """Return the state at the last commit in `work`. A new folder gets an empty state."""
     remove_partials(work)
     if not (work / _STATE).is_file():
         counts = {"position": 0, "images": 0, "classes": 0, "rejected": 0}
@@ -102,7 +104,7 @@ def _start_or_resume(work: Path, source: dict[str, Any], locator: Locator) -> di
 
 def _first_reject(work: Path) -> str:
     with (work / "rejects.csv").open(encoding="utf-8") as file:
-        file.readline()  # The header.
+        file.readline()  # Skip the header.
         return file.readline().strip() or "none"
 
 
@@ -121,7 +123,7 @@ def _counts(state: dict[str, Any]) -> dict[str, int]:
 
 
 class _Writer:
-    """Appends records in the flat layout, which unlike the indexed one needs no second pass to group the classes."""
+    """A writer of records in the flat layout. Unlike the indexed layout, it needs no second pass to group classes."""
 
     def __init__(self, folder: Path, files: Mapping[str, BinaryIO], state: dict[str, Any]) -> None:
         self.folder = folder

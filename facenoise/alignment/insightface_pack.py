@@ -1,4 +1,4 @@
-"""One of InsightFace's detector packs in place of our RetinaFace."""
+"""Runs the detector of an InsightFace pack in place of the built-in RetinaFace."""
 
 import os
 from collections.abc import Sequence
@@ -20,11 +20,11 @@ _CUDA = "CUDAExecutionProvider"
 
 
 class InsightFacePack:
-    """A `Detector` that InsightFace runs.
+    """A `Detector` that runs through the InsightFace library.
 
     Args:
         pack: A folder of ONNX files, or a name such as buffalo_l, which is downloaded once.
-        device: Where to run it, if onnxruntime can.
+        device: The device to run on, if onnxruntime supports it.
 
     Attributes:
         sha256: The digest of the detector's file.
@@ -47,26 +47,27 @@ class InsightFacePack:
         providers: list[object] = ["CPUExecutionProvider"]
         if device.type == "cuda" and _CUDA in onnxruntime.get_available_providers():
             providers.insert(0, (_CUDA, {"device_id": device.index, "use_tf32": 0}))
-        # With static shapes, InsightFace would keep a session for every size of photo.
+        # With static shapes, InsightFace would keep a separate session for every photo size.
         options = {"providers": providers, "static_shape_sessions": False}
         try:
             if path.is_dir():
                 self.model = FaceAnalysis(str(path), allowed_modules=["detection"], **options).det_model
             else:
                 self.model = get_model(str(path), **options)
-        except AssertionError:  # This is how InsightFace says that none of the files is a detector.
+        except AssertionError:  # InsightFace fails an assertion when none of the files is a detector.
             raise UserError(f"{path} holds no face detector. Give the folder with a pack's .onnx files.") from None
-        except Exception as error:  # onnxruntime's errors have no base class of their own.
+        except Exception as error:  # onnxruntime's errors share no more specific base class.
             raise UserError(f"InsightFace cannot load a detector from {path}: {first_line(error)}") from None
         require(self.model.use_kps, f"The detector in '{pack}' gives no landmarks. Choose another, such as buffalo_l.")
         self.sha256 = sha256_of(Path(self.model.model_file))
-        self.lock = Lock()  # The model keeps caches, and onnxruntime already uses every core for one image.
+        # The model's caches are not thread-safe, and onnxruntime already uses every core for one image.
+        self.lock = Lock()
 
     def detect(self, images: Sequence[np.ndarray], threshold: float) -> list[Faces]:
         return [self._detect(image, threshold) for image in images]
 
     def _detect(self, image: np.ndarray, threshold: float) -> Faces:
-        # Padded here, since InsightFace would scale the image to fit its input.
+        # The image is padded here, because InsightFace would otherwise resize it to fit the input.
         height, width = map(padded_side, image.shape[:2])
         bgr = np.zeros((height, width, 3), np.uint8)
         bgr[: image.shape[0], : image.shape[1]] = image[..., ::-1]
@@ -76,7 +77,10 @@ class InsightFacePack:
 
 
 def _find(pack: str) -> Path:
-    """The pack's folder, or its detector's file. InsightFace never gets a name, since its download has no time-out."""
+    """Return the pack's folder, or its detector's file.
+
+    A pack's name is never passed to InsightFace, because its download has no time-out.
+    """
     folder = Path(pack).expanduser()
     if not folder.is_dir() and pack.lower() in PACKS:
         return pack_detector(pack.lower())

@@ -1,4 +1,4 @@
-"""What `align` has done so far: a line of JSON for each chunk, and an index of those lines on disk."""
+"""The journal of what `align` has done. It has a JSON header, and then one line of JSON for each chunk of photos."""
 
 import json
 import sqlite3
@@ -14,25 +14,25 @@ NAME = ".align.jsonl"
 
 
 class Entry(NamedTuple):
-    """What became of one photo. The journal stores the fields in this order."""
+    """The result of aligning one photo. The journal stores the fields in this order."""
 
-    source: str  # Relative to the source folder.
-    size: int  # The photo's bytes, to notice another photo under its name.
-    crop: str  # Relative to the destination. The name is reserved even if there is a problem.
+    source: str  # The photo's path, relative to the source folder.
+    size: int  # The photo's size in bytes, which reveals a different photo under the same name.
+    crop: str  # The crop's path, relative to the destination. It is reserved even if there is a problem.
     problem: str | None
-    landmarks: list[float] | None = None  # x and y of five points.
+    landmarks: list[float] | None = None  # The x and y of each of the five points.
     score: float | None = None
-    others: int | None = None  # How many more faces were found.
+    others: int | None = None  # The number of other faces in the photo.
 
 
 def require_own(folder: Path) -> None:
-    """Raise `UserError` unless `folder` is new, or `align` made it."""
+    """Raise `UserError` unless `folder` is new or is an earlier output of `align`."""
     is_own = (folder / NAME).exists() or is_unused(folder)
     require(is_own, f"{folder} exists, and is not the output of `align`. Choose a new folder.")
 
 
 class Journal:
-    """The photos that are done, and the names that their crops have taken.
+    """A record of the photos that have been processed, and of the crop names that are in use.
 
     Args:
         folder: The destination of `align`, past `require_own`. If it is new, an empty journal is started there.
@@ -54,9 +54,9 @@ class Journal:
         self._fill_index()
 
     def entries(self) -> Iterator[Entry]:
-        """Every photo done so far, in order."""
+        """Yield the entry of every processed photo, in order."""
         with self.path.open("rb") as file:
-            file.readline()  # The header.
+            file.readline()  # Skip the header.
             for line in file:
                 yield from map(Entry._make, self._parse(line))
 
@@ -75,14 +75,15 @@ class Journal:
         self._fill_index()
 
     def size_when_done(self, source: str) -> int | None:
-        """The photo's size in bytes when an earlier run did it, or None if none has."""
+        """Return the size in bytes that the photo had when an earlier run processed it, or None if no run has."""
         row = self.index.execute("SELECT size FROM done WHERE source = ?", (ascii(source),)).fetchone()
         return row[0] if row else None
 
     def name_crop(self, root: Path, source: str, suffix: str) -> str:
         """Reserve and return the path of the crop of `source`, a photo in the folder `root`.
 
-        a.png becomes a.jpg; or, if that is another photo's or a folder's name, a.png.jpg, a.png.2.jpg and so on.
+        The crop of a.png is a.jpg. If another photo or a folder has that name, it is a.png.jpg, then a.png.2.jpg, and
+        so on.
         """
         name = printable(source)
         plain = str(PurePosixPath(name).with_suffix(suffix))
@@ -132,7 +133,10 @@ class Journal:
             raise UserError(f"{self.path} is damaged. Align into a new folder.") from None
 
     def _reserve(self, crop: str) -> bool:
-        """False if the name is taken. Case is ignored, as on macOS and Windows, where the crops may be copied to."""
+        """Reserve a crop's name, and return False if it is already in use.
+
+        Letter case is ignored, because the crops may be copied to macOS or Windows.
+        """
         inserted = self.index.execute("INSERT OR IGNORE INTO taken VALUES (?)", (crop.casefold(),))
         return inserted.rowcount > 0
 
@@ -142,5 +146,5 @@ def _header(options: dict[str, Any]) -> bytes:
 
 
 def _same_file(root: Path, first: str, second: str) -> bool:
-    """As a.JPG and a.jpg are, on a file system that ignores case."""
+    """Return whether two names lead to the same file, as a.JPG and a.jpg do on a file system that ignores case."""
     return (root / second).exists() and (root / first).samefile(root / second)

@@ -1,4 +1,4 @@
-"""Landmark files, such as VGGFace2's, CelebA's and RFW's: a photo's name, then x and y of five points."""
+"""Reads landmark files, such as VGGFace2's, CelebA's and RFW's. A row has a photo's name and five (x, y) points."""
 
 import csv
 import hashlib
@@ -18,7 +18,7 @@ from facenoise.data.images import BadImage
 from facenoise.errors import UserError, require
 
 _COORDINATE_HEADINGS = [f"P{point}{axis}" for point in range(1, 6) for axis in "XY"]
-# CelebA's "left" is the image's left, so its points come in the same order.
+# In CelebA's headings, "left" means the left of the image, so the points are in the same order as VGGFace2's.
 _CELEBA_POINTS = ("LEFTEYE", "RIGHTEYE", "NOSE", "LEFTMOUTH", "RIGHTMOUTH")
 _OTHER_HEADINGS = {
     "IMAGEID": "NAMEID",
@@ -29,18 +29,18 @@ HEADER = ["NAME_ID", *_COORDINATE_HEADINGS]
 
 _SEPARATORS = "\t;|, "  # In the order tried. Commas and spaces come last, since names and decimals hold them too.
 _TITLE_LINES = 50  # How far down the header or the first row may stand.
-_LIKE_A_COORDINATE = re.compile(r"\D*[1-5]\D*|.*[XY]")  # Headings such as X1 and NOSEX.
+_LIKE_A_COORDINATE = re.compile(r"\D*[1-5]\D*|.*[XY]")  # This matches headings such as X1 and NOSEX.
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
-_CHECKED_ROWS = 50  # This many rows are enough to tell in which order a file has its coordinates.
-_CLEARLY_BETTER = 1.5  # Another reading of a row wins only if it fits a face this many times better.
+_CHECKED_ROWS = 50  # This many rows are enough to tell the order of a file's coordinates.
+_CLEARLY_BETTER = 1.5  # Another interpretation of a row is chosen only if it fits a face this many times better.
 
 
 class LandmarkTable:
-    """A landmark file, indexed by name in a temporary database on disk: VGGFace2's has 3 million rows.
+    """A landmark file, indexed by name. The index is a temporary file, because VGGFace2's has 3 million rows.
 
     Attributes:
         path: The file.
-        sha256: A digest of its names and points, however they are written.
+        sha256: A digest of the names and points, which does not depend on how the file is formatted.
 
     Raises:
         UserError: If the file is missing or empty, or has a bad line.
@@ -51,7 +51,7 @@ class LandmarkTable:
         self.path = path
         self.database = sqlite3.connect("")
         self.database.execute("CREATE TABLE faces (name TEXT PRIMARY KEY, points BLOB) WITHOUT ROWID")
-        # Absolute names are also stored backwards, so that the index can find one by its end.
+        # Absolute names are also stored reversed, so that the index can find a path by its ending.
         self.database.execute("CREATE TABLE endings (backwards TEXT PRIMARY KEY, points BLOB) WITHOUT ROWID")
         _require_interleaved(path)
         digest = hashlib.sha256()
@@ -67,9 +67,10 @@ class LandmarkTable:
         self.sha256 = digest.hexdigest()
 
     def find(self, *names: str) -> np.ndarray | None:
-        """The (5, 2) landmarks of the first of `names` that is listed, or None if none is.
+        """Return the (5, 2) landmarks of the first of `names` that is listed, or None if none is listed.
 
-        An absolute path in the file, as RFW has, is one on its author's machine. It matches any name that it ends in.
+        Some files, such as RFW's, list absolute paths on their author's machine. Such a path matches any name that it
+        ends with.
 
         Raises:
             UserError: If several absolute paths end in the name.
@@ -79,7 +80,7 @@ class LandmarkTable:
             if row:
                 return np.frombuffer(row[0]).reshape(5, 2)
         for name in names:
-            # "0" follows "/", so this range holds exactly the paths that have a "/" before the name.
+            # "0" is the character after "/", so this range holds exactly the paths that have a "/" before the name.
             query = "SELECT backwards, points FROM endings WHERE backwards >= ? AND backwards < ? LIMIT 2"
             rows = self.database.execute(query, (f"{name[::-1]}/", f"{name[::-1]}0")).fetchall()
             if len(rows) > 1:
@@ -90,18 +91,21 @@ class LandmarkTable:
         return None
 
     def example(self) -> str:
-        """One listed name, to show in a message."""
+        """Return one listed name, to show in a message."""
         return self.database.execute("SELECT name FROM faces").fetchone()[0]
 
 
 class _Layout(NamedTuple):
+    """The arrangement of the rows and columns in a landmark file."""
+
     first_row: int  # The line number of the first row.
     separator: str
-    columns: list[int] | None  # Where the name and each coordinate stand. None if just as in `HEADER`.
+    # The columns of the name and of each coordinate, or None if they are in the order of `HEADER`.
+    columns: list[int] | None
 
 
 def _read_rows(path: Path) -> Iterator[tuple[int, str, list[float]]]:
-    """(line number, name, ten coordinates) for each row."""
+    """Yield the line number, the name and the ten coordinates of each row."""
     layout = _find_layout(path)
     header = None
     for number, line in text.read_lines(path):
@@ -109,7 +113,7 @@ def _read_rows(path: Path) -> Iterator[tuple[int, str, list[float]]]:
         if number < layout.first_row:
             header = fields
             continue
-        if fields == header:  # Joined files repeat their header.
+        if fields == header:  # Concatenated files repeat their header.
             continue
         name, *cells = _name_and_coordinates(fields, layout)
         points = _numbers(cells)
@@ -125,7 +129,7 @@ def _numbers(cells: list[str]) -> list[float]:
 
 
 def _misfit(points: list[float] | np.ndarray) -> float:
-    """How unlike a face ten numbers are, when they are read as x and y of five points."""
+    """Return how badly ten numbers fit a face when they are read as five (x, y) points."""
     try:
         return misfit(np.reshape(points, (5, 2)))
     except BadImage:
@@ -133,7 +137,7 @@ def _misfit(points: list[float] | np.ndarray) -> float:
 
 
 def _require_interleaved(path: Path) -> None:
-    """Refuse a file that lists five x and then five y, as MTCNN does. It would give a wrong crop of every photo."""
+    """Refuse a file that lists five x and then five y, as MTCNN does, because every crop would be wrong."""
     rows = [points for _, _, points in islice(_read_rows(path), _CHECKED_ROWS)]
     votes = sum(_CLEARLY_BETTER * _misfit(np.reshape(points, (2, 5)).T) < _misfit(points) for points in rows)
     by_axis = ",".join([HEADER[0], *HEADER[1::2], *HEADER[2::2]])
@@ -141,7 +145,7 @@ def _require_interleaved(path: Path) -> None:
 
 
 def _has_label_column(fields: list[str]) -> bool:
-    """Whether a row is as RFW's: a name, a class number, and the points. Other files end in a score instead."""
+    """Return whether a row has RFW's form: a name, a class number and the points. Other files end in a score."""
     if len(fields) != len(HEADER) + 1 or text.whole_number(fields[1]) is None:
         return False
     return _CLEARLY_BETTER * _misfit(_numbers(fields[2:])) <= _misfit(_numbers(fields[1:-1]))
@@ -150,17 +154,17 @@ def _has_label_column(fields: list[str]) -> bool:
 def _name_and_coordinates(fields: list[str], layout: _Layout) -> list[str]:
     if layout.columns:
         return [fields[column] if column < len(fields) else "" for column in layout.columns]
-    name = layout.separator.join(fields[:-_COORDINATES])  # It may hold the separator without quotes.
+    name = layout.separator.join(fields[:-_COORDINATES])  # A name may contain the separator without quotes.
     return [name, *fields[-_COORDINATES:]]
 
 
 def _has_extra_number(fields: list[str]) -> bool:
-    """Whether a number, as of a face box, stands between the name and the last ten."""
+    """Return whether a number, such as part of a face box, stands between the name and the last ten fields."""
     return len(fields) > len(HEADER) and text.is_number(fields[-_COORDINATES - 1])
 
 
 def _find_layout(path: Path) -> _Layout:
-    """Try each separator on each line, until one gives a header or a row."""
+    """Return the file's layout. Each separator is tried on each line, until a header or a data row is found."""
     expected = ",".join(HEADER)
     for number, line in islice(text.read_lines(path), _TITLE_LINES):
         for separator in _SEPARATORS:

@@ -1,4 +1,4 @@
-"""Chooses where landmarks come from: our RetinaFace, an InsightFace pack, or a file."""
+"""Chooses the source of landmarks: the built-in RetinaFace, an InsightFace pack, or a landmark file."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,11 +24,12 @@ NOT_LISTED = "is not in the landmark file"
 
 @dataclass(frozen=True)
 class Locator:
-    """A source of landmarks: either `detector` or `table`.
+    """A source of landmarks, which has either a `detector` or a `table`.
 
     Attributes:
-        identity: Text that changes with its content. It keys the cache, and is stored with audits and unfinished work.
-        former_identity: What earlier versions stored for it with unfinished work, if that was something else.
+        identity: Text that changes whenever the detector or the table changes. It is the key of the crop cache, and is
+            stored with audits and unfinished work.
+        former_identity: The identity that earlier versions stored for this source, if it was different.
     """
 
     identity: str
@@ -37,7 +38,7 @@ class Locator:
     former_identity: str | None = None
 
     def look_up(self, photo: Photo, *names: str) -> Photo:
-        """Return `photo`. With a landmark file it gets the face of the first of `names` there, or a problem."""
+        """Return `photo`. With a landmark file, fill in the face of the first listed of `names`, or a problem."""
         if self.table:
             points = self.table.find(*names)
             if points is None:
@@ -47,7 +48,7 @@ class Locator:
         return photo
 
     def require_match(self, names: Iterable[str], place: Path | str) -> None:
-        """Raise `UserError` if the landmark file lists none of `names`, which are those of the photos in `place`."""
+        """Raise `UserError` if the landmark file lists none of `names`, which are the photos in `place`."""
         if self.table and all(self.table.find(*listed_names(name)) is None for name in names):
             raise UserError(
                 f"No photo in {place} is in {self.table.path}, which has names such as {self.table.example()}. "
@@ -56,21 +57,21 @@ class Locator:
 
 
 def listed_names(path: str) -> tuple[str, str]:
-    """What a landmark file may call a photo: its path without the suffix, or with it."""
+    """Return the two names that a landmark file may use for a photo: its path without and with the suffix."""
     name = printable(path)
     return str(PurePosixPath(name).with_suffix("")), name
 
 
 def open_locator(weights: StrPath | None, detector: StrPath | None, landmarks: StrPath | None = None) -> Locator:
-    """The source of landmarks that a command's options ask for. With none, RetinaFace with downloaded weights.
+    """Open the source of landmarks that a command's options select. The default is RetinaFace, downloaded once.
 
     Args:
-        weights: A copy of RetinaFace's weights.
+        weights: A file of RetinaFace's weights.
         detector: An InsightFace pack's name or folder.
         landmarks: A landmark file.
 
     Raises:
-        UserError: If more than one is given, or it cannot be loaded.
+        UserError: If more than one source is given, or the source cannot be loaded.
     """
     given = [option for option in (weights, detector, landmarks) if option]
     require(len(given) <= 1, "Give only one of --weights, --detector and --landmarks.")

@@ -1,4 +1,4 @@
-"""MS-Celeb-1M's TSV files. In both variants the identity comes first and the base64 image last."""
+"""Reads MS-Celeb-1M's TSV files. In both variants, the identity is the first column and the image is the last."""
 
 import base64
 import binascii
@@ -13,16 +13,16 @@ from facenoise.alignment.aligner import Photo
 from facenoise.data.formats.text import printable
 from facenoise.errors import UserError
 
-MAX_LINE = 16 << 20  # Bytes. A file with no line ends must not be read into memory whole.
-_PADDING = b' \t\r\n,;|"\x1a'  # What editors and spreadsheets leave around a line or a field.
-_CHECKED_LINES = 20  # If all of these are bad, it is another kind of file.
+MAX_LINE = 16 << 20  # The limit in bytes keeps a file without line ends from being read into memory whole.
+_PADDING = b' \t\r\n,;|"\x1a'  # Editors and spreadsheets leave these characters around a line or a field.
+_CHECKED_LINES = 20  # If this many first lines are all bad, the file is not an MS-Celeb-1M file.
 
 
 def read_tsv(path: Path, position: int) -> Iterator[Photo]:
-    """A photo for each line that is not blank, from the byte offset `position` on.
+    """Yield a photo for each line that is not blank, starting at the byte offset `position`.
 
-    Its `target` is its identity, and a bad line gives it a `problem`. It is named by its line's offset, which
-    `tail -c` can reach at once.
+    A photo's `target` is its identity, and a bad line gives it a `problem`. Its name includes the line's byte offset,
+    so that the user can find the line quickly with `tail -c`.
     """
     with path.open("rb") as file:
         file.seek(position)
@@ -48,7 +48,8 @@ def _skip_rest(file: BinaryIO, start: bytes) -> None:
 
 def _parse(line: bytes, photo: Photo) -> None:
     """Fill in the photo's identity and image, or its problem."""
-    # A URL may hold any separator but a tab. The identity and the image hold none, so extra columns do no harm.
+    # A URL may contain any separator except a tab. The identity and the image contain none, so extra columns do no
+    # harm.
     fields = line.split(b"\t") if b"\t" in line else re.split(rb"[,;|]", line)
     if b"\r" in line:
         photo.problem = "holds a carriage return: lines must end in LF or CRLF"
@@ -66,7 +67,7 @@ def _parse(line: bytes, photo: Photo) -> None:
 
 
 def check_tsv(path: Path) -> None:
-    """Raise `UserError` for another kind of file at once, not after reading all of it."""
+    """Raise `UserError` if the first lines show that `path` is another kind of file."""
     problems = [photo.problem for photo in islice(read_tsv(path, 0), _CHECKED_LINES)]
     if all(problems):
         reason = f"its first line {problems[0]}" if problems else "it is empty"

@@ -1,11 +1,11 @@
-"""Lets a command that needs crops take raw photos, or a mix of both. Photos are aligned into the cache, once.
+"""Aligns raw photos into the cache, so that a command that needs crops also accepts photos, or a mix of both.
 
-An image of another size than 112×112 is always a raw photo. Whether the 112×112 ones are aligned is decided in three
-steps, so that an aligned set needs no detector:
+An image that is not 112×112 is always a raw photo. Three steps decide whether the 112×112 images are aligned, so
+that an aligned set needs no detector:
 
-1. A test without a model scores a sample of them (`data/placement.py`).
-2. If that raises doubt, or if a detector is wanted anyway, the detector looks at the sample's low scorers.
-3. If it finds faces in the wrong place, it looks at every image. Those whose face is in place are not changed.
+1. A test without a model scores a sample of the images (`data/placement.py`).
+2. If the test raises doubt, or if a detector is needed anyway, the detector checks the sampled images that scored low.
+3. If it finds faces in the wrong place, it checks every image. An image whose face is in place is not changed.
 """
 
 from contextlib import suppress
@@ -31,21 +31,23 @@ from facenoise.errors import UserError, require
 from facenoise.files import StrPath
 from facenoise.progress import log, track
 
-# A crop whose landmarks are this many pixels from their aligned places is aligned again. Those of real aligned
-# crops lie within about 2, those of profiles within 6, and those of a face at 0.7 of the right size at about 10.
+# A crop is aligned again if its landmarks are more than this many pixels from their aligned positions. The distance is
+# up to about 2 for real aligned crops, up to 6 for profiles, and about 10 for a face at 0.7 of the right size.
 _MOST_MISPLACEMENT = 7
-# Even in an aligned set, the detector and the score agree that this share of masked faces is out of place.
+# Even in an aligned set of masked faces, both the detector and the placement score find this share out of place.
 _USUAL_MISPLACED_SHARE = 0.02
 _NO_CHOICE = np.empty((0, 3), np.int64)
 
 
 @dataclass(frozen=True)
 class AlignOptions:
-    """Where landmarks come from.
+    """The options that select the source of landmarks.
 
     Attributes:
-        weights: As in `align`. So are `landmarks` and `detector`.
-        identity: The `Locator.identity` that an audit or an overlap recorded, if its crops are to be made again.
+        weights: A file of RetinaFace's weights.
+        landmarks: A landmark file.
+        detector: The name or folder of an InsightFace pack.
+        identity: The `Locator.identity` that an audit or an overlap recorded, when the same crops must be made again.
     """
 
     weights: StrPath | None = None
@@ -54,13 +56,13 @@ class AlignOptions:
     identity: str | None = None
 
     def chosen(self) -> dict[str, str]:
-        """The options that the user set, in a form that means the same from any working folder."""
+        """Return the options that the user set, with paths made absolute so that they work from any folder."""
         options = {"weights": self.weights, "landmarks": self.landmarks, "detector": self.detector}
         paths = {name: Path(value) for name, value in options.items() if value}
         return {name: str(path.resolve() if path.exists() else path) for name, path in paths.items()}
 
     def given(self) -> dict[str, str]:
-        """The record to store once crops have been made. `AlignOptions(**record)` makes the same crops or refuses."""
+        """Return the record to store with the crops. `AlignOptions(**record)` makes the same crops, or refuses."""
         return self.chosen() | {"identity": self.locator.identity}
 
     @cached_property
@@ -72,7 +74,7 @@ class AlignOptions:
         """
         if not self.identity:
             return open_locator(self.weights, self.detector, self.landmarks)
-        cure = "Put back the one that was used, or run the audit or overlap again."
+        cure = "Restore the original file, or run the audit or overlap again."
         for path in map(Path, self.chosen().values()):
             require(
                 path.exists() or not path.is_absolute(), f"The photos were aligned with {path}, which is gone. {cure}"
@@ -87,20 +89,22 @@ class AlignOptions:
 
 
 class AlignedPhotos(PhotoCrops[Images]):
-    """A crop for each of `photos`, under the photo's own name. A photo that has no crop reads as no bytes.
+    """The aligned crop of each of `photos`, under the photo's name. A photo without a crop reads as empty bytes.
 
     Args:
         photos: Raw photos, crops, or both.
-        locator: Where landmarks come from.
-        choice: The images that may need aligning, as `_choose` gives them. The others are read as they are.
+        locator: The source of landmarks.
+        choice: (n, 3) the images that may need aligning, from `_choose`. All other images are read unchanged.
     """
 
     def __init__(self, photos: Images, locator: Locator, choice: np.ndarray) -> None:
         super().__init__(photos)
         self.cache = CropCache(locator.identity)
         self.chosen, checksums, self._is_crop = np.ascontiguousarray(choice.T)
-        self._keys = checksums.view(np.uint64)  # Keys come from the content, so a photo that moves keeps its crop.
-        if locator.table:  # A landmark file may name two faces in two copies of one photo.
+        # A key is a checksum of the photo's bytes, so a photo that moves keeps its crop.
+        self._keys = checksums.view(np.uint64)
+        # A landmark file may select different faces in two copies of a photo, so the name counts too.
+        if locator.table:
             digests = (checksum_of(photos.source_name(int(position)).encode()) for position in self.chosen)
             self._keys = self._keys ^ np.fromiter(digests, "S8", len(choice)).view(np.uint64)
 
@@ -114,25 +118,25 @@ class AlignedPhotos(PhotoCrops[Images]):
         return [crop or self._shrunk(position) for position, crop in self.stream(positions)]
 
     def problem(self, position: int) -> str | None:
-        """Why the aligner gave the photo no crop, as `Photo.problem` says it."""
+        """Return the reason why the photo has no crop, as in `Photo.problem`, or None."""
         return self._result(position).problem or None
 
     def align(self, locator: Locator, part: slice) -> None:
-        """Align the images in this `part` of `chosen`, unless the cache has a sound result for them.
+        """Align the images in this `part` of `chosen`, unless the cache already has an intact result for them.
 
         Raises:
-            UserError: If a photo that could be read a moment ago no longer can. That is not stored as its result.
+            UserError: If a photo has become unreadable. That failure is not cached.
         """
         rows = np.arange(len(self.chosen))[part]
         new = rows[np.fromiter((self.cache.get(self._keys[row]) is None for row in rows), bool, len(rows))]
         if not len(new):
             return
-        log.info("%s images to align. Their crops are kept in %s", f"{len(new):,}", self.cache.folder)
+        log.info("Images to align: %s. Their crops are kept in %s", f"{len(new):,}", self.cache.folder)
         jobs = (_job(self.photos, int(self.chosen[row]), locator) for row in track(new, len(new), "Aligning"))
         for chunk in Aligner(locator.detector).chunks(jobs):
             for photo in chunk:
                 if is_temporary(photo.problem):
-                    raise UserError(f"{photo.name} {photo.problem}. Run the command again to carry on.")
+                    raise UserError(f"{photo.name} {photo.problem}. Run the command again to resume.")
                 row = int(np.searchsorted(self.chosen, photo.position))
                 is_aligned_already = self._is_crop[row] and not _is_misplaced(photo)
                 result = Result() if is_aligned_already else Result(photo.crop or b"", photo.problem or "")
@@ -158,7 +162,7 @@ class AlignedPhotos(PhotoCrops[Images]):
 def as_crops(data: Dataset, options: AlignOptions) -> Dataset:
     """Return `data` itself if it is aligned, and otherwise the same set with its raw photos aligned.
 
-    Every rank calls this, and they share the work.
+    Every rank must call this function, and the ranks share the work.
 
     Raises:
         UserError: If many images are unreadable, the source of landmarks cannot be used, or no photo gives a crop.
@@ -166,7 +170,7 @@ def as_crops(data: Dataset, options: AlignOptions) -> Dataset:
     images = data.images
     if isinstance(images, PhotoCrops):  # IJB's images are aligned by its own landmarks as they are read.
         return data
-    # Rank 0 alone reads the whole set, and the others get its choice.
+    # Only rank 0 reads the whole set. It sends its choice of images to the other ranks.
     choice = gather_rows(torch.from_numpy(_choose(images, options) if is_main() else _NO_CHOICE)).numpy()
     if not len(choice):
         require_readable(images)
@@ -180,20 +184,20 @@ def as_crops(data: Dataset, options: AlignOptions) -> Dataset:
     crops.align(locator, own_span(len(choice)))
     barrier()
     if world_size() > 1:
-        crops.align(locator, slice(None))  # Nothing is left, unless each machine has a cache of its own.
+        crops.align(locator, slice(None))  # This has no work to do, unless each machine has a separate cache.
     has_a_crop = any(encoded for _, encoded in crops.stream(np.arange(len(crops))))
     first = int(crops.chosen[0])
     require(has_a_crop, f"No photo could be aligned: {crops.source_name(first)} {crops.problem(first)}.")
     if locator.table and (placement := sample_placement(crops, crops.chosen)).is_doubtful:
-        log.warning("%s Check that %s is for these very photos.", placement.describe(crops), locator.table.path)
+        log.warning("%s Check that %s was made for these photos.", placement.describe(crops), locator.table.path)
     return replace(data, images=crops)
 
 
 def _choose(images: Images, options: AlignOptions) -> np.ndarray:
-    """Choose the images that go to the aligner. This reads every image.
+    """Choose the images to pass to the aligner. This reads every image.
 
     Returns:
-        (n, 3) int64, in order: each one's position, its checksum, and whether it is 112×112.
+        (n, 3) int64, sorted by position: each chosen image's position, its checksum, and whether it is 112×112.
     """
     if is_assumed_aligned() and not options.identity:
         log.warning("%s is set, so no image is aligned.", ASSUME_ALIGNED)
@@ -220,10 +224,10 @@ def _choose(images: Images, options: AlignOptions) -> np.ndarray:
 
 
 def _open_locator_for(finding: str, options: AlignOptions, *, is_essential: bool) -> bool:
-    """Open `options.locator` because of the sentence `finding`, and return whether that worked.
+    """Log the sentence `finding`, which says why a locator is needed. Return whether `options.locator` opens.
 
     Raises:
-        UserError: If it fails, unless it is only the default download that fails and the set may well be aligned.
+        UserError: If the locator cannot be opened. A failed default download is only a warning unless `is_essential`.
     """
     log.info("%s", finding)
     try:
@@ -239,7 +243,7 @@ def _open_locator_for(finding: str, options: AlignOptions, *, is_essential: bool
 
 
 def _first_photo(images: Images, positions: np.ndarray) -> int | None:
-    """The first of `positions` that the aligner can read. A damaged file is no reason to load a detector."""
+    """Return the first of `positions` that the aligner can read, so that a damaged file loads no detector."""
     for position in map(int, positions):
         with suppress(BadImage):
             read_photo(_source(images, position))
@@ -248,8 +252,8 @@ def _first_photo(images: Images, positions: np.ndarray) -> int | None:
 
 
 def _has_misplaced_faces(images: Images, placement: Placement, options: AlignOptions) -> bool:
-    """Whether the locator confirms that some of the 112×112 images in the sample are not aligned."""
-    # A landmark file may be that of the photos which these crops were cut from, so it alone cannot raise doubt.
+    """Return whether the locator confirms that some 112×112 images in the sample are not aligned."""
+    # A landmark file may describe the photos that these crops were cut from, so it is no evidence by itself.
     if not len(placement.suspects) or (options.landmarks and not placement.is_doubtful):
         return False
     locator = options.locator
@@ -261,12 +265,14 @@ def _has_misplaced_faces(images: Images, placement: Placement, options: AlignOpt
         log.info("Faces are out of place in %d of %d sampled %d×%d images.", misplaced, sampled, CROP, CROP)
         return True
     if placement.is_doubtful:
-        log.warning("%s But few faces were found elsewhere, so they are used as they are.", placement.describe(images))
+        log.warning(
+            "%s Few faces were found out of place, so the images are used as they are.", placement.describe(images)
+        )
     return False
 
 
 def _is_misplaced(photo: Photo) -> bool:
-    """Whether the face that was found in a 112×112 image is too far from its aligned place."""
+    """Return whether the face found in a 112×112 image is too far from its aligned position."""
     return bool(photo.crop and photo.face and misplacement(photo.face.landmarks) > _MOST_MISPLACEMENT)
 
 
@@ -276,5 +282,5 @@ def _job(images: Images, position: int, locator: Locator) -> Photo:
 
 
 def _source(images: Images, position: int) -> Path | bytes:
-    """The image's own file, which the aligner's threads can read for themselves, or else its bytes."""
+    """Return the image's file, which the aligner's threads can read in parallel, or else its bytes."""
     return images.file(position) or images.read(np.array([position]))[0]

@@ -12,15 +12,15 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from facenoise.data.images import BadImage, CannotOpen, require_read
 
-MAX_PIXELS = 120_000_000  # 360 MB once decoded, and every thread may hold one.
-MAX_SIDE = 32_000  # OpenCV's warp takes no more.
-MIN_SIDE = 16  # The detector's smallest anchor.
+MAX_PIXELS = 120_000_000  # A photo of this size takes 360 MB once decoded, and every thread may hold such a photo.
+MAX_SIDE = 32_000  # OpenCV cannot warp a larger image.
+MIN_SIDE = 16  # This is the side of the detector's smallest anchor.
 _TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} million pixels, or {MAX_SIDE:,} a side"
 
 
 @cache
 def _formats() -> list[str]:
-    """Not all that Pillow knows: it hands EPS to a PostScript interpreter."""
+    """Return the formats that Pillow may decode. Others are unsafe: Pillow hands EPS to a PostScript interpreter."""
     register_heif_opener(thumbnails=False)
     Image.init()
     wanted = ("JPEG", "PNG", "WEBP", "HEIF", "AVIF", "TIFF", "BMP", "GIF", "PPM", "JPEG2000")
@@ -28,11 +28,11 @@ def _formats() -> list[str]:
 
 
 def read_photo(source: Path | bytes) -> np.ndarray:
-    """A photo as (height, width, 3) uint8 RGB, turned upright. The format comes from the content, not the name.
+    """Return a photo as upright (height, width, 3) uint8 RGB. The format comes from the content, not the name.
 
     Raises:
-        CannotOpen: If the system fails to supply the file, or the memory for it.
-        BadImage: If it is damaged, too small or too large. The size is checked before decoding.
+        CannotOpen: If the system cannot read the file, or has too little memory to decode it.
+        BadImage: If the photo is damaged, too small or too large. The size is checked before decoding.
     """
     try:
         if isinstance(source, bytes):
@@ -50,8 +50,9 @@ def read_photo(source: Path | bytes) -> np.ndarray:
         raise BadImage("is not an image") from None
     except MemoryError:
         raise CannotOpen("Out of memory") from None
-    except Exception as error:  # Each decoder has its own errors.
-        # Only the system's errors have a number. EINVAL is the exception: a damaged header can lead to a bad seek.
+    except Exception as error:  # Each decoder raises different errors.
+        # An error from the operating system has an errno. EINVAL still means damage, because a bad header can cause an
+        # invalid seek.
         if isinstance(error, OSError) and error.strerror and error.errno != errno.EINVAL:
             raise CannotOpen(error.strerror) from None
         raise BadImage("is damaged or cut short") from None
@@ -66,7 +67,7 @@ def _check_size(photo: Image.Image) -> None:
 
 def _upright_rgb(photo: Image.Image) -> np.ndarray:
     ImageOps.exif_transpose(photo, in_place=True)
-    if photo.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white.
+    if photo.mode.startswith("I"):  # The photo is 16-bit grey, which `convert` would clip to white.
         grey = (np.asarray(photo) >> 8).astype(np.uint8)
         return np.repeat(grey[..., None], 3, axis=2)
     return np.asarray(photo.convert("RGB"))

@@ -16,27 +16,28 @@ from facenoise.alignment.detector import Faces, padded_side
 
 
 class _Stage(NamedTuple):
-    number: int  # As in the names of the weights.
+    number: int  # The stage's number in the names of the weights.
     blocks: range
-    halving: tuple[int, ...]  # The blocks of stride 2.
+    halving: tuple[int, ...]  # The blocks that have stride 2.
 
 
-# These are fixed by the weights, which come from biubug6/Pytorch_Retinaface.
+# The weights from biubug6/Pytorch_Retinaface determine the following constants.
 _MEAN_RGB = np.array((123, 117, 104), np.float32)
 _STAGES = (_Stage(1, range(1, 6), (2, 4)), _Stage(2, range(6), (0,)), _Stage(3, range(2), (0,)))
 _ANCHOR_SIDES = {8: (16, 32), 16: (64, 128), 32: (256, 512)}  # The key is a level's stride.
-_HEAD_WIDTHS = {"Class": 2, "Bbox": 4, "Landmark": 10}  # Outputs for each anchor.
-_OFFSET_UNIT = 0.1  # An output of 1 moves a point by this share of its anchor's side,
-_LOG_SIZE_UNIT = 0.2  # and adds this to the log of a box's size.
+_HEAD_WIDTHS = {"Class": 2, "Bbox": 4, "Landmark": 10}  # The number of outputs of each head for each anchor.
+_OFFSET_UNIT = 0.1  # An output of 1 moves a point by this share of its anchor's side.
+_LOG_SIZE_UNIT = 0.2  # An output of 1 adds this to the logarithm of a box's size.
 _NORM_EPSILON = 1e-5
 
-SURE_SCORE = 0.9  # RetinaFace gives nearly every clear face over 0.99.
-_MAX_OVERLAP = 0.4  # If two boxes have a larger intersection over union, the weaker is dropped.
-_BATCH_PIXELS = {"cpu": 1 << 18, "cuda": 1 << 23}  # A CPU is quickest when a batch stays in its cache.
+SURE_SCORE = 0.9  # RetinaFace scores nearly every clear face above 0.99.
+_MAX_OVERLAP = 0.4  # If two boxes have a larger intersection over union, the box with the lower score is dropped.
+# These are the pixels in a batch. A CPU is fastest when the batch fits in its cache.
+_BATCH_PIXELS = {"cpu": 1 << 18, "cuda": 1 << 23}
 
 
 class RetinaFace:
-    """A `Detector` that runs on `device`, with the state dict that `load_weights` gives."""
+    """A `Detector` that runs on `device`. `weights` is the state dict from `load_weights`."""
 
     def __init__(self, weights: dict[str, Tensor], device: torch.device) -> None:
         self.device = device
@@ -63,7 +64,7 @@ class RetinaFace:
         return [found[index] for index in range(len(images))]
 
     def _padded_batch(self, images: list[np.ndarray], height: int, width: int) -> Tensor:
-        """(B, 3, height, width): each image less the mean colour, in the top left corner."""
+        """Return a (B, 3, height, width) batch, with each image minus the mean colour in the top left corner."""
         pixels = np.zeros((len(images), height, width, 3), np.float32)
         for canvas, image in zip(pixels, images, strict=True):
             canvas[: image.shape[0], : image.shape[1]] = image - _MEAN_RGB
@@ -71,7 +72,7 @@ class RetinaFace:
 
     @torch.inference_mode()
     def _forward(self, inputs: Tensor) -> Tensor:
-        """(B, anchors, 15): a score, 4 box offsets and 10 landmark offsets."""
+        """Return (B, anchors, 15): a score, 4 box offsets and 10 landmark offsets for each anchor."""
         by_level = []
         for level, features in enumerate(self._pyramid(inputs)):
             by_level.append(self._heads(level, self._context(f"ssh{level + 1}", features)))
@@ -82,7 +83,7 @@ class RetinaFace:
         return torch.cat([score, outputs[..., 2:]], dim=2)
 
     def _pyramid(self, inputs: Tensor) -> list[Tensor]:
-        """Features at strides 8, 16 and 32, each merged with the coarser ones."""
+        """Return the features at strides 8, 16 and 32, each merged with the coarser levels."""
         x = self._conv("body.stage1.0.0", inputs, stride=2)
         levels = []
         for stage in _STAGES:
@@ -97,7 +98,7 @@ class RetinaFace:
         return levels
 
     def _context(self, name: str, x: Tensor) -> Tensor:
-        """Three branches, which see 3×3, 5×5 and 7×7 cells."""
+        """Apply the context module, whose three branches have receptive fields of 3×3, 5×5 and 7×7 cells."""
         narrow = self._conv(f"{name}.conv3X3.0", x)
         shared = self._conv(f"{name}.conv5X5_1.0", x)
         middle = self._conv(f"{name}.conv5X5_2.0", shared)
@@ -106,7 +107,7 @@ class RetinaFace:
         return torch.cat([narrow, middle, wide], dim=1)
 
     def _heads(self, level: int, x: Tensor) -> Tensor:
-        """(B, the level's anchors, 16)."""
+        """Return (B, the level's anchors, 16): 2 class logits, 4 box offsets and 10 landmark offsets."""
         outputs = []
         for head, width in _HEAD_WIDTHS.items():
             output = self._conv(f"{head}Head.{level}.conv1x1", x, relu=False)
@@ -120,13 +121,13 @@ class RetinaFace:
 
 
 def _fold_batch_norm(weights: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
-    """A kernel and a bias for each convolution, under its name in the file."""
+    """Return each convolution's kernel and bias by its name in the weights, with its batch norm folded in."""
     convolutions = [key.removesuffix(".weight") for key, tensor in weights.items() if tensor.dim() == 4]
     layers = {}
     for name in convolutions:
         kernel = weights[f"{name}.weight"]
         bias = weights.get(f"{name}.bias")
-        if bias is None:  # Then the next layer is a batch norm.
+        if bias is None:  # A convolution without a bias is followed by a batch norm.
             parent, _, index = name.rpartition(".")
             norm = f"{parent}.{int(index) + 1}"
             kernel, bias = fuse_conv_bn_weights(
@@ -139,14 +140,14 @@ def _fold_batch_norm(weights: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tens
                 bn_b=weights[f"{norm}.bias"],
             )
         if kernel.shape[1] == 3:
-            kernel = kernel.flip(1)  # It was trained on BGR.
+            kernel = kernel.flip(1)  # The network was trained on BGR, and its inputs here are RGB.
         layers[name] = kernel.detach(), bias.detach()
     return layers
 
 
 @lru_cache(maxsize=32)
 def _anchors(height: int, width: int) -> np.ndarray:
-    """(anchors, 3): x, y and side, by level, row, column and size."""
+    """Return (anchors, 3) the x, y and side of each anchor, ordered by level, row, column and size."""
     levels = []
     for stride, sides in _ANCHOR_SIDES.items():
         rows = np.arange(stride / 2, height, stride)
@@ -157,7 +158,7 @@ def _anchors(height: int, width: int) -> np.ndarray:
 
 
 def _decode(output: np.ndarray, anchors: np.ndarray, threshold: float) -> Faces:
-    """The faces in one image's (anchors, 15) output."""
+    """Return the faces in one image's (anchors, 15) output, after non-maximum suppression."""
     likely = output[:, 0] > threshold
     scores = output[likely, 0]
     centre_offsets = output[likely, 1:3]

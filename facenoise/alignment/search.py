@@ -1,4 +1,4 @@
-"""Finds the one face that a photo is of. docs/alignment.md states the rule."""
+"""Finds the main face of a photo. docs/alignment.md states the rule that chooses it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,30 +10,30 @@ from facenoise.alignment.detector import Detector, Faces
 from facenoise.alignment.retinaface import RetinaFace
 from facenoise.alignment.settling import settled
 
-MIN_SCORE = 0.3  # With `_PADDED`, this misses 6 of CFP's 7,000 tight crops.
-_CANDIDATE_SCORE = 0.5  # Weaker faces count only where there is no such face.
+MIN_SCORE = 0.3  # With the `_PADDED` view, this threshold misses 6 of CFP's 7,000 tight crops.
+_CANDIDATE_SCORE = 0.5  # A face with a lower score is chosen only if no face reaches this score.
 _OFF_CENTRE_PENALTY = 2  # The area that a face must gain for each squared pixel of distance from the centre.
 # A face's span is the longer side of the box around its landmarks.
-_SHARP_SPAN = 30  # In the detector's pixels. Smaller faces have rough landmarks, and are worth a second pass.
+_SHARP_SPAN = 30  # A face with a smaller span in the detector's input has imprecise landmarks, and gets a second pass.
 _WINDOW_SPANS = 3  # The second pass sees this many spans on each side of the face's centre.
 
 
 class Face(NamedTuple):
-    """The face that a photo is of."""
+    """The main face of a photo."""
 
     landmarks: np.ndarray  # (5, 2) in the photo's pixels
     score: float
-    others: int  # How many more faces were found.
-    sure_score: float = 1.0  # As in `Faces`.
+    others: int  # The number of other faces in the photo.
+    sure_score: float = 1.0  # The detector's `Faces.sure_score`.
 
     @property
     def is_sure(self) -> bool:
-        """Whether the detector is sure of it. Such a face ends the search."""
+        """Whether the detector is sure of this face. A sure face ends the search."""
         return self.score >= self.sure_score
 
 
 class _View(NamedTuple):
-    """One way to show a photo to the detector: its long side is scaled into a range, then it gets a black border."""
+    """A way to show a photo to the detector. The long side is scaled into a range, and a black border is added."""
 
     shortest: int
     longest: int
@@ -41,23 +41,24 @@ class _View(NamedTuple):
 
 
 _WHOLE = _View(shortest=128, longest=640, border=0)
-# A face that fills the frame is missed, or its landmarks are pulled inwards.
+# Without a border, a face that fills the frame is missed, or its landmarks are pulled inwards.
 _PADDED = _View(shortest=130, longest=130, border=40)
-_CLOSE = _View(shortest=128, longest=1600, border=0)  # For a small face in a large photo.
+_CLOSE = _View(shortest=128, longest=1600, border=0)  # This view finds a small face in a large photo.
 
 
 def find_faces(detector: Detector, photos: Sequence[np.ndarray], min_score: float = MIN_SCORE) -> list[Face | None]:
-    """The main face of each (height, width, 3) uint8 RGB photo, or None where no face scores over `min_score`."""
+    """Return the main face of each (height, width, 3) uint8 RGB photo, or None if no score exceeds `min_score`."""
     found = _search(detector, photos, min_score)
     faces = {i: _look_closer(detector, photos[i], face) for i, face in enumerate(found) if face}
-    if isinstance(detector, RetinaFace):  # Whoever chooses an InsightFace pack expects its own landmarks.
+    # A user who chooses an InsightFace pack expects that pack's landmarks unchanged.
+    if isinstance(detector, RetinaFace):
         landmarks = settled(detector, [photos[i] for i in faces], [face.landmarks for face in faces.values()])
         faces = {i: face._replace(landmarks=points) for (i, face), points in zip(faces.items(), landmarks, strict=True)}
     return [faces.get(i) for i in range(len(photos))]
 
 
 def _search(detector: Detector, photos: Sequence[np.ndarray], min_score: float) -> list[Face | None]:
-    """Try one view after another on the photos that have no sure face yet, and keep each one's best."""
+    """Try each view in turn on the photos that have no sure face yet, and return each photo's best face."""
     best: list[Face | None] = [None] * len(photos)
     for view in (_WHOLE, _PADDED, _CLOSE):
         unsure = [i for i, face in enumerate(best) if not (face and face.is_sure)]
@@ -76,7 +77,7 @@ def _search(detector: Detector, photos: Sequence[np.ndarray], min_score: float) 
 
 
 def _look_closer(detector: Detector, photo: np.ndarray, face: Face) -> Face:
-    """A face that was small in the shrunken photo has rough landmarks. Find them again in a window around it."""
+    """Find the landmarks again in a window around `face`, if it was too small in the shrunken photo."""
     long_side = max(photo.shape[:2])
     span = np.ptp(face.landmarks, axis=0).max()
     if long_side <= _WHOLE.longest or span * _WHOLE.longest / long_side >= _SHARP_SPAN:
@@ -109,7 +110,7 @@ def _show(photo: np.ndarray, view: _View) -> np.ndarray:
 
 
 def _main_face(faces: Faces, image: np.ndarray) -> Face:
-    """The largest and most central of `faces`, in the pixels of `image`."""
+    """Return the largest and most central of `faces`, in the pixels of `image`."""
     candidates = np.flatnonzero(faces.scores >= min(_CANDIDATE_SCORE, faces.scores.max()))
     top_left = faces.boxes[candidates, :2]
     bottom_right = faces.boxes[candidates, 2:]

@@ -1,6 +1,6 @@
-"""Makes landmarks the same whatever a photo's size, by finding them again in a standard view of the face.
+"""Makes landmarks independent of a photo's size, by detecting them again in a standard view of the face.
 
-RetinaFace's landmarks move by pixels with the scale, tilt and place at which it meets a face.
+RetinaFace's landmarks move by several pixels with the scale, tilt and position of the face in its input.
 """
 
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ from facenoise.alignment.retinaface import SURE_SCORE
 from facenoise.alignment.warp import TEMPLATE, similarity
 from facenoise.data.images import BadImage
 
-# The view has the face upright in its middle. Of those tried on LFW, this size gave the steadiest landmarks.
+# The view shows the face upright in its centre. Of the sizes tried on LFW, this gave the most stable landmarks.
 _SIDE = 192
 _ZOOM = 1.5  # The face is this much larger in the view than in a crop.
 _SHIFT = (_SIDE - 1) / 2 - _ZOOM * TEMPLATE.mean(0)
 _EXPECTED = _ZOOM * TEMPLATE + _SHIFT
-_MOST_MOVE = _SIDE / 8  # Landmarks further than this from the expected ones belong to another face.
+_MOST_MOVE = _SIDE / 8  # Landmarks further than this from their expected positions belong to another face.
 _MOST_SUPERSAMPLING = 8
-_MIRRORED_ORDER = [1, 0, 2, 4, 3]  # The eyes swap, and so do the mouth's corners.
+_MIRRORED_ORDER = [1, 0, 2, 4, 3]  # In a mirror image, the eyes swap places, and so do the corners of the mouth.
 
 
 def settled(detector: Detector, photos: Sequence[np.ndarray], landmarks: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -49,17 +49,17 @@ def _look(
 
 
 def _warp_to_view(landmarks: np.ndarray) -> np.ndarray:
-    """2×3, from the photo's pixels to the view's."""
+    """Return the 2×3 transform from the photo's pixels to the view's pixels."""
     try:
         warp = _ZOOM * similarity(landmarks)
-    except BadImage:  # Cropping will reject them.
+    except BadImage:  # `crop_face` will reject these landmarks.
         return np.eye(2, 3)
     warp[:, 2] += _SHIFT
     return warp
 
 
 def _view(photo: np.ndarray, warp: np.ndarray) -> np.ndarray:
-    """A large face is warped at a multiple of the size and then averaged down, since a warp alone would skip pixels."""
+    """Return the standard view. A large face is supersampled, because a warp alone would skip pixels."""
     times = int(np.clip(round(1 / np.hypot(*warp[0, :2])), 1, _MOST_SUPERSAMPLING))
     larger = times * warp
     larger[:, 2] += (times - 1) / 2
@@ -68,6 +68,6 @@ def _view(photo: np.ndarray, warp: np.ndarray) -> np.ndarray:
 
 
 def _middle_face(faces: Faces) -> np.ndarray | None:
-    """(5, 2) the landmarks of the face that the view was made for, if it was found."""
+    """Return the (5, 2) landmarks of the face in the centre of the view, or None if it was not found."""
     moves = np.linalg.norm(faces.landmarks - _EXPECTED, axis=2).mean(1)
     return faces.landmarks[moves.argmin()].astype(float) if len(moves) and moves.min() < _MOST_MOVE else None

@@ -5,27 +5,28 @@ import numpy as np
 
 from facenoise.data.images import CROP, BadImage
 
-# InsightFace's template: the eyes, the nose and the mouth's corners, as (x, y), each pair from the image's left.
+# InsightFace's template gives the (x, y) of the eyes, the nose and the corners of the mouth. In each pair, the point on
+# the image's left comes first.
 TEMPLATE = np.array(
     [(38.2946, 51.6963), (73.5318, 51.5014), (56.0252, 71.7366), (41.5493, 92.3655), (70.7299, 92.2041)], np.float32
 )
 
 
 def similarity(landmarks: np.ndarray) -> np.ndarray:
-    """The 2×3 rotation, scale and shift that brings (5, 2) landmarks nearest the template, in least squares.
+    """Return the 2×3 similarity transform that maps (5, 2) landmarks to the template with the least squared error.
 
-    With points as complex numbers, that is the regression line: target = gain · source + shift.
+    With the points written as complex numbers, this is a linear regression: target = gain · source + shift.
 
     Raises:
         BadImage: If the landmarks all lie within about a pixel.
     """
-    # The template is centred in float32, as InsightFace's is, which makes the crops equal to the last bit.
+    # InsightFace centres the template in float32. Doing the same makes the crops identical to InsightFace's.
     template_mean = TEMPLATE.mean(0)
     centred_target = _as_complex(TEMPLATE - template_mean)
     source = _as_complex(landmarks)
     centred_source = source - source.mean()
     spread = np.vdot(centred_source, centred_source).real
-    if not spread > 1:  # Also true of NaN.
+    if not spread > 1:  # This form also rejects NaN.
         raise BadImage("has landmarks that all lie on one point")
     gain = np.vdot(centred_source, centred_target) / spread
     shift = _as_complex(template_mean) - gain * source.mean()
@@ -33,12 +34,12 @@ def similarity(landmarks: np.ndarray) -> np.ndarray:
 
 
 def misplacement(landmarks: np.ndarray) -> float:
-    """The mean distance in pixels by which aligning would move the (5, 2) landmarks."""
+    """Return the mean distance in pixels by which aligning would move the (5, 2) landmarks."""
     return float(np.linalg.norm(_warped(landmarks) - landmarks, axis=1).mean())
 
 
 def misfit(landmarks: np.ndarray) -> float:
-    """The mean distance in pixels from the template that is left after aligning. It is small for a real face."""
+    """Return the mean distance in pixels between aligned landmarks and the template. It is small for a real face."""
     return float(np.linalg.norm(_warped(landmarks) - TEMPLATE, axis=1).mean())
 
 
@@ -52,7 +53,9 @@ def _as_complex(points: np.ndarray) -> np.ndarray:
 
 
 def crop_face(photo: np.ndarray, landmarks: np.ndarray, *, anywhere: bool = False) -> np.ndarray:
-    """The (112, 112, 3) crop for (5, 2) landmarks: bilinear, with a black border, as InsightFace's `norm_crop`.
+    """Return the (112, 112, 3) crop for (5, 2) landmarks.
+
+    As in InsightFace's `norm_crop`, the interpolation is bilinear and the border is black.
 
     Raises:
         BadImage: If the landmarks all lie on one point or, unless `anywhere`, are centred outside the photo.

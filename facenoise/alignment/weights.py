@@ -1,4 +1,4 @@
-"""The detector's weights: a file of the user's, or one download."""
+"""Loads RetinaFace's weights from the user's file, or downloads them once."""
 
 from pathlib import Path
 
@@ -18,15 +18,16 @@ SHA256 = "78b0533ceea681a290e98efca85e3a2815b22310f1fe7e287788e7f55f0743a9"
 
 
 def load_weights(path: Path | None) -> dict[str, Tensor]:
-    """RetinaFace's state dict, from `path`, or for None from the cache, which one download fills.
+    """Return RetinaFace's state dict from `path`. If `path` is None, use the cached download.
 
     Raises:
-        UserError: If the download fails, or the file is missing or is not the one at `URL`.
+        UserError: If the download fails, or the file is missing or differs from the file at `URL`.
     """
     path = path or _download()
     require(path.is_file(), f"The weights {path} do not exist. Leave out --weights to download them.")
     require_model_content(path)
-    # Other RetinaFace files have the same keys but other activations or anchors: they would load, and be wrong.
+    # Other RetinaFace files have the same keys but different activations or anchors. They would load, and give wrong
+    # results.
     require(
         sha256_of(path) == SHA256,
         f"{path} is damaged or is another RetinaFace: its SHA-256 is not {SHA256[:12]}…. Replace it with {URL}",
@@ -35,7 +36,7 @@ def load_weights(path: Path | None) -> dict[str, Tensor]:
 
 
 def _download() -> Path:
-    """Return the file in the cache. It is downloaded if it is missing or damaged."""
+    """Return the path of the weights in the cache, after downloading them if they are missing or damaged."""
     path = cache_folder() / "retinaface_mnet025.pth"
     if not (path.is_file() and sha256_of(path) == SHA256):
         download(URL, cache_subfolder() / path.name, "Get it another way, and give --weights FILE.", SHA256)

@@ -1,4 +1,4 @@
-"""The `facenoise` program."""
+"""The `facenoise` command-line program."""
 
 import io
 import logging
@@ -11,12 +11,12 @@ from facenoise.cli.output import is_silent_rank
 from facenoise.errors import Stopped, UserError, describe
 from facenoise.progress import console, log
 
-# Under torchrun, rank 0 runs the others alone.
+# Under torchrun, all ranks share the work of these commands. Rank 0 runs every other command alone.
 _SHARED_COMMANDS = ("train", "verify", "compare", "audit", "embed", "overlap", "doctor")
 
 
 class _ConsoleHandler(logging.Handler):
-    """Prints above any progress bar, and never reads a user's brackets as markup."""
+    """A log handler that prints above any progress bar, and never treats brackets in a message as markup."""
 
     def emit(self, record: logging.LogRecord) -> None:
         line = record.getMessage()
@@ -27,7 +27,7 @@ class _ConsoleHandler(logging.Handler):
 
 
 def main(*subcommand: str) -> None:
-    """The scripts in tools/ and data_prep/ name their subcommand."""
+    """Run the program. The scripts in tools/ and data_prep/ pass the name of their `subcommand`."""
     log.handlers[:] = [_ConsoleHandler()]
     log.setLevel(logging.INFO)
     arguments = _repeat_options([*subcommand, *sys.argv[1:]])
@@ -47,7 +47,7 @@ def main(*subcommand: str) -> None:
 
 
 def _repeat_options(arguments: list[str]) -> list[str]:
-    """`--set a=1 b=2` becomes `--set a=1 --set b=2`."""
+    """Repeat an option before each of its values, so that `--set a=1 b=2` becomes `--set a=1 --set b=2`."""
     spelled_out: list[str] = []
     for argument in arguments:
         option = spelled_out[-2] if len(spelled_out) >= 2 else None

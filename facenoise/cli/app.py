@@ -1,4 +1,4 @@
-"""The subcommands: each calls the public function of its name and prints the result."""
+"""The subcommands. Each calls the public function of the same name and prints the result."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -60,6 +60,7 @@ def _options(
 
 @contextmanager
 def _resumable() -> Iterator[None]:
+    """Turn Ctrl+C into a message that says how to resume."""
     try:
         yield
     except KeyboardInterrupt:
@@ -72,12 +73,17 @@ def train(
     recipe: Annotated[str, Argument(help="A recipe file, or a shipped recipe's name, such as demo.")],
     data: Annotated[Path | None, Option(help=_DATA)] = None,
     benchmarks: Benchmarks = None,
-    out: Annotated[Path | None, Option(help="The run folder. Default: runs/RECIPE.")] = None,
+    out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/RECIPE.")] = None,
     settings: Settings = None,
-    extend: Annotated[Path | None, Option(help="A run to start from, with its centres of known people.")] = None,
+    extend: Annotated[
+        Path | None, Option(help="An earlier run to start from. People that it knows keep their class centres.")
+    ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Check the data, print the recipe, and stop.")] = False,
 ) -> None:
-    """Train, verify, export and report. Run it again to resume."""
+    """Train a face embedder, then test it, export it and write a report.
+
+    If it is stopped, run the same command again to resume.
+    """
     with _resumable():
         result = facenoise.train(
             recipe, data=data, eval=benchmarks or (), out=out, settings=settings or (), extend=extend, dry_run=dry_run
@@ -89,16 +95,18 @@ def train(
 @app.command()
 def verify(
     model: Annotated[Path, Argument(help=_MODEL)],
-    benchmarks: Annotated[list[Path], Argument(help=".bin files, pair lists or benchmark folders.")],
+    benchmarks: Annotated[list[Path], Argument(help="The benchmarks: .bin files, pair lists or their folders.")],
     roc: Annotated[Path | None, Option(help="Draw the ROC curves in this .png, .svg or .pdf.")] = None,
-    worst: Annotated[Path | None, Option(help="Picture the worst pairs in this .html file.")] = None,
-    groups: Annotated[Path | None, Option(help="A table of person and group, for each group's errors.")] = None,
+    worst: Annotated[Path | None, Option(help="Show the pairs with the worst errors in this .html file.")] = None,
+    groups: Annotated[
+        Path | None, Option(help="A table with the columns person and group. Error rates are reported for each group.")
+    ] = None,
     channels: Channels = None,
     scaling: Scaling = None,
     embedding: Embedding = None,
     as_json: AsJson = False,
 ) -> None:
-    """Pair verification: ten-fold accuracy, AUC and TAR at FAR."""
+    """Test a model on pairs of faces, and report ten-fold accuracy, AUC and TAR at FAR."""
     verified = facenoise.verify(
         model, *benchmarks, roc=roc, worst=worst, groups=groups, channels=channels, scaling=scaling, embedding=embedding
     )
@@ -118,11 +126,16 @@ def audit(
     weights: Weights = None,
     landmarks: Landmarks = None,
     detector: Detector = None,
-    decisions: Annotated[Path | None, Option(help="An earlier audit, whose review is to be carried over.")] = None,
+    decisions: Annotated[
+        Path | None, Option(help="The folder of an earlier audit. The decisions from its review are carried over.")
+    ] = None,
     bom: Bom = False,
     as_json: AsJson = False,
 ) -> None:
-    """A verdict on every label, and a report. If it is stopped, run it again to resume."""
+    """Find the wrong labels in a data set, and write a report.
+
+    Every image gets a verdict, and the data set is not changed. If it is stopped, run the same command again to resume.
+    """
     with _resumable():
         summary = facenoise.audit(
             data,
@@ -146,14 +159,19 @@ def audit(
 
 @app.command()
 def review(
-    audit: Annotated[Path, Argument(help="An audit's folder.")],
-    data: Annotated[Path | None, Option(help="Its data set, if that has moved.")] = None,
-    port: Annotated[int, Option(help="Default: any that is free.", show_default=False)] = 0,
+    audit: Annotated[Path, Argument(help="The folder that `audit` wrote.")],
+    data: Annotated[Path | None, Option(help="The audited data set, if it has moved since the audit.")] = None,
+    port: Annotated[
+        int, Option(help="The port to serve the page on. The default is any free port.", show_default=False)
+    ] = 0,
 ) -> None:
-    """Look at an audit in the browser, and keep, drop, move and merge. Each decision is saved at once."""
+    """Review an audit in the browser: keep, drop or move images, and merge identities.
+
+    Each decision is saved at once.
+    """
 
     def announce(address: str) -> None:
-        print(f"Open {address}\nCtrl+C stops the review.", flush=True)
+        print(f"Open {address}\nPress Ctrl+C to stop the review.", flush=True)
 
     facenoise.review(audit, data=data, port=port, on_ready=announce)
 
@@ -170,7 +188,10 @@ def embed(
     landmarks: Landmarks = None,
     detector: Detector = None,
 ) -> None:
-    """Write every image's embedding, in a file that serves as a model. Run it again to resume."""
+    """Write the embedding of every image to an .npz file.
+
+    Other commands accept that file in place of a model. If it is stopped, run the same command again to resume.
+    """
     with _resumable():
         counts = facenoise.embed(
             data,
@@ -189,8 +210,8 @@ def embed(
 
 @app.command()
 def overlap(
-    a: Annotated[Path, Argument(help="A data set or a benchmark. Raw photos are aligned.")],
-    b: Annotated[Path, Argument(help="Another.")],
+    a: Annotated[Path, Argument(help="The first data set or benchmark. Raw photos are aligned automatically.")],
+    b: Annotated[Path, Argument(help="The second data set or benchmark.")],
     out: Annotated[Path, Option(help="A new folder for the tables and the report.")],
     model: Judge = _DEFAULT_MODEL,
     channels: Channels = None,
@@ -202,7 +223,10 @@ def overlap(
     bom: Bom = False,
     as_json: AsJson = False,
 ) -> None:
-    """The people and the pictures that two sets share. If it is stopped, run it again to resume."""
+    """Find the people and the pictures that two data sets share.
+
+    If it is stopped, run the same command again to resume.
+    """
     with _resumable():
         summary = facenoise.overlap(
             a,
@@ -227,17 +251,28 @@ def overlap(
 @app.command()
 def compare(
     out: Annotated[Path, Option(help="A folder for the runs, tables and plots.")],
-    recipes: Annotated[list[str] | None, Argument(help="Recipe files or names. t-tests are against the first.")] = None,
-    seeds: Annotated[int | None, Option(help="How many seeds. Default: 3, or the paper's number.")] = None,
-    first_seed: Annotated[int, Option(help="The seeds count up from this one.")] = 0,
-    grid: Annotated[list[str] | None, Option(help="One or more of a.b=x,y,z.")] = None,
+    recipes: Annotated[
+        list[str] | None, Argument(help="Recipe files or names. The t-tests compare each recipe with the first.")
+    ] = None,
+    seeds: Annotated[
+        int | None, Option(help="The number of seeds. The default is 3, or with --paper the paper's number.")
+    ] = None,
+    first_seed: Annotated[int, Option(help="The first seed. The other seeds count up from it.")] = 0,
+    grid: Annotated[
+        list[str] | None, Option(help="One or more settings to vary, as in data.noise_rate=0.2,0.4.")
+    ] = None,
     data: Annotated[Path | None, Option(help=_DATA)] = None,
     benchmarks: Benchmarks = None,
     settings: Settings = None,
-    paper: Annotated[str | None, Option(help="extended-t-cifar, extended-t-faces or evidentialmix.")] = None,
-    jobs: Annotated[int, Option(help="How many runs go at once.")] = 1,
+    paper: Annotated[
+        str | None, Option(help="Run a paper's experiments: extended-t-cifar, extended-t-faces or evidentialmix.")
+    ] = None,
+    jobs: Annotated[int, Option(help="The number of runs to train at the same time.")] = 1,
 ) -> None:
-    """A grid of runs, with tables, t-tests and plots. Run it again to resume."""
+    """Train several recipes with several seeds, and compare them in tables and plots.
+
+    If it is stopped, run the same command again to resume.
+    """
     with _resumable():
         rows = facenoise.compare(
             *recipes or (),
@@ -257,14 +292,18 @@ def compare(
 
 @app.command()
 def benchmark(
-    backbone: Annotated[list[str] | None, Option(help="Default: mobilefacenet; with a GPU, mbf too.")] = None,
-    batch_size: Annotated[list[int] | None, Option(help="Default: 128; with a GPU, 512 too.")] = None,
-    classes: Annotated[int, Option(help="The size of the head.")] = 100_000,
+    backbone: Annotated[
+        list[str] | None, Option(help="A backbone to measure. The default is mobilefacenet, and on a GPU also mbf.")
+    ] = None,
+    batch_size: Annotated[
+        list[int] | None, Option(help="A batch size to measure. The default is 128, and on a GPU also 512.")
+    ] = None,
+    classes: Annotated[int, Option(help="The number of classes in the head.")] = 100_000,
     steps_only: Annotated[bool, Option("--steps-only", help="Measure only the training step.")] = False,
     check: Annotated[bool, Option("--check", help="First train every method for a few steps.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Speed and memory beside a plain PyTorch trainer, on synthetic data."""
+    """Measure training speed and memory on synthetic data, against a plain PyTorch step."""
     rows = facenoise.benchmark(
         backbones=backbone or (), batch_sizes=batch_size or (), classes=classes, steps_only=steps_only, check=check
     )
@@ -274,26 +313,33 @@ def benchmark(
 
 @app.command()
 def doctor(
-    full: Annotated[bool, Option("--full", help="Also try every method, a stop and resume, and the speed.")] = False,
+    full: Annotated[
+        bool, Option("--full", help="Also test every method, stopping and resuming, and the speed.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Will a run work here? Start it as you will start train, under torchrun too."""
+    """Check that training will work on this machine.
+
+    Start it in the same way as you will start `train`, for example under torchrun.
+    """
     show = output.as_json if as_json else output.findings
     rows = facenoise.doctor(full=full, on_hang=show)
     show(rows)
-    # torchrun kills the rest when one rank fails, so only the one that prints may.
+    # torchrun kills all ranks when one fails, so only the rank that prints the result may exit with an error.
     if any(row["status"] == "failed" for row in rows) and not output.is_silent_rank():
         raise typer.Exit(1)
 
 
 @app.command()
 def export(
-    model: Annotated[Path, Argument(help="A run folder, a checkpoint, or arcface_torch's weights.")],
+    model: Annotated[Path, Argument(help="The model: a run folder, a checkpoint, or arcface_torch weights.")],
     file: Annotated[Path, Option("--output", "-o", help="The .onnx file to write.")],
-    precision: Annotated[str, Option(help="fp32, fp16 or int8.")] = "fp32",
-    data: Annotated[Path | None, Option(help="Crops to calibrate int8 on, and to check on.")] = None,
+    precision: Annotated[str, Option(help="The precision of the weights: fp32, fp16 or int8.")] = "fp32",
+    data: Annotated[
+        Path | None, Option(help="A data set of aligned crops, used to check the export and to calibrate int8.")
+    ] = None,
 ) -> None:
-    """Write an ONNX embedder, checked against PyTorch."""
+    """Export a model to ONNX, and check that it gives the same embeddings."""
     difference = facenoise.export(model, file, precision=precision, data=data)
     original = "PyTorch" if precision == "fp32" else "fp32"
     print(f"Wrote {file}. Its relative difference from {original} is {difference:.1e}.")
@@ -301,17 +347,29 @@ def export(
 
 @app.command()
 def pack(
-    source: Annotated[Path, Argument(help=f"{_DATA} Or a benchmark.")],
-    destination: Annotated[Path, Argument(help="A new folder or list; for a benchmark, a new .bin file.")],
-    audit: Annotated[Path | None, Option(help="An audit's folder: drop, relabel and merge as it says.")] = None,
-    drop_duplicates: Annotated[bool, Option("--drop-duplicates", help="Also drop near-duplicates.")] = False,
-    force: Annotated[bool, Option("--force", help="Apply an audit or overlap even if it is unreliable.")] = False,
-    layout: Annotated[str, Option(help="records; folders, with copies of the images; or list.")] = "records",
-    overlap: Annotated[Path | None, Option(help="An overlap's folder: leave out the other set's people.")] = None,
-    merge: Annotated[Path | None, Option(help="That other set: add it instead, with one label a person.")] = None,
+    source: Annotated[Path, Argument(help=f"{_DATA} A benchmark is also accepted.")],
+    destination: Annotated[Path, Argument(help="A new folder or list file. For a benchmark, a new .bin file.")],
+    audit: Annotated[
+        Path | None, Option(help="The folder that `audit` wrote. Images are dropped, relabelled and merged as it says.")
+    ] = None,
+    drop_duplicates: Annotated[bool, Option("--drop-duplicates", help="Also drop near-duplicate images.")] = False,
+    force: Annotated[bool, Option("--force", help="Apply --audit or --overlap even if it is unreliable.")] = False,
+    layout: Annotated[
+        str, Option(help="The output: records (RecordIO), folders (copies of the images) or list (a CSV file).")
+    ] = "records",
+    overlap: Annotated[
+        Path | None, Option(help="The folder that `overlap` wrote. People who are also in the other set are left out.")
+    ] = None,
+    merge: Annotated[
+        Path | None,
+        Option(help="The other set of --overlap. The two sets are then joined, with one label for each person."),
+    ] = None,
     bom: Bom = False,
 ) -> None:
-    """Write a data set as RecordIO, folders or a list, cleaned or merged; or a benchmark as a .bin file."""
+    """Write a cleaned, merged or converted copy of a data set.
+
+    The copy can be RecordIO, folders or a list. A benchmark is written as a .bin file.
+    """
     counts = facenoise.pack(
         source,
         destination,
@@ -325,7 +383,7 @@ def pack(
     )
     output.written(destination, counts)
     if audit or overlap:
-        from facenoise.data.formats.writing import note_path  # Brings in OpenCV, which --help need not wait for.
+        from facenoise.data.formats.writing import note_path  # This loads OpenCV, which would slow down --help.
 
         second = f", and {note_path(destination, layout, 'changes_merged.csv').name} those of {merge}" if merge else ""
         print(f"{note_path(destination, layout, 'changes.csv')} lists every change{second}.")
@@ -337,18 +395,22 @@ def inspect(
     every_image: Annotated[bool, Option("--all", help="Decode every image, not a sample.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Counts, class sizes and faults of a data set."""
+    """Count a data set's images and classes, and look for faults in its files."""
     show = output.as_json if as_json else output.inspection
     show(facenoise.inspect(data, every_image=every_image))
 
 
 @app.command()
 def cache(
-    clear: Annotated[bool, Option("--clear", help="Delete all that no running job uses, except downloads.")] = False,
-    kind: Annotated[str | None, Option(help="Clear only crops, embeddings, records, shards or trials.")] = None,
+    clear: Annotated[
+        bool, Option("--clear", help="Delete everything except downloads and what running jobs are using.")
+    ] = False,
+    kind: Annotated[
+        str | None, Option(help="Clear only one kind: crops, embeddings, records, shards or trials.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """See what the cache holds, or clear it."""
+    """Show what the cache holds, or clear it."""
     show = output.as_json if as_json else output.cache
     show(facenoise.cache(clear=clear, kind=kind))
 
@@ -356,20 +418,23 @@ def cache(
 @app.command()
 def align(
     source: Annotated[Path, Argument(help="A folder of photos.")],
-    destination: Annotated[Path, Argument(help="A folder for the crops, in the same layout.")],
+    destination: Annotated[Path, Argument(help="A folder for the crops, which get the same layout as the photos.")],
     weights: Weights = None,
     landmarks: Landmarks = None,
     detector: Detector = None,
     png: Annotated[bool, Option("--png", help="Write lossless PNG, not JPEG.")] = False,
     bom: Bom = False,
 ) -> None:
-    """Photos to aligned 112×112 crops. Run it again to resume."""
+    """Turn a folder of photos into aligned 112×112 face crops.
+
+    Run the same command again to resume, or to add new photos.
+    """
     with _resumable():
         counts = facenoise.align(
             source, destination, weights=weights, landmarks=landmarks, detector=detector, png=png, bom=bom
         )
     output.written(destination, counts)
-    print(f"Have a look: {destination / 'contact_sheet.html'}")
+    print(f"To check the crops, open {destination / 'contact_sheet.html'}")
 
 
 @app.command()
@@ -380,7 +445,10 @@ def import_vggface2(
     landmarks: Landmarks = None,
     detector: Detector = None,
 ) -> None:
-    """Raw VGGFace2 to aligned RecordIO. Run it again to resume."""
+    """Align the raw VGGFace2 photos and write them as RecordIO.
+
+    If it is stopped, run the same command again to resume.
+    """
     with _resumable():
         counts = facenoise.import_vggface2(source, destination, weights=weights, landmarks=landmarks, detector=detector)
     output.written(destination, counts)
@@ -388,12 +456,15 @@ def import_vggface2(
 
 @app.command()
 def import_msceleb(
-    source: Annotated[Path, Argument(help="A TSV file of 6 or 7 columns.")],
+    source: Annotated[Path, Argument(help="An MS-Celeb-1M TSV file with 6 or 7 columns.")],
     destination: Records,
     weights: Weights = None,
     detector: Detector = None,
 ) -> None:
-    """MS-Celeb-1M to aligned RecordIO. Run it again to resume."""
+    """Align the photos in an MS-Celeb-1M TSV file and write them as RecordIO.
+
+    If it is stopped, run the same command again to resume.
+    """
     with _resumable():
         output.written(destination, facenoise.import_msceleb(source, destination, weights=weights, detector=detector))
 
@@ -405,5 +476,5 @@ def import_pairs(
     weights: Weights = None,
     detector: Detector = None,
 ) -> None:
-    """Raw LFW, CFP, AgeDB, CALFW or CPLFW to an aligned .bin benchmark."""
+    """Align a raw LFW, CFP, AgeDB, CALFW or CPLFW benchmark and write it as a .bin file."""
     output.written(destination, facenoise.import_pairs(source, destination, weights=weights, detector=detector))

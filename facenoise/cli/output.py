@@ -1,4 +1,4 @@
-"""Results as text on standard output."""
+"""Prints the results of the subcommands on standard output."""
 
 import json
 import os
@@ -14,7 +14,7 @@ _NARROWEST_DETAIL = 40
 
 
 def is_silent_rank() -> bool:
-    """Under torchrun, only rank 0 prints results."""
+    """Return whether this process must print no results. Under torchrun, only rank 0 prints them."""
     return "MASTER_ADDR" in os.environ and os.environ.get("RANK", "0") != "0"
 
 
@@ -36,27 +36,28 @@ def _table(rows: list[list[str]]) -> None:
 
 
 def speeds(rows: list[dict[str, Any]]) -> None:
+    """Print the results of the speed test, without the columns that are empty."""
     columns = {
         "name": ("", "{}"),
         "backbone": ("backbone", "{}"),
         "batch_size": ("batch", "{}"),
         "images_per_second": ("images/s", "{:,.1f}"),
-        "baseline_images_per_second": ("baseline", "{:,.1f}"),
+        "baseline_images_per_second": ("plain images/s", "{:,.1f}"),
         "speedup": ("speedup", "{:.2f}×"),
         "peak_memory_mb": ("peak MB", "{:,.0f}"),
-        "baseline_peak_memory_mb": ("baseline", "{:,.0f}"),
+        "baseline_peak_memory_mb": ("plain MB", "{:,.0f}"),
         "compile_seconds": ("compile s", "{:.0f}"),
         "time_against_arcface": ("time/ArcFace", "{:.2f}×"),
-        "graph": ("graph", "{}"),
+        "graph": ("CUDA graph", "{}"),
     }
     used = {key: column for key, column in columns.items() if any(row.get(key) for row in rows)}
     cells = [[form.format(row[key]) if key in row else "" for key, (_, form) in used.items()] for row in rows]
     _table([[title for title, _ in used.values()], *cells])
-    print(f"Synthetic data, on {rows[0]['device']}.")
+    print(f'This was measured on {rows[0]["device"]} with synthetic data. "Plain" is a plain PyTorch training step.')
 
 
 def findings(rows: list[dict[str, str]]) -> None:
-    """The doctor's rows, each wrapped under its own detail, and a verdict."""
+    """Print each of the doctor's checks with its detail wrapped, and then which checks failed."""
     name_width = max(len(row["name"]) for row in rows)
     for row in rows:
         label = f"{row['status']:8} {row['name']:{name_width}}  "
@@ -68,6 +69,7 @@ def findings(rows: list[dict[str, str]]) -> None:
 
 
 def verification(results: list[dict[str, Any]]) -> None:
+    """Print each benchmark's accuracy, its TAR at each FAR, and the error rates of any groups."""
     columns = {"benchmark": "{name}", "pairs": "{pairs}", "accuracy": "{accuracy:.3f} ± {std:.3f}"}
     columns |= {"95% interval": "{accuracy_interval[0]:.2f} to {accuracy_interval[1]:.2f}"}
     columns |= {"balanced": "{balanced_accuracy:.2f}", "threshold": "{threshold:.3f}", "AUC": "{auc:.5f}"}
@@ -80,10 +82,10 @@ def verification(results: list[dict[str, Any]]) -> None:
         ]
     )
     if any(result["unsupported_fars"] for result in results):
-        print("* Too few pairs of two people to measure this rate.")
+        print("* The benchmark has too few different-person pairs to measure this rate.")
     for result in results:
         if result["groups"]:
-            print(f"\n{result['name']} by group, at the cosine {result['threshold']:.3f}:")
+            print(f"\n{result['name']} by group, at the threshold {result['threshold']:.3f}:")
             rows = [[group, *map(_error_rate, rates.values())] for group, rates in result["groups"].items()]
             _table([["group", "false rejects, %", "false accepts, %"], *rows])
         if result["sha256"]:
@@ -114,6 +116,7 @@ def inspection(result: dict[str, Any]) -> None:
 
 
 def cache(result: dict[str, Any]) -> None:
+    """Print the size of the cache, in total and for each kind of entry."""
     size = filesize.decimal
     if result["freed"]:
         print(f"Freed {size(result['freed'])}.")
@@ -165,7 +168,8 @@ def overlap(summary: dict[str, Any], folder: Path) -> None:
 
 
 def plan(result: dict[str, Any]) -> None:
-    from facenoise.recipe.settings import flatten  # Brings in torch.
+    """Print the result of a dry run: every setting, the data and the stages."""
+    from facenoise.recipe.settings import flatten  # This loads PyTorch, which would slow down --help.
 
     for name, value in flatten(result["recipe"]).items():
         print(f"{name} = {json.dumps(value, ensure_ascii=False)}")
@@ -178,6 +182,7 @@ def plan(result: dict[str, Any]) -> None:
 
 
 def run(metrics: dict[str, Any]) -> None:
+    """Print a finished run's accuracy, its noise rates and the paths of its outputs."""
     if metrics["verification"]:
         verification(metrics["verification"])
     else:
@@ -188,10 +193,12 @@ def run(metrics: dict[str, Any]) -> None:
             parts = f"{rates['closed_rate']:.1%} closed-set, {rates['open_rate']:.1%} open-set"
             print(f"{title} noise: {rates['noise_rate']:.1%} ({parts})")
             if "unreliable_because" in rates:  # Only the audit's figures have this key.
-                print("  A wrong face that the model cannot yet place counts as open-set, so the split leans that way.")
+                print(
+                    "  A mislabelled face that the model cannot identify counts as open-set, which inflates that share."
+                )
             if not rates.get("settled", True):
                 weak = "The model cannot yet tell hard faces from wrong labels."
-                print("  That is unreliable.", rates.get("unreliable_because") or weak)
+                print("  This estimate is unreliable.", rates.get("unreliable_because") or weak)
     for title, name in (("Report:", "report.html"), ("Audit: ", "audit/report.html"), ("Model: ", "model.onnx")):
         if (path := Path(metrics["folder"], name)).exists():
             print(title, path)

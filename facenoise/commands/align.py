@@ -1,4 +1,4 @@
-"""`facenoise align`: a folder of photos to a folder of aligned crops."""
+"""`facenoise align` turns a folder of photos into a folder of aligned crops."""
 
 from pathlib import Path
 
@@ -28,16 +28,17 @@ def align(
 
     Args:
         source: A folder of photos, in any layout. It is never changed.
-        destination: A new folder, or an earlier output with the same options. It gets the crops in the source's
-            layout, landmarks.csv, rejects.csv and contact_sheet.html.
-        weights: A copy of RetinaFace's weights, in place of the download.
-        landmarks: A file of five points for each photo, such as VGGFace2's, CelebA's or RFW's, in place of a detector.
-        detector: An InsightFace pack, in place of RetinaFace: a folder, or a name such as "buffalo_l".
-        png: Write lossless PNG crops, not JPEG at quality 95.
-        bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.
+        destination: A new folder, or the output of an earlier call with the same options. It receives the crops in the
+            source's layout, as well as landmarks.csv, rejects.csv and contact_sheet.html.
+        weights: A file of RetinaFace's weights, to use in place of the download.
+        landmarks: A file of five landmarks for each photo, such as VGGFace2's, CelebA's or RFW's, to use in place of a
+            detector.
+        detector: The folder or name of an InsightFace pack, such as "buffalo_l", to use in place of RetinaFace.
+        png: Whether to write lossless PNG crops in place of JPEG at quality 95.
+        bom: Whether to start the CSV files with a byte-order mark, which Excel needs to read accented letters.
 
     Returns:
-        The numbers of photos `aligned` and `rejected`, those of earlier calls included.
+        The numbers of photos `aligned` and `rejected`, including the photos of earlier calls.
 
     Raises:
         UserError: If either folder is unsuitable, the source of landmarks cannot be used, or no photo gives a crop.

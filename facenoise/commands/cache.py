@@ -1,4 +1,4 @@
-"""`facenoise cache`: see what the cache holds, and clear it."""
+"""`facenoise cache` shows what the cache holds, and clears it."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ def cache(*, clear: bool = False, kind: str | None = None) -> dict[str, Any]:
     """Measure the cache, after clearing it if asked.
 
     Args:
-        clear: Delete every entry that no running job is using. Downloads, and files that are not ours, stay.
-        kind: Clear only "crops", "embeddings", "records", "shards" or "trials".
+        clear: Whether to delete every entry that no running job is using. Downloads and the user's own files are kept.
+        kind: The only kind of entry to clear: "crops", "embeddings", "records", "shards" or "trials".
 
     Returns:
         The cache's `folder`; its size in `bytes` and its `limit`; the bytes `freed` by clearing; the bytes of

@@ -1,4 +1,4 @@
-"""`facenoise import-msceleb`: an MS-Celeb-1M TSV file to aligned RecordIO."""
+"""`facenoise import-msceleb` turns an MS-Celeb-1M TSV file into aligned RecordIO."""
 
 import hashlib
 from collections.abc import Iterator
@@ -12,7 +12,8 @@ from facenoise.errors import require
 from facenoise.files import StrPath
 from facenoise.progress import track
 
-_IDENTIFYING_BYTES = 1 << 20  # A file is known by its size and its start: hashing all of it would delay each resume.
+# A file is identified by its size and this much of its start. Hashing the whole file would delay each resume.
+_IDENTIFYING_BYTES = 1 << 20
 
 
 def import_msceleb(
@@ -24,15 +25,15 @@ def import_msceleb(
         source: A .tsv file of 6 or 7 columns, with the identity first and a base64 image last.
         destination: A new folder, which appears when the import is complete. Its rejects.csv lists each line that
             gave no crop.
-        weights: A copy of RetinaFace's weights, in place of the download.
-        detector: An InsightFace pack, in place of RetinaFace: a folder, or a name such as "buffalo_l".
+        weights: A file of RetinaFace's weights, to use in place of the download.
+        detector: The folder or name of an InsightFace pack, such as "buffalo_l", to use in place of RetinaFace.
 
     Returns:
         The numbers of `images`, `classes` and `rejected` lines.
 
     Raises:
-        UserError: If `source` is no such file, `destination` holds something else, the detector cannot be loaded,
-            or no line gives a crop.
+        UserError: If `source` is not such a TSV file, `destination` holds something else, the detector cannot be
+            loaded, or no line gives a crop.
     """
     source = Path(source)
     require(source.is_file(), f"{source} is not a file. Give one of MS-Celeb-1M's .tsv files.")

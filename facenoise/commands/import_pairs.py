@@ -1,4 +1,4 @@
-"""`facenoise import-pairs`: a benchmark of raw photos to an aligned .bin file."""
+"""`facenoise import-pairs` turns a benchmark of raw photos into an aligned .bin file."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from facenoise.evaluation.bins import write_bin
 from facenoise.files import StrPath, require_new
 from facenoise.progress import log, track
 
-_GUESS_SCORE = 0.02  # So low that the detector offers its best guess for nearly any photo.
+_GUESS_SCORE = 0.02  # At this low threshold, the detector returns its best guess for nearly any photo.
 
 
 def import_pairs(
@@ -28,10 +28,10 @@ def import_pairs(
 
     Args:
         source: The benchmark's pair list, or its folder.
-        destination: A new file whose name ends in .bin. If `source` holds several benchmarks, the name chooses
-            one, as cfp_fp.bin does.
-        weights: A copy of RetinaFace's weights, in place of the download.
-        detector: An InsightFace pack, in place of RetinaFace: a folder, or a name such as "buffalo_l".
+        destination: A new file whose name ends in .bin. If `source` holds several benchmarks, the name selects the
+            benchmark, as in cfp_fp.bin.
+        weights: A file of RetinaFace's weights, to use in place of the download.
+        detector: The folder or name of an InsightFace pack, such as "buffalo_l", to use in place of RetinaFace.
 
     Returns:
         The numbers of `pairs`, of distinct `images`, and of crops that were `guessed`.
@@ -62,7 +62,7 @@ def _align_all(images: Images, detector: Detector | None) -> list[Photo]:
 
 
 def _guess_crops(missed: list[Photo], detector: Detector | None) -> None:
-    """Give each missed photo the detector's best guess, since dropping a pair would make another benchmark."""
+    """Crop each missed photo at the detector's best guess, because dropping a pair would change the benchmark."""
     for photo in missed:
         photo.problem = None
     for chunk in Aligner(detector, min_score=_GUESS_SCORE).chunks(missed):
@@ -70,4 +70,4 @@ def _guess_crops(missed: list[Photo], detector: Detector | None) -> None:
             if not photo.crop:
                 cure = "Make it readable." if is_temporary(photo.problem) else "Replace it."
                 raise UserError(f"{photo.name} {photo.problem}, and a benchmark needs every image. {cure}")
-            log.warning("%s: no face scored %g, so its crop is a guess.", photo.name, MIN_SCORE)
+            log.warning("%s: no face reached the score %g, so its crop is a guess.", photo.name, MIN_SCORE)

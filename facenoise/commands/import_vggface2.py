@@ -1,4 +1,4 @@
-"""`facenoise import-vggface2`: a folder of raw photos for each person to aligned RecordIO."""
+"""`facenoise import-vggface2` turns raw photos, in one folder for each person, into aligned RecordIO."""
 
 import hashlib
 from collections.abc import Iterator
@@ -33,9 +33,9 @@ def import_vggface2(
         source: VGGFace2's train folder, or any folder with one folder for each person.
         destination: A new folder, which appears when the import is complete. Its rejects.csv lists each file that
             gave no crop.
-        weights: A copy of RetinaFace's weights, in place of the download.
-        landmarks: A file such as VGGFace2's loose_landmark_train.csv, in place of a detector.
-        detector: An InsightFace pack, in place of RetinaFace: a folder, or a name such as "buffalo_l".
+        weights: A file of RetinaFace's weights, to use in place of the download.
+        landmarks: A file such as VGGFace2's loose_landmark_train.csv, to use in place of a detector.
+        detector: The folder or name of an InsightFace pack, such as "buffalo_l", to use in place of RetinaFace.
 
     Returns:
         The numbers of `images`, `classes` and `rejected` files.
@@ -71,7 +71,7 @@ def _folder_of_people(source: Path) -> Path:
 
 
 def _digest_and_count(root: Path) -> tuple[str, int]:
-    """A digest of the names of the files below `root`, and their number."""
+    """Return a digest of the names of the files below `root`, and the number of files."""
     digest = hashlib.sha256()
     count = 0
     for name in walk_files(root):

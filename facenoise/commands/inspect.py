@@ -1,4 +1,4 @@
-"""`facenoise inspect`: a data set's counts and faults."""
+"""`facenoise inspect` reports a data set's counts and faults."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -13,15 +13,16 @@ from facenoise.data.placement import is_assumed_aligned, sample_placement
 from facenoise.files import StrPath
 from facenoise.progress import track
 
-SAMPLED = 5_000  # Images decoded by default: it takes seconds, and shows a fault that is at all common.
+# The number of images to decode by default. This takes seconds, and is enough to find any common fault.
+SAMPLED = 5_000
 
 
 def inspect(data: StrPath, *, every_image: bool = False) -> dict[str, Any]:
     """Count a data set's images and classes, and look for faults.
 
     Args:
-        data: A RecordIO folder or .rec file, a folder of class folders, or a list of paths and labels.
-        every_image: Decode all the images, not 5,000 evenly spaced ones.
+        data: A data set in any form: class folders, RecordIO, a list, or WebDataset or Parquet shards.
+        every_image: Whether to decode all the images, and not only 5,000 evenly spaced images.
 
     Returns:
         The numbers of `images`, `classes`, `single_image_classes` and `decoded` images; `class_sizes`, with its
@@ -54,7 +55,7 @@ def inspect(data: StrPath, *, every_image: bool = False) -> dict[str, Any]:
 
 
 def _bad_images(images: Images, positions: np.ndarray) -> list[str]:
-    """A sentence for each kind of bad image among `positions`, with their number and one example."""
+    """Return a sentence for each kind of bad image at `positions`, with the count and one example."""
     counts: defaultdict[type, int] = defaultdict(int)
     examples: dict[type, str] = {}
     for position, encoded in track(images.stream(positions), len(positions), "Decoding"):

@@ -1,4 +1,4 @@
-"""`facenoise pack`: a data set to RecordIO, class folders or a list; or a benchmark to a .bin file."""
+"""`facenoise pack` writes a data set as RecordIO, class folders or a list, or a benchmark as a .bin file."""
 
 from pathlib import Path
 from typing import Any
@@ -26,32 +26,35 @@ def pack(
     merge: StrPath | None = None,
     bom: bool = False,
 ) -> dict[str, Any]:
-    """Write a data set anew, cleaned or merged if asked. If `destination` ends in .bin, write a benchmark.
+    """Write a copy of a data set, cleaned or merged if asked. If `destination` ends in .bin, write a benchmark.
 
-    Images keep their bytes. Records leave out bad images, and list them in skipped.txt.
+    Images are copied without being encoded again. Bad images are left out, and skipped.txt lists them.
 
     Args:
-        source: Aligned 112×112 crops, in any form of data set; raw photos that `audit` or `overlap` has
-            seen; or a benchmark's pair list or folder.
+        source: A data set of aligned 112×112 crops, a data set of raw photos that `audit` or `overlap` has processed,
+            or a benchmark's pair list or folder.
         destination: A new folder or file, which appears only when it is complete.
         audit: The folder that `audit` wrote for this data set, edited or not. Images are dropped, relabelled and
             merged as its tables say, and changes.csv lists each change.
-        drop_duplicates: Also drop the near-duplicates that the audit lists, and those between merged sets.
-        force: Apply an audit or an overlap even if it says that it is unreliable.
-        layout: "records" of crops; class "folders" with copies of the source's own images; or a "list" of them.
-        overlap: The folder that `overlap` wrote for this set and another, edited or not. The people and pictures
-            that they share are left out.
-        merge: That other set. It is then added, with one label for each person, and nobody is left out.
-        bom: Start the CSV files with a byte-order mark, without which Excel garbles accents.
+        drop_duplicates: Whether to also drop the near-duplicates that the audit lists, and near-duplicates between
+            merged sets.
+        force: Whether to apply an audit or an overlap that is marked as unreliable.
+        layout: "records" for RecordIO crops, "folders" for class folders with copies of the source's images, or "list"
+            for a CSV file of their paths.
+        overlap: The folder that `overlap` wrote for this set and another set, edited or not. The people and pictures
+            that the sets share are left out.
+        merge: The other set of `overlap`. The two sets are then joined with one label for each person, and nobody is
+            left out.
+        bom: Whether to start the CSV files with a byte-order mark, which Excel needs to read accented letters.
 
     Returns:
         For a data set, the numbers of `images`, `classes` and `skipped` images, and with an audit or an overlap also
         of images `dropped`, `relabelled` and `merged`. For a benchmark, the number of `pairs`.
 
     Raises:
-        UserError: If `destination` exists, `source` cannot be opened or is not aligned, the options do not go
-            together, or an audit or overlap is unreliable, is of other data, or has a bad edit, or its source of
-            landmarks has changed.
+        UserError: If `destination` exists, `source` cannot be opened or is not aligned, or the options conflict. It is
+            also raised if the audit or overlap is unreliable, belongs to other data, has a bad edit, or used a source
+            of landmarks that has since changed.
     """
     source = Path(source)
     destination = Path(destination)
@@ -60,7 +63,7 @@ def pack(
     require(layout in LAYOUTS, f"--layout is one of {', '.join(LAYOUTS)}, not '{layout}'.")
     require(overlap or not merge, "--merge needs --overlap: the folder that `facenoise overlap` wrote for both sets.")
     require(audit or merge or not drop_duplicates, "--drop-duplicates needs --audit or --merge.")
-    require(audit or overlap or not force, "--force needs --audit or --overlap: it applies one that is unreliable.")
+    require(audit or overlap or not force, "--force needs --audit or --overlap: it applies an unreliable result.")
     if destination.suffix == ".bin":
         require(not audit, "--audit cleans a data set, not a benchmark. Give a folder as the destination.")
         require(not overlap and layout == "records", "--overlap and --layout are for a data set, not a .bin file.")
@@ -71,7 +74,7 @@ def pack(
     if not (audit or overlap):
         data = open_crops(source) if layout == "records" else open_photos(source)
         return write_set(data, destination, layout, bom=bom)
-    from facenoise.cleaning.packing import Orders, pack_changed  # Brings in torch.
+    from facenoise.cleaning.packing import Orders, pack_changed  # This loads PyTorch, which a plain copy does not need.
 
     audit_folder, overlap_folder, other_set = (Path(path) if path else None for path in (audit, overlap, merge))
     orders = Orders(audit_folder, overlap_folder, other_set, drop_duplicates=drop_duplicates, force=force, bom=bom)

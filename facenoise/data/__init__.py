@@ -1,1 +1,1 @@
-"""Data sets: reading, writing, corrupting, splitting and loading them."""
+"""Reads, writes, corrupts, splits and loads data sets."""

@@ -1,4 +1,4 @@
-"""Images with labels."""
+"""The `Dataset` class, which holds images with their labels, and helpers for arrays of labels."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -7,18 +7,19 @@ import numpy as np
 
 from facenoise.data.images import TEXT, Images, Selection
 
-_FINGERPRINTED_IMAGES = 64  # Few enough to read at once. Runs and audits store fingerprints, so it cannot change.
+# This many images are quick to read. Runs and audits store fingerprints, so the number must never change.
+_FINGERPRINTED_IMAGES = 64
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """N images of c classes, whatever files they came from.
+    """A data set of N images in c classes, independent of its file format.
 
     Attributes:
         images: The encoded images, read on demand.
-        labels: (N,) int32, from 0 to c - 1.
-        classes: (c,) text: what the source calls each label.
-        faults: Sentences about oddities that do not stop training.
+        labels: (N,) int32, the label of each image, from 0 to c - 1.
+        classes: (c,) text, the name of each class in the source.
+        faults: Sentences about problems that do not stop training.
     """
 
     images: Images
@@ -30,20 +31,20 @@ class Dataset:
         return len(self.labels)
 
     def class_sizes(self) -> np.ndarray:
-        """(c,) the number of images of each class."""
+        """Return (c,) the number of images in each class."""
         return np.bincount(self.labels, minlength=len(self.classes))
 
     def select(self, positions: np.ndarray) -> "Dataset":
-        """These samples, with the same classes."""
+        """Return the samples at `positions`, with the same classes."""
         return replace(self, images=Selection([self.images], positions), labels=self.labels[positions])
 
     def without_empty_classes(self) -> "Dataset":
-        """The same samples, with only the classes that have any, numbered from 0 again."""
+        """Return the same samples without the empty classes. The remaining classes are renumbered from 0."""
         labels, kept = remap(self.labels)
         return replace(self, labels=labels, classes=self.classes[kept.astype(np.int64)])
 
     def fingerprint(self) -> str:
-        """Identifies the content wherever it is kept: every label, and a spread of the images."""
+        """Return a digest of every label and of a sample of the images. It does not depend on the set's location."""
         digest = hashlib.sha256(self.labels.astype("<i4").tobytes())
         for encoded in self.images.read(self.images.spread(_FINGERPRINTED_IMAGES)):
             digest.update(encoded)
@@ -51,14 +52,14 @@ class Dataset:
 
 
 def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The sorted distinct values, and each value's position among them."""
-    # Asking for the indices makes NumPy sort stably. Its quicksort crashes on some orders of text.
+    """Return the sorted distinct values, and the position of each of `values` among them."""
+    # `return_index` makes NumPy use a stable sort. Its quicksort crashes on some orders of text.
     found, _, positions = np.unique(values, return_index=True, return_inverse=True)
     return found, positions
 
 
 def positions_in(available: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Where each of `wanted` stands in `available`, or -1."""
+    """Return the position in `available` of each of `wanted`, or -1 if it is absent."""
     keys, codes = distinct(np.concatenate([available, wanted]))
     position_of_key = np.full(len(keys), -1)
     position_of_key[codes[: len(available)]] = np.arange(len(available))
@@ -66,13 +67,13 @@ def positions_in(available: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def remap(given: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Labels 0..c-1 in the sorted order of the given ones, and the given label of each as text."""
+    """Number the (N,) `given` labels from 0 in sorted order. Return the (N,) numbers and the (c,) class names."""
     classes, labels = distinct(given)
     return labels.astype(np.int32), classes.astype(TEXT)
 
 
 def rank_in_class(labels: np.ndarray) -> np.ndarray:
-    """For each sample, how many earlier samples have its label."""
+    """Return (N,) the number of earlier samples that have each sample's label."""
     order = np.argsort(labels, kind="stable")
     sizes = np.bincount(labels)
     class_starts = np.cumsum(sizes) - sizes

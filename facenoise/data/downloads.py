@@ -1,4 +1,4 @@
-"""Downloads with a time-out, retries and a hash check."""
+"""Downloads files with a time-out, retries and a hash check."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,14 +21,14 @@ def download(url: str, path: Path, cure: str, known_hash: str | None = None) -> 
 
     Args:
         url: An HTTP or HTTPS address.
-        path: Where to put the file. A file that is already there is replaced.
+        path: The destination. An existing file is replaced.
         cure: A sentence that tells the user how to do without the download.
         known_hash: The file's SHA-256, or another hash with its name, as in "md5:…".
 
     Raises:
         UserError: If every attempt fails. The message ends with `cure`.
     """
-    import pooch  # Importing it takes time, and most commands download nothing.
+    import pooch  # Importing pooch takes time, and most commands download nothing.
 
     log.info("Downloading %s", url)
     downloader = pooch.HTTPDownloader(progressbar=shows_bars(), chunk_size=_CHUNK_BYTES, timeout=STALL_SECONDS)
@@ -51,14 +51,14 @@ def download(url: str, path: Path, cure: str, known_hash: str | None = None) -> 
 def download_lock(path: Path) -> Iterator[None]:
     """Make the other processes wait during the block, so that a job downloads `path` once.
 
-    The lock only saves work, because a download appears whole or not at all. So a process that has waited too long,
-    for example for one that is suspended, goes on without it.
+    The lock only avoids repeated work, because a download appears whole or not at all. A process that has waited too
+    long, for example for a suspended process, therefore continues without the lock.
     """
     with ExitStack() as stack:
         try:
             stack.enter_context(FileLock(path.with_name(f"{path.name}.lock"), timeout=WAIT_SECONDS))
         except Timeout:
-            log.warning("Another process has not finished downloading %s, so this one stops waiting.", path.name)
+            log.warning("Another process has not finished downloading %s, so this process stops waiting.", path.name)
         yield
 
 

@@ -1,4 +1,4 @@
-"""Encoded images: decoding them, and the places that they are kept."""
+"""Decodes and encodes images, and reads encoded images from files or from memory."""
 
 import hashlib
 import io
@@ -16,40 +16,42 @@ from facenoise.progress import track, warn_once
 
 CROP = 112  # The side of an aligned face, in pixels.
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".pgm", ".ppm")
-PHOTO_SUFFIXES = (*SUFFIXES, ".heic", ".heif", ".avif", ".gif", ".jfif", ".jp2")  # Only the aligner reads the rest.
-# One compact array instead of a Python object per image.
+# Only the aligner reads the additional formats.
+PHOTO_SUFFIXES = (*SUFFIXES, ".heic", ".heif", ".avif", ".gif", ".jfif", ".jp2")
+# This dtype stores many strings in one compact array, without a Python object for each.
 TEXT = np.dtypes.StringDType()
-_STREAMED_AT_ONCE = 64  # Images. More would save calls to `read`, but each may be a photo of many megabytes.
+# `stream` reads this many images at once. More would save calls, but each may be a photo of many megabytes.
+_STREAMED_AT_ONCE = 64
 _CROP_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "PPM")  # Pillow's names for the formats of `SUFFIXES`.
 CANNOT_OPEN = "cannot be opened"
 
 
 class BadImage(Exception):
-    """One image cannot be used. The message is the reason, worded to follow the image's name."""
+    """An image cannot be used. The message is the reason, worded to follow the image's name."""
 
 
 class WrongSize(BadImage):
-    """The image is sound but has another size, most likely because it was never aligned."""
+    """The image is intact but has the wrong size, most likely because it was never aligned."""
 
     def __init__(self, size: tuple[int, int], wanted: tuple[int, int]) -> None:
         super().__init__(f"is {size[0]}×{size[1]}, not an aligned {wanted[0]}×{wanted[1]} crop")
 
 
 class CannotOpen(BadImage):
-    """The system did not hand the file over. The image itself may be sound, so a later try may succeed."""
+    """The system could not read the file. The image itself may be intact, so a later try may succeed."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"{CANNOT_OPEN}: {cause}")
 
 
 class Unread(bytes):
-    """Stands in for the bytes of a file that could not be read. It is empty, and decoding it raises `CannotOpen`."""
+    """A placeholder for the bytes of an unreadable file. It is empty, and decoding it raises `CannotOpen`."""
 
-    cause: str  # In the system's words, such as "Permission denied".
+    cause: str  # The system's message, such as "Permission denied".
 
 
 def require_read(data: bytes) -> None:
-    """Raise `CannotOpen` if `data` stands in for a file that could not be read."""
+    """Raise `CannotOpen` if `data` is the placeholder for an unreadable file."""
     if isinstance(data, Unread):
         raise CannotOpen(data.cause)
 
@@ -85,7 +87,7 @@ def suffix_of(data: bytes) -> str:
 
 
 def decode(data: bytes, size: tuple[int, int] = (CROP, CROP)) -> np.ndarray:
-    """An encoded image as (height, width, 3) uint8 RGB.
+    """Decode an image to (height, width, 3) uint8 RGB.
 
     Raises:
         WrongSize: If its (width, height) is not `size`. Resizing an unaligned photo would silently cost accuracy.
@@ -101,77 +103,80 @@ def decode(data: bytes, size: tuple[int, int] = (CROP, CROP)) -> np.ndarray:
 
 
 def encode_jpeg(rgb: np.ndarray, quality: int = 95) -> bytes:
-    """(height, width, 3) uint8 RGB as a JPEG file's bytes."""
+    """Encode (height, width, 3) uint8 RGB as a JPEG file."""
     bgr = cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
     _, encoded = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, quality])
     return encoded.tobytes()
 
 
 def encode_png(rgb: np.ndarray) -> bytes:
-    """(height, width, 3) uint8 RGB as a PNG file's bytes."""
+    """Encode (height, width, 3) uint8 RGB as a PNG file."""
     bgr = cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
     _, encoded = cv2.imencode(".png", bgr)
     return encoded.tobytes()
 
 
 def checksum_of(encoded: bytes) -> bytes:
-    """The first 64 bits of an image's SHA-256."""
+    """Return the first 64 bits of an encoded image's SHA-256."""
     return hashlib.sha256(encoded).digest()[:8]
 
 
 def evenly_spaced(total: int, count: int) -> np.ndarray:
-    """Up to `count` evenly spaced positions among `total`."""
+    """Return up to `count` evenly spaced positions from 0 to `total` - 1."""
     return np.linspace(0, total - 1, min(count, total)).round().astype(np.int64)
 
 
 class Contents(NamedTuple):
-    """What one reading of N images shows."""
+    """The checksums and the sizes of N encoded images."""
 
-    checksums: np.ndarray  # (N,) each one's `checksum_of`, as a little-endian number.
-    sizes: np.ndarray  # (N,) in bytes.
+    checksums: np.ndarray  # (N,) each image's `checksum_of`, as a little-endian number.
+    sizes: np.ndarray  # (N,) each image's size in bytes.
 
 
 class Images(ABC):
-    """Encoded images, addressed by position."""
+    """A collection of encoded images, addressed by position."""
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def read(self, positions: np.ndarray) -> list[bytes]:
-        """The encoded images at `positions`, in that order. A file that cannot be read gives an `Unread`."""
+        """Return the encoded images at `positions`, in that order. An unreadable file gives an `Unread`."""
 
     @abstractmethod
     def name(self, position: int) -> str:
-        """What a user needs to find the image: a relative path, or a record's key."""
+        """Return the name by which a user can find the image: a relative path, or a record's key."""
 
     def names(self, positions: np.ndarray) -> np.ndarray:
-        """`name` for each of `positions`, as an array of text."""
+        """Return the `name` of each of `positions`, as an array of text."""
         return np.array([self.name(position) for position in positions], TEXT)
 
     def source_name(self, position: int) -> str:
-        """What tables and reports call the image: the file that it was packed from if that is known, or `name`."""
+        """Return the image's name in tables and reports: the file that it was packed from if known, or else `name`."""
         return self.name(position)
 
     def source_names(self, positions: np.ndarray) -> list[str]:
-        """`source_name` for each of `positions`."""
+        """Return the `source_name` of each of `positions`."""
         return [self.source_name(position) for position in positions.tolist()]
 
     def file(self, position: int) -> Path | None:
-        """The image's own file, if it has one."""
+        """Return the image's file, or None if the image is not a separate file."""
         return None
 
     def previews(self, positions: np.ndarray) -> list[bytes]:
-        """As `read`, for a page to show. Something else of a crop's size may stand in where there is no crop."""
+        """Return the images to show on a page. Unlike `read`, this may give a substitute for a missing crop."""
         return self.read(positions)
 
     @cached_property
     def contents(self) -> Contents:
-        """The first use reads every image, and warns of the files that cannot be read."""
+        """The checksums and sizes. The first use reads every image, and warns about unreadable files."""
         return self._read_all(lambda position, encoded: None)
 
     def find_crops(self) -> np.ndarray:
-        """(N,) whether each image `has_crop_header`. The same pass fills in `contents`, so the set is read once."""
+        """Return (N,) whether each image is 112×112 in a format that `decode` reads, judging by its header.
+
+        The same pass fills in `contents`, so that the set is read only once.
+        """
         is_crop = np.zeros(len(self), bool)
 
         def look(position: int, encoded: bytes) -> None:
@@ -197,22 +202,22 @@ class Images(ABC):
         return contents
 
     def array(self) -> np.ndarray | None:
-        """(N, H, W, 3) RGB, if the images are held decoded."""
+        """Return all the images as (N, H, W, 3) RGB if they are held decoded, and otherwise None."""
         return None
 
     def stream(self, positions: np.ndarray) -> Iterator[tuple[int, bytes]]:
-        """(position, bytes) for any number of images, in bounded memory."""
+        """Yield the position and the bytes of each image, in bounded memory."""
         for start in range(0, len(positions), _STREAMED_AT_ONCE):
             chunk = positions[start : start + _STREAMED_AT_ONCE]
             yield from zip(chunk.tolist(), self.read(chunk), strict=True)
 
     def spread(self, count: int) -> np.ndarray:
-        """Up to `count` evenly spaced positions, for spot checks."""
+        """Return up to `count` evenly spaced positions, for spot checks."""
         return evenly_spaced(len(self), count)
 
 
 class FileImages(Images):
-    """A file for each image. `paths` is an array of text, each absolute or relative to `root`."""
+    """Images that are separate files. `paths` is an array of text. Each path is absolute or relative to `root`."""
 
     def __init__(self, root: Path, paths: np.ndarray) -> None:
         self.root = root
@@ -242,7 +247,7 @@ class FileImages(Images):
         return self.root / self.name(position)
 
     def missing(self) -> np.ndarray:
-        """The positions whose file does not exist."""
+        """Return the positions of the images whose file does not exist."""
         exists = np.fromiter(((self.root / path).is_file() for path in self.paths), bool)
         return np.flatnonzero(~exists)
 
@@ -251,7 +256,7 @@ _Photos = TypeVar("_Photos", bound=Images)
 
 
 class PhotoCrops(Images, Generic[_Photos]):
-    """A crop of each of the `photos`, under the photo's own name. A subclass says how they are read."""
+    """The crop of each of the `photos`, under the photo's name. A subclass defines how the crops are read."""
 
     def __init__(self, photos: _Photos) -> None:
         self.photos = photos
@@ -273,7 +278,7 @@ class PhotoCrops(Images, Generic[_Photos]):
 
 
 class MemoryImages(Images):
-    """Encoded images held in a list. For small sets only: pair sets and the demo."""
+    """Encoded images held in a list. This suits only small sets, such as pair sets and the demo."""
 
     def __init__(self, encoded: Sequence[bytes], names: Sequence[str] | None = None) -> None:
         self.encoded = encoded
@@ -310,7 +315,7 @@ class ArrayImages(Images):
 
 
 class Selection(Images):
-    """Chosen positions of one or more sources, which are numbered as if laid end to end."""
+    """The images at chosen `positions` of one or more sources. The positions count through the sources in order."""
 
     def __init__(self, sources: Sequence[Images], positions: np.ndarray) -> None:
         self.sources = sources
@@ -342,7 +347,7 @@ class Selection(Images):
         return source.file(in_source)
 
     def _locate(self, position: int) -> tuple[Images, int]:
-        """The source that holds an image, and its position there."""
+        """Return the source that holds an image, and the image's position in that source."""
         chosen = self.positions[position]
         owner = np.searchsorted(self.starts, chosen, side="right") - 1
         return self.sources[owner], int(chosen - self.starts[owner])

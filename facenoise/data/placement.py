@@ -1,8 +1,8 @@
-"""Tells whether 112×112 images have their faces where an aligned crop has them, without a detector.
+"""Tests whether 112×112 images are aligned crops, without a detector.
 
-Each image gets a score from how dark a few regions are, such as the eyes and the mouth, and from which way their edges
-run. One score is weak evidence: a profile or a mask may score like an unaligned photo. The share of low scores in a
-sample is strong evidence. docs/alignment.md gives the measured error rates.
+Each image gets a score from the darkness and the edge directions in a few regions, such as the eyes and the mouth. A
+single score is weak evidence, because a profile or a masked face may score like an unaligned photo. The share of low
+scores in a sample is strong evidence. docs/alignment.md gives the measured error rates.
 """
 
 import os
@@ -17,13 +17,13 @@ from facenoise.data.images import CROP, BadImage, Images, decode, evenly_spaced
 from facenoise.errors import require
 from facenoise.progress import log
 
-SAMPLED = 256  # Images. This many take a fraction of a second, so every command can check them.
+SAMPLED = 256  # Checking this many images takes a fraction of a second, so every command can afford it.
 ASSUME_ALIGNED = "FACENOISE_ASSUME_ALIGNED"
 WAY_PAST = f"If you know that they are aligned, set {ASSUME_ALIGNED}=1."
 
-# Each region is a Gaussian spot and its mirror image. A row holds its distance from the crop's middle line, its y, and
-# its two standard deviations, in pixels. Then come the weights of its darkness, horizontal edges and vertical edges.
-# The weights and the bias are those of a logistic regression, which benchmarks/placement.py fits.
+# Each region is a Gaussian spot and its mirror image. A row starts with the spot's distance from the crop's vertical
+# centre line, its y, and its two standard deviations, all in pixels. The weights of its darkness, horizontal edges and
+# vertical edges follow. The weights and the bias come from a logistic regression in benchmarks/placement.py.
 _REGIONS = {
     "eyes": (18, 52, 6, 3, 1.8, 1.6, 3.8),
     "brows": (18, 42, 7, 3, 0.4, 3.3, -2.6),
@@ -42,7 +42,7 @@ _REGIONS = {
 }
 _BIAS = -4.5
 _SIDE = CROP // 2  # Features are computed at half size.
-_FINE_BLUR = 0.7  # Darkness is the difference between two blurs. These are standard deviations, at half size.
+_FINE_BLUR = 0.7  # Darkness is the difference between two Gaussian blurs, with these standard deviations at half size.
 _COARSE_BLUR = 3
 _CONTRAST_BLUR = 6  # Each feature is divided by the contrast in this neighbourhood, so that lighting does not count.
 
@@ -50,17 +50,18 @@ _LOW_SCORE = -1.5
 # Even aligned sets have low scores: about a tenth of profiles and masked faces do, and half of all junk images.
 _DOUBTFUL_SHARE = 0.15
 _UNALIGNED_SHARE = 0.4
-_SIGNIFICANCE = 1e-3  # A sample must exceed those shares by so much that chance explains it this rarely.
-_MOST_FLAT_SHARE = 0.8  # An image is no photograph if more of its pixels than this equal the next in one direction.
+_SIGNIFICANCE = 1e-3  # This is the significance level of the test that a sample exceeds those shares.
+# An image is not a photograph if more than this share of its pixels equal their neighbour in one direction.
+_MOST_FLAT_SHARE = 0.8
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the faces lie in a sample of a set's 112×112 photographs.
+    """The placement scores of a sample of a set's 112×112 photographs.
 
     Attributes:
-        positions: (n,) the sampled images.
-        scores: (n,) the `score` of each.
+        positions: (n,) the positions of the sampled images.
+        scores: (n,) the `score` of each sampled image.
     """
 
     positions: np.ndarray
@@ -68,12 +69,12 @@ class Placement:
 
     @property
     def is_doubtful(self) -> bool:
-        """Whether more images score low than in an aligned set, as when the set has both kinds."""
+        """Whether more images score low than in an aligned set, as in a mix of crops and photos."""
         return clearly_exceeds(self._low_count(), len(self.scores), _DOUBTFUL_SHARE)
 
     @property
     def is_unaligned(self) -> bool:
-        """Whether so many score low that the set should not be used as it is."""
+        """Whether enough images score low that the set must not be used as it is."""
         return clearly_exceeds(self._low_count(), len(self.scores), _UNALIGNED_SHARE)
 
     @property
@@ -82,7 +83,7 @@ class Placement:
         return self.positions[self.scores < 0]
 
     def describe(self, images: Images) -> str:
-        """A sentence on the low scores, which names the worst of the `images`."""
+        """Return a sentence about the low scores, which names the image with the lowest score."""
         example = images.source_name(int(self.positions[self.scores.argmin()]))
         finding = "The images are not aligned" if self.is_unaligned else "Some images may not be aligned"
         return (
@@ -95,12 +96,12 @@ class Placement:
 
 
 def clearly_exceeds(count: int, total: int, share: float) -> bool:
-    """Whether `count` of `total` is significantly more than `share`, by a one-sided binomial test."""
+    """Return whether `count` of `total` is significantly more than `share`, by a one-sided binomial test."""
     return count > 0 and bool(bdtrc(count - 1, total, share) < _SIGNIFICANCE)
 
 
 def is_assumed_aligned() -> bool:
-    """Whether the user has said that the images are aligned, whatever they look like."""
+    """Return whether the user has declared the images aligned, whatever they look like."""
     return os.environ.get(ASSUME_ALIGNED, "").lower() not in ("", "0", "false", "no")
 
 
@@ -108,8 +109,8 @@ def check_placement(images: Images, cure: str, prefix: str = "") -> None:
     """Refuse 112×112 images that are clearly not aligned, and warn if some may not be, unless `is_assumed_aligned`.
 
     Args:
-        images: The set.
-        cure: A sentence on how to align them.
+        images: The images to check.
+        cure: A sentence that says how to align them.
         prefix: Text to put before the message, such as the name of a benchmark.
     """
     if is_assumed_aligned():
@@ -122,7 +123,7 @@ def check_placement(images: Images, cure: str, prefix: str = "") -> None:
 
 
 def sample_placement(images: Images, among: np.ndarray | None = None) -> Placement:
-    """Score an evenly spaced sample of `images`, or of those at the positions `among`.
+    """Score an evenly spaced sample of `images`, drawn from the positions `among` if they are given.
 
     Images that are damaged, have another size or are not photographs are left out of the sample.
     """
@@ -139,13 +140,13 @@ def sample_placement(images: Images, among: np.ndarray | None = None) -> Placeme
 
 
 def score(pixels: np.ndarray) -> float:
-    """The log-odds that a (112, 112, 3) uint8 RGB image is an aligned crop."""
+    """Return the log-odds that a (112, 112, 3) uint8 RGB image is an aligned crop."""
     weights = np.array([row[4:] for row in _REGIONS.values()])
     return float(np.sum(weights * region_features(pixels)) + _BIAS)
 
 
 def region_features(pixels: np.ndarray) -> np.ndarray:
-    """(regions, 3) the mean darkness, horizontal edges and vertical edges in each region of an RGB image."""
+    """Return (regions, 3) the mean darkness, horizontal edges and vertical edges in each region of an RGB image."""
     grey = cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY)
     grey = cv2.resize(grey, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA).astype(np.float32)
     darkness = _blur(grey, _COARSE_BLUR) - _blur(grey, _FINE_BLUR)
@@ -163,8 +164,8 @@ def _blur(image: np.ndarray, deviation: float) -> np.ndarray:
 
 @cache
 def _region_masks() -> np.ndarray:
-    """(regions, 56, 56) the weight of each pixel in each region. Each region's weights add up to 1."""
-    y, x = np.mgrid[:_SIDE, :_SIDE] * 2 + 0.5  # In the crop's pixels.
+    """Return (regions, 56, 56) the weight of each pixel in each region. Each region's weights add up to 1."""
+    y, x = np.mgrid[:_SIDE, :_SIDE] * 2 + 0.5  # These coordinates are in the full-size crop's pixels.
     masks = []
     for offset, centre_y, width, height, *_ in _REGIONS.values():
         squared_distance = ((np.abs(x - CROP / 2) - offset) / width) ** 2 + ((y - centre_y) / height) ** 2
@@ -174,6 +175,6 @@ def _region_masks() -> np.ndarray:
 
 
 def _is_photograph(pixels: np.ndarray) -> bool:
-    """Blanks, placeholders and diagrams have a flat middle. They say nothing about how a set was aligned."""
+    """Return False if the centre is flat, as in a blank or a diagram. Such an image says nothing about alignment."""
     middle = pixels[CROP // 4 : -CROP // 4, CROP // 4 : -CROP // 4, 1]
     return all(np.mean(np.diff(middle, axis=axis) == 0) <= _MOST_FLAT_SHARE for axis in (0, 1))

@@ -1,8 +1,8 @@
-"""Cartoon faces with distinct identities, for the demo and the tests. None is a real person's.
+"""Draws cartoon faces with distinct identities, for the demo and the tests. No face is a real person's.
 
-What is drawn from the generator `person` is the same in every picture of them; what is drawn from `shot` is not.
-Lengths are in the pixels of a 112×112 crop. The numbers only have to look like a face, but changing one, or the
-order of the draws, changes every seeded picture.
+Values from the generator `person` are the same in every picture of a person. Values from the generator `shot` differ in
+each picture. Lengths are in the pixels of a 112×112 crop. The numbers only have to give a plausible face, but changing
+a number, or the order of the random draws, changes every seeded picture.
 """
 
 import cv2
@@ -13,22 +13,22 @@ from facenoise.data.dataset import Dataset
 from facenoise.data.images import CROP, TEXT, MemoryImages, encode_jpeg
 from facenoise.seeding import generator
 
-_SCALE = 2  # Drawn large and shrunk, which smooths the edges.
+_SCALE = 2  # Faces are drawn this many times larger and then shrunk, which smooths the edges.
 _CENTRE = CROP // 2
-_EYE_LINE = 52  # As in an aligned crop.
+_EYE_LINE = 52  # The eyes are at this height in an aligned crop.
 _SKINS = np.array([(255, 224, 196), (228, 178, 140), (176, 122, 84), (98, 64, 44)])
 _HAIRS = np.array([(22, 18, 16), (92, 56, 30), (168, 72, 32), (222, 188, 110), (190, 190, 195)])
 _IRISES = np.array([(60, 36, 20), (120, 100, 40), (60, 130, 90), (70, 130, 210)])
 
 
 def synthetic_faces(people: int, each: int, seed: int, group: str = "person") -> Dataset:
-    """A data set of 112×112 JPEG faces, in order of person.
+    """Return a data set of 112×112 JPEG faces, in order of person.
 
     Args:
         people: The number of classes.
-        each: The number of pictures of each.
-        seed: Decides every picture.
-        group: Starts each class's name. Groups of different names share nobody.
+        each: The number of pictures of each person.
+        seed: The seed that determines every picture.
+        group: The prefix of the class names. Groups with different prefixes have no person in common.
     """
     encoded = []
     for label in range(people):
@@ -59,7 +59,7 @@ class _Canvas:
         arc: tuple[int, int] = (0, 360),
         line: float = 0,
     ) -> None:
-        """An ellipse with the half-axes `wide` and `high`. It is filled, unless `line` gives an outline's width."""
+        """Draw an ellipse with the half-axes `wide` and `high`. It is filled unless `line` sets a line width."""
         centre = (round(_SCALE * x), round(_SCALE * y))
         axes = (round(_SCALE * wide), round(_SCALE * high))
         thickness = round(_SCALE * line) if line else cv2.FILLED
@@ -67,7 +67,7 @@ class _Canvas:
 
 
 def _blend(palette: np.ndarray, rng: Generator) -> np.ndarray:
-    """A colour between two neighbours in `palette`, a little off."""
+    """Return a random colour between two neighbours in `palette`, with a little noise."""
     place = rng.uniform(0, len(palette) - 1)
     low = palette[int(place)]
     high = palette[int(place) + 1]
@@ -147,7 +147,7 @@ def _draw_nose_and_mouth(
 
 
 def _photograph(drawing: np.ndarray, shot: Generator) -> np.ndarray:
-    """Imperfect alignment, blur, uneven coloured light and sensor noise."""
+    """Return the drawing with imperfect alignment, blur, uneven coloured light and sensor noise."""
     centre = CROP * _SCALE / 2
     degrees = shot.uniform(-7, 7)
     zoom = shot.uniform(0.95, 1.05)

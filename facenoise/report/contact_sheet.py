@@ -1,4 +1,4 @@
-"""contact_sheet.html: a quick look at what `align` made."""
+"""Writes contact_sheet.html, a page for checking the output of `align` by eye."""
 
 import heapq
 from collections.abc import Callable, Iterable
@@ -14,10 +14,9 @@ from facenoise.alignment.photos import read_photo
 from facenoise.data.images import BadImage, encode_jpeg
 from facenoise.report.html import data_url, name_of_set, write_page
 
-# Few enough crops to take in at a glance.
-_SPREAD = 80
-_FLAGGED = 30  # Of the rejects, of the least sure, and of those chosen from several faces.
-_BEYOND_DOUBT = 0.99  # A face with this score is never shown among the least sure.
+_SPREAD = 80  # The size of the evenly spaced sample of crops. It is small enough to check at a glance.
+_FLAGGED = 30  # The most photos to show in each of the other sections.
+_BEYOND_DOUBT = 0.99  # A face with at least this score is never shown among the lowest scores.
 _MEDIA_TYPES = {"jpg": "image/jpeg", "png": "image/png"}
 _PHOTO_SIDE = 224
 _PHOTO_QUALITY = 80
@@ -27,7 +26,7 @@ _RING_RGB = (0, 200, 255)
 def write_contact_sheet(source: Path, folder: Path, journal: Journal, counts: dict[str, int]) -> None:
     """Write contact_sheet.html in `folder`, beside the crops of the photos in `source`.
 
-    `counts` has the numbers `aligned` and `rejected`.
+    `counts` holds the numbers of `aligned` and `rejected` photos.
     """
 
     def crops() -> Iterable[Entry]:
@@ -42,8 +41,8 @@ def write_contact_sheet(source: Path, folder: Path, journal: Journal, counts: di
     sections = {
         "Rejected": flagged(lambda: (entry for entry in journal.entries() if not entry.landmarks)),
         "Chosen from several faces": flagged(lambda: (entry for entry in crops() if entry.others)),
-        "The detector's least sure": flagged(lambda: (entry for entry in crops() if _score(entry) < _BEYOND_DOUBT)),
-        "A spread of the crops": {"cards": [_card(folder, entry) for entry in spread], "total": counts["aligned"]},
+        "Lowest detector scores": flagged(lambda: (entry for entry in crops() if _score(entry) < _BEYOND_DOUBT)),
+        "A sample of all crops": {"cards": [_card(folder, entry) for entry in spread], "total": counts["aligned"]},
     }
     name = f"Crops of {name_of_set(source)}"
     write_page(folder / "contact_sheet.html", "contact_sheet", name=name, counts=counts, sections=sections)
@@ -61,7 +60,7 @@ def _card(folder: Path, entry: Entry) -> dict[str, Any]:
 
 
 def _photo_url(source: Path, entry: Entry) -> str | None:
-    """The photo, made small, with a ring around the face that was taken. None if it cannot be read."""
+    """Return a data URL of the shrunken photo with a ring around the chosen face, or None if it is unreadable."""
     try:
         pixels = read_photo(source / entry.source)
     except BadImage:

@@ -1,4 +1,4 @@
-"""Pages that are one file and open offline."""
+"""Writes HTML pages that are each a single file and open offline."""
 
 import base64
 import io
@@ -10,28 +10,28 @@ from matplotlib.figure import Figure
 
 from facenoise.files import staged
 
-# By noise type, on every page and in every plot. Nothing else is drawn in these.
+# Every page and plot uses these colours for the noise types, and for nothing else.
 COLOURS = {"clean": "#17693a", "closed": "#b8500c", "open": "#7437a6"}
-# For benchmarks, recipes and the like: no green, orange or purple.
+# These colours are for benchmarks, recipes and other series. They avoid the noise types' green, orange and purple.
 OTHER_COLOURS = ("#175fb0", "#1d232a", "#d81b60", "#17becf", "#b5a300", "#8a949e", "#7fb2f0", "#f4a3c0")
 
 
 def fill_page(template: str, **values: Any) -> str:
-    """TEMPLATE.html.jinja with the `values`, which are escaped."""
+    """Return the page TEMPLATE.html.jinja filled with `values`, which are escaped."""
     templates = Environment(loader=PackageLoader("facenoise.report", "pages"), autoescape=True, trim_blocks=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     return templates.get_template(f"{template}.html.jinja").render(colours=COLOURS, **values)
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    """Writes what `fill_page` gives to `path`."""
+    """Write the result of `fill_page` to `path`."""
     page = fill_page(template, **values)
     with staged(path) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="backslashreplace")
 
 
 def figure_url(figure: Figure, file_format: str = "svg") -> str:
-    """The figure as a data URL, in "svg" or "png"."""
+    """Return the figure as a data URL. `file_format` is "svg" or "png"."""
     buffer = io.BytesIO()
     figure.savefig(buffer, format=file_format)
     media_type = "image/svg+xml" if file_format == "svg" else f"image/{file_format}"
@@ -39,10 +39,10 @@ def figure_url(figure: Figure, file_format: str = "svg") -> str:
 
 
 def data_url(media_type: str, content: bytes) -> str:
-    """A URL that holds `content` itself, so that the page needs no other file."""
+    """Return a URL that contains `content`, so that the page needs no other file."""
     return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
 
 
 def name_of_set(source: Path) -> str:
-    """For a title. It has the folder's name too, since many a set is called images or train.rec."""
+    """Return a data set's name for a title. It includes the parent folder, since many sets are called train.rec."""
     return "/".join(source.resolve().parts[-2:]).lstrip("/")

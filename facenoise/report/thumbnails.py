@@ -1,4 +1,4 @@
-"""Faces for a page. Each is encoded afresh, so no bytes of the user's reach a browser."""
+"""Thumbnails of faces for the pages. Each is encoded again, so that a browser never parses a user's file."""
 
 import base64
 
@@ -16,7 +16,7 @@ def thumbnails(data: Dataset, ids: np.ndarray) -> list[str]:
 
 
 def thumbnail(encoded: bytes) -> bytes:
-    """A crop as a small JPEG file, or no bytes if it is bad."""
+    """Return an encoded crop as a small JPEG file, or empty bytes if the crop is bad."""
     try:
         return encode_jpeg(decode(encoded), _QUALITY)
     except BadImage:

@@ -1,4 +1,4 @@
-"""A page of the pairs that a model gets most wrong."""
+"""Writes a page of the benchmark pairs on which a model makes its worst errors."""
 
 import base64
 from pathlib import Path
@@ -12,11 +12,11 @@ from facenoise.evaluation.pair_set import PairSet
 from facenoise.report.html import write_page
 from facenoise.report.thumbnails import thumbnail
 
-_SHOWN = 30  # Of each kind.
+_SHOWN = 30  # The number of same-person pairs to show, and also of different-person pairs.
 
 
 def worst_pairs(pair_set: PairSet, cosines: np.ndarray, result: Verification) -> dict[str, Any]:
-    """One benchmark's part of the page. `cosines` has one for each pair."""
+    """Return the page's content for one benchmark. `cosines` is the (P,) similarity of each pair."""
 
     def first(among: np.ndarray, badness: np.ndarray) -> list[dict[str, Any]]:
         rows = np.flatnonzero(among)
@@ -27,7 +27,7 @@ def worst_pairs(pair_set: PairSet, cosines: np.ndarray, result: Verification) ->
 
 
 def _sides(pair_set: PairSet, pair: np.ndarray) -> list[tuple[str, str]]:
-    """The name and the base64 JPEG of each image, or of each template's weightiest."""
+    """Return the name and base64 JPEG of both images. A template is shown by its image with the most weight."""
     if pair_set.templates:
         pair = np.array([pair_set.templates.weightiest(template) for template in pair])
     try:
@@ -39,5 +39,5 @@ def _sides(pair_set: PairSet, pair: np.ndarray) -> list[tuple[str, str]]:
 
 
 def write_worst_pairs(path: Path, model: str, benchmarks: list[dict[str, Any]]) -> None:
-    """Writes the page, given `worst_pairs` of each benchmark."""
+    """Write the page. `benchmarks` holds the result of `worst_pairs` for each benchmark."""
     write_page(path, "worst_pairs", name=f"The worst pairs of {model}", benchmarks=benchmarks)

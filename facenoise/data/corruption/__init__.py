@@ -1,1 +1,1 @@
-"""Label noise that experiments inject, with a record of the truth."""
+"""Injects label noise for experiments, and records the true labels."""

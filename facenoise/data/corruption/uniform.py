@@ -1,4 +1,4 @@
-"""Seeded label noise for experiments, spread evenly over samples and classes."""
+"""Injects seeded label noise that is uniform over samples and classes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,12 +14,12 @@ from facenoise.seeding import generator
 
 @dataclass(frozen=True)
 class Truth:
-    """What an injector did. It goes to the report, never to a method.
+    """The ground truth of injected noise. Reports use it, and a training method never sees it.
 
     Attributes:
         noise_types: (N,) each sample's noise type: CLEAN, CLOSED or OPEN.
         labels: (N,) the true label, or -1 for an outside image.
-        person: (c,) for each class, the first class of the same person. None if no identity was split.
+        person: (c,) for each class, the first class that has the same person. It is None if no identity was split.
     """
 
     noise_types: np.ndarray
@@ -27,33 +27,36 @@ class Truth:
     person: np.ndarray | None = None
 
     def select(self, positions: np.ndarray) -> "Truth":
-        """The truth about these samples."""
+        """Return the truth about the samples at `positions`."""
         return Truth(self.noise_types[positions], self.labels[positions], self.person)
 
     def rates(self) -> dict[str, float]:
-        """The shares of samples that are wrong: `noise_rate`, `closed_rate` and `open_rate`."""
+        """Return the shares of wrong samples as `noise_rate`, `closed_rate` and `open_rate`."""
         closed_rate = float(np.mean(self.noise_types == CLOSED))
         open_rate = float(np.mean(self.noise_types == OPEN))
         return noise_rates(closed_rate, open_rate)
 
 
 def corrected(data: Dataset, truth: Truth) -> tuple[Dataset, Truth]:
-    """The samples that show a listed person, each under that person's first class; and the truth about them."""
+    """Return the data and the truth of the corrected oracle.
+
+    Open-set samples are dropped. Every other sample gets the first class of its true person as its label.
+    """
     listed = np.flatnonzero(truth.noise_types != OPEN)
     person = np.arange(len(data.classes)) if truth.person is None else truth.person
     labels = person[truth.labels[listed]].astype(np.int32)
-    first_names = data.classes[: person.max() + 1]  # Second names come last.
+    first_names = data.classes[: person.max() + 1]  # The second classes of split identities come last.
     all_clean = np.full(len(listed), CLEAN, np.uint8)
     return replace(data.select(listed), labels=labels, classes=first_names), Truth(all_clean, labels)
 
 
 def share_of(rate: float, count: int) -> int:
-    """⌊rate · count⌋, as decimal arithmetic would have it."""
-    return math.floor(round(rate * count, 6))  # 0.29 * 100 is 28.999999999999996.
+    """Return ⌊rate · count⌋, without the rounding error of binary floating point."""
+    return math.floor(round(rate * count, 6))  # In floating point, 0.29 * 100 is 28.999999999999996.
 
 
 def require_outside_images(needed: int, available: int) -> None:
-    """Raise `UserError` unless each open-set sample can have an outside image of its own."""
+    """Raise `UserError` unless each open-set sample can get a different outside image."""
     require(
         available >= needed,
         f"Open-set noise needs {needed:,} outside images, and there are {available:,}. "
@@ -73,12 +76,12 @@ def inject_noise(
     """Corrupt ⌊noise_rate · N⌋ random samples, each with either an outside image or a random label.
 
     Args:
-        data: N samples, whose labels are taken to be right.
-        outside: Images of people who are not in `data`. None will do if there is no open-set noise.
+        data: N samples, whose labels are assumed to be right.
+        outside: Images of people who are not in `data`. It may be None if there is no open-set noise.
         noise_rate: The share of the samples to corrupt.
-        open_fraction: The share of those that keep their label and get a distinct outside image.
-        flip_includes_true: Draw the new labels from all classes, so that some stay right.
-        seed: Decides every choice.
+        open_fraction: The share of the corrupted samples that keep their label and get a distinct outside image.
+        flip_includes_true: Whether to draw the new labels from all classes, so that some labels stay right.
+        seed: The seed of every random choice.
 
     Returns:
         The noisy data, in the same order, and what was done to each sample.

@@ -1,1 +1,1 @@
-"""Data sets as files on disk."""
+"""Readers and writers for the file formats of data sets."""

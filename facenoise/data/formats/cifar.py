@@ -1,4 +1,4 @@
-"""CIFAR, the 32×32 sets that supply its outside images, and CIFAR-10N's human labels."""
+"""Reads CIFAR, the other 32×32 sets that supply its outside images, and CIFAR-10N's human labels."""
 
 import tarfile
 import zipfile
@@ -47,7 +47,7 @@ def _text(value: str | bytes) -> str:
 
 
 def _fields(path: Path) -> dict[str, Any]:
-    """The dictionary in a pickle, a `torch.save` archive or an .npz."""
+    """Return the dictionary in a pickle, a `torch.save` archive or an .npz file."""
     if not zipfile.is_zipfile(path):
         with path.open("rb") as file:
             return _pickled_fields(file)
@@ -64,7 +64,7 @@ def _pickled_fields(file: IO[bytes]) -> dict[str, Any]:
 
 
 def _read_batches(paths: list[Path]) -> tuple[ArrayImages, np.ndarray]:
-    """The images and labels of batch files in CIFAR's format, end to end."""
+    """Return the concatenated images and labels of batch files in CIFAR's format."""
     pixels = []
     labels = []
     for path in paths:
@@ -79,13 +79,13 @@ def _read_batches(paths: list[Path]) -> tuple[ArrayImages, np.ndarray]:
 
 
 def _download(name: str, root: Path) -> None:
-    """Put the official folder of a CIFAR set, or SVHN's file, in `root`. It appears whole or not at all."""
+    """Download a CIFAR set's official folder, or SVHN's file, into `root`. It appears whole or not at all."""
     url, known_hash = _DOWNLOADS[name]
     target = root / _FOLDERS.get(name, _SVHN)
     cure = f"Get {target.name} another way and put it in {root}, or give --data the folder that holds it."
     root.mkdir(parents=True, exist_ok=True)
     with download_lock(target):
-        if target.exists():  # Another process downloaded it while this one waited.
+        if target.exists():  # Another process downloaded it while this process waited for the lock.
             return
         if name not in _FOLDERS:
             download(url, target, cure, known_hash)
@@ -98,17 +98,17 @@ def _download(name: str, root: Path) -> None:
 
 
 def _holding_folder(root: Path) -> Path:
-    """Where the sets lie side by side. A user may give that folder, or CIFAR's own."""
+    """Return the folder that contains the sets. A user may give that folder, or the CIFAR folder inside it."""
     return root.parent if root.name in _FOLDERS.values() else root
 
 
 def open_cifar(name: str, root: Path, *, test: bool = False) -> Dataset:
-    """CIFAR in its official layout and order.
+    """Open CIFAR, with the images in their official order.
 
     Args:
         name: "cifar10" or "cifar100".
-        root: The official folder, or the one that holds it. If it is absent, it is downloaded there.
-        test: The test set, not the training set.
+        root: The official folder, or its parent. If the set is absent, it is downloaded there.
+        test: Whether to open the test set in place of the training set.
 
     Raises:
         UserError: If the download fails, or a file is missing or damaged.
@@ -132,14 +132,14 @@ def open_cifar(name: str, root: Path, *, test: bool = False) -> Dataset:
 
 
 def open_outside(source: str, root: Path) -> Dataset:
-    """The 32×32 images that open-set noise draws from.
+    """Open the 32×32 images that open-set noise is drawn from.
 
     Args:
         source: "cifar10", "cifar100", "svhn", "imagenet32", or the path of any folder of images.
-        root: Where the named sets lie, as for `open_cifar`.
+        root: The folder that contains the named sets, as for `open_cifar`.
 
     Raises:
-        UserError: If the set cannot be had, or is damaged.
+        UserError: If the set is missing and cannot be downloaded, or is damaged.
     """
     if source in _FOLDERS:
         return open_cifar(source, root)
@@ -170,7 +170,7 @@ def _svhn(root: Path) -> Dataset:
 
 
 def _folder(folder: Path) -> Dataset:
-    """The middle square of each image. Its class is the first folder of its path."""
+    """Load the central square of each image in `folder`. An image's class is the first folder in its path."""
     require(folder.is_dir(), f"data.outside must be cifar10, cifar100, svhn, imagenet32 or a folder, not {folder}.")
     paths = [path for path in walk_files(folder) if is_image_path(path)]
     require(paths, f"{folder} holds no images.")
@@ -186,12 +186,12 @@ def _folder(folder: Path) -> Dataset:
 
 
 def human_labels(path: Path, key: str, data: Dataset) -> np.ndarray:
-    """(N,) labels that people gave to CIFAR's training images.
+    """Return the (N,) labels that human annotators gave to CIFAR's training images.
 
     Args:
         path: CIFAR-10N's or CIFAR-100N's .pt file, or an .npz with the same names.
-        key: Which of its sets of labels, such as "worse_label".
-        data: The training set that they must fit.
+        key: The name of a set of labels in the file, such as "worse_label".
+        data: The training set that the labels must fit.
 
     Raises:
         UserError: If the file is missing or damaged, lacks `key`, or does not fit `data`.

@@ -20,14 +20,14 @@ _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$')
 
 
 def write_class_folders(root: Path, data: Dataset) -> None:
-    """Copy each image's bytes to the new folder `root`, under its class and its own file's name.
+    """Copy each image into the new folder `root`, as CLASS/FILE with its original file name.
 
     Raises:
-        UserError: If an image cannot be read. The caller leaves out those that it knows of.
+        UserError: If an image cannot be read. The caller must leave out the images that it knows to be unreadable.
     """
     root.mkdir()
     folders: dict[int, Path] = {}
-    # If two images of a class have one name, the one that was moved in is renamed.
+    # Relabelled images come last, so that they are the images that get renamed if two file names collide.
     order = np.lexsort((_comes_from_elsewhere(data), data.labels))
     for position, encoded in track(data.images.stream(order), len(data), "Copying"):
         if not encoded:
@@ -37,13 +37,13 @@ def write_class_folders(root: Path, data: Dataset) -> None:
         if label not in folders:
             folders[label] = _new_class_folder(root, str(data.classes[label]))
         name = PurePosixPath(data.images.source_name(position)).name
-        if not name.lower().endswith(PHOTO_SUFFIXES):  # A record's key.
+        if not name.lower().endswith(PHOTO_SUFFIXES):  # An image from records is named by its key, which has no suffix.
             name += suffix_of(encoded)
         _unused(folders[label] / _safe(name)).write_bytes(encoded)
 
 
 def _comes_from_elsewhere(data: Dataset) -> np.ndarray:
-    """(N,) whether an image's folder so far has another name than its class."""
+    """Return (N,) whether the name of each image's source folder differs from the name of its class."""
     folders = (PurePosixPath(data.images.source_name(position)).parent.name for position in range(len(data)))
     return np.fromiter(map(operator.ne, folders, data.classes[data.labels]), bool, len(data))
 
@@ -58,13 +58,14 @@ def _new_class_folder(root: Path, name: str) -> Path:
 
 
 def _safe(name: str) -> str:
+    """Return `name` as a portable file name, with the unsafe characters written as %XX."""
     escaped = _UNSAFE.sub(lambda found: f"%{ord(found[0]):02X}", name)
-    # A folder named like a system's own, such as #recycle, would be left out when the set is read.
+    # A folder with the name of a system folder, such as #recycle, would be left out when the set is read.
     return f"%{ord(escaped[0]):02X}{escaped[1:]}" if is_hidden(escaped) else escaped
 
 
 def _unused(path: Path) -> Path:
-    """`path`, or if a moved image meets another of its name, 1.jpg becomes 1.2.jpg, 1.3.jpg and so on."""
+    """Return `path` if it is free. Otherwise 1.jpg becomes the first free name of 1.2.jpg, 1.3.jpg and so on."""
     candidate = path
     copy = 1
     while candidate.exists():
@@ -74,10 +75,10 @@ def _unused(path: Path) -> Path:
 
 
 def write_list(path: Path, data: Dataset, *, bom: bool = False) -> None:
-    """Writes a CSV file of `path` and `label`. The paths lead from its folder to the images, which are not copied.
+    """Write a CSV file of `path` and `label`. Paths are relative to its folder, and the images are not copied.
 
     Raises:
-        UserError: If an image has no file of its own, or the list would not read back as this set.
+        UserError: If an image is not a separate file, or the list would not read back as the same set.
     """
     folder = path.parent.resolve()
     with new_csv(path, bom=bom) as file:
@@ -87,13 +88,16 @@ def write_list(path: Path, data: Dataset, *, bom: bool = False) -> None:
             if image is None:
                 raise UserError("A list names files, and these images are in records. Write records or folders.")
             relative = Path(os.path.relpath(image.parent.resolve() / image.name, folder)).as_posix()
-            # With ./ in front, no path starts as a spreadsheet's formula does.
+            # The prefix ./ keeps a spreadsheet from running a path as a formula.
             file.write(csv_line([relative if relative.startswith("../") else f"./{relative}", data.classes[label]]))
     _require_same_set(path, data)
 
 
 def _require_same_set(path: Path, data: Dataset) -> None:
-    """A list's reader takes 007 and 7 for one label, and some characters of a path cannot be written."""
+    """Raise `UserError` unless the list at `path` reads back as `data`.
+
+    The reader treats 007 and 7 as the same label, and a list cannot hold every character of a path.
+    """
     cure = "Write records or folders instead."
     try:
         listed = open_list(path)

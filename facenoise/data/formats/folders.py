@@ -1,4 +1,4 @@
-"""Images on disk: class folders, and the folder that a list's paths start from."""
+"""Reads class folders, and finds the folder that a list's paths are relative to."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,9 +15,9 @@ from facenoise.errors import UserError, require
 from facenoise.files import is_own_json
 from facenoise.progress import log
 
-PROBED_PATHS = 8  # How many of a list's paths to give `find_root`: several, in case a file is missing.
-PACKED_MARK = ".facenoise.json"  # `pack` puts this in class folders that it writes inside their source.
-# One of these files shows that facenoise wrote a folder. Runs and records both have a label map.
+PROBED_PATHS = 8  # The number of a list's paths to pass to `find_root`. Several are needed, in case a file is missing.
+PACKED_MARK = ".facenoise.json"  # `pack` puts this file in a set of class folders that it writes inside its source.
+# Any of these files shows that facenoise wrote a folder. Runs and records both have a label map.
 _OUTPUT_MARKS = {PACKED_MARK, "audit.json", "overlap.json", "compare.json", "import.json", "label_map.json"}
 # Systems keep thumbnails, deleted files and snapshots under these names. They are in lower case here.
 _SYSTEM_NAMES = {
@@ -30,7 +30,7 @@ _SYSTEM_NAMES = {
 
 
 class _Listing(NamedTuple):
-    """What one folder holds, without hidden items. The names are sorted."""
+    """The sorted names in one folder, without hidden items."""
 
     folders: list[str]
     files: list[str]
@@ -38,7 +38,7 @@ class _Listing(NamedTuple):
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or folder of this name belongs to a system or a program, and never to the user's data."""
+    """Return whether a file or folder of this name belongs to a system or a program, and not to the user's data."""
     return name.startswith(".") or name.lower() in _SYSTEM_NAMES
 
 
@@ -47,7 +47,7 @@ def _list(folder: Path) -> _Listing:
     files: list[str] = []
     is_output = False
     try:
-        # Going through "." also fails if the folder can be listed but its files cannot be opened.
+        # With "/." appended, this also fails if the folder can be listed but its files cannot be opened.
         for entry in os.scandir(f"{folder}/."):
             if entry.name == LEDGER or (entry.name in _OUTPUT_MARKS and is_own_json(folder / entry.name)):
                 is_output = True
@@ -62,7 +62,7 @@ def _list(folder: Path) -> _Listing:
 
 
 def _leads_back(entry: os.DirEntry[str], folder: Path) -> bool:
-    """Whether `entry` is a link to its own `folder` or to one above that. Following it would repeat the images."""
+    """Return whether `entry` links to `folder` or to a parent of it. Following such a link would repeat images."""
     if not (entry.is_symlink() and entry.is_dir()):
         return False
     target = Path(entry).resolve()
@@ -71,14 +71,14 @@ def _leads_back(entry: os.DirEntry[str], folder: Path) -> bool:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    """The folders directly in `folder`, sorted. Hidden ones are left out."""
+    """Return the sorted folders directly in `folder`, without hidden folders."""
     return [folder / name for name in _list(folder).folders]
 
 
 def walk_files(folder: Path) -> Iterator[str]:
-    """The files below `folder` as relative paths, in an order that is the same on every system.
+    """Yield the relative paths of the files below `folder`, in an order that is the same on every system.
 
-    Hidden items are left out. So are the folders that facenoise wrote inside it, such as an audit or a packed copy.
+    Hidden items are left out, and so are subfolders that facenoise wrote, such as an audit or a packed copy.
 
     Raises:
         UserError: If a folder cannot be read.
@@ -87,7 +87,7 @@ def walk_files(folder: Path) -> Iterator[str]:
 
 
 def _walk(folder: Path, listing: _Listing, prefix: str, outputs: list[Path]) -> Iterator[str]:
-    """Yield the files below `folder` with `prefix` in front, and add the outputs that it leaves out to `outputs`."""
+    """Yield the files below `folder` with `prefix` in front. Append each skipped facenoise output to `outputs`."""
     yield from (prefix + name for name in listing.files)
     for name in listing.folders:
         yield from _walk_unless_output(folder / name, f"{prefix}{name}/", outputs)
@@ -102,16 +102,16 @@ def _walk_unless_output(folder: Path, prefix: str, outputs: list[Path]) -> Itera
 
 
 def folders_of_images(folder: Path) -> Iterator[str]:
-    """The folders that directly hold images, at or below `folder`, each starting with its name. This is lazy."""
+    """Lazily yield the folders at or below `folder` that directly hold images. Each path starts with its name."""
     paths = _walk_unless_output(folder, f"{folder.name}/", [])
     parents = (path.rpartition("/")[0] for path in paths if path.lower().endswith(PHOTO_SUFFIXES))
     return (parent for parent, _ in groupby(parents))
 
 
 def unwrap(root: Path) -> Path:
-    """The folder of class folders: `root`, or what an archive has wrapped in it, such as lfw/images."""
+    """Return the folder that holds the class folders. That is `root`, or a folder nested in it, as lfw/images."""
     while True:
-        # A folder with no images, such as runs/, must not turn the wrapper beside it into a person.
+        # A folder without images, such as runs/, must not make the wrapper folder beside it look like a person.
         with_images = list(islice((folder for folder in subfolders(root) if any(folders_of_images(folder))), 2))
         if len(with_images) != 1:
             return root
@@ -126,11 +126,11 @@ def _count_images(names: list[str]) -> int:
 
 
 def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
-    """Each folder in `root` is a class, and every image below it belongs to that class.
+    """Open a data set in which each folder in `root` is a class, with all the images below that folder.
 
     Args:
-        root: The folder of class folders, or one that wraps it.
-        suffixes: A file counts as an image if it has one of these.
+        root: The folder of class folders, or a folder that wraps it.
+        suffixes: The suffixes of the files that count as images.
 
     Raises:
         UserError: If no folder has an image, a folder cannot be read, or a name is not UTF-8.
@@ -183,15 +183,15 @@ def _left_out(empty_folders: list[str], dead_links: list[str], loose_images: int
 
 
 def find_root(base: Path, paths: Sequence[str]) -> Path | None:
-    """The folder that `paths` start from: `base`, or else a folder in it. None if no path is found.
+    """Return the folder that `paths` are relative to: `base` or a folder in it. Return None if no path is found.
 
     Raises:
-        UserError: If several folders hold the paths, unless just one of them has aligned crops.
+        UserError: If several folders hold the paths, unless exactly one folder has aligned crops.
     """
     if any((base / path).is_file() for path in paths):
         return base
     roots = [folder for folder in subfolders(base) if any((folder / path).is_file() for path in paths)]
-    # A packed copy has the same paths as its source, which is what the list means.
+    # A packed copy has the same paths as its source, and the list refers to the source.
     roots = [root for root in roots if not (root / PACKED_MARK).is_file()] or roots
     if len(roots) > 1:
         # Benchmarks often come with both raw and aligned copies.

@@ -1,4 +1,4 @@
-"""Recognises which format a data set has. A folder that could be read in two ways is refused."""
+"""Recognises the format of a data set. A folder that could be read in two ways is refused."""
 
 from itertools import chain, islice
 from pathlib import Path
@@ -19,7 +19,8 @@ from facenoise.progress import log
 _RECORD_SUFFIXES = (".rec", ".idx")
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
 _OTHER_BINARIES = (".bin", ".npz", ".npy", ".arrow", ".tfrecord", ".h5", ".hdf5", ".mat", ".mdb", ".pkl", ".onnx")
-_ILLUSTRATIONS = ("assets", "docs", "figs", "figures", "media", "static")  # A README's pictures are in such folders.
+# Folders with these names hold the pictures of a README, and not faces.
+_ILLUSTRATIONS = ("assets", "docs", "figs", "figures", "media", "static")
 _FORMS = "Give RecordIO, a folder of class folders, a list, or WebDataset or Parquet shards."
 
 
@@ -28,10 +29,10 @@ def open_by_kind(path: Path, suffixes: tuple[str, ...]) -> Dataset:
 
     Args:
         path: A file or a folder. For a list or shards, `::` and the name of the label column may follow.
-        suffixes: A file in a class folder counts as an image if it has one of these.
+        suffixes: The suffixes of the files that count as images in class folders.
 
     Raises:
-        UserError: If it is no data set, is damaged, or could be read in two ways.
+        UserError: If `path` is not a data set, is damaged, or could be read in two ways.
     """
     path, column = split_column(path)
     require(path.exists(), f"{path} does not exist. {_FORMS}")
@@ -49,7 +50,7 @@ def open_by_kind(path: Path, suffixes: tuple[str, ...]) -> Dataset:
 
 
 def _chosen_files(folder: Path) -> list[Path]:
-    """The .rec file or the shards of the one data set in `folder`. There are none if it holds class folders."""
+    """Return the .rec file or the shards of the data set in `folder`. Return [] if it holds class folders."""
     require(
         not (folder / INCOMPLETE).exists(),
         f"{folder} is incomplete: the command that wrote it was stopped. Empty it, and run that command again.",
@@ -58,7 +59,7 @@ def _chosen_files(folder: Path) -> list[Path]:
     records = {file.name: [file] for file in sorted(folder.glob("[!.]*.rec"))}
     shards = shard_sets(folder)
     if not (records or shards):
-        # Opening a file that is cut or lacks its other half gives a better message than finding no images would.
+        # Opening a truncated or incomplete set gives the user a better message than "no images were found" would.
         remains = [*folder.glob("[!.]*.idx"), *folder.glob("[!.]*.parquet"), *folder.glob("data/[!.]*.parquet")]
         return [] if not remains or _class_folders(folders) else sorted(remains)[:1]
 
@@ -67,7 +68,7 @@ def _chosen_files(folder: Path) -> list[Path]:
     if len(readings) == 1 and not examples:
         return next(iter(readings.values()))
     names = [*readings, f"class folders such as {' and '.join(examples)}"] if examples else list(readings)
-    cure = "Put the one you mean in a folder of its own. Links will do."
+    cure = "Put the set that you mean in a folder of its own. Links to its files are enough."
     if single := next((files[0] for files in readings.values() if len(files) == 1), None):
         cure += f" A set in one file can also be given by its path, such as {single}."
     if len(shards) > 1 and not (records or examples):
@@ -76,7 +77,7 @@ def _chosen_files(folder: Path) -> list[Path]:
 
 
 def _class_folders(folders: list[Path]) -> list[str]:
-    """Two folders of images at or below `folders`, or none if there are too few to be a data set."""
+    """Return two folders of images at or below `folders`, or [] if there are too few to be a data set."""
     found = chain.from_iterable(_readable_folders_of_images(each) for each in folders)
     examples = list(islice(found, 2))
     return examples if len(examples) == 2 else []
@@ -87,7 +88,7 @@ def _readable_folders_of_images(folder: Path) -> list[str]:
         return []
     try:
         return list(islice(folders_of_images(folder), 2))
-    except UserError as error:  # The records or shards beside an unreadable folder are still whole.
+    except UserError as error:  # Records or shards are still usable if a folder beside them is unreadable.
         log.warning("%s", error)
         return []
 

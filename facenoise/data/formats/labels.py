@@ -1,4 +1,4 @@
-"""Labels that a table gives as text: which column has them, and what each cell means."""
+"""Finds the column of a table that has the labels, and parses its cells."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,34 +18,35 @@ _NOT_OF_PEOPLE = (
     *("split", "set", "subset", "fold", "gender", "sex", "age", "race", "ethnicity", "score", "quality"),
     *("caption", "prompt", "description", "emotion", "expression", "pose", "url"),
 )
-_FEW_VALUES = 10  # A column with no more values than this may be an attribute, such as real or fake.
-_MANY_ROWS = 100  # From this many rows up, it is no accident if every row has its own value.
+_FEW_VALUES = 10  # A column with at most this many values may be an attribute, such as real or fake.
+_MANY_ROWS = 100  # With at least this many rows, a different value in every row cannot be an accident.
+# The most distinct values to keep from each column.
 _SAMPLED_VALUES = 1000
-_LONGEST_NAME = 6  # In words.
-# Captions have these and names do not: an article or a preposition before a word in lower case, or Chinese stops.
+_LONGEST_NAME = 6  # A value with more words than this is a caption.
+# Captions, unlike names, have an article or a preposition before a lower-case word, or Chinese punctuation.
 _CAPTION_SIGNS = re.compile(r"^([Aa]n?|[Tt]he|[Tt]his) [a-z]| (an?|of|with|in|on|at|is|wearing) [a-z]|[\uff0c\u3002]")
-# What a spreadsheet, pandas or R writes where there is no value. Nan, spelt so, is a name.
+# Spreadsheets, pandas and R write these for a missing value. "Nan" is left out, because it is a name.
 _NO_VALUE = re.compile(r"#[A-Z/0]+[!?]|#N/A|#+|Err:\d+|nan|NaN|NA|<NA>|[Nn]/[Aa]|NULL|null|None")
 _ABRIDGED_FROM = 10**11  # A spreadsheet shows a number of 12 digits or more as 1.23E+15, and saves what it shows.
 
 
 class LabelColumn:
-    """Chooses the column that has the person, and checks that choice against the values.
+    """The column that identifies the person. It is chosen by its heading, and then checked against its values.
 
     Give each row to `observe`, and then call `check`.
 
     Args:
         source: The data set's path, for messages.
         headings: The headings of all columns except the image's.
-        named: The heading that the user gave, if any. It is not checked.
-        candidates: The headings to choose from by default, if they are fewer.
+        named: The heading that the user gave, if any. Its values are not checked.
+        candidates: The likely headings to choose from, if the caller can narrow them down.
 
     Attributes:
-        heading: The chosen column.
+        heading: The heading of the chosen column.
         rivals: Other columns whose headings also suggest a person. `observe` needs their cells too.
 
     Raises:
-        UserError: If no column could have the person, or several could.
+        UserError: If no column could identify the person, or several could.
     """
 
     def __init__(
@@ -62,14 +63,14 @@ class LabelColumn:
             log.info("%s: the labels are taken from '%s'. %s", source, self.heading, self._how_to_name())
 
     def observe(self, row: Mapping[str, object]) -> None:
-        """Take note of one row's cells, which are given by heading."""
+        """Record one row for `check`. `row` maps each heading to its cell."""
         self._rows += 1
         for heading, values in self._values.items():
             if len(values) < _SAMPLED_VALUES:
                 values.add(str(row.get(heading)))
 
     def check(self, classes: int) -> None:
-        """Raise `UserError` if the values, which gave this number of `classes`, do not look like people."""
+        """Raise `UserError` if the observed values, which form this many `classes`, do not look like people."""
         if self._is_named:
             return
         for rival in self.rivals:
@@ -121,7 +122,7 @@ class LabelColumn:
 
 
 def split_column(path: Path) -> tuple[Path, str | None]:
-    """faces.parquet::celeb_id gives the file's path and the column's name. A path that exists is never split."""
+    """Split faces.parquet::celeb_id into the path and the column's name. An existing path is never split."""
     location, mark, column = str(path).rpartition(COLUMN_MARK)
     return (Path(location), column) if mark and not path.exists() else (path, None)
 
@@ -135,13 +136,13 @@ def _is_caption(value: str) -> bool:
 
 
 def parse_label(cell: str) -> str:
-    """A name as it is, and a number in its plain form.
+    """Return the label in a cell. A name is unchanged, and a number gets its plain form, so 007 and 7.0 become 7.
 
     Raises:
-        ValueError: If it is no label. The message is a clause.
+        ValueError: If the cell is not a label. The message is a clause without a full stop.
     """
     if not cell or _NO_VALUE.fullmatch(cell):
-        raise ValueError(f"the label '{cell}' stands for a missing value, and is nobody's")
+        raise ValueError(f"the label '{cell}' stands for a missing value")
     if "\N{REPLACEMENT CHARACTER}" in cell:
         raise ValueError(f"the label '{cell}' was not saved as UTF-8")
     if not text.is_number(cell):
@@ -156,10 +157,10 @@ def parse_label(cell: str) -> str:
 
 
 def number_labels(source: Path, given: np.ndarray, paths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """As `remap`, for the (N,) labels from `parse_label` of the images `paths`.
+    """Return what `remap` returns, for the (N,) labels from `parse_label`. `paths` names the images in messages.
 
     Raises:
-        UserError: If most are numbers and some are not. Such as "unknown" would become one person.
+        UserError: If most labels are numbers and some are not, because a label such as "unknown" would become a person.
     """
     numeric = np.strings.isdecimal(given)
     if numeric.all():

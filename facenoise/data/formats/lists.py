@@ -1,4 +1,4 @@
-"""List files: im2rec's .lst, InsightFace's .lst, and plain lists of path and label."""
+"""Reads list files: im2rec's .lst, InsightFace's .lst, and plain lists of path and label."""
 
 from collections.abc import Iterator
 from itertools import chain, islice
@@ -13,16 +13,17 @@ from facenoise.data.formats.labels import LabelColumn, number_labels, parse_labe
 from facenoise.data.images import TEXT, FileImages
 from facenoise.errors import require
 
-_CHUNK = 1 << 16  # Rows held as Python objects before they go into an array.
-_INSIGHTFACE_TAILS = (1, 5, 11, 15)  # Columns after the path: the label, then 4 of a box, 10 of landmarks, or both.
+_CHUNK = 1 << 16  # This many rows are held as Python objects before they go into an array.
+# In InsightFace's lists, the path is followed by a label, and optionally by 4 box values, 10 landmark values or both.
+_INSIGHTFACE_TAILS = (1, 5, 11, 15)
 
 
 def open_list(path: Path, named_column: str | None = None) -> Dataset:
-    """The data set that a list file describes. Its images are not yet checked to exist.
+    """Open the data set that a list file describes. This does not check that its images exist.
 
     Args:
-        path: The list.
-        named_column: The heading of the labels, if the user gave one.
+        path: The list file.
+        named_column: The heading of the label column, if the user gave it.
 
     Raises:
         UserError: If the columns cannot be told apart, or a line is bad.
@@ -59,7 +60,7 @@ def _shown_to(column: LabelColumn, header: list[str], rows: Iterator[text.Row]) 
 
 
 def _as_arrays(rows: Iterator[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
-    """Every line's image path and label, as two arrays of text."""
+    """Return the image paths and the labels as two arrays of text."""
     path_parts = []
     label_parts = []
     while chunk := list(islice(rows, _CHUNK)):
@@ -78,7 +79,7 @@ def _paths_and_labels(
             raise text.line_error(
                 path, number, f"expected an image in column {path_at + 1} and a label in column {label_at + 1}"
             )
-        # Only InsightFace's lines differ in length: some have a box and landmarks.
+        # Only InsightFace's lines may differ in length, because only some have a box and landmarks.
         if len(fields) > width and (header or path_at != 1 or not all(map(text.is_number, fields[width:]))):
             raise text.line_error(path, number, _too_many(fields, width))
         try:
@@ -92,7 +93,7 @@ def _too_many(fields: list[str], width: int) -> str:
 
 
 def _path_column(path: Path, header: list[str], number: int, fields: list[str]) -> int:
-    """Which of the first row's `fields` names the image."""
+    """Return the position of the image's path among the first row's `fields`."""
     images = [i for i, field in enumerate(fields) if text.is_image_path(field)]
     if len(images) != 1:
         raise text.line_error(
@@ -104,15 +105,17 @@ def _path_column(path: Path, header: list[str], number: int, fields: list[str]) 
 
 
 def _label_by_position(path: Path, number: int, fields: list[str], path_at: int) -> int:
+    """Return the position of the label in a list that has no header."""
     columns_after = len(fields) - path_at - 1
     if len(fields) == 1:
         raise text.line_error(path, number, "there is no label")
-    if len(fields) == 2:  # path label, or label path
+    if len(fields) == 2:  # The columns are path and label, in either order.
         return 1 - path_at
     if text.is_number(fields[0]):
-        if path_at == 1 and columns_after in _INSIGHTFACE_TAILS:  # aligned path label …
+        if path_at == 1 and columns_after in _INSIGHTFACE_TAILS:  # InsightFace's columns are: aligned, path, label, …
             return 2
-        if not columns_after and all(map(text.is_number, fields[2:path_at])):  # im2rec's index label … path
+        # im2rec's columns are: index, label, …, path
+        if not columns_after and all(map(text.is_number, fields[2:path_at])):
             return 1
     cure = "Name it 'label' in a header, or put quotes around a name that holds the separator"
     raise text.line_error(path, number, f"cannot tell which column is the label. {cure}")

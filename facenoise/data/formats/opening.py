@@ -12,33 +12,33 @@ from facenoise.data.placement import SAMPLED, check_placement
 from facenoise.errors import UserError
 from facenoise.progress import log
 
-# This works for every form of data set. `align` reads only folders, and would also crop the aligned images again.
+# This advice suits every form of data set. `align` reads only folders, and would crop aligned images again.
 ALIGN_FIRST = "`facenoise audit` aligns the raw photos in any data set, and `facenoise pack --audit` writes the crops."
-# A spot check is quick enough for every start. These limits let the odd bad image or stray photo through.
+# A spot check is quick enough for every start. These limits tolerate a few bad images or stray photos.
 _MOST_BAD_SHARE = 0.25
 _STRAY_PHOTOS = 3
 
 
 def open_dataset(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
-    """The data set at `path`, with no check of its images.
+    """Open the data set at `path`, without checking its images.
 
     Args:
         path: A RecordIO folder, a .rec or .idx file, a folder of class folders, a list file, or WebDataset or
             Parquet shards.
-        suffixes: Those of the files in class folders that count as images.
+        suffixes: The suffixes of the files that count as images in class folders.
 
     Raises:
-        UserError: If it is none of those, or is damaged.
+        UserError: If `path` is none of these forms, or is damaged.
     """
     data = open_by_kind(path, suffixes)
     return replace(data, faults=data.faults + oddities(data))
 
 
 def open_crops(path: Path) -> Dataset:
-    """`open_dataset`, checked for training. Its faults are logged as warnings.
+    """Open a data set of aligned crops, check it for training, and log its faults as warnings.
 
     Raises:
-        UserError: Also if a listed file is missing, or the images are not aligned 112×112 crops.
+        UserError: If the set cannot be opened, a listed file is missing, or the images are not aligned 112×112 crops.
     """
     data = open_dataset(path)
     _refuse_misreading(path, data)
@@ -49,12 +49,13 @@ def open_crops(path: Path) -> Dataset:
 
 
 def open_photos(path: Path, audited_counts: Container[int] = ()) -> Dataset:
-    """As `open_crops`, but the images may also be raw photos, in any format that the aligner reads.
+    """Open a data set as `open_crops` does, but also accept raw photos in any format that the aligner reads.
 
     Args:
         path: The data set.
-        audited_counts: How many images a stored audit or overlap found in it. A run's audit leaves out the formats
-            that only the aligner reads, such as HEIC. They are left out here too if that gives such a count.
+        audited_counts: The numbers of images that a stored audit or overlap found in the set. A training run's audit
+            leaves out the formats that only the aligner reads, such as HEIC. Those formats are left out here too, if
+            that gives a matching count.
     """
     data = open_dataset(path, PHOTO_SUFFIXES)
     if audited_counts and len(data) not in audited_counts and isinstance(data.images, FileImages):
@@ -77,7 +78,7 @@ def _log_faults(data: Dataset) -> None:
 
 
 def missing_files(images: Images) -> str | None:
-    """A sentence about the listed files that do not exist, if there are any."""
+    """Return a sentence about the listed files that do not exist, or None if all exist."""
     if not isinstance(images, FileImages):
         return None
     missing = images.missing()
@@ -107,7 +108,7 @@ def require_crops(images: Images) -> None:
 
 
 def require_readable(images: Images) -> None:
-    """Raise `UserError` if too many of a sample of `images` cannot be decoded as 112×112 images."""
+    """Raise `UserError` if too many sampled images cannot be decoded as 112×112 images."""
     _require_few(_spot_check(images), min(SAMPLED, len(images)))
 
 

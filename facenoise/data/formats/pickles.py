@@ -1,4 +1,4 @@
-"""Reads pickles of plain values and arrays, and refuses any that could run code."""
+"""Reads pickles of plain values and arrays, and refuses any pickle that could run code."""
 
 import pickle
 from typing import IO, Any
@@ -7,7 +7,7 @@ import numpy as np
 
 
 class _Dtype:
-    """Stands in for numpy's dtypes, and allows only those of plain numbers."""
+    """A substitute for NumPy's dtypes that allows only plain numbers."""
 
     def __init__(self, code: str | bytes, *_: object) -> None:
         self.code = code.decode() if isinstance(code, bytes) else code
@@ -15,11 +15,11 @@ class _Dtype:
             raise pickle.UnpicklingError(f"it holds an array of type {self.code!r}")
 
     def __setstate__(self, state: object) -> None:
-        """The files that we read were all written little-endian."""
+        """Ignore the stored byte order, because all the supported files are little-endian."""
 
 
 class _Array:
-    """Stands in for numpy's arrays, whose own constructors can be made to read any memory address."""
+    """A substitute for NumPy's arrays, whose real constructors can be made to read any memory address."""
 
     def __init__(self, *_: object) -> None:
         self.values = np.empty(0, np.uint8)
@@ -30,7 +30,8 @@ class _Array:
 
 
 def _values(data: bytes, dtype: _Dtype, shape: Any = -1, order: Any = "C") -> np.ndarray:
-    checked = _Dtype(dtype.code)  # Again, because a pickle can pass any object, or alter this one.
+    # The type is checked again, because a pickle can pass any object, or alter a checked object.
+    checked = _Dtype(dtype.code)
     by_column = order in ("F", b"F")
     return np.frombuffer(data, checked.code).reshape(shape, order="F" if by_column else "C")
 
@@ -55,7 +56,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpickle(file: IO[bytes]) -> Any:
-    """A pickle's content. Python 2's strings come back as bytes. Pass anything that may be an array through `plain`.
+    """Return a pickle's content. Python 2's strings become bytes. Pass each possible array through `plain`.
 
     Raises:
         pickle.UnpicklingError: If it holds more than plain values and arrays of numbers. A damaged file can raise
@@ -65,5 +66,5 @@ def unpickle(file: IO[bytes]) -> Any:
 
 
 def plain(item: Any) -> Any:
-    """The numpy array that an unpickled `item` stands for. Any other item is returned as it is."""
+    """Return the NumPy array that an unpickled `item` stands for. Any other item is returned unchanged."""
     return item.values if isinstance(item, _Array) else item

@@ -1,4 +1,4 @@
-"""Notices a data set that opens, but cannot be what was meant."""
+"""Detects a data set that opens without error, but whose classes are probably not people."""
 
 from collections import defaultdict
 
@@ -9,22 +9,24 @@ from facenoise.data.formats.text import folded
 from facenoise.data.images import FileImages
 
 _SPLITS = ("train", "training", "val", "valid", "validation", "dev", "test", "testing", "gallery", "probe", "query")
-# Sets are often divided by these. One such name may be a person's, but not all of them.
+# Data sets are often divided into folders with these names. A single such name may be a person's, so all must match.
 _GROUPS = {
     *("male", "female", "males", "females", "man", "woman", "men", "women", "real", "fake", "live", "spoof"),
     *("african", "asian", "caucasian", "indian", "black", "white", "masked", "unmasked", "frontal", "profile"),
     *("raw", "original", "images", "photos", "aligned", "crops", "cropped", "clean", "cleaned", "backup"),
 }
+# The checks for groups and splits apply only to sets with at most this many classes.
 _FEW_CLASSES = 10
-# These count the folders of one class. A person may have several, for videos or events, but hardly a hundred.
+# These limits are numbers of folders per class. A person may have several, for videos or events, but hardly a hundred.
 _ODD_FOLDERS = 5
 _IMPOSSIBLE_FOLDERS = 100
-_ODD_IMAGES = 5000  # For each class.
+_ODD_IMAGES = 5000  # A set with few classes is suspicious if it has this many images per class.
+# With at least this many images, a different label for every image cannot be an accident.
 _MANY_IMAGES = 100
 
 
 def misreading(data: Dataset) -> str | None:
-    """If some class folders surely are not people: a message that says what to give instead."""
+    """Return a message that says what to give instead, if some class folders are certainly not people."""
     if not isinstance(data.images, FileImages):
         return None
     root = data.images.root
@@ -35,7 +37,7 @@ def misreading(data: Dataset) -> str | None:
         )
     if len(data.classes) > _FEW_CLASSES or not all((root / name).is_dir() for name in data.classes):
         return None
-    folders = _folders_a_class(data)
+    folders = _folders_per_class(data)
     is_split = [name.lower() in _SPLITS for name in data.classes]
     if all(is_split) and folders <= 1:
         return (
@@ -53,7 +55,7 @@ def misreading(data: Dataset) -> str | None:
 
 
 def _class_that_holds_the_others(paths: np.ndarray, classes: np.ndarray) -> str | None:
-    """A class folder whose own folders are mostly named like other classes, as those of a backup are."""
+    """Return a class folder whose subfolders are mostly named like other classes, as in a backup, or None."""
     slash = np.array("/", paths.dtype)
     nested_paths = paths[np.strings.count(paths, slash) > 1]
     nested_folders, _ = distinct(np.strings.rpartition(nested_paths, slash)[0])
@@ -68,14 +70,14 @@ def _class_that_holds_the_others(paths: np.ndarray, classes: np.ndarray) -> str 
 
 
 def oddities(data: Dataset) -> tuple[str, ...]:
-    """A sentence for each sign that the labels do not say who is in each image."""
+    """Return a sentence for each sign that the labels do not identify people."""
     images = len(data)
     classes = len(data.classes)
-    advice = "If those are not people, give the folder whose own folders are, or name the right column: DATA::COLUMN."
+    advice = "If those are not people, give the folder that has the people's folders, or a column as DATA::COLUMN."
     found = []
     if classes <= _FEW_CLASSES:
         names = ", ".join(data.classes)
-        folders = _folders_a_class(data)
+        folders = _folders_per_class(data)
         if folders >= _ODD_FOLDERS:
             found.append(
                 f"The images lie in {folders * classes:,.0f} folders, but the only classes are {names}. {advice}"
@@ -93,8 +95,12 @@ def oddities(data: Dataset) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _folders_a_class(data: Dataset) -> float:
-    """0 if the images are no files, or if a folder holds several classes, and so says nothing about people."""
+def _folders_per_class(data: Dataset) -> float:
+    """Return the mean number of image folders per class.
+
+    The result is 0 if the images are not files, or if a folder holds several classes. The folders then say nothing
+    about people.
+    """
     if not isinstance(data.images, FileImages):
         return 0
     paths = data.images.paths

@@ -1,4 +1,4 @@
-"""Checks every record's framing and finds its label, once. Later opens read a cached result."""
+"""Checks the framing of every record in a .rec file, and finds its label. The result is cached."""
 
 import warnings
 import zipfile
@@ -14,11 +14,12 @@ from facenoise.errors import UserError, require
 from facenoise.files import staged
 from facenoise.progress import log, track
 
-_CHUNK = 1 << 15  # Records scanned at once, which bounds the pages of the file that are in memory.
-_CACHE_FROM = 100_000  # Bytes of .idx, or about 7,000 records. Scanning fewer is as quick as reading a cache.
+_CHUNK = 1 << 15  # This many records are scanned at once, which limits how much of the file is in memory.
+# An .idx file of this many bytes has about 7,000 records. Scanning fewer is as quick as reading the cache.
+_CACHE_FROM = 100_000
 _CACHED = "index.npz"
-# Which 4-byte words of a record hold: the magic number; the continuation code and length; the number of vector
-# labels; the scalar label; and the first vector label.
+# The scan reads these 4-byte words of a record: the magic number, the continuation code and length, the number of
+# vector labels, the scalar label, and the first vector label.
 _SCANNED_WORDS = np.array([0, 1, 2, 3, 8])
 
 
@@ -28,19 +29,20 @@ class RecordIndex(NamedTuple):
     keys: np.ndarray  # (N,)
     offsets: np.ndarray  # (N,) in bytes
     labels: np.ndarray  # (N,) from 0 to c - 1
-    classes: np.ndarray  # (c,) the stored label of each
+    classes: np.ndarray  # (c,) the label that the file stores for each class
 
 
 def load_index(rec: Path, idx: Path, folder: Path | None = None) -> RecordIndex:
-    """The index of a .rec file and its .idx: from the cache, or else from a scan of every record.
+    """Return the index of a .rec file, from the cache or else from a scan of every record.
 
     Args:
-        rec: The records.
-        idx: The file of each record's key and offset.
-        folder: Where to keep the result. Default: an entry of the cache for these files as they are now.
+        rec: The .rec file.
+        idx: The .idx file, which lists each record's key and offset.
+        folder: The folder in which to cache the result. The default is a cache entry for the files' current version.
 
     Raises:
-        UserError: If either file is cut or damaged, they do not belong together, or a label is no class number.
+        UserError: If either file is truncated or damaged, the files do not belong together, or a label is not a class
+            number.
     """
     if idx.stat().st_size < _CACHE_FROM:
         return _scan(rec, idx)
@@ -62,9 +64,9 @@ def load_index(rec: Path, idx: Path, folder: Path | None = None) -> RecordIndex:
 
 
 def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
-    """The keys and the offsets, in order of offset."""
+    """Return the keys and the offsets in an .idx file, in order of offset."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # numpy warns of an empty file; we refuse it.
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of an empty file, which is refused below.
             table = np.loadtxt(idx, dtype=np.int64, encoding="utf-8-sig", ndmin=2)
     except ValueError as error:
         reason = str(error).split(";")[0].rstrip(".")
@@ -81,7 +83,7 @@ def _read_idx(idx: Path) -> tuple[np.ndarray, np.ndarray]:
 
 
 class _BrokenAt(Exception):
-    """The record at `position` in the scanned arrays cannot be used. The message follows "the record"."""
+    """The record at `position` in the scanned arrays is unusable. The message is worded to follow "the record"."""
 
     def __init__(self, position: int, reason: str) -> None:
         super().__init__(reason)
@@ -128,7 +130,7 @@ def _require_class_numbers(rec: Path, keys: np.ndarray, labels: np.ndarray) -> N
 
 
 def _read_labels(rec: Path, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each record's first label, and whether it holds an image. The last record must end the file."""
+    """Return each record's first label, and whether it holds an image. The last record must end the file."""
     size = rec.stat().st_size
     labels = np.empty(len(offsets), np.float32)
     has_image = np.empty(len(offsets), bool)
@@ -137,7 +139,7 @@ def _read_labels(rec: Path, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray
         for start in track(starts, len(starts), f"Scanning {rec.name}"):
             chunk = slice(start, start + _CHUNK)
             plain, labels[chunk], has_image[chunk] = _scan_plain(rec, size, offsets[chunk])
-            # The rest are split or broken. The full reader joins them, or says what is wrong.
+            # The other records are in several parts, or broken. The full reader joins the parts, or reports the fault.
             for position in (start + np.flatnonzero(~plain)).tolist():
                 if not 0 <= offsets[position] < size:
                     raise _BrokenAt(position, recordio.CUT)
@@ -154,10 +156,10 @@ def _read_labels(rec: Path, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def _scan_plain(rec: Path, size: int, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For a chunk at once: whether each record is sound and in one part, its label, and if it has an image."""
+    """Scan a chunk of records. Return whether each is intact and in one part, its label, and if it has an image."""
     if size < 4:
         return np.zeros(len(offsets), bool), np.zeros(len(offsets)), np.zeros(len(offsets), bool)
-    # Mapped afresh for each chunk, so that pages which were read do not stay in our memory.
+    # The file is mapped again for each chunk, so that pages already read do not stay in this process's memory.
     words = np.memmap(rec, "<u4", mode="r", shape=size // 4)
     places = np.clip(offsets[:, None] // 4 + _SCANNED_WORDS, 0, len(words) - 1)
     magic, code_and_length, vector_length, scalar_label, first_vector_label = words[places].T
@@ -170,5 +172,5 @@ def _scan_plain(rec: Path, size: int, offsets: np.ndarray) -> tuple[np.ndarray, 
     plain = inside & (magic == recordio.MAGIC) & in_one_part & (payload_bytes >= 0)
 
     labels = np.where(vector_length > 0, first_vector_label, scalar_label).view("<f4")
-    # An index record is known by its empty payload: flat files use vector labels too.
+    # An index record is recognised by its empty payload, because flat files use vector labels too.
     return plain, labels, payload_bytes > 0

@@ -1,4 +1,4 @@
-"""MXNet's RecordIO framing, one record at a time. docs/data.md describes the format."""
+"""Reads and writes single records in MXNet's RecordIO format, which docs/data.md describes."""
 
 import struct
 from collections.abc import Sequence
@@ -8,15 +8,15 @@ MAGIC = 0xCED7230A
 MAGIC_BYTES = struct.pack("<I", MAGIC)
 LENGTH_BITS = 29
 LENGTH_MASK = (1 << LENGTH_BITS) - 1
-WHOLE, FIRST, MIDDLE, LAST = range(4)  # Continuation codes: which part of its record a part is.
+WHOLE, FIRST, MIDDLE, LAST = range(4)  # A continuation code says which part of its record a part is.
 
-PART = struct.Struct("<II")  # magic; continuation code and length
-HEADER = struct.Struct("<IfQQ")  # number of vector labels; scalar label; two ids
-_START = struct.Struct("<IIIf16x")  # Both of those, without the ids.
+PART = struct.Struct("<II")  # The magic number, and the continuation code with the length.
+HEADER = struct.Struct("<IfQQ")  # The number of vector labels, the scalar label, and two ids.
+_START = struct.Struct("<IIIf16x")  # `PART` followed by `HEADER`, without the ids.
 
 
 class BrokenRecord(Exception):
-    """The message is the reason, worded to follow "the record"."""
+    """A record cannot be read. The message is the reason, worded to follow "the record"."""
 
 
 NO_MAGIC = "does not start with the RecordIO magic number"
@@ -25,16 +25,17 @@ TOO_SHORT = "is too short for its header"
 
 
 def read_record(file: BinaryIO, offset: int) -> tuple[float, bytes]:
-    """The first label and the payload of the record at a byte offset. Leaves the file at the record's end.
+    """Return the first label and the payload of the record at a byte offset. Leave `file` at the record's end.
 
     Raises:
-        BrokenRecord: If no whole record stands there.
+        BrokenRecord: If there is no complete record at that offset.
     """
     file.seek(offset)
     start = file.read(_START.size)
     if len(start) == _START.size:
         magic, length, vector_length, label = _START.unpack(start)
-        if magic == MAGIC and HEADER.size <= length <= LENGTH_MASK and not vector_length:  # Nearly every record.
+        # This fast path covers nearly every record: one part, with a scalar label.
+        if magic == MAGIC and HEADER.size <= length <= LENGTH_MASK and not vector_length:
             size = length - HEADER.size
             return label, _read_exactly(file, size + -size % 4)[:size]
 
@@ -72,7 +73,7 @@ def _read_exactly(file: BinaryIO, size: int) -> bytes:
 
 
 def frame_record(key: int, label: float | Sequence[float], payload: bytes = b"") -> bytes:
-    """One record as it stands in a .rec file. `payload` is an encoded image, or empty for an index record."""
+    """Return one record's bytes for a .rec file. `payload` is an encoded image, or empty for an index record."""
     if isinstance(label, Sequence):
         record = HEADER.pack(len(label), 0, key, 0) + struct.pack(f"<{len(label)}f", *label) + payload
     else:
@@ -87,7 +88,7 @@ def frame_record(key: int, label: float | Sequence[float], payload: bytes = b"")
 
 
 def _split_at_magic(record: bytes) -> list[bytes]:
-    """Readers that search for the magic number must not find it inside a record, so it is cut out."""
+    """Split a record at each aligned magic number, so that readers that search for it never find it in a record."""
     parts = []
     start = 0
     found = record.find(MAGIC_BYTES)

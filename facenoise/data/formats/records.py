@@ -1,4 +1,4 @@
-"""RecordIO data sets: opening and writing them."""
+"""Opens and writes RecordIO data sets."""
 
 import json
 import re
@@ -21,7 +21,9 @@ from facenoise.files import read_json, write_json
 from facenoise.progress import log
 
 LABEL_MAP = "label_map.json"
+# float32 holds every integer up to this value exactly.
 _EXACT_IN_FLOAT32 = 1 << 24
+# This many lines of train.lst are parsed at once.
 _LISTED_AT_ONCE = 1 << 14
 
 
@@ -38,7 +40,7 @@ class RecordImages(Images):
         return len(self.keys)
 
     def read(self, positions: np.ndarray) -> list[bytes]:
-        # Opened per batch, so that loader processes share no file position.
+        # The file is opened for each batch, so that loader processes do not share a file position.
         with self.path.open("rb") as file:
             try:
                 return [recordio.read_record(file, offset)[1] for offset in self.offsets[positions].tolist()]
@@ -64,7 +66,10 @@ class RecordImages(Images):
 
     @cached_property
     def _sources(self) -> np.ndarray | None:
-        """(N,) the sources in train.lst, if we wrote it. Other tools' lists, with no label map, have other columns."""
+        """(N,) each image's source from train.lst, or None if facenoise did not write that file.
+
+        Other tools' lists have different columns, and come without a label map.
+        """
         listing = self.path.with_suffix(".lst")
         if not (_has_label_map(self.path) and listing.is_file()):
             return None
@@ -76,7 +81,7 @@ class RecordImages(Images):
 
 
 def _read_sources(listing: Path, keys: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """(N,) the last column of train.lst. Raises `ValueError` unless its lines have exactly these keys and labels."""
+    """Return (N,) the last column of train.lst. Raise `ValueError` if its keys and labels are not the given ones."""
     sources = np.empty(len(keys), TEXT)
     with listing.open(encoding="utf-8-sig") as file:
         lines = filter(None, map(str.strip, file))
@@ -90,7 +95,7 @@ def _read_sources(listing: Path, keys: np.ndarray, labels: np.ndarray) -> np.nda
                 and np.array_equal(label.astype(np.int64), labels[part])
             ):
                 raise ValueError(listing)
-            # The key of a record in an earlier file would be mistaken for a key in this one.
+            # A source such as old.rec#7 is dropped, because it would be mistaken for a key in this file.
             sources[part] = np.where(np.strings.endswith(np.strings.rstrip(source, "0123456789"), ".rec#"), "", source)
         if next(lines, None):
             raise ValueError(listing)
@@ -98,10 +103,10 @@ def _read_sources(listing: Path, keys: np.ndarray, labels: np.ndarray) -> np.nda
 
 
 def open_records(path: Path, index_folder: Path | None = None) -> Dataset:
-    """The data set in a .rec file. `path` is that file or its .idx, and `index_folder` is as for `load_index`.
+    """Open the data set in a .rec file. `path` is that file or its .idx. `index_folder` goes to `load_index`.
 
     Raises:
-        UserError: If either is missing or damaged, or the label map beside them belongs to other data.
+        UserError: If either file is missing or damaged, or the label map beside them belongs to other data.
     """
     rec = path.with_suffix(".rec")
     idx = path.with_suffix(".idx")
@@ -115,7 +120,11 @@ def open_records(path: Path, index_folder: Path | None = None) -> Dataset:
 
 
 def _has_label_map(rec: Path) -> bool:
-    """Other tools write a label_map.json too. Theirs is ignored, but a damaged one is ours, and must be reported."""
+    """Return whether `rec` has a label map from facenoise.
+
+    Other tools also write a label_map.json, which is ignored. A damaged file counts as a label map, so that the damage
+    is reported.
+    """
     label_map = rec.with_name(LABEL_MAP)
     if rec.name != "train.rec" or not label_map.is_file():
         return False
@@ -127,7 +136,7 @@ def _has_label_map(rec: Path) -> bool:
 
 
 def _class_names(rec: Path, stored_labels: np.ndarray) -> np.ndarray:
-    """The label map's name for each of the sorted `stored_labels`. With no map, the number as text."""
+    """Return the class name of each of the sorted `stored_labels`. Without a label map, it is the number as text."""
     if not _has_label_map(rec):
         return stored_labels.astype(TEXT)
     label_map = rec.with_name(LABEL_MAP)
@@ -141,7 +150,7 @@ def _class_names(rec: Path, stored_labels: np.ndarray) -> np.ndarray:
 
 
 def _check_property(path: Path, classes: int) -> tuple[str, ...]:
-    """A fault, if InsightFace's `property` file gives another number of classes."""
+    """Return a fault if InsightFace's `property` file gives a different number of classes."""
     declared = re.search(rb"\d+", path.read_bytes()) if path.is_file() else None
     if declared and int(declared[0]) != classes:
         return (f"{path.name} declares {int(declared[0])} classes, but the records hold {classes}.",)
@@ -149,7 +158,7 @@ def _check_property(path: Path, classes: int) -> tuple[str, ...]:
 
 
 def read_label_map(path: Path) -> np.ndarray:
-    """(c,) what `write_label_map` wrote in the file `path`."""
+    """Return the (c,) class names that `write_label_map` wrote to the file `path`."""
     listed = read_json(path).get("classes")
     require(
         isinstance(listed, list) and all(isinstance(name, str | int) for name in listed),
@@ -164,7 +173,7 @@ def write_label_map(folder: Path, classes: Iterable[str]) -> None:
 
 
 def samples_of(data: Dataset) -> Iterator[tuple[bytes, str, str]]:
-    """What `write_records` takes, class by class."""
+    """Yield the samples of `data` class by class, in the form that `write_records` takes."""
     for position, encoded in data.images.stream(np.argsort(data.labels, kind="stable")):
         yield encoded, data.classes[data.labels[position]], data.images.source_name(position)
 
@@ -172,12 +181,12 @@ def samples_of(data: Dataset) -> Iterator[tuple[bytes, str, str]]:
 def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tuple[int, int]:
     """Write a RecordIO folder in InsightFace's indexed layout.
 
-    Keys from 1 hold the images. After them, an index record for each class gives its range of keys, and record 0
-    gives the range of those.
+    The images have the keys from 1. They are followed by one index record for each class, which gives the class's range
+    of keys. Record 0 gives the range of the index records' keys.
 
     Args:
-        folder: Gets train.rec, train.idx, train.lst, property and label_map.json.
-        samples: (encoded image, class name, source name). The samples of a class must follow one another.
+        folder: The folder for train.rec, train.idx, train.lst, property and label_map.json.
+        samples: (encoded image, class name, source name) for each image. A class's samples must be consecutive.
 
     Returns:
         The numbers of images and of classes.
@@ -208,7 +217,10 @@ def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tu
 
 
 def write_flat_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> None:
-    """As `write_records`, in the flat layout, for samples in any order. Classes are numbered as they come."""
+    """Write a RecordIO folder in the flat layout, which accepts samples in any order.
+
+    The arguments are as for `write_records`. Classes are numbered in order of first appearance.
+    """
     labels: dict[str, int] = {}
     with _new_records(folder) as (append, _):
         for key, (encoded, class_name, source) in enumerate(samples):
@@ -237,12 +249,12 @@ def _new_records(folder: Path) -> Iterator[tuple[Callable[..., None], BinaryIO]]
 
 
 def describe_records(folder: Path, classes: list[str]) -> None:
-    """Write the files that go beside train.rec: InsightFace's `property`, and our label map."""
+    """Write the files that go beside train.rec: InsightFace's `property`, and the label map."""
     (folder / "property").write_text(f"{len(classes)},{CROP},{CROP}\n")
     write_label_map(folder, classes)
 
 
 def _round_down(key: int) -> int:
-    """The nearest float32 that is not above `key`, lest other readers take an index record for an image."""
+    """Round `key` down to a value that float32 holds, so that no reader takes an index record for an image."""
     spacing = 1 << ((key - 1) // _EXACT_IN_FLOAT32).bit_length()
     return key - key % spacing

@@ -1,4 +1,4 @@
-"""Tables of numbers that stay on disk and are read a part at a time, and .npz files of them."""
+"""Reads and writes large arrays a few rows at a time, in raw files and in .npz files."""
 
 import struct
 import zipfile
@@ -8,12 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-_ZIP_HEADER = struct.Struct("<26xHH")  # Before each member. It ends with the lengths of its name and its extra field.
+# This header precedes each member of a zip file. It ends with the lengths of the member's name and extra field.
+_ZIP_HEADER = struct.Struct("<26xHH")
 
 
 @dataclass(frozen=True)
 class RowFile:
-    """An array that starts `offset` bytes into the file `path`. Indexing it reads those rows."""
+    """An array that starts `offset` bytes into the file `path`. Indexing it reads only the selected rows."""
 
     path: Path
     dtype: np.dtype
@@ -21,13 +22,13 @@ class RowFile:
     offset: int = 0
 
     def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
-        # Mapped anew each time. The pages of a lasting map would all count as this process's memory.
+        # The file is mapped again each time, because the pages of a lasting map would count as this process's memory.
         return np.array(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)[rows])
 
 
 @dataclass(frozen=True)
 class ChosenRows:
-    """The rows of an (M, d) `table` at the (N,) `positions`, read when it is sliced. Position −1 gives zeros."""
+    """The rows of an (M, d) `table` at the (N,) `positions`, read only when sliced. Position −1 gives zeros."""
 
     table: RowFile | np.ndarray
     positions: np.ndarray
@@ -46,11 +47,11 @@ class ChosenRows:
 
 
 def open_npz_array(path: Path, name: str) -> RowFile | np.ndarray:
-    """The array `name` of an .npz file. It stays on disk if it is plain rows, as `np.savez` writes them.
+    """Return the array `name` of an .npz file. It stays on disk if it is stored uncompressed, as by `np.savez`.
 
     Raises:
         KeyError: If there is no such array.
-        ValueError: If it holds Python objects, or is cut short.
+        ValueError: If the array holds Python objects, or is truncated.
     """
     with zipfile.ZipFile(path) as archive:
         member = archive.getinfo(f"{name}.npy")
@@ -74,7 +75,7 @@ def _start_of_member(path: Path, member: zipfile.ZipInfo) -> int:
 def write_npz_array(
     archive: zipfile.ZipFile, name: str, dtype: np.dtype, shape: tuple[int, ...], parts: Iterable[np.ndarray]
 ) -> None:
-    """Adds the array `name` to an open .npz file. `parts` are its rows in order, and are never all in memory."""
+    """Add the array `name` to an open .npz file. `parts` yields its rows in order, so they need not fit in memory."""
     header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
     with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
         np.lib.format.write_array_header_1_0(file, header)

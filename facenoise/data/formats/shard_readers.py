@@ -17,25 +17,27 @@ from facenoise.errors import UserError, first_line, require
 
 TARS = (".tar", ".tar.gz", ".tgz")
 PARQUET = ".parquet"
-_ONLY_FOR_LABELS = ("cls", "class", "label", "identity")  # Such a file is preferred to any field of a .json file.
+# A file with such a suffix is preferred to any field of a .json file.
+_ONLY_FOR_LABELS = ("cls", "class", "label", "identity")
 LABEL_FILES = (*_ONLY_FOR_LABELS, "id", "json", "txt")  # The suffixes of the files that may hold a sample's label.
 _FILE_NAMES = ("path", "file", "file_name", "filename", "image_path")
 _ROWS_AT_ONCE = 256
 _READ_BYTES = 1 << 20
 
-Sample = tuple[bytes, object, str]  # The encoded image, its label as stored, and its name.
-# Takes a shard's headings and the likely ones among them. It gives the same column for every shard of a set.
+Sample = tuple[bytes, object, str]  # The encoded image, its stored label, and its name.
+# This function takes a shard's headings and the likely label headings. It returns the same column for all shards of a
+# set.
 ChooseColumn = Callable[[Sequence[str], Sequence[str]], LabelColumn]
 
 
 @contextmanager
 def reading(shard: Path) -> Iterator[None]:
-    """Explain the errors that mean a damaged shard. Others, such as a lack of permission or memory, pass through."""
+    """Turn the errors of a damaged shard into `UserError`. Other errors, such as a lack of permission, pass through."""
     refuse_lfs_pointer(shard)
     try:
         yield
     except (tarfile.TarError, EOFError, zlib.error, ValueError, OSError) as error:
-        if isinstance(error, OSError) and error.errno:  # The errors of gzip and pyarrow have no number.
+        if isinstance(error, OSError) and error.errno:  # The errors of gzip and pyarrow have no errno.
             raise
         raise UserError(f"{shard} is cut or damaged ({first_line(error)}). Get another copy.") from None
     except NotImplementedError as error:
@@ -43,9 +45,10 @@ def reading(shard: Path) -> Iterator[None]:
 
 
 def read_tar(shard: Path, choose_column: ChooseColumn, scratch: Path) -> Iterator[Sample]:
-    """The samples in the order of their images. A sample's files share a name, and may be anywhere in the shard.
+    """Yield a tar shard's samples in the order of their images.
 
-    The files are first copied to a temporary database in the folder `scratch`, which finds them by name.
+    A sample's files share a name, and may be anywhere in the shard. They are therefore first copied to a temporary
+    database in the folder `scratch`, where they can be found by name.
     """
     database = scratch / "members.sqlite"
     try:
@@ -67,7 +70,8 @@ def read_tar(shard: Path, choose_column: ChooseColumn, scratch: Path) -> Iterato
 def _copy_members(shard: Path, members: sqlite3.Connection) -> None:
     with reading(shard), tarfile.open(shard) as archive:
         while member := archive.next():
-            archive.members.clear()  # type: ignore[attr-defined]  # It would keep an object for every file.
+            # tarfile would otherwise keep an object for every member.
+            archive.members.clear()  # type: ignore[attr-defined]
             key, suffix = _key_and_suffix(member.name)
             is_image = is_image_path(member.name)
             if member.isdir() or _is_litter(member.name) or not (is_image or suffix in LABEL_FILES):
@@ -83,7 +87,7 @@ def _copy_members(shard: Path, members: sqlite3.Connection) -> None:
 
 
 def _is_litter(name: str) -> bool:
-    """Whether a system added this member, as macOS adds ._1.jpg. A folder such as ../ is the user's own."""
+    """Return whether a system added this member, as macOS adds ._1.jpg. A folder such as ../ is the user's."""
     path = PurePosixPath(name)
     return is_hidden(path.name) or any(is_hidden(part) and not part.startswith(".") for part in path.parts)
 
@@ -105,7 +109,7 @@ def _content(shard: Path, archive: tarfile.TarFile, member: tarfile.TarInfo, mem
 
 
 def _require_end(shard: Path, archive: tarfile.TarFile) -> None:
-    """Only zeros may follow the last member. The library stops in silence at a cut or at a damaged header."""
+    """Raise `UserError` unless only zeros follow the last member. tarfile stops silently at a cut or a bad header."""
     has_end_mark = False
     while rest := archive.fileobj.read(_READ_BYTES):
         has_end_mark = True
@@ -138,7 +142,7 @@ def _samples(shard: Path, members: sqlite3.Connection, choose_column: ChooseColu
 
 
 def _fields(shard: Path, key: str, files: dict[str, bytes]) -> dict[str, Any]:
-    """The text of each of a sample's label `files` by its suffix, and the fields of its .json file by their names."""
+    """Return a sample's fields: the text of each label file by its suffix, and the fields of its .json file."""
     # A caption in another encoding is harmless. `parse_label` refuses a label with a replaced character.
     fields = {suffix: content.decode("utf-8-sig", "replace") for suffix, content in files.items()}
     try:
@@ -149,7 +153,7 @@ def _fields(shard: Path, key: str, files: dict[str, bytes]) -> dict[str, Any]:
 
 
 def has_image_column(shard: Path) -> bool:
-    """Whether a Parquet file holds images, and not only a table about them."""
+    """Return whether a Parquet file holds images, and not only a table about them."""
     from pyarrow.parquet import read_schema
 
     with reading(shard):
@@ -161,12 +165,12 @@ def _image_columns(schema: Any) -> list[str]:
 
 
 def read_parquet(shard: Path, choose_column: ChooseColumn) -> Iterator[Sample]:
-    """The images are a column of bytes or, as Hugging Face has them, of `bytes` and `path`."""
+    """Yield a Parquet file's samples. The image column holds bytes, or Hugging Face's `bytes` and `path`."""
     require(find_spec("pyarrow"), f"Reading {shard} needs pyarrow: pip install pyarrow")
     from pyarrow import types
     from pyarrow.parquet import ParquetFile
 
-    # By default, pyarrow loads every column chunk before it gives the first row.
+    # By default, pyarrow loads every column chunk before it returns the first row.
     with reading(shard), ParquetFile(shard, pre_buffer=False, buffer_size=_READ_BYTES) as file:
         schema = file.schema_arrow
         images = _image_columns(schema)
@@ -189,6 +193,6 @@ def read_parquet(shard: Path, choose_column: ChooseColumn) -> Iterator[Sample]:
 
 
 def _class_names(metadata: dict[bytes, bytes] | None, heading: str) -> dict[Any, str]:
-    """Each label's name by its number, if Hugging Face's `datasets` wrote the column as a ClassLabel."""
+    """Return each label's name by its number, if Hugging Face's `datasets` wrote the column as a ClassLabel."""
     features = json.loads((metadata or {}).get(b"huggingface", b"{}")).get("info", {}).get("features", {})
     return dict(enumerate(features.get(heading, {}).get("names", ())))

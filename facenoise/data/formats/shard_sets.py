@@ -1,4 +1,4 @@
-"""Decides which files are shards, which of them form one set, and whether any of a set is missing."""
+"""Decides which files are shards, which shards form a set, and whether a set has missing shards."""
 
 import re
 import tarfile
@@ -12,6 +12,7 @@ from facenoise.errors import require
 from facenoise.progress import log
 
 _OTHER_ARCHIVES = (".zip", ".7z", ".rar", ".gz", ".bz2", ".xz", ".zst")
+# This many members of a tar file are read to decide whether it is a shard.
 _PEEKED_MEMBERS = 1000
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval)(?![a-z])", re.IGNORECASE)
 _TRAINING = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
@@ -19,15 +20,15 @@ _HUGGING_FACE_SPLIT = re.compile(r"data/(\w+)-\*-of-\d+\.parquet")
 # Spark, Hugging Face and pyarrow each put an id in the names of their files.
 _FILE_ID = re.compile(r"-[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}.*(?=\.)|(?<=\d)-[0-9a-f]{16}(?=\.)|^[0-9a-f]{32}-")
 _TOTAL = re.compile(r"[-_]of[-_](\d+)")
-# A shard's number is the last one in its name. A version, as in ms1mv2, or a size, as in 112x112, is not one.
+# A shard's number is the last number in its name, ignoring a version, as in ms1mv2, and a size, as in 112x112.
 _NUMBER = re.compile(r"(?<![\dv])(?<!\dx)\d+(?![\da-z])", re.IGNORECASE)
 
 
 def find_shards(file: Path) -> list[Path]:
-    """A list of `file` if it is a shard, and otherwise an empty list.
+    """Return `[file]` if the file is a shard, and otherwise [].
 
     Raises:
-        UserError: If it is some other archive.
+        UserError: If the file is another kind of archive.
     """
     name = file.name.lower()
     if name.endswith(PARQUET) or (name.endswith(TARS) and _is_shard(file)):
@@ -38,7 +39,7 @@ def find_shards(file: Path) -> list[Path]:
 
 
 def shard_sets(folder: Path) -> dict[str, list[Path]]:
-    """The sets of shards in `folder` and in its data/, each under a name such as faces-*.tar."""
+    """Return the sets of shards in `folder` and in its data/ subfolder, each under a name such as faces-*.tar."""
     sets: dict[str, list[Path]] = {}
     for file in sorted([*folder.glob("[!.]*"), *folder.glob("data/[!.]*")]):
         if file.name.lower().endswith((*TARS, PARQUET)) and file.is_file():
@@ -48,7 +49,7 @@ def shard_sets(folder: Path) -> dict[str, list[Path]]:
 
 
 def training_set(folder: Path, sets: dict[str, list[Path]]) -> dict[str, list[Path]]:
-    """Only the training split, if the `sets` are the splits of one data set. Otherwise all of them."""
+    """Return only the training split if `sets` are the splits of one data set. Otherwise return all of `sets`."""
     training = [name for name in sets if _TRAINING.search(name) and not _HELD_OUT.search(name)]
     others = [name for name in sets if name not in training]
     if len(training) != 1 or not others:
@@ -61,10 +62,10 @@ def training_set(folder: Path, sets: dict[str, list[Path]]) -> dict[str, list[Pa
 
 
 def missing_shards(shards: list[Path]) -> tuple[str, ...]:
-    """A fault, if the names of one set's `shards` show that some are missing.
+    """Return a fault if the names of a set's `shards` show that some shards are missing.
 
     Raises:
-        UserError: If two of them claim the same place in the set.
+        UserError: If two shards have the same number.
     """
     pattern, digits, total = _parse_name(shards[0])
     if not digits:
@@ -78,7 +79,7 @@ def missing_shards(shards: list[Path]) -> tuple[str, ...]:
         expected = range(first, first + total)
     else:
         expected = range(min(present), max(present) + 1)
-        if len(expected) > 2 * len(present):  # Such sparse numbers are ids or offsets, and not a count.
+        if len(expected) > 2 * len(present):  # Numbers this sparse are ids or offsets, and not a running count.
             return ()
     missing = len(expected) - sum(number in expected for number in present)
     if not missing:
@@ -89,7 +90,7 @@ def missing_shards(shards: list[Path]) -> tuple[str, ...]:
 
 
 def _parse_name(file: Path) -> tuple[str, str, int]:
-    """The name with * for the shard's number; that number's digits, or ""; and the total that it gives, or 0."""
+    """Return the name with * for the shard's number, the number's digits or "", and the stated total or 0."""
     name = _FILE_ID.sub("", file.name)
     total = _TOTAL.search(name)
     numbers = list(_NUMBER.finditer(name, 0, total.start() if total else len(name)))
@@ -100,7 +101,7 @@ def _parse_name(file: Path) -> tuple[str, str, int]:
 
 
 def _is_shard(file: Path) -> bool:
-    """A Parquet file must have a column of images. A tar file must have images with their labels."""
+    """Return whether `file` is a Parquet file with a column of images, or a tar file of images with labels."""
     if file.name.lower().endswith(PARQUET):
         return not find_spec("pyarrow") or has_image_column(file)
     images = set()

@@ -1,6 +1,7 @@
 """Opens WebDataset's tar shards, and Parquet files of images and labels.
 
-Both are made to be read from start to end, so they are copied once into records in the cache.
+Both formats are designed to be read from start to end. For random access, they are copied once into records in the
+cache.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,12 +29,12 @@ _STAMP = "stamp"  # This file holds a digest of the copy, which shows whether th
 
 
 def open_shards(source: Path, shards: list[Path], named_column: str | None = None) -> Dataset:
-    """The data set in the `shards` that were found at `source`.
+    """Open the data set in the `shards` that were found at `source`.
 
     Args:
-        source: The user's path: a folder, or the only shard.
+        source: The path that the user gave, which is a folder or a single shard.
         shards: The files of one set, in order.
-        named_column: The column or the suffix that has the labels, if the user gave one.
+        named_column: The column or the file suffix that has the labels, if the user gave it.
 
     Raises:
         UserError: If pyarrow is needed and not installed, a shard is damaged, or a sample lacks its image or label.
@@ -41,7 +42,7 @@ def open_shards(source: Path, shards: list[Path], named_column: str | None = Non
     faults = missing_shards(shards) if source.is_dir() else ()
     entry = derived_folder("shards", f"{source.resolve()}\n{named_column}", shards)
     copy = entry / "records"
-    with FileLock(entry / LOCK):  # The other processes of a job wait for the first one's copy.
+    with FileLock(entry / LOCK):  # One process of a job makes the copy, and the others wait for it.
         if not _is_intact(copy):
             log.info("Copying %s into records in the cache.", source)
             remove(copy)
@@ -67,7 +68,7 @@ def _is_intact(copy: Path) -> bool:
 def _checked_samples(
     source: Path, shards: list[Path], named_column: str | None, scratch: Path
 ) -> Iterator[tuple[bytes, str, str]]:
-    """What `write_flat_records` takes. The first sample decides which column has the labels of the whole set."""
+    """Yield the samples for `write_flat_records`. The first sample decides the label column of the whole set."""
     column: LabelColumn | None = None
 
     def choose_column(headings: Sequence[str], likely: Sequence[str]) -> LabelColumn:
@@ -82,7 +83,7 @@ def _checked_samples(
         for encoded, stored_label, name in samples:
             require(encoded, f"{shard}: {name} has no image in the file. Save the set with its images' bytes.")
             is_plain = isinstance(stored_label, str | int | float | None)
-            require(is_plain, f"{shard}: the label of {name} is no name or number.")
+            require(is_plain, f"{shard}: the label of {name} is neither a name nor a number.")
             try:
                 label = parse_label("" if stored_label is None else str(stored_label).strip())
             except ValueError as error:

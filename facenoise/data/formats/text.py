@@ -1,4 +1,4 @@
-"""Reads and writes the lists that people write by hand, or open and save in a spreadsheet."""
+"""Reads and writes the lists and tables that people edit by hand or in a spreadsheet."""
 
 import csv
 import re
@@ -12,20 +12,23 @@ from typing import TextIO
 from facenoise.data.images import PHOTO_SUFFIXES
 from facenoise.errors import UserError, require
 
-MAX_LINE = 65_536  # Characters. A file with no line ends must not be read into memory whole.
-TOP_LINES = 200  # So many lines are read to recognise a list's form. Its header or first row must be among them.
+MAX_LINE = 65_536  # The limit in characters keeps a file without line ends from being read into memory whole.
+TOP_LINES = 200  # This many lines are read to recognise a list's form. The header or the first row must be among them.
 TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, "different": False, "-1": False}
-# Headings of a column that only counts the rows, as pandas and others write them.
+# pandas and other tools give these headings to a column that only numbers the rows.
 ROW_NUMBERS = ("", "unnamed:_0", "index", "idx", "row", "#", "no", "__index_level_0__")
 
 _SUFFIX = "(?:" + "|".join(map(re.escape, PHOTO_SUFFIXES)) + ")"
-_PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)  # An image's suffix that ends a field.
-_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)  # With a point or a comma.
-_FORMULA = re.compile(r"'*[-=+@ ]")  # How a cell starts that a spreadsheet may run, behind any apostrophes.
+# This matches an image suffix at the end of a field.
+_PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)
+# The decimal mark may be a point or a comma.
+_NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)
+_FORMULA = re.compile(r"'*[-=+@ ]")  # A spreadsheet may run a cell that starts like this, ignoring any apostrophes.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\\\udc80-\udcff]")
 _LFS_POINTER = b"version https://git-lfs"
 _SEPARATORS = "\t;,|"
-_BLANK = _SEPARATORS + '" \x1a'  # All that a spreadsheet's empty row holds, and DOS's end-of-file mark.
+# A spreadsheet's empty row holds only these characters. The last is DOS's end-of-file mark.
+_BLANK = _SEPARATORS + '" \x1a'
 
 Row = tuple[int, list[str]]  # line number, fields
 
@@ -66,7 +69,7 @@ def _is_blank(line: str) -> bool:
 
 
 def line_error(path: Path, number: int, problem: str) -> UserError:
-    """The error to raise for a bad line. `problem` is a clause with no full stop."""
+    """Return the error to raise for a bad line. `problem` is a clause without a full stop."""
     return UserError(f"{path}, line {number}: {problem}. Correct the file and run again.")
 
 
@@ -75,28 +78,28 @@ def is_image_path(field: str) -> bool:
 
 
 def names_image(line: str) -> bool:
-    """Whether an image's path stands anywhere in `line`."""
+    """Return whether `line` contains an image's path."""
     return bool(_PATH_END.search(line))
 
 
 def images_in_first_row(path: Path) -> int:
-    """How many images the first line that names any has. 0 if none near the top does."""
+    """Return the number of images on the first line that names any, or 0 if no line near the top does."""
     counts = (len(_PATH_END.findall(line)) for _, line in islice(read_lines(path), TOP_LINES))
     return next(filter(None, counts), 0)
 
 
 def as_path(field: str) -> str:
-    """A listed path with forward slashes, and no ./ in front."""
+    """Return a listed path with forward slashes, and without a leading ./ prefix."""
     return field.replace("\\", "/").removeprefix("./")
 
 
 def folded(text: str) -> str:
-    """For comparing names whatever their letter case, and however their accents and spaces are encoded."""
+    """Return a form of a name for comparisons that ignore letter case and the encoding of accents and spaces."""
     return unicodedata.normalize("NFKC", text).strip().casefold()
 
 
 def loose_key(name: str) -> int | str:
-    """As `folded`, but a number is its value, since a spreadsheet makes 1 of 001."""
+    """Return the `folded` name, or its value if it is a number, because a spreadsheet turns 001 into 1."""
     number = whole_number(name.strip())
     return folded(name) if number is None else number
 
@@ -106,7 +109,7 @@ def is_number(field: str) -> bool:
 
 
 def whole_number(field: str) -> int | None:
-    """7, 007, 7.0, 7,0 and 7e0 are all 7. A fraction, a negative number or text gives None."""
+    """Return 7 for 7, 007, 7.0, 7,0 or 7e0. Return None for a fraction, a negative number or text."""
     if not is_number(field):
         return None
     value = Decimal(field.replace(",", "."))
@@ -115,18 +118,19 @@ def whole_number(field: str) -> int | None:
 
 
 def split_words(line: str) -> list[str]:
-    """For lines whose fields hold no separator of any kind, such as LFW's and CFP's."""
+    """Split a line at every kind of separator. This suits lists whose fields contain none, as LFW's and CFP's."""
     return re.findall(rf'[^\s"{_SEPARATORS}]+', line)
 
 
 def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
     """Read a list in which each row names an image, whatever its separator.
 
-    Whatever stands above the first such row is a title or the header. The image's suffix shows where a path
-    ends, so paths may hold spaces and commas without quotes.
+    The lines above the first such row are a title or the header. The image's suffix shows where a path ends, so paths
+    may contain spaces and commas without quotes.
 
     Returns:
-        Each column's heading from `as_heading`, or [] if there is no header; and the rows, without empty last fields.
+        The headings, normalised by `as_heading`, or [] if there is no header. Then the rows, without trailing empty
+        fields.
 
     Raises:
         UserError: If no line near the top names an image.
@@ -136,12 +140,12 @@ def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
     require(sample, f"{path} lists no images: no line has a path that ends in .jpg, .png or the like.")
     first_row = next(place for place, (_, line) in enumerate(top) if names_image(line))
     separator = _separator(sample[0].strip())
-    # In "50 Cent/1.jpg 3" the 50 is no column, as other lines show.
+    # In "50 Cent/1.jpg 3", the 50 is part of the path. Other lines show this by starting with fewer numbers.
     leading = min(map(_leading_numbers, sample))
     header_line = top[first_row - 1][1] if first_row else ""
     first_fields = _split_row(sample[0], separator, leading)
     header = _header(header_line, separator, first_fields)
-    # A sheet's table may start in a later column.
+    # A table from a spreadsheet may start in a later column.
     indent = min(next(i for i, cell in enumerate(cells) if cell) for cells in (first_fields, header or first_fields))
 
     def rows() -> Iterator[Row]:
@@ -160,27 +164,30 @@ def _lines_with_indent(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def _header(line: str, separator: str, first_row: list[str]) -> list[str]:
-    """The headings in the `line` above the first row, or [] if that is a title."""
+    """Return the headings in `line`, which is above the first row, or [] if the line is a title."""
     header = [as_heading(cell) for cell in _split_row(line, separator, 0)] if line else []
     if sum(map(bool, header)) < 2 or (separator == " " and len(header) != len(first_row)):
         return []
-    header += [""] * min(len(_split_csv(line, separator)) - len(header), len(first_row) - len(header))  # Unnamed ones.
-    has_row_names = len(first_row) == len(header) + 1 and is_number(first_row[0]) and header[0]  # As R writes them.
+    # The last columns may have empty headings.
+    header += [""] * min(len(_split_csv(line, separator)) - len(header), len(first_row) - len(header))
+    # R writes row names in a first column that has no heading.
+    has_row_names = len(first_row) == len(header) + 1 and is_number(first_row[0]) and header[0]
     return ["", *header] if has_row_names else header
 
 
 def as_heading(cell: str) -> str:
-    """In lower case, with underscores between its words."""
+    """Return a heading in lower case, with underscores between its words."""
     return re.sub(r"[\s-]+", "_", cell.strip().lower())
 
 
 def read_columns(path: Path, *wanted: str, optional: tuple[str, ...] = ()) -> Iterator[Row]:
-    """Each row's cells under the headings `wanted`, wherever those stand. Whatever is above the header is a title.
+    """Yield each row's cells under the headings `wanted`, in that order. Lines above the header are skipped.
 
     The cells under the `optional` headings follow. They are empty if the table has no such column.
 
     Raises:
-        UserError: If no line near the top has all the headings, it has one of them twice, or a quote is never closed.
+        UserError: If no line near the top has all the wanted headings, a heading is repeated, or a quote is never
+            closed.
     """
     lines = read_lines(path, whole=True)
     header_line, separator = _find_header(path, lines, wanted)
@@ -188,7 +195,8 @@ def read_columns(path: Path, *wanted: str, optional: tuple[str, ...] = ()) -> It
     names = wanted + optional
     require(all(headings.count(name) <= 1 for name in names), f"{path} repeats a column. Remove one.")
     padding = [""] * len(headings)  # A row may end early.
-    columns = [headings.index(name) if name in headings else -1 for name in names]  # -1 is in the padding.
+    # An absent column gets the position -1, which is in the padding.
+    columns = [headings.index(name) if name in headings else -1 for name in names]
     for number, line in lines:
         if line != header_line and not _is_blank(line):
             cells = _whole_row(path, number, line, lines, separator) + padding
@@ -238,7 +246,7 @@ def _split_row(line: str, separator: str, leading: int) -> list[str]:
 
 
 def _separator(line: str) -> str:
-    """The separator of a line that names an image: the character that follows the path."""
+    """Return the separator of a line that names an image, which is the character that follows the path."""
     after_path = _PATH_END.split(line)[1].lstrip('" ')
     if after_path:
         return after_path[0] if after_path[0] in _SEPARATORS else " "
@@ -249,7 +257,7 @@ def _separator(line: str) -> str:
 
 
 def _leading_numbers(line: str) -> int:
-    """How many numbers, or words such as "true", start a line that names an image."""
+    """Return how many numbers, or words such as "true", are at the start of a line that names an image."""
     return next(i for i, word in enumerate(line.split()) if not (is_number(word) or word.lower() in TRUTHS))
 
 
@@ -266,12 +274,12 @@ def _split_around_paths(line: str, leading: int) -> list[str]:
 
 
 def printable(name: str) -> str:
-    """A name that fits on a line of UTF-8: control characters, stray bytes and backslashes are written as %XX."""
+    """Return `name` as one line of valid UTF-8. Control characters, stray bytes and backslashes become %XX."""
     return _UNPRINTABLE.sub(lambda found: f"%{ord(found[0]) & 0xFF:02X}", name)
 
 
 def csv_cell(cell: str | float | None) -> str:
-    """Text is quoted, and gets an apostrophe in front wherever a spreadsheet would run it as a formula."""
+    """Return a CSV cell. Text is quoted, and gets a leading apostrophe if a spreadsheet would run it as a formula."""
     if cell is None:
         return ""
     if not isinstance(cell, str):
@@ -282,15 +290,15 @@ def csv_cell(cell: str | float | None) -> str:
 
 
 def csv_line(cells: Iterable[str | float | None]) -> str:
-    """One row of a CSV file, with its line end. None is an empty cell."""
+    """Return one row of a CSV file, with its line end. None becomes an empty cell."""
     return ",".join(map(csv_cell, cells)) + "\n"
 
 
 def new_csv(path: Path, *, bom: bool = False) -> TextIO:
-    """Opens a CSV file to write. Excel needs the `bom` to read it as UTF-8, and many programs trip over one."""
+    """Open a CSV file for writing. Excel needs the `bom` to read UTF-8, but many other programs misread it."""
     return path.open("w", encoding="utf-8-sig" if bom else "utf-8", newline="")
 
 
 def from_cell(cell: str) -> str:
-    """A cell's text without the apostrophe that `csv_cell` put in front."""
+    """Return a cell's text without the leading apostrophe that `csv_cell` added."""
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell

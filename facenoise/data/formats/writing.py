@@ -36,8 +36,8 @@ def write_set(
         data: The images and their labels.
         destination: A new or empty folder, or for a list a new file.
         layout: One of `LAYOUTS`.
-        notes: The lines of further files, by name. `note_path` says where each goes.
-        bom: As for `new_csv`.
+        notes: The lines of each extra file, by its name. `note_path` gives each file's location.
+        bom: Whether to start the CSV files with a byte-order mark.
 
     Returns:
         The numbers of `images`, `classes` and `skipped` images.
@@ -72,23 +72,23 @@ def write_set(
                 file.writelines(lines)
     skipped = int(is_skipped.sum())
     if skipped:
-        log.warning("Left out %d bad images. %s lists them.", skipped, note_path(destination, layout, _SKIPPED))
+        log.warning("Bad images left out: %d. %s lists them.", skipped, note_path(destination, layout, _SKIPPED))
     return {"images": len(data) - skipped, "classes": len(np.unique(data.labels[~is_skipped])), "skipped": skipped}
 
 
 def note_path(destination: Path, layout: str, name: str) -> Path:
-    """In the set's folder or, beside the list clean.csv, such as clean.changes.csv."""
+    """Return the path of an extra file. It is in the set's folder, or beside a list, as in clean.changes.csv."""
     return destination.with_name(f"{destination.stem}.{name}") if layout == "list" else destination / name
 
 
 def _is_inside_a_source(destination: Path) -> bool:
-    """Whether class folders at `destination` would be taken for a part of a set that this command has read."""
+    """Return whether class folders at `destination` would be mistaken for part of a set that this command read."""
     folders = (source if source.is_dir() else source.parent for source in noted_data_sets())
     return any(map(destination.resolve().is_relative_to, folders))
 
 
 def _decodable_samples(data: Dataset, is_skipped: np.ndarray) -> Iterator[tuple[bytes, str, str]]:
-    """What `write_records` takes, class by class. An image that is no crop is marked in the (N,) `is_skipped`."""
+    """Yield the samples for `write_records`, class by class. Mark each bad image in the (N,) `is_skipped`."""
     order = np.argsort(data.labels, kind="stable")
     for position, encoded in track(data.images.stream(order), len(data), "Packing"):
         try:
@@ -100,7 +100,7 @@ def _decodable_samples(data: Dataset, is_skipped: np.ndarray) -> Iterator[tuple[
 
 
 def _lacks_bytes(images: Images) -> np.ndarray:
-    """(N,) whether each image's file is empty or unreadable. Raw photos may be in any format, so none is decoded."""
+    """Return (N,) whether each image's file is empty or unreadable. Nothing is decoded, as photos have any format."""
     files = (images.file(position) for position in track(range(len(images)), len(images), "Checking files"))
     return np.fromiter((bool(file and _file_problem(file)) for file in files), bool, len(images))
 
@@ -114,7 +114,7 @@ def _file_problem(file: Path) -> str | None:
 
 
 def _skipped_line(images: Images, position: int) -> str:
-    """The line of skipped.txt for an image: its name and the reason."""
+    """Return an image's line in skipped.txt, with its name and the reason."""
     file = images.file(position)
     reason = file and _file_problem(file)
     if not reason:

@@ -1,1 +1,1 @@
-"""From sample ids to batches of network inputs on the device."""
+"""Turns sample ids into batches of network inputs on the device."""

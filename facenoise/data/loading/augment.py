@@ -1,4 +1,4 @@
-"""Augmentation of a whole batch on its device, so that every loader gives the same views."""
+"""Augments a whole batch on its device, so that every loader gives the same views."""
 
 import math
 from dataclasses import dataclass
@@ -12,25 +12,26 @@ from facenoise.devices import send
 from facenoise.errors import require
 from facenoise.seeding import uniform_by_id
 
-_DRAWS = 10  # For each image: mirror, angle, zoom, two shifts, contrast, brightness, and three of tint.
+# Each image needs these random values: mirror, angle, zoom, two shifts, contrast, brightness and three tints.
+_DRAWS = 10
 
 
 def to_inputs(pixels: Tensor) -> Tensor:
-    """(B, H, W, 3) uint8 RGB to (B, 3, H, W) float in [-1, 1], channels last in memory."""
+    """Convert (B, H, W, 3) uint8 RGB to (B, 3, H, W) float in [-1, 1], in channels-last memory format."""
     return pixels.permute(0, 3, 1, 2).float().sub_(127.5).div_(127.5)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Augment:
-    """Random changes to each training image. Each amount is the bound of a uniform draw.
+    """Random changes to each training image. Each amount is the bound of a uniform distribution around 0.
 
     Attributes:
         flip: Whether half of the images are mirrored.
-        rotate: In degrees, either way.
-        zoom: As a share of the side, either way.
-        shift: As a share of the side, either way.
-        colour: Of contrast and brightness, and a quarter as much for each channel.
-        crop: CIFAR's random crop: a shift by whole pixels, with black at the edge.
+        rotate: The largest rotation, in degrees.
+        zoom: The largest change of scale, as a share of the side.
+        shift: The largest shift, as a share of the side.
+        colour: The largest change of contrast and of brightness. Each channel's tint changes by up to a quarter of it.
+        crop: The largest shift of CIFAR's random crop, in whole pixels. The uncovered edge is black.
     """
 
     flip: bool = True
@@ -50,7 +51,7 @@ class Augment:
         )
 
     def apply(self, images: Tensor, ids: np.ndarray, seed: int) -> Tensor:
-        """`images` is (B, 3, H, W) in [-1, 1]. A sample's view depends on the seed and its id alone."""
+        """Augment (B, 3, H, W) `images` in [-1, 1]. A sample's view depends only on the seed and the sample's id."""
         draws = send(2 * uniform_by_id(seed, ids, _DRAWS) - 1, images.device)
         side, angle, zoom, right, down, contrast, brightness = draws.T[:7]
         tint = draws[:, 7:]
@@ -70,7 +71,7 @@ class Augment:
     def _warped(
         self, images: Tensor, angle: Tensor, zoom: Tensor, down: Tensor, right: Tensor, mirrored: Tensor
     ) -> Tensor:
-        """The draws are each (B,), from −1 to 1."""
+        """Rotate, zoom, shift and mirror the images. Each random draw is (B,), from −1 to 1."""
         radians = angle * math.radians(self.rotate)
         scale = 1 + zoom * self.zoom
         sign = torch.where(mirrored, -1.0, 1.0)
@@ -83,7 +84,7 @@ class Augment:
         return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
     def _cropped(self, images: Tensor, down: Tensor, right: Tensor, mirrored: Tensor) -> Tensor:
-        """Picks every output pixel from the padded images in one indexing operation."""
+        """Shift and mirror the images, by picking every pixel from the padded batch in one indexing operation."""
         count, _, side, _ = images.shape
         padded = F.pad(images.permute(0, 2, 3, 1), (0, 0, *[self.crop] * 4), value=-1)
         padded_side = side + 2 * self.crop
@@ -101,7 +102,7 @@ class Augment:
 
 
 def _affine_grid(matrices: Tensor, height: int, width: int) -> Tensor:
-    """`F.affine_grid` for the (B, 2, 3) `matrices`, as one product: on a CPU, that is over ten times as quick."""
+    """Return `F.affine_grid` of the (B, 2, 3) `matrices`. One matrix product is over ten times faster on a CPU."""
     identity = torch.eye(2, 3, device=matrices.device)[None]
     points = F.affine_grid(identity, [1, 1, height, width], align_corners=False).view(-1, 2)
     moved = matrices.flatten(0, 1) @ F.pad(points, (0, 1), value=1).T

@@ -1,7 +1,8 @@
-"""Decoding with NVIDIA DALI, on the GPU if there is one.
+"""Decodes images with NVIDIA DALI, on the GPU if there is one.
 
-DALI's own record reader gives no sample ids and cannot follow our order, so we feed it bytes. One image that it
-cannot decode ends its pipeline, so OpenCV decodes anything unusual, and both loaders agree.
+DALI's record reader gives no sample ids and cannot follow a given order, so this module feeds it bytes. A single image
+that DALI cannot decode ends its pipeline. OpenCV therefore decodes any unusual image, which also keeps the two loaders
+in agreement.
 """
 
 import io
@@ -22,12 +23,14 @@ from facenoise.devices import cores
 from facenoise.errors import first_line
 from facenoise.progress import rank_log
 
-_MOST_FAILURES = 3  # On batches that OpenCV can decode. Each costs a new pipeline.
-_THREADS = 4  # They only parse headers and feed the GPU's decoder.
+# OpenCV takes over after DALI fails on this many batches of intact images. Each failure costs a new pipeline.
+_MOST_FAILURES = 3
+_THREADS = 4  # DALI's threads only parse headers and feed the GPU's decoder, so a few are enough.
 
 
 def has_dali() -> bool:
-    # For any CUDA. `nvidia` is a namespace that torch's libraries share, and plain nvidia-dali is an empty placeholder.
+    """Return whether DALI is installed, for any version of CUDA."""
+    # PyTorch's libraries share the `nvidia` namespace, and the plain nvidia-dali package is an empty placeholder.
     return any(dist.name.replace("_", "-").startswith("nvidia-dali-cuda") for dist in metadata.distributions())
 
 
@@ -40,7 +43,7 @@ def _is_plain_jpeg(data: bytes) -> bool:
 
 
 def _screen(data: bytes) -> bytes:
-    """Bytes that DALI should decode as OpenCV would: anything unusual is decoded here and handed on as a bitmap."""
+    """Return bytes that DALI decodes as OpenCV would. An unusual image is decoded here and passed on as a bitmap."""
     return data if _is_plain_jpeg(data) else cv2.imencode(".bmp", decode(data)[..., ::-1])[1].tobytes()
 
 
@@ -66,22 +69,22 @@ class DaliDecoder:
         self._pipeline = pipeline
 
     def __call__(self, encoded: Sequence[bytes]) -> Tensor:
-        """(B, H, W, 3) uint8 RGB on the device, in a buffer that the next call may overwrite."""
+        """Return (B, H, W, 3) uint8 RGB on the device, in a buffer that the next call may overwrite."""
         (decoded,) = self._pipeline.run(encoded=[np.frombuffer(data, np.uint8) for data in encoded])
         return torch.from_dlpack(decoded.as_tensor())
 
 
 def dali_problem(device: torch.device) -> str | None:
-    """Why DALI cannot decode on `device`, or None if it can."""
+    """Return the reason why DALI cannot decode on `device`, or None if it can."""
     try:
         DaliDecoder(device, 1)([encode_jpeg(np.zeros((CROP, CROP, 3), np.uint8))])
-    except Exception as error:  # A missing library or a driver of the wrong age shows in many ways.
+    except Exception as error:  # A missing library or a wrong driver version can raise many kinds of error.
         return " ".join(str(error).partition("Stacktrace")[0].split()) or type(error).__name__
     return None
 
 
 class DaliLoader(ImageLoader):
-    """The workers only read and screen. If DALI keeps failing on sound images, OpenCV takes over."""
+    """A loader whose workers only read and check bytes. If DALI keeps failing on intact images, OpenCV takes over."""
 
     name = "DALI"
 
@@ -103,15 +106,15 @@ class DaliLoader(ImageLoader):
                     read = self._read_again(batches[done], error)
                     pixels = read.content.to(self.device)
                 done += 1
-                yield read.ids, to_inputs(pixels)  # A copy, so DALI may use its buffer again.
+                yield read.ids, to_inputs(pixels)  # `to_inputs` makes a copy, so DALI may reuse its buffer.
         yield from super().load(batches[done:])
 
     def _read_again(self, ids: np.ndarray, error: RuntimeError) -> Read:
-        """With OpenCV, which names the image whose damage the header did not show. DALI does not."""
+        """Read a failed batch with OpenCV. Unlike DALI, it identifies an image whose damage the header did not show."""
         read = self._counted(read_pixels(self.images, ids))
         if read.reasons:
             return read
         self.failures += 1
         if self.failures == _MOST_FAILURES:
-            rank_log.warning("DALI keeps failing on sound images, so OpenCV takes over: %s", first_line(error))
+            rank_log.warning("DALI keeps failing on intact images, so OpenCV takes over: %s", first_line(error))
         return read

@@ -1,4 +1,4 @@
-"""Decodes batches of given sample ids. It has no state or randomness, so resuming needs nothing from it."""
+"""Decodes batches of given sample ids. A loader has no randomness, and no state that a checkpoint must save."""
 
 import os
 import signal
@@ -20,25 +20,29 @@ from facenoise.distributed import all_max, world_size
 from facenoise.errors import UserError
 from facenoise.progress import rank_log
 
+# A run stops when more than this share of its images is bad.
 MAX_BAD_SHARE = 0.01
+# This many bad images are tolerated even in a small set.
 _ALWAYS_TOLERATED = 3
 _NAMED_IN_LOG = 10
-_MOST_WORKERS = 8  # So many decoded 25,000 crops a second, twice what one H200 trains on.
+_MOST_WORKERS = 8  # This many workers decoded 25,000 crops a second, which is twice the training speed of one H200.
 
 
 class Loader(Protocol):
+    """A source of batches of network inputs."""
+
     def __len__(self) -> int: ...
 
     def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """For each batch of ids: the ids really loaded, and their network inputs on the device.
+        """Yield, for each batch of ids, the ids that were really loaded and their network inputs on the device.
 
-        A bad image gives way to the next good one, id and all, so that shapes never change.
+        A bad image and its id are replaced by the next good image and its id, so that shapes never change.
         """
         ...
 
 
 class BadImages:
-    """Counts the distinct images that were skipped, and stops the run when they are too many."""
+    """A count of the distinct images that were skipped. It stops the run when there are too many."""
 
     def __init__(self, images: Images) -> None:
         self.images = images
@@ -56,12 +60,12 @@ class BadImages:
         self._check(position, f"The latest: {problem}.")
 
     def merge(self) -> None:
-        """Add what the other ranks have skipped."""
+        """Add the images that the other ranks have skipped."""
         if world_size() > 1:
             self.seen = all_max(torch.from_numpy(self.seen).byte()).bool().numpy()
             self.count = int(self.seen.sum())
             first = int(self.seen.argmax())
-            self._check(first, f"One is {self.images.name(first)}.")
+            self._check(first, f"An example is {self.images.name(first)}.")
 
     def _check(self, position: int, example: str) -> None:
         if is_too_many(self.count, len(self.images)):
@@ -71,7 +75,7 @@ class BadImages:
             )
 
     def _cure(self, position: int) -> str:
-        """The advice that fits the bad image at `position`."""
+        """Return the advice that fits the bad image at `position`."""
         try:
             decode(self.images.read(np.array([position]))[0])
         except WrongSize:
@@ -85,19 +89,19 @@ class BadImages:
 
 @dataclass
 class Read:
-    """One batch, as a worker hands it over."""
+    """One batch, as a worker returns it."""
 
     ids: np.ndarray
     content: Any
-    reasons: dict[int, str]  # Why each image that was replaced is bad.
+    reasons: dict[int, str]  # This maps the id of each replaced image to the reason why it is bad.
 
     def pin_memory(self) -> "Read":
-        """DataLoader calls this."""
+        """Return the batch in pinned memory. `DataLoader` calls this method."""
         return Read(self.ids, self.content.pin_memory(), self.reasons) if isinstance(self.content, Tensor) else self
 
 
 def read_batch(images: Images, ids: np.ndarray, convert: Callable[[bytes], Any]) -> Read:
-    """`content` is a list of `convert(encoded image)`. Where that finds a bad image, the next id stands in."""
+    """Read a batch whose `content` lists `convert(encoded image)`. A bad image is replaced by the next id's image."""
     read = Read(np.array(ids), [], {})
     for row, data in enumerate(images.read(read.ids)):
         while len(read.content) == row:
@@ -106,7 +110,7 @@ def read_batch(images: Images, ids: np.ndarray, convert: Callable[[bytes], Any])
             except BadImage as error:
                 read.reasons[int(read.ids[row])] = str(error)
                 if is_too_many(len(read.reasons), len(images)):
-                    return read  # The loader stops when it counts these.
+                    return read  # The loader raises an error when it counts these bad images.
                 read.ids[row] = (read.ids[row] + 1) % len(images)
                 (data,) = images.read(read.ids[row : row + 1])
     return read
@@ -123,12 +127,12 @@ def read_pixels(images: Images, ids: np.ndarray) -> Read:
 
 
 def pad_for_ranks(ids: np.ndarray) -> np.ndarray:
-    """`ids`, repeated if they are fewer than the ranks, so that no rank goes without an image."""
+    """Return `ids`, repeated if there are fewer ids than ranks, so that every rank gets an image."""
     return np.resize(ids, max(len(ids), world_size()))
 
 
 def default_workers(device: torch.device) -> int:
-    """On a CPU, decoding would only take cores from the network."""
+    """Return the default number of workers. It is 0 on a CPU, where they would only take cores from the network."""
     if device.type != "cuda":
         return 0
     own_cores = cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -136,13 +140,13 @@ def default_workers(device: torch.device) -> int:
 
 
 def _outlive_sigterm(_: int) -> None:
-    """A scheduler signals every process, and the trainer needs its workers until it has saved."""
+    """Ignore SIGTERM in a worker. A scheduler signals every process, but the trainer needs workers until it saves."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 @contextmanager
 def explain_dead_workers() -> Iterator[None]:
-    """torch reports a dead worker from a signal handler, in whatever code is running at the time."""
+    """Turn a dead worker's error into `UserError`. PyTorch raises it from a signal handler, in any running code."""
     try:
         yield
     except RuntimeError as error:
@@ -167,11 +171,11 @@ class _Batches(Dataset[Read | UserError]):
         try:
             return self.read(self.images, self.ids[index])
         except UserError as error:
-            return error  # Raised in a worker, it would reach the user wrapped in a traceback.
+            return error  # If a worker raised this error, it would reach the user wrapped in a traceback.
 
 
 class ImageLoader:
-    """OpenCV on the CPU, in `workers` processes (0: in this one)."""
+    """A loader that decodes with OpenCV in `workers` processes, or in the current process if `workers` is 0."""
 
     name = "OpenCV"
 
@@ -185,7 +189,8 @@ class ImageLoader:
         return len(self.images)
 
     def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
-        side = torch.cuda.Stream() if self.device.type == "cuda" else None  # The copy overlaps the step before.
+        # On this stream, the copy to the GPU runs at the same time as the previous step.
+        side = torch.cuda.Stream() if self.device.type == "cuda" else None
         for read in self._in_workers(read_pixels, batches):
             with torch.cuda.stream(side) if side else nullcontext():
                 pixels = read.content.to(self.device, non_blocking=True)
@@ -205,7 +210,7 @@ class ImageLoader:
             batch_size=None,
             num_workers=self.workers,
             pin_memory=self.device.type == "cuda",
-            generator=torch.Generator(),  # Leaves the global generator alone.
+            generator=torch.Generator(),  # This leaves PyTorch's global generator unchanged.
             worker_init_fn=_outlive_sigterm,
         )
         stream = iter(results)
@@ -215,7 +220,7 @@ class ImageLoader:
                     raise result
                 yield self._counted(result)
         finally:
-            if self.workers:  # They would not heed the SIGTERM that Python ends them with.
+            if self.workers:  # The workers ignore the SIGTERM that Python would end them with.
                 stream._shutdown_workers()  # type: ignore[attr-defined]
 
     def _counted(self, read: Read) -> Read:

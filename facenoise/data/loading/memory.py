@@ -17,11 +17,14 @@ _CHUNK = 512
 
 
 class MemoryLoader(ImageLoader):
+    """A loader that decodes the whole set once. `shrink` reduces a batch of inputs to the network's size."""
+
     name = "the whole set in memory"
 
     def __init__(self, images: Images, device: torch.device, shrink: Callable[[Tensor], Tensor]) -> None:
         super().__init__(images, device)
-        self.ids = np.arange(len(images))  # The image that stands in for each, which is itself unless it is bad.
+        # This is the id that is loaded for each id. They differ only for a bad image.
+        self.ids = np.arange(len(images))
         self.inputs = torch.empty(0)
         chunks = np.split(self.ids.copy(), range(_CHUNK, len(images), _CHUNK))
         pixels = images.array()
