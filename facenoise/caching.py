@@ -133,11 +133,16 @@ def derived_folder(kind: str, source: str, files: Sequence[Path]) -> Path:
         source: Text that identifies the input, and stays the same when its files change.
         files: All the files that the result depends on.
     """
-    prefix = hashlib.sha256(os.fsencode(source)).hexdigest()[:16]
+    prefix = short_digest(source)
     folder = cache_subfolder(kind, f"{prefix}-{_version_of(files)}")
     if not any(folder.iterdir()):
         evict(lambda entries: [entry for entry in entries if entry.kind == kind and entry.path.name.startswith(prefix)])
     return folder
+
+
+def short_digest(text: str) -> str:
+    """Return 16 hexadecimal digits that identify `text`, for use in the name of an entry."""
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
 def digest_of_ends(files: Sequence[Path]) -> str:
@@ -159,7 +164,7 @@ def _version_of(files: Sequence[Path]) -> str:
     change time, so the ends of the files count too. They hold a Parquet file's statistics and a gzip file's checksum.
     """
     times = [(path.name, path.stat().st_mtime_ns, path.stat().st_ctime_ns) for path in files]
-    return hashlib.sha256(ascii((times, digest_of_ends(files))).encode()).hexdigest()[:16]
+    return short_digest(ascii((times, digest_of_ends(files))))
 
 
 @contextmanager

@@ -6,9 +6,9 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -97,12 +97,18 @@ def _move_contents(finished: Path, folder: Path) -> None:
 
 def _sync_tree(path: Path) -> None:
     """Wait until a file, or a folder and everything below it, is on the disk."""
-    contents = list(islice(path.rglob("*"), _MOST_SYNCED_SINGLY + 1))
-    if len(contents) > _MOST_SYNCED_SINGLY and os.name == "posix":
+    sync_paths(chain(path.rglob("*"), [path]))
+
+
+def sync_paths(paths: Iterable[Path]) -> None:
+    """Wait until the given files and folders are on the disk. A large number of them costs one system call."""
+    remaining = iter(paths)
+    first = list(islice(remaining, _MOST_SYNCED_SINGLY + 1))
+    if len(first) > _MOST_SYNCED_SINGLY and os.name == "posix":
         os.sync()
         return
-    for item in [*contents, path]:
-        _sync(item)
+    for path in chain(first, remaining):
+        _sync(path)
 
 
 def _sync(path: Path) -> None:

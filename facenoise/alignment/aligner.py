@@ -1,8 +1,9 @@
 """Aligns a stream of photos on all cores. The photos keep their order, and memory use is bounded."""
 
+import time
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -122,6 +123,19 @@ class Aligner:
                 photo.problem = str(error)
             else:
                 photo.crop = encode_png(crop) if self.lossless else encode_jpeg(crop)
+
+
+def store_chunks(
+    chunks: Iterable[list[Photo]], store: Callable[[list[Photo]], None], commit: Callable[[], None], seconds: float
+) -> None:
+    """Call `store` on each chunk. Call `commit`, which waits for the disk, every `seconds` and at the end."""
+    last_commit = time.monotonic()
+    for chunk in chunks:
+        store(chunk)
+        if time.monotonic() - last_commit >= seconds:
+            commit()
+            last_commit = time.monotonic()
+    commit()
 
 
 @contextmanager

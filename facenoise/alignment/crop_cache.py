@@ -1,11 +1,11 @@
 """Caches the aligner's result for each photo, so that no photo is aligned twice."""
 
-import hashlib
 from pathlib import Path
 from typing import NamedTuple
 
+from facenoise.caching import cache_subfolder, short_digest
 from facenoise.data.images import checksum_of
-from facenoise.files import cache_subfolder, staged
+from facenoise.files import staged
 
 _VERSION = 2  # Increase this whenever the file format or the aligner's results change.
 _CHECKSUM_BYTES = len(checksum_of(b""))
@@ -26,7 +26,7 @@ class CropCache:
     """
 
     def __init__(self, identity: str) -> None:
-        self.folder = cache_subfolder("crops", hashlib.sha256(f"{_VERSION} {identity}".encode()).hexdigest()[:16])
+        self.folder = cache_subfolder("crops", short_digest(f"{_VERSION} {identity}"))
 
     def get(self, key: int) -> Result | None:
         """Return the result stored under the 64-bit `key`, or None if it is absent or damaged."""

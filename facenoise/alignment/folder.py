@@ -7,17 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.alignment.aligner import Aligner, Photo, is_temporary
+from facenoise.alignment.aligner import Aligner, Photo, is_temporary, store_chunks
 from facenoise.alignment.journal import Entry, Journal
 from facenoise.alignment.landmarks import HEADER
 from facenoise.alignment.locator import Locator
 from facenoise.data.formats.folders import walk_files
 from facenoise.data.formats.text import csv_line, new_csv, printable
 from facenoise.errors import require
-from facenoise.files import staged
+from facenoise.files import staged, sync_paths
 from facenoise.progress import log, track
 
-_SAME_LANDMARKS = 0.25  # Pixels. A detector's last bits depend on its batch.
+# Landmarks within this many pixels are from the same photo. A detector's rounding errors depend on its batch.
+_SAME_LANDMARKS = 0.25
+# A kill loses at most this much work. Flushing new files is slow, so the interval is longer than the importer's.
+_SECONDS_BETWEEN_COMMITS = 30.0
 
 
 def check_folders(source: Path, destination: Path) -> None:
@@ -47,8 +50,7 @@ def align_folder(source: Path, destination: Path, locator: Locator, suffix: str)
     Raises:
         UserError: If `destination` holds anything else.
     """
-    options = {"faces": locator.identity, "suffix": suffix}
-    journal = Journal(destination, options, options | {"faces": locator.former_identity})
+    journal = Journal(destination, locator, suffix)
     if to_retry := {entry.source for entry in journal.entries() if _deserves_retry(entry, source)}:
         journal.forget(to_retry)
 
@@ -68,9 +70,7 @@ def align_folder(source: Path, destination: Path, locator: Locator, suffix: str)
 
     total = sum(map(is_new, walk_files(source)))
     aligner = Aligner(locator.detector, lossless=suffix == ".png")
-    for chunk in aligner.chunks(photos()):
-        # Crops first: a chunk that the journal lacks is done again, over any crop that was cut short.
-        journal.add([_save(photo, source, destination) for photo in chunk])
+    _store(aligner.chunks(photos()), source, destination, journal)
     _follow_moves(source, destination, journal)
     unread = [entry for entry in journal.entries() if is_temporary(entry.problem)]
     if unread:
@@ -81,6 +81,32 @@ def align_folder(source: Path, destination: Path, locator: Locator, suffix: str)
             unread[0].problem,
         )
     return journal
+
+
+def _store(chunks: Iterator[list[Photo]], source: Path, destination: Path, journal: Journal) -> None:
+    """Write the crops, and record them in the journal only once they are on the disk.
+
+    A later run trusts the journal. It repeats every chunk that the journal lacks, which overwrites any crop that a
+    kill or a power cut has damaged.
+    """
+    uncommitted: list[list[Entry]] = []
+
+    def save(chunk: list[Photo]) -> None:
+        uncommitted.append([_save(photo, source, destination) for photo in chunk])
+
+    def commit() -> None:
+        saved = uncommitted.copy()
+        uncommitted.clear()  # If this commit is interrupted, the next commit must not record these chunks again.
+        crops = [Path(entry.crop) for entries in saved for entry in entries if entry.landmarks]
+        folders = {folder for crop in crops for folder in crop.parents}
+        sync_paths(destination / path for path in [*crops, *folders])
+        journal.add(saved)
+
+    try:
+        store_chunks(chunks, save, commit, _SECONDS_BETWEEN_COMMITS)
+    except KeyboardInterrupt:
+        commit()
+        raise
 
 
 def _deserves_retry(entry: Entry, source: Path) -> bool:

@@ -3,16 +3,14 @@
 import json
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from facenoise.alignment.aligner import Aligner, Photo, is_temporary
+from facenoise.alignment.aligner import Aligner, Photo, is_temporary, store_chunks
 from facenoise.alignment.locator import Locator
-from facenoise.data.formats.recordio import frame_record
-from facenoise.data.formats.records import describe_records
+from facenoise.data.formats.records import RECORD_FILES, append_record, describe_records
 from facenoise.data.formats.text import csv_line, printable
 from facenoise.errors import UserError, require
 from facenoise.files import (
@@ -30,7 +28,7 @@ from facenoise.progress import log
 
 _STATE = "import.json"
 _CLASSES = ".classes.jsonl"  # This file has one line with each class's name, in order of label.
-_GROWING = ("train.rec", "train.idx", "train.lst", "rejects.csv", _CLASSES)  # Files that are only appended to.
+_GROWING = (*RECORD_FILES, "rejects.csv", _CLASSES)  # These files are only ever appended to.
 # This interval balances the work that a kill loses against the time spent waiting for the disk.
 _SECONDS_BETWEEN_COMMITS = 2.0
 
@@ -71,7 +69,8 @@ def import_records(
         state = _start_or_resume(work, source, locator)
         files = {name: stack.enter_context((work / name).open("ab+")) for name in _GROWING}
         writer = _Writer(work, files, state)
-        writer.add_all(Aligner(locator.detector).chunks(photos_after(state["position"])))
+        chunks = Aligner(locator.detector).chunks(photos_after(state["position"]))
+        store_chunks(chunks, writer.add, writer.commit, _SECONDS_BETWEEN_COMMITS)
     if not state["images"]:
         reject = _first_reject(work)
         remove(work)
@@ -109,13 +108,14 @@ def _first_reject(work: Path) -> str:
 
 
 def _load_state(folder: Path, source: dict[str, Any], locator: Locator) -> dict[str, Any]:
+    """Return the state of the import in `folder`. Raise `UserError` if it belongs to another job."""
     state = read_json(folder / _STATE)
-    job = source | {"faces": locator.identity}
+    state["job"] = locator.upgrade(state.get("job", {}))
     require(
-        state.get("job") in (job, source | {"faces": locator.former_identity}),
+        state["job"] == source | {"faces": locator.identity},
         f"{folder} holds an import of other photos, or with other options. Choose a new folder.",
     )
-    return state | {"job": job}
+    return state
 
 
 def _counts(state: dict[str, Any]) -> dict[str, int]:
@@ -135,16 +135,10 @@ class _Writer:
         if not state["lengths"]["rejects.csv"]:
             self._write("rejects.csv", csv_line(["source", "reason"]))
 
-    def add_all(self, chunks: Iterator[list[Photo]]) -> None:
-        """Append every photo, with a commit every few seconds and one at the end."""
-        last_commit = time.monotonic()
-        for chunk in chunks:
-            for photo in chunk:
-                self._add(photo)
-            if time.monotonic() - last_commit >= _SECONDS_BETWEEN_COMMITS:
-                self._commit()
-                last_commit = time.monotonic()
-        self._commit()
+    def add(self, chunk: list[Photo]) -> None:
+        """Append each photo to the records, or to the list of rejects."""
+        for photo in chunk:
+            self._add(photo)
 
     def _cut_to_last_commit(self) -> None:
         for name, file in self.files.items():
@@ -168,16 +162,13 @@ class _Writer:
         if photo.target not in self.labels:
             self.labels[photo.target] = len(self.labels)
             self._write(_CLASSES, json.dumps(photo.target) + "\n")
-        key = self.state["images"]
-        label = self.labels[photo.target]
-        records = self.files["train.rec"]
-        self._write("train.idx", f"{key}\t{records.tell()}\n")
-        self._write("train.lst", f"{key}\t{label}\t{printable(photo.name)}\n")
-        records.write(frame_record(key, label, photo.crop))
+        files = [self.files[name] for name in RECORD_FILES]
+        append_record(files, self.state["images"], self.labels[photo.target], photo.crop, photo.name)
         self.state["images"] += 1
         self.state["classes"] = len(self.labels)
 
-    def _commit(self) -> None:
+    def commit(self) -> None:
+        """Wait until the files are on the disk, and then record their lengths."""
         for name, file in self.files.items():
             file.flush()
             os.fsync(file.fileno())

@@ -1,11 +1,14 @@
 """The journal of what `align` has done. It has a JSON header, and then one line of JSON for each chunk of photos."""
 
 import json
+import os
 import sqlite3
 from collections.abc import Container, Iterator
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from facenoise.alignment.locator import Locator
 from facenoise.data.formats.text import printable
 from facenoise.errors import UserError, require
 from facenoise.files import FORMAT, check_format, is_unused, staged
@@ -35,20 +38,23 @@ class Journal:
     """A record of the photos that have been processed, and of the crop names that are in use.
 
     Args:
-        folder: The destination of `align`, past `require_own`. If it is new, an empty journal is started there.
-        options: Plain values that a later run must repeat.
-        former_options: What earlier versions stored for the same options. A journal with those is upgraded.
+        folder: The destination of `align`, checked by `require_own`. In a new folder, an empty journal is started.
+        locator: The source of landmarks, which must be the same as in earlier runs.
+        suffix: The crops' format, which must be the same as in earlier runs.
 
     Raises:
         UserError: If the folder was aligned with other options, or has a damaged journal.
     """
 
-    def __init__(self, folder: Path, options: dict[str, Any], former_options: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, locator: Locator, suffix: str) -> None:
         self.path = folder / NAME
+        options = {"faces": locator.identity, "suffix": suffix}
+        self._header = json.dumps({"format": FORMAT, "options": options}).encode() + b"\n"
         if not self.path.exists():
-            self._start(options)
-        self._reopen(options, former_options)
-        self.index = sqlite3.connect("")  # A temporary file: there may be millions of photos.
+            with staged(self.path) as scratch:
+                scratch.write_bytes(self._header)
+        self._reopen(options, locator)
+        self.index = sqlite3.connect("")  # The index is a temporary file, because there may be millions of photos.
         self.index.execute("CREATE TABLE done (source TEXT PRIMARY KEY, size INTEGER) WITHOUT ROWID")
         self.index.execute("CREATE TABLE taken (crop TEXT PRIMARY KEY) WITHOUT ROWID")
         self._fill_index()
@@ -60,18 +66,16 @@ class Journal:
             for line in file:
                 yield from map(Entry._make, self._parse(line))
 
-    def add(self, entries: list[Entry]) -> None:
-        """Record one chunk of photos as done."""
+    def add(self, chunks: list[list[Entry]]) -> None:
+        """Record chunks of photos as processed, and wait until the record is on the disk."""
         with self.path.open("a", newline="\n") as file:
-            file.write(json.dumps(entries) + "\n")
+            file.writelines(json.dumps(entries) + "\n" for entries in chunks)
+            file.flush()
+            os.fsync(file.fileno())
 
     def forget(self, sources: Container[str]) -> None:
-        """Drop these photos' entries, so that they would be done again if they came back."""
-        with self.path.open("rb") as old, staged(self.path) as scratch, scratch.open("wb") as new:
-            new.write(old.readline())
-            for line in old:
-                kept = [entry for entry in self._parse(line) if Entry(*entry).source not in sources]
-                new.write(json.dumps(kept).encode() + b"\n")
+        """Remove the entries of these photos, so that they are aligned again if they are found again."""
+        self._rewrite(without=sources)
         self._fill_index()
 
     def size_when_done(self, source: str) -> int | None:
@@ -104,27 +108,30 @@ class Journal:
             self.index.execute("INSERT INTO done VALUES (?, ?)", (ascii(entry.source), entry.size))
             self._reserve(entry.crop)
 
-    def _start(self, options: dict[str, Any]) -> None:
-        with staged(self.path) as scratch:
-            scratch.write_bytes(_header(options))
-
-    def _reopen(self, options: dict[str, Any], former_options: dict[str, Any]) -> None:
-        """Check the header, and drop a last line that a kill cut short."""
+    def _reopen(self, options: dict[str, Any], locator: Locator) -> None:
+        """Check and upgrade the header, and drop the end of the journal if a kill or a power cut has damaged it."""
         with self.path.open("rb+") as file:
             header = self._parse(file.readline())
             check_format(header, self.path)
             require(
-                header["options"] in (options, former_options),
+                locator.upgrade(header["options"]) == options,
                 f"{self.path.parent} was aligned with {header['options']}, not {options}. Choose a new folder.",
             )
             header_bytes = file.tell()
-            whole_line_bytes = sum(len(line) for line in file if line.endswith(b"\n"))
-            file.truncate(header_bytes + whole_line_bytes)
+            # A kill can leave a line unfinished. A power cut can leave zeros, which JSON never contains.
+            whole_lines = takewhile(lambda line: line.endswith(b"\n") and b"\0" not in line, file)
+            file.truncate(header_bytes + sum(map(len, whole_lines)))
         if header["options"] != options:
-            with staged(self.path) as scratch, scratch.open("wb") as new, self.path.open("rb") as old:
-                old.readline()
-                new.write(_header(options))
-                new.writelines(old)
+            self._rewrite()
+
+    def _rewrite(self, without: Container[str] = ()) -> None:
+        """Write the journal again with the current header, leaving out the photos in `without`."""
+        with staged(self.path) as scratch, scratch.open("wb") as new, self.path.open("rb") as old:
+            old.readline()
+            new.write(self._header)
+            for line in old:
+                kept = [entry for entry in self._parse(line) if Entry(*entry).source not in without]
+                new.write(json.dumps(kept).encode() + b"\n")
 
     def _parse(self, line: bytes) -> Any:
         try:
@@ -139,10 +146,6 @@ class Journal:
         """
         inserted = self.index.execute("INSERT OR IGNORE INTO taken VALUES (?)", (crop.casefold(),))
         return inserted.rowcount > 0
-
-
-def _header(options: dict[str, Any]) -> bytes:
-    return json.dumps({"format": FORMAT, "options": options}).encode() + b"\n"
 
 
 def _same_file(root: Path, first: str, second: str) -> bool:

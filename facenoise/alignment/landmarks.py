@@ -1,6 +1,5 @@
 """Reads landmark files, such as VGGFace2's, CelebA's and RFW's. A row has a photo's name and five (x, y) points."""
 
-import csv
 import hashlib
 import math
 import re
@@ -27,8 +26,8 @@ _OTHER_HEADINGS = {
 _COORDINATES = len(_COORDINATE_HEADINGS)
 HEADER = ["NAME_ID", *_COORDINATE_HEADINGS]
 
-_SEPARATORS = "\t;|, "  # In the order tried. Commas and spaces come last, since names and decimals hold them too.
-_TITLE_LINES = 50  # How far down the header or the first row may stand.
+# The separators are tried in this order. Commas and spaces come last, because names and decimals contain them too.
+_SEPARATORS = "\t;|, "
 _LIKE_A_COORDINATE = re.compile(r"\D*[1-5]\D*|.*[XY]")  # This matches headings such as X1 and NOSEX.
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 _CHECKED_ROWS = 50  # This many rows are enough to tell the order of a file's coordinates.
@@ -166,25 +165,23 @@ def _has_extra_number(fields: list[str]) -> bool:
 def _find_layout(path: Path) -> _Layout:
     """Return the file's layout. Each separator is tried on each line, until a header or a data row is found."""
     expected = ",".join(HEADER)
-    for number, line in islice(text.read_lines(path), _TITLE_LINES):
-        for separator in _SEPARATORS:
-            fields = _split(line, separator)
-            headings = [re.sub(r"[\W_]", "", field).upper() for field in fields]
-            headings = [_OTHER_HEADINGS.get(heading, heading) for heading in headings]
-            if set(_COORDINATE_HEADINGS) <= set(headings):
-                return _Layout(number + 1, separator, _find_columns(headings))
-            if len(fields) < len(HEADER):
-                continue
-            mostly_numbers = sum(map(text.is_number, fields)) > _COORDINATES // 2
-            if mostly_numbers:
-                if _has_label_column(fields):
-                    return _Layout(number, separator, [0, *range(2, len(fields))])
-                if _has_extra_number(fields):
-                    raise text.line_error(path, number, f"too many numbers; name the columns {expected}")
-                return _Layout(number, separator, None)
-            if any(map(_LIKE_A_COORDINATE.fullmatch, headings)):
-                # Other files list five x and then five y, so another header's order cannot be trusted.
-                raise text.line_error(path, number, f"the header must name the columns {expected}")
+    for number, _, separator, fields in text.possible_splits(text.read_lines(path), _SEPARATORS, _split):
+        headings = [re.sub(r"[\W_]", "", field).upper() for field in fields]
+        headings = [_OTHER_HEADINGS.get(heading, heading) for heading in headings]
+        if set(_COORDINATE_HEADINGS) <= set(headings):
+            return _Layout(number + 1, separator, _find_columns(headings))
+        if len(fields) < len(HEADER):
+            continue
+        mostly_numbers = sum(map(text.is_number, fields)) > _COORDINATES // 2
+        if mostly_numbers:
+            if _has_label_column(fields):
+                return _Layout(number, separator, [0, *range(2, len(fields))])
+            if _has_extra_number(fields):
+                raise text.line_error(path, number, f"too many numbers; name the columns {expected}")
+            return _Layout(number, separator, None)
+        if any(map(_LIKE_A_COORDINATE.fullmatch, headings)):
+            # Some files list five x and then five y, so the order under unknown headings cannot be trusted.
+            raise text.line_error(path, number, f"the header must name the columns {expected}")
     raise text.line_error(path, 1, f"this is no landmark file: expected the columns {expected}")
 
 
@@ -199,5 +196,4 @@ def _find_columns(headings: list[str]) -> list[int] | None:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    fields = next(csv.reader([line.strip(separator)], delimiter=separator, skipinitialspace=True))
-    return [field.strip() for field in fields]
+    return text.split_fields(line.strip(separator), separator)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import torch
 
@@ -36,6 +37,10 @@ class Locator:
     detector: Detector | None = None
     table: LandmarkTable | None = None
     former_identity: str | None = None
+
+    def upgrade(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Return the `stored` options of a journal or an import, with a former identity replaced by the current."""
+        return stored | {"faces": self.identity} if stored.get("faces") == self.former_identity else stored
 
     def look_up(self, photo: Photo, *names: str) -> Photo:
         """Return `photo`. With a landmark file, fill in the face of the first listed of `names`, or a problem."""

@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 
 from facenoise.alignment.detector import Detector, Faces
+from facenoise.alignment.refinement import refine_landmarks
 from facenoise.alignment.retinaface import RetinaFace
-from facenoise.alignment.settling import settled
 
 MIN_SCORE = 0.3  # With the `_PADDED` view, this threshold misses 6 of CFP's 7,000 tight crops.
 _CANDIDATE_SCORE = 0.5  # A face with a lower score is chosen only if no face reaches this score.
@@ -52,7 +52,7 @@ def find_faces(detector: Detector, photos: Sequence[np.ndarray], min_score: floa
     faces = {i: _look_closer(detector, photos[i], face) for i, face in enumerate(found) if face}
     # A user who chooses an InsightFace pack expects that pack's landmarks unchanged.
     if isinstance(detector, RetinaFace):
-        landmarks = settled(detector, [photos[i] for i in faces], [face.landmarks for face in faces.values()])
+        landmarks = refine_landmarks(detector, [photos[i] for i in faces], [face.landmarks for face in faces.values()])
         faces = {i: face._replace(landmarks=points) for (i, face), points in zip(faces.items(), landmarks, strict=True)}
     return [faces.get(i) for i in range(len(photos))]
 

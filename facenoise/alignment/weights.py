@@ -5,9 +5,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from facenoise.caching import cache_folder, cache_subfolder
 from facenoise.data.downloads import download
 from facenoise.errors import require
-from facenoise.files import cache_folder, cache_subfolder, sha256_of
+from facenoise.files import sha256_of
 from facenoise.weights.model_files import require_model_content
 
 URL = (

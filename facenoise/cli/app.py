@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -13,34 +14,69 @@ from facenoise.cli import output
 from facenoise.progress import log
 
 app = typer.Typer(
-    help="Train face embedders on noisy labels.",
+    help=(
+        "Find the wrong labels in a face data set, and train face embedders despite them.\n\n"
+        "To check a data set, start with: facenoise audit DATA --out FOLDER\n\n"
+        "To see a short training run, try: facenoise train demo"
+    ),
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
+# `--help` lists the subcommands under these headings, in the order in which they are defined below.
+_clean_command = partial(app.command, rich_help_panel="Find and fix wrong labels")
+_model_command = partial(app.command, rich_help_panel="Train, test and use a model")
+_data_command = partial(app.command, rich_help_panel="Prepare data")
+_machine_command = partial(app.command, rich_help_panel="Check this machine")
+
 _DATA = (
-    "A RecordIO folder or file, a folder of class folders, a list file, or WebDataset or Parquet shards. "
-    "PATH::COLUMN names the column of the labels."
+    "The data set: a folder with one folder for each person, a RecordIO folder or file, a list file, or WebDataset "
+    "or Parquet shards. Write PATH::COLUMN to name the column that has the labels."
 )
-_PHOTOS = f"{_DATA} Raw photos are aligned."
+_PHOTOS = f"{_DATA} Raw photos are aligned automatically."
 _MODEL = (
-    "A run folder, a checkpoint, arcface_torch's weights, an ONNX embedder, an .npz, or an InsightFace pack's name."
+    "The model: a run folder, a checkpoint, arcface_torch weights, an ONNX embedder, an .npz file from `embed`, "
+    "or the name of an InsightFace pack."
 )
-_DEFAULT_MODEL = Path("buffalo_l")  # As in weights/pretrained.py, which would bring in torch.
-Benchmarks = Annotated[list[Path] | None, Option("--eval", help="One or more benchmarks.")]
-Settings = Annotated[list[str] | None, Option("--set", help="One or more of a.b=value.")]
-AsJson = Annotated[bool, Option("--json", help="Print only JSON.")]
-Weights = Annotated[Path | None, Option(help="RetinaFace's weights. Default: download them once.")]
-Landmarks = Annotated[Path | None, Option(help="A landmark file in VGGFace2's format, in place of a detector.")]
-Detector = Annotated[str | None, Option(help="An InsightFace pack's name or folder, in place of RetinaFace.")]
-Judge = Annotated[Path, Option(help=f"{_MODEL} The default is downloaded once, for non-commercial research.")]
-Channels = Annotated[str | None, Option(help="The model's order of colours: rgb or bgr. Default: try both.")]
-Scaling = Annotated[str | None, Option(help="Its pixels: -1..1, 0..1, 0..255 or imagenet. Default: try each.")]
-Embedding = Annotated[str | None, Option(help="Its output to use, if several could be the embedding.")]
-Bom = Annotated[bool, Option("--bom", help="Start CSV files with the mark that Excel needs to read accents.")]
-Records = Annotated[Path, Argument(help="A new folder for the records.")]
+_DEFAULT_MODEL = Path("buffalo_l")  # This repeats weights/pretrained.py, because importing that would load PyTorch.
+Benchmarks = Annotated[list[Path] | None, Option("--eval", help="One or more benchmarks to test the model on.")]
+Settings = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        help="Change one or more settings of the recipe, as in --set schedule.epochs=10 seed=1. "
+        "Use method=NAME to choose the training method.",
+    ),
+]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON, and nothing else.")]
+Weights = Annotated[
+    Path | None, Option(help="The weights file of the face detector, RetinaFace. By default it is downloaded once.")
+]
+Landmarks = Annotated[
+    Path | None, Option(help="A file of five landmarks for each photo, such as VGGFace2's, to use without a detector.")
+]
+Detector = Annotated[
+    str | None, Option(help="The name or folder of an InsightFace pack, whose face detector replaces RetinaFace.")
+]
+Model = Annotated[
+    Path, Option(help=f"{_MODEL} The default is downloaded once, and is for non-commercial research only.")
+]
+Channels = Annotated[
+    str | None, Option(help="The colour order that the model expects: rgb or bgr. By default both are tried.")
+]
+Scaling = Annotated[
+    str | None,
+    Option(help="The pixel range that the model expects: -1..1, 0..1, 0..255 or imagenet. By default each is tried."),
+]
+Embedding = Annotated[
+    str | None, Option(help="The name of the model's output that is the embedding, if it has several candidates.")
+]
+Bom = Annotated[
+    bool, Option("--bom", help="Start CSV files with a byte-order mark, which Excel needs to read accented letters.")
+]
+Records = Annotated[Path, Argument(help="A new folder for the RecordIO files.")]
 
 
 def _print_version(asked: bool) -> None:
@@ -68,58 +104,11 @@ def _resumable() -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-@app.command()
-def train(
-    recipe: Annotated[str, Argument(help="A recipe file, or a shipped recipe's name, such as demo.")],
-    data: Annotated[Path | None, Option(help=_DATA)] = None,
-    benchmarks: Benchmarks = None,
-    out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/RECIPE.")] = None,
-    settings: Settings = None,
-    extend: Annotated[
-        Path | None, Option(help="An earlier run to start from. People that it knows keep their class centres.")
-    ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Check the data, print the recipe, and stop.")] = False,
-) -> None:
-    """Train a face embedder, then test it, export it and write a report.
-
-    If it is stopped, run the same command again to resume.
-    """
-    with _resumable():
-        result = facenoise.train(
-            recipe, data=data, eval=benchmarks or (), out=out, settings=settings or (), extend=extend, dry_run=dry_run
-        )
-    show = output.plan if dry_run else output.run
-    show(result)
-
-
-@app.command()
-def verify(
-    model: Annotated[Path, Argument(help=_MODEL)],
-    benchmarks: Annotated[list[Path], Argument(help="The benchmarks: .bin files, pair lists or their folders.")],
-    roc: Annotated[Path | None, Option(help="Draw the ROC curves in this .png, .svg or .pdf.")] = None,
-    worst: Annotated[Path | None, Option(help="Show the pairs with the worst errors in this .html file.")] = None,
-    groups: Annotated[
-        Path | None, Option(help="A table with the columns person and group. Error rates are reported for each group.")
-    ] = None,
-    channels: Channels = None,
-    scaling: Scaling = None,
-    embedding: Embedding = None,
-    as_json: AsJson = False,
-) -> None:
-    """Test a model on pairs of faces, and report ten-fold accuracy, AUC and TAR at FAR."""
-    verified = facenoise.verify(
-        model, *benchmarks, roc=roc, worst=worst, groups=groups, channels=channels, scaling=scaling, embedding=embedding
-    )
-    results = [result.as_dict() for result in verified]
-    show = output.as_json if as_json else output.verification
-    show(results)
-
-
-@app.command()
+@_clean_command()
 def audit(
     data: Annotated[Path, Argument(help=_PHOTOS)],
     out: Annotated[Path, Option(help="A new folder for the verdicts and the report.")],
-    model: Judge = _DEFAULT_MODEL,
+    model: Model = _DEFAULT_MODEL,
     channels: Channels = None,
     scaling: Scaling = None,
     embedding: Embedding = None,
@@ -157,7 +146,7 @@ def audit(
         output.audit(summary, out)
 
 
-@app.command()
+@_clean_command()
 def review(
     audit: Annotated[Path, Argument(help="The folder that `audit` wrote.")],
     data: Annotated[Path | None, Option(help="The audited data set, if it has moved since the audit.")] = None,
@@ -176,44 +165,57 @@ def review(
     facenoise.review(audit, data=data, port=port, on_ready=announce)
 
 
-@app.command()
-def embed(
-    data: Annotated[Path, Argument(help=_PHOTOS)],
-    file: Annotated[Path, Option("--output", "-o", help="The .npz file to write.")],
-    model: Judge = _DEFAULT_MODEL,
-    channels: Channels = None,
-    scaling: Scaling = None,
-    embedding: Embedding = None,
-    weights: Weights = None,
-    landmarks: Landmarks = None,
-    detector: Detector = None,
+@_clean_command()
+def pack(
+    source: Annotated[Path, Argument(help=f"{_DATA} A benchmark is also accepted.")],
+    destination: Annotated[Path, Argument(help="A new folder or list file. For a benchmark, a new .bin file.")],
+    audit: Annotated[
+        Path | None, Option(help="The folder that `audit` wrote. Images are dropped, relabelled and merged as it says.")
+    ] = None,
+    drop_duplicates: Annotated[bool, Option("--drop-duplicates", help="Also drop near-duplicate images.")] = False,
+    force: Annotated[bool, Option("--force", help="Apply --audit or --overlap even if it is unreliable.")] = False,
+    layout: Annotated[
+        str, Option(help="The output: records (RecordIO), folders (copies of the images) or list (a CSV file).")
+    ] = "records",
+    overlap: Annotated[
+        Path | None, Option(help="The folder that `overlap` wrote. People who are also in the other set are left out.")
+    ] = None,
+    merge: Annotated[
+        Path | None,
+        Option(help="The other set of --overlap. The two sets are then joined, with one label for each person."),
+    ] = None,
+    bom: Bom = False,
 ) -> None:
-    """Write the embedding of every image to an .npz file.
+    """Write a cleaned, merged or converted copy of a data set.
 
-    Other commands accept that file in place of a model. If it is stopped, run the same command again to resume.
+    The copy can be RecordIO, folders or a list. A benchmark is written as a .bin file.
     """
-    with _resumable():
-        counts = facenoise.embed(
-            data,
-            file,
-            model=model,
-            weights=weights,
-            landmarks=landmarks,
-            detector=detector,
-            channels=channels,
-            scaling=scaling,
-            embedding=embedding,
-            distributed=True,
-        )
-    output.written(file, counts)
+    counts = facenoise.pack(
+        source,
+        destination,
+        audit=audit,
+        drop_duplicates=drop_duplicates,
+        force=force,
+        layout=layout,
+        overlap=overlap,
+        merge=merge,
+        bom=bom,
+    )
+    output.written(destination, counts)
+    if audit or overlap:
+        from facenoise.data.formats.writing import note_path  # This loads OpenCV, which would slow down --help.
+
+        print(f"{note_path(destination, layout, 'changes.csv')} lists every change.")
+        if merge:
+            print(f"{note_path(destination, layout, 'changes_merged.csv')} lists the changes to {merge}.")
 
 
-@app.command()
+@_clean_command()
 def overlap(
     a: Annotated[Path, Argument(help="The first data set or benchmark. Raw photos are aligned automatically.")],
     b: Annotated[Path, Argument(help="The second data set or benchmark.")],
     out: Annotated[Path, Option(help="A new folder for the tables and the report.")],
-    model: Judge = _DEFAULT_MODEL,
+    model: Model = _DEFAULT_MODEL,
     channels: Channels = None,
     scaling: Scaling = None,
     embedding: Embedding = None,
@@ -248,7 +250,101 @@ def overlap(
         output.overlap(summary, out)
 
 
-@app.command()
+@_model_command()
+def train(
+    recipe: Annotated[str, Argument(help="A recipe file, or a shipped recipe's name, such as demo.")],
+    data: Annotated[Path | None, Option(help=_DATA)] = None,
+    benchmarks: Benchmarks = None,
+    out: Annotated[Path | None, Option(help="The folder for the run. The default is runs/RECIPE.")] = None,
+    settings: Settings = None,
+    extend: Annotated[
+        Path | None, Option(help="An earlier run to start from. People that it knows keep their class centres.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Check the data, print the recipe, and stop.")] = False,
+) -> None:
+    """Train a face embedder, then test it, export it and write a report.
+
+    If it is stopped, run the same command again to resume.
+    """
+    with _resumable():
+        result = facenoise.train(
+            recipe, data=data, eval=benchmarks or (), out=out, settings=settings or (), extend=extend, dry_run=dry_run
+        )
+    show = output.plan if dry_run else output.run
+    show(result)
+
+
+@_model_command()
+def verify(
+    model: Annotated[Path, Argument(help=_MODEL)],
+    benchmarks: Annotated[list[Path], Argument(help="The benchmarks: .bin files, pair lists or their folders.")],
+    roc: Annotated[Path | None, Option(help="Draw the ROC curves in this .png, .svg or .pdf.")] = None,
+    worst: Annotated[Path | None, Option(help="Show the pairs with the worst errors in this .html file.")] = None,
+    groups: Annotated[
+        Path | None, Option(help="A table with the columns person and group. Error rates are reported for each group.")
+    ] = None,
+    channels: Channels = None,
+    scaling: Scaling = None,
+    embedding: Embedding = None,
+    as_json: AsJson = False,
+) -> None:
+    """Test a model on pairs of faces, and report ten-fold accuracy, AUC and TAR at FAR."""
+    verified = facenoise.verify(
+        model, *benchmarks, roc=roc, worst=worst, groups=groups, channels=channels, scaling=scaling, embedding=embedding
+    )
+    results = [result.as_dict() for result in verified]
+    show = output.as_json if as_json else output.verification
+    show(results)
+
+
+@_model_command()
+def embed(
+    data: Annotated[Path, Argument(help=_PHOTOS)],
+    file: Annotated[Path, Option("--output", "-o", help="The .npz file to write.")],
+    model: Model = _DEFAULT_MODEL,
+    channels: Channels = None,
+    scaling: Scaling = None,
+    embedding: Embedding = None,
+    weights: Weights = None,
+    landmarks: Landmarks = None,
+    detector: Detector = None,
+) -> None:
+    """Write the embedding of every image to an .npz file.
+
+    Other commands accept that file in place of a model. If it is stopped, run the same command again to resume.
+    """
+    with _resumable():
+        counts = facenoise.embed(
+            data,
+            file,
+            model=model,
+            weights=weights,
+            landmarks=landmarks,
+            detector=detector,
+            channels=channels,
+            scaling=scaling,
+            embedding=embedding,
+            distributed=True,
+        )
+    output.written(file, counts)
+
+
+@_model_command()
+def export(
+    model: Annotated[Path, Argument(help="The model: a run folder, a checkpoint, or arcface_torch weights.")],
+    file: Annotated[Path, Option("--output", "-o", help="The .onnx file to write.")],
+    precision: Annotated[str, Option(help="The precision of the weights: fp32, fp16 or int8.")] = "fp32",
+    data: Annotated[
+        Path | None, Option(help="A data set of aligned crops, used to check the export and to calibrate int8.")
+    ] = None,
+) -> None:
+    """Export a model to ONNX, and check that it gives the same embeddings."""
+    difference = facenoise.export(model, file, precision=precision, data=data)
+    original = "PyTorch" if precision == "fp32" else "fp32"
+    print(f"Wrote {file}. Its relative difference from {original} is {difference:.1e}.")
+
+
+@_model_command()
 def compare(
     out: Annotated[Path, Option(help="A folder for the runs, tables and plots.")],
     recipes: Annotated[
@@ -290,106 +386,7 @@ def compare(
         print((out / "results.md").read_text(encoding="utf-8"), f"Plots: {out / 'results.html'}", sep="\n")
 
 
-@app.command()
-def benchmark(
-    backbone: Annotated[
-        list[str] | None, Option(help="A backbone to measure. The default is mobilefacenet, and on a GPU also mbf.")
-    ] = None,
-    batch_size: Annotated[
-        list[int] | None, Option(help="A batch size to measure. The default is 128, and on a GPU also 512.")
-    ] = None,
-    classes: Annotated[int, Option(help="The number of classes in the head.")] = 100_000,
-    steps_only: Annotated[bool, Option("--steps-only", help="Measure only the training step.")] = False,
-    check: Annotated[bool, Option("--check", help="First train every method for a few steps.")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Measure training speed and memory on synthetic data, against a plain PyTorch step."""
-    rows = facenoise.benchmark(
-        backbones=backbone or (), batch_sizes=batch_size or (), classes=classes, steps_only=steps_only, check=check
-    )
-    show = output.as_json if as_json else output.speeds
-    show(rows)
-
-
-@app.command()
-def doctor(
-    full: Annotated[
-        bool, Option("--full", help="Also test every method, stopping and resuming, and the speed.")
-    ] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Check that training will work on this machine.
-
-    Start it in the same way as you will start `train`, for example under torchrun.
-    """
-    show = output.as_json if as_json else output.findings
-    rows = facenoise.doctor(full=full, on_hang=show)
-    show(rows)
-    # torchrun kills all ranks when one fails, so only the rank that prints the result may exit with an error.
-    if any(row["status"] == "failed" for row in rows) and not output.is_silent_rank():
-        raise typer.Exit(1)
-
-
-@app.command()
-def export(
-    model: Annotated[Path, Argument(help="The model: a run folder, a checkpoint, or arcface_torch weights.")],
-    file: Annotated[Path, Option("--output", "-o", help="The .onnx file to write.")],
-    precision: Annotated[str, Option(help="The precision of the weights: fp32, fp16 or int8.")] = "fp32",
-    data: Annotated[
-        Path | None, Option(help="A data set of aligned crops, used to check the export and to calibrate int8.")
-    ] = None,
-) -> None:
-    """Export a model to ONNX, and check that it gives the same embeddings."""
-    difference = facenoise.export(model, file, precision=precision, data=data)
-    original = "PyTorch" if precision == "fp32" else "fp32"
-    print(f"Wrote {file}. Its relative difference from {original} is {difference:.1e}.")
-
-
-@app.command()
-def pack(
-    source: Annotated[Path, Argument(help=f"{_DATA} A benchmark is also accepted.")],
-    destination: Annotated[Path, Argument(help="A new folder or list file. For a benchmark, a new .bin file.")],
-    audit: Annotated[
-        Path | None, Option(help="The folder that `audit` wrote. Images are dropped, relabelled and merged as it says.")
-    ] = None,
-    drop_duplicates: Annotated[bool, Option("--drop-duplicates", help="Also drop near-duplicate images.")] = False,
-    force: Annotated[bool, Option("--force", help="Apply --audit or --overlap even if it is unreliable.")] = False,
-    layout: Annotated[
-        str, Option(help="The output: records (RecordIO), folders (copies of the images) or list (a CSV file).")
-    ] = "records",
-    overlap: Annotated[
-        Path | None, Option(help="The folder that `overlap` wrote. People who are also in the other set are left out.")
-    ] = None,
-    merge: Annotated[
-        Path | None,
-        Option(help="The other set of --overlap. The two sets are then joined, with one label for each person."),
-    ] = None,
-    bom: Bom = False,
-) -> None:
-    """Write a cleaned, merged or converted copy of a data set.
-
-    The copy can be RecordIO, folders or a list. A benchmark is written as a .bin file.
-    """
-    counts = facenoise.pack(
-        source,
-        destination,
-        audit=audit,
-        drop_duplicates=drop_duplicates,
-        force=force,
-        layout=layout,
-        overlap=overlap,
-        merge=merge,
-        bom=bom,
-    )
-    output.written(destination, counts)
-    if audit or overlap:
-        from facenoise.data.formats.writing import note_path  # This loads OpenCV, which would slow down --help.
-
-        second = f", and {note_path(destination, layout, 'changes_merged.csv').name} those of {merge}" if merge else ""
-        print(f"{note_path(destination, layout, 'changes.csv')} lists every change{second}.")
-
-
-@app.command()
+@_data_command()
 def inspect(
     data: Annotated[Path, Argument(help=_DATA)],
     every_image: Annotated[bool, Option("--all", help="Decode every image, not a sample.")] = False,
@@ -400,22 +397,7 @@ def inspect(
     show(facenoise.inspect(data, every_image=every_image))
 
 
-@app.command()
-def cache(
-    clear: Annotated[
-        bool, Option("--clear", help="Delete everything except downloads and what running jobs are using.")
-    ] = False,
-    kind: Annotated[
-        str | None, Option(help="Clear only one kind: crops, embeddings, records, shards or trials.")
-    ] = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show what the cache holds, or clear it."""
-    show = output.as_json if as_json else output.cache
-    show(facenoise.cache(clear=clear, kind=kind))
-
-
-@app.command()
+@_data_command()
 def align(
     source: Annotated[Path, Argument(help="A folder of photos.")],
     destination: Annotated[Path, Argument(help="A folder for the crops, which get the same layout as the photos.")],
@@ -437,7 +419,7 @@ def align(
     print(f"To check the crops, open {destination / 'contact_sheet.html'}")
 
 
-@app.command()
+@_data_command()
 def import_vggface2(
     source: Annotated[Path, Argument(help="Raw photos, in one folder for each person.")],
     destination: Records,
@@ -454,7 +436,7 @@ def import_vggface2(
     output.written(destination, counts)
 
 
-@app.command()
+@_data_command()
 def import_msceleb(
     source: Annotated[Path, Argument(help="An MS-Celeb-1M TSV file with 6 or 7 columns.")],
     destination: Records,
@@ -469,7 +451,7 @@ def import_msceleb(
         output.written(destination, facenoise.import_msceleb(source, destination, weights=weights, detector=detector))
 
 
-@app.command()
+@_data_command()
 def import_pairs(
     source: Annotated[Path, Argument(help="A benchmark's folder or pair list, with raw photos.")],
     destination: Annotated[Path, Argument(help="A new .bin file.")],
@@ -478,3 +460,58 @@ def import_pairs(
 ) -> None:
     """Align a raw LFW, CFP, AgeDB, CALFW or CPLFW benchmark and write it as a .bin file."""
     output.written(destination, facenoise.import_pairs(source, destination, weights=weights, detector=detector))
+
+
+@_machine_command()
+def doctor(
+    full: Annotated[
+        bool, Option("--full", help="Also test every method, stopping and resuming, and the speed.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check that training will work on this machine.
+
+    Start it in the same way as you will start `train`, for example under torchrun.
+    """
+    show = output.as_json if as_json else output.findings
+    rows = facenoise.doctor(full=full, on_hang=show)
+    show(rows)
+    # torchrun kills all ranks when one fails, so only the rank that prints the result may exit with an error.
+    if any(row["status"] == "failed" for row in rows) and not output.is_silent_rank():
+        raise typer.Exit(1)
+
+
+@_machine_command()
+def benchmark(
+    backbone: Annotated[
+        list[str] | None, Option(help="A backbone to measure. The default is mobilefacenet, and on a GPU also mbf.")
+    ] = None,
+    batch_size: Annotated[
+        list[int] | None, Option(help="A batch size to measure. The default is 128, and on a GPU also 512.")
+    ] = None,
+    classes: Annotated[int, Option(help="The number of classes in the head.")] = 100_000,
+    steps_only: Annotated[bool, Option("--steps-only", help="Measure only the training step.")] = False,
+    check: Annotated[bool, Option("--check", help="First train every method for a few steps.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure training speed and memory on synthetic data, against a plain PyTorch step."""
+    rows = facenoise.benchmark(
+        backbones=backbone or (), batch_sizes=batch_size or (), classes=classes, steps_only=steps_only, check=check
+    )
+    show = output.as_json if as_json else output.speeds
+    show(rows)
+
+
+@_machine_command()
+def cache(
+    clear: Annotated[
+        bool, Option("--clear", help="Delete everything except downloads and what running jobs are using.")
+    ] = False,
+    kind: Annotated[
+        str | None, Option(help="Clear only one kind: crops, embeddings, records, shards or trials.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what the cache holds, or clear it."""
+    show = output.as_json if as_json else output.cache
+    show(facenoise.cache(clear=clear, kind=kind))

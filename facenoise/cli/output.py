@@ -10,7 +10,8 @@ from typing import Any
 
 from rich import filesize
 
-_NARROWEST_DETAIL = 40
+_NARROWEST_DETAIL = 40  # The least number of characters in a line of the doctor's details, on any terminal.
+_SINGULARS = {"classes": "class", "identities": "identity", "images": "image", "pairs": "pair"}
 
 
 def is_silent_rank() -> bool:
@@ -22,14 +23,21 @@ def as_json(result: Any) -> None:
     print(json.dumps(result, indent=1))
 
 
+def _counted(count: int, plural: str) -> str:
+    """Return a count with its noun, such as "1 identity" or "2,000 identities"."""
+    return f"{count:,} {_SINGULARS.get(plural, plural) if count == 1 else plural}"
+
+
 def written(destination: Path, counts: dict[str, int]) -> None:
-    parts = [f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count]
+    """Print where a command wrote its result, and each count that is not 0."""
+    parts = [_counted(count, name.replace("_", " ")) for name, count in counts.items() if count]
     print(f"Wrote {destination}: {', '.join(parts)}.")
     if counts.get("rejected"):
-        print(f"{destination / 'rejects.csv'} lists the rejects, with reasons.")
+        print(f"{destination / 'rejects.csv'} gives the reason for each rejected photo.")
 
 
 def _table(rows: list[list[str]]) -> None:
+    """Print `rows` in columns. The first column is aligned left, and the others are aligned right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for name, *cells in rows:
         print(name.ljust(widths[0]), *map(str.rjust, cells, widths[1:]), sep="  ")
@@ -106,9 +114,10 @@ def _error_rate(rate: dict[str, Any]) -> str:
 
 
 def inspection(result: dict[str, Any]) -> None:
+    """Print a data set's counts and faults."""
     sizes = result["class_sizes"]
-    print(f"{result['images']:,} images of {result['classes']:,} classes")
-    print(f"Images a class: {sizes['min']:,} to {sizes['max']:,}, median {sizes['median']:g}")
+    print(_counted(result["images"], "images"), "of", _counted(result["classes"], "classes"))
+    print(f"Images per class: {sizes['min']:,} to {sizes['max']:,}, median {sizes['median']:g}")
     print(f"Classes with one image: {result['single_image_classes']:,}")
     hint = " (--all decodes the rest)" if result["decoded"] < result["images"] else ""
     print(f"Images decoded: {result['decoded']:,}{hint}")
@@ -130,38 +139,56 @@ def cache(result: dict[str, Any]) -> None:
 
 
 def audit(summary: dict[str, Any], folder: Path) -> None:
-    print(
-        "{images:,} images of {classes:,} identities\n"
-        "Wrong labels: {noise_rate:.1%} ({closed:,} closed-set, {open:,} open-set)\n"
-        "Identities: {with_second_person:,} hold a second person, {same_as_another:,} are the same person as "
-        "another, {too_few_to_judge:,} have too few images to judge\n"
-        "Near-duplicate images: {duplicates:,}".format(**summary)
+    """Print an audit's findings, whether they can be trusted, and what to do next."""
+    print(_counted(summary["images"], "images"), "of", _counted(summary["classes"], "identities"))
+    print(f"Wrong labels: {summary['noise_rate']:.1%}")
+    _counts(
+        summary,
+        closed="  Faces of another person in the set (closed-set)",
+        open="  Images of nobody in the set (open-set)",
+    )
+    if summary["junk"]:
+        print("    Junk among these:", ", ".join(f"{reason} {count:,}" for reason, count in summary["junk"].items()))
+    _counts(
+        summary,
+        with_second_person="Identities that hold a second person",
+        same_as_another="Identities that are the same person as another",
+        too_few_to_judge="Identities with too few images to judge",
+        duplicates="Near-duplicate images",
+        borderline="Borderline images to look at",
+        near_misses="Look-alike identities to look at",
     )
     if summary["contested"]:
         print(
-            "Contested folders: {contested:,}. Each holds more than one person who might own its name, so all are "
-            "kept apart (new identities: {new_identities:,}). Look at these first.".format(**summary)
+            "Contested folders: {contested:,}. Each holds several people who could be its owner, so each of them is "
+            "kept as a separate identity ({new_identities:,} new). Look at these folders first.".format(**summary)
         )
-    if summary["junk"]:
-        print("Junk among the open-set:", ", ".join(f"{reason} {count:,}" for reason, count in summary["junk"].items()))
-    print(
-        "To look at: {borderline:,} borderline images, {near_misses:,} identities much like another".format(**summary)
-    )
-    if not summary["reliable"]:
+    if summary["reliable"]:
+        print(
+            "This audit can be trusted: the model separates these people well. "
+            f"It scores {summary['overlap']:.1%} of the right labels like wrong labels."
+        )
+    else:
         print("These verdicts are unreliable.", summary["unreliable_because"])
     print("Report:", folder / "report.html")
-    print("To overrule it: facenoise review", folder)
+    print("To check or change the verdicts, run: facenoise review", folder)
+
+
+def _counts(summary: dict[str, Any], **titles: str) -> None:
+    """Print a line for each of the `titles`, with the count that `summary` has under the same key."""
+    for key, title in titles.items():
+        print(f"{title}: {summary[key]:,}")
 
 
 def overlap(summary: dict[str, Any], folder: Path) -> None:
+    """Print how many people and pictures two sets share."""
     for side in ("a", "b"):
         shared = len({row[side] for row in summary["people"]})
-        print(
-            "{path}: {shared:,} of {classes:,} identities are in the other set".format(shared=shared, **summary[side])
-        )
-    print(f"Near misses to look at: {len(summary['near_misses']):,} (pack leaves them out, and never merges them)")
-    print(f"Mislabelled images of the other set's people: {summary['strays']:,}")
-    print(f"Pictures in both sets: {summary['duplicates']:,}")
+        identities = _counted(summary[side]["classes"], "identities")
+        print(f"{summary[side]['path']}: {shared:,} of {identities} {'is' if shared == 1 else 'are'} in the other set")
+    near_misses = len(summary["near_misses"])
+    print(f"Uncertain matches to look at: {near_misses:,} (`pack` leaves them out, and never merges them)")
+    _counts(summary, strays="Mislabelled images of the other set's people", duplicates="Pictures in both sets")
     if not summary["reliable"]:
         print("These matches are unreliable.", summary["unreliable_because"])
     print("Report:", folder / "report.html")
@@ -174,9 +201,8 @@ def plan(result: dict[str, Any]) -> None:
     for name, value in flatten(result["recipe"]).items():
         print(f"{name} = {json.dumps(value, ensure_ascii=False)}")
     data = result["data"]
-    print(
-        f"\nData: {data['images']:,} images of {data['classes']:,} classes, and {data['validation_images']:,} held out"
-    )
+    sizes = f"{_counted(data['images'], 'images')} of {_counted(data['classes'], 'classes')}"
+    print(f"\nData: {sizes}, and {data['validation_images']:,} held out for validation")
     print(f"Benchmarks: {', '.join(data['benchmarks']) or 'none'}")
     print("Stages, in epochs:", ", ".join(f"{stage['stage']} {stage['epochs']}" for stage in result["stages"]))
 

@@ -56,34 +56,31 @@ def require_read(data: bytes) -> None:
         raise CannotOpen(data.cause)
 
 
+def read_header(data: bytes, formats: tuple[str, ...] | None = None) -> Image.Image | None:
+    """Open an encoded image without decoding its pixels. Return None unless it is in one of Pillow's `formats`."""
+    try:
+        return Image.open(io.BytesIO(data), formats=formats)
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
+
+
 def size_of(data: bytes) -> tuple[int, int]:
-    """(width, height) from the header alone, so that a huge image is refused before it is decoded.
+    """Return (width, height) from the header alone, so that a huge image can be refused before it is decoded.
 
     Raises:
-        BadImage: If `data` is no image.
+        BadImage: If `data` is not an image.
     """
     require_read(data)
-    try:
-        return Image.open(io.BytesIO(data)).size
-    except (OSError, ValueError, Image.DecompressionBombError):
-        raise BadImage("is not a readable image") from None
-
-
-def has_crop_header(data: bytes) -> bool:
-    """Whether the header is that of a 112×112 image, in a format that `decode` reads."""
-    try:
-        return Image.open(io.BytesIO(data), formats=_CROP_FORMATS).size == (CROP, CROP)
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return False
+    header = read_header(data)
+    if header is None:
+        raise BadImage("is not a readable image")
+    return header.size
 
 
 def suffix_of(data: bytes) -> str:
-    """That of a file for an encoded image, by its header."""
-    try:
-        suffix = f".{Image.open(io.BytesIO(data)).format}".lower()
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return ".jpg"
-    return ".jpg" if suffix == ".jpeg" else suffix
+    """Return the file suffix for an encoded image's format, or .jpg if the format is unknown."""
+    header = read_header(data)
+    return ".jpg" if header is None or header.format == "JPEG" else f".{header.format}".lower()
 
 
 def decode(data: bytes, size: tuple[int, int] = (CROP, CROP)) -> np.ndarray:
@@ -180,7 +177,8 @@ class Images(ABC):
         is_crop = np.zeros(len(self), bool)
 
         def look(position: int, encoded: bytes) -> None:
-            is_crop[position] = has_crop_header(encoded)
+            header = read_header(encoded, _CROP_FORMATS)
+            is_crop[position] = header is not None and header.size == (CROP, CROP)
 
         self.contents = self._read_all(look)
         return is_crop

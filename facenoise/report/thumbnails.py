@@ -11,8 +11,13 @@ _QUALITY = 75
 
 
 def thumbnails(data: Dataset, ids: np.ndarray) -> list[str]:
-    """Each image as a base64 JPEG, or "" if it is bad."""
-    return [base64.b64encode(thumbnail(image)).decode() for image in data.images.previews(ids)]
+    """Return each image as a base64 JPEG, or as "" if the image is bad."""
+    return list(map(base64_thumbnail, data.images.previews(ids)))
+
+
+def base64_thumbnail(encoded: bytes) -> str:
+    """Return the `thumbnail` of an encoded crop in base64."""
+    return base64.b64encode(thumbnail(encoded)).decode()
 
 
 def thumbnail(encoded: bytes) -> bytes:

@@ -1,6 +1,5 @@
 """Writes a page of the benchmark pairs on which a model makes its worst errors."""
 
-import base64
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ from facenoise.errors import UserError
 from facenoise.evaluation.metrics import Verification
 from facenoise.evaluation.pair_set import PairSet
 from facenoise.report.html import write_page
-from facenoise.report.thumbnails import thumbnail
+from facenoise.report.thumbnails import base64_thumbnail
 
 _SHOWN = 30  # The number of same-person pairs to show, and also of different-person pairs.
 
@@ -34,7 +33,7 @@ def _sides(pair_set: PairSet, pair: np.ndarray) -> list[tuple[str, str]]:
         images = pair_set.images
     except UserError as error:
         raise UserError(f"The worst pairs need their images. {error}") from None
-    faces = (base64.b64encode(thumbnail(encoded)).decode() for encoded in images.read(pair))
+    faces = map(base64_thumbnail, images.read(pair))
     return list(zip(images.source_names(pair), faces, strict=True))
 
 

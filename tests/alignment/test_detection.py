@@ -19,8 +19,9 @@ from facenoise.alignment.retinaface import RetinaFace
 from facenoise.alignment.search import find_faces
 from facenoise.alignment.warp import TEMPLATE
 from facenoise.alignment.weights import load_weights
+from facenoise.caching import cache_folder
 from facenoise.devices import tensor_float_32
-from facenoise.files import cache_folder, sha256_of
+from facenoise.files import sha256_of
 from facenoise.weights import pretrained
 
 

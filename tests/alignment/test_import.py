@@ -98,7 +98,9 @@ def test_a_raw_benchmark_becomes_an_aligned_bin(unpacked, weights, tmp_path):
     )
     counts = facenoise.import_pairs(root.parent, tmp_path / "cplfw.bin", weights=weights)
     assert counts == {"pairs": 20, "images": 12, "guessed": 0}
-    images, same = pickle.loads((tmp_path / "cplfw.bin").read_bytes(), encoding="bytes")  # As InsightFace reads it.
+    images, same = pickle.loads(
+        (tmp_path / "cplfw.bin").read_bytes(), encoding="bytes"
+    )  # InsightFace reads it this way.
     assert same == [True, False] * 10
     reference = decode((unpacked / "cfp-112/Data/Images/001/frontal/01.jpg").read_bytes())
     assert np.corrcoef(decode(images[0]).ravel(), reference.ravel())[0, 1] > 0.8

@@ -1,4 +1,4 @@
-"""Which images of a set are taken for raw photos, and what becomes of them."""
+"""Tests which images of a set are treated as raw photos, and how they are aligned."""
 
 import errno
 import io
@@ -29,7 +29,7 @@ MAGENTA = (255, 0, 255)
 
 
 def loose(crop, size=112):
-    """A photo in which the `crop` fills only the middle half of each side."""
+    """Return a photo in which the `crop` fills only the middle half of each side."""
     canvas = cv2.copyMakeBorder(decode(crop), 56, 56, 56, 56, cv2.BORDER_REPLICATE)
     canvas[:8, :8] = MAGENTA
     return encode_png(cv2.resize(canvas, (size, size), interpolation=cv2.INTER_AREA))
@@ -53,7 +53,7 @@ def detector(no_weights, monkeypatch):
 
 @pytest.fixture
 def offline(monkeypatch):
-    """A list that gets an item for each attempt to load the detector's weights, all of which fail."""
+    """Make loading the detector's weights fail, and return a list that gets an item for each attempt."""
     attempts = []
 
     def fail(path):
@@ -65,7 +65,7 @@ def offline(monkeypatch):
 
 
 def loosened(source, destination, every, size=112):
-    """A copy of the class folders `source` in which one image in `every` is a loose photo."""
+    """Return a copy of the class folders `source` in which one image in `every` is a loose photo."""
     root = shutil.copytree(source, destination)
     for path in sorted(root.glob("*/*.jpg"))[::every]:
         write(path, loose(path.read_bytes(), size))
@@ -77,7 +77,7 @@ def aligned(path, **options):
 
 
 def changed(path, **options):
-    """The positions of the images that aligning changes."""
+    """Return the positions of the images that aligning changes."""
     pairs = zip(read_all(open_photos(path)), aligned(path, **options), strict=True)
     return [position for position, (before, after) in enumerate(pairs) if before != after]
 

@@ -42,7 +42,7 @@ def test_camera_rotation():
 
 
 def claiming(width, height):
-    """A tiny PNG whose header claims this size."""
+    """Return a tiny PNG whose header claims this size."""
     data = picture(suffix=".png")
     header = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]

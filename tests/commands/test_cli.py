@@ -6,11 +6,11 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from helpers import TINY, write
+from helpers import TINY, picture, write
 
 import facenoise
+from facenoise.caching import cache_folder
 from facenoise.cli import main
-from facenoise.files import cache_folder
 
 ROOT = Path(__file__).parents[2]
 
@@ -64,6 +64,27 @@ def test_a_mistake_gets_one_line(run, tmp_path, arguments, message):
     assert (code, out, err.count("\n")) == (1, "", 1)
     assert message in err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", ["inspect photo.jpg", "pack photo.jpg out", "pack photo.jpg out.bin"])
+def test_a_single_image_is_not_mistaken_for_a_list(run, tmp_path, command):
+    write(tmp_path / "photo.jpg", picture())
+    code, _, err = run(*command.split())
+    assert code == 1
+    assert "photo.jpg is a single image" in err
+    assert "give a folder" in err
+
+
+def test_the_help_starts_with_the_audit(run):
+    code, out, _ = run("--help")
+    assert code == 0
+    assert out.index("audit") < out.index("train demo") < out.index("Find and fix") < out.index("Prepare data")
+
+
+def test_a_count_of_one_gets_a_singular(run, faces, tmp_path):
+    write(tmp_path / "set/ann/1.jpg", next(faces.glob("*/*.jpg")).read_bytes())
+    assert run("inspect", "set")[1].startswith("1 image of 1 class\n")
+    assert run("pack", "set", "out")[1] == "Wrote out: 1 image, 1 class.\n"
 
 
 def test_the_cache_is_shown_and_cleared(run):

@@ -157,8 +157,8 @@ def test_a_replaced_file_keeps_its_mode(tmp_path):
 @pytest.mark.parametrize("count", [2, 4])
 def test_a_staged_folder_is_on_the_disk_before_and_after_its_rename(tmp_path, monkeypatch, count):
     out = tmp_path / "out"
-    synced = {False: [], True: []}  # By whether the rename has happened.
-    monkeypatch.setattr(files, "_MOST_SYNCED_SINGLY", 3)
+    synced = {False: [], True: []}  # The key says whether the rename has happened.
+    monkeypatch.setattr(files, "_MOST_SYNCED_SINGLY", 4)
     monkeypatch.setattr(os, "fsync", lambda descriptor: synced[out.exists()].append(os.fstat(descriptor).st_ino))
     monkeypatch.setattr(os, "sync", lambda: synced[out.exists()].append("everything"))
     with files.staged(out) as scratch:

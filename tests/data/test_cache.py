@@ -27,7 +27,7 @@ def small_limit(monkeypatch):
 
 
 def job(entry, size=1000, data_set=None, file="rows"):
-    """Use an entry as a command would. Returns the files that were in it already."""
+    """Use an entry as a command would. Return the files that it already held."""
     with cache_job():
         if data_set:
             note_data_set(Path(data_set))

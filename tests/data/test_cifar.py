@@ -104,7 +104,7 @@ def test_a_random_crop_is_a_window_of_the_padded_image():
     assert len(shifts) > 30
 
 
-# The stem's batch norm has 64 channels, and the one that it replaces 512.
+# The stem's batch norm has 64 channels, and the batch norm that it replaces has 512.
 @pytest.mark.parametrize(("backbone", "size"), [("preact18", 11_172_170), ("preact18_stem", 11_172_170 - 2 * 448)])
 def test_preact_resnet_18_has_its_known_size(backbone, size):
     net = load_recipe("cifar10_ce", [f"model.backbone={backbone}"]).model.build()

@@ -131,4 +131,4 @@ def test_when_dali_keeps_failing_opencv_takes_over_for_good(monkeypatch, caplog,
     for _ in range(2):
         torch.testing.assert_close(list(loader.load(batches)), expected, rtol=0, atol=0)
     assert len(attempts) == 3
-    assert caplog.messages == ["DALI keeps failing on sound images, so OpenCV takes over: nvJPEG error 8"]
+    assert caplog.messages == ["DALI keeps failing on intact images, so OpenCV takes over: nvJPEG error 8"]

@@ -1,4 +1,4 @@
-"""What belongs to a set of class folders, and what does not."""
+"""Tests which files and folders belong to a set of class folders."""
 
 import shutil
 
@@ -7,9 +7,10 @@ from helpers import picture, write
 
 import facenoise
 from facenoise import UserError
+from facenoise.caching import cache_subfolder
 from facenoise.data.formats.folders import walk_files
 from facenoise.data.formats.opening import open_crops, open_dataset
-from facenoise.files import cache_subfolder, write_json
+from facenoise.files import write_json
 
 NAMES = ["@jo/1.jpg", "al/1.jpg", "al/party/2.jpg", "bo/1.jpg"]
 

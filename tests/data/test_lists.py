@@ -7,6 +7,7 @@ from helpers import picture, read_all, write
 import facenoise
 from facenoise import UserError
 from facenoise.data.formats.opening import open_crops, open_dataset
+from facenoise.data.formats.text import read_columns
 
 ROWS = [("50 Cent/1.jpg", 10), ("Smith, Jo/é 2.JPG", 2), ("b/3.png", 2), ("b/4.jpg", 7)]
 FORMS = {
@@ -184,3 +185,10 @@ def test_a_column_whose_values_are_not_people_is_refused_unless_it_is_named(tmp_
 def test_a_binary_file_is_not_told_to_be_utf_8(tmp_path, name, message):
     with pytest.raises(UserError, match=message):
         open_dataset(write(tmp_path / name, b"PK\x03\x04\xff"))
+
+
+def test_a_quoted_cell_may_end_in_a_line_break(tmp_path):
+    table = write(tmp_path / "groups.csv", 'person,note\nann,"first\nsecond\n"\nbob,\n')
+    assert list(read_columns(table, "person", "note")) == [(2, ["ann", "first\nsecond\n"]), (5, ["bob", ""])]
+    with pytest.raises(UserError, match="line 2: a quote is never closed"):
+        list(read_columns(write(table, 'person,note\nann,"first\nbob,\n'), "person"))

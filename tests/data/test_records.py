@@ -12,13 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from facenoise import UserError
-from facenoise.caching import cache_job
+from facenoise.caching import cache_folder, cache_job
 from facenoise.data.formats import record_index, records
 from facenoise.data.formats.opening import open_dataset
 from facenoise.data.formats.recordio import MAGIC_BYTES, frame_record, read_record
 from facenoise.data.images import decode
 from facenoise.data.loading.loader import ImageLoader
-from facenoise.files import cache_folder
 
 LAYOUTS = ["indexed", "indexed_header_last", "flat", "flat_vector_labels", "flat_sparse_keys", "split_records"]
 
@@ -58,7 +57,7 @@ def test_index_records_never_reach_the_loader(tmp_path):
     assert data.classes[data.labels[ids]].tolist() == list("aaaabbbbcccc")
     assert (127.5 * images[:, 0].mean((1, 2)) + 127.5).tolist() == pytest.approx(range(0, 240, 20), abs=2)
     with (tmp_path / "train.rec").open("rb") as file:
-        assert read_record(file, 0) == (13, b"")  # Where arcface_torch looks for the end of the images.
+        assert read_record(file, 0) == (13, b"")  # arcface_torch reads the end of the images from here.
 
 
 @pytest.mark.parametrize("end", [5, 2**24, 2**24 + 1, 2**24 + 3, 17_091_659, 2**25 + 7])
@@ -134,7 +133,7 @@ def test_a_missing_half_is_named(folder, name):
 
 
 def test_offsets_past_4_gib(tmp_path):
-    with (tmp_path / "train.rec").open("wb") as file:  # Sparse, so it takes no space.
+    with (tmp_path / "train.rec").open("wb") as file:  # The file is sparse, so it takes no space.
         file.write(frame_record(0, 0, b"near"))
         file.seek(5 << 30)
         file.write(frame_record(1, 1, b"far"))

@@ -1,4 +1,4 @@
-"""Shards that the formats' own libraries wrote."""
+"""Tests the shard readers on files that each format's own library wrote."""
 
 import io
 import json
@@ -13,8 +13,8 @@ from helpers import read_all, write, write_rec
 
 import facenoise
 from facenoise import UserError
+from facenoise.caching import cache_folder
 from facenoise.data.formats.opening import open_dataset
-from facenoise.files import cache_folder
 
 webdataset = pytest.importorskip("webdataset")
 pyarrow = pytest.importorskip("pyarrow")
@@ -84,7 +84,7 @@ def test_hugging_faces_parquet_gives_its_training_split_with_names(tmp_path):
         ({"image": IMAGES, "name": list("abcdef"), "gender": list("fmfmfm")}, "could: 'name', 'gender'"),
         ({"image": IMAGES, "label": [*LABELS[:5], None]}, "#5, the label '' stands for a missing value"),
         ({"image": IMAGES, "label": [-1] * 6}, "not a whole number"),
-        ({"image": IMAGES, "label": [[1, 2]] * 6}, "is no name or number"),
+        ({"image": IMAGES, "label": [[1, 2]] * 6}, "neither a name nor a number"),
         ({"path": list("abcdef"), "label": LABELS}, "one column of images"),
         ({"image": [*IMAGES[:5], None], "label": LABELS}, "has no image"),
     ],

@@ -1,17 +1,30 @@
-"""Opens a data set, and checks that its images can be used."""
+"""Recognises the format of a data set, opens it, and checks that its images can be used."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from pathlib import Path
 
+from facenoise.caching import note_data_set
 from facenoise.data.dataset import Dataset
-from facenoise.data.formats.kinds import open_by_kind
+from facenoise.data.formats.folders import folders_of_images, open_class_folders, subfolders
+from facenoise.data.formats.labels import COLUMN_MARK, split_column
+from facenoise.data.formats.lists import open_list
 from facenoise.data.formats.plausibility import misreading, oddities
+from facenoise.data.formats.records import open_records
+from facenoise.data.formats.shard_sets import find_shards, shard_sets, training_set
+from facenoise.data.formats.shards import open_shards
 from facenoise.data.images import PHOTO_SUFFIXES, SUFFIXES, BadImage, CannotOpen, FileImages, Images, WrongSize, decode
 from facenoise.data.placement import SAMPLED, check_placement
-from facenoise.errors import UserError
+from facenoise.errors import UserError, require
+from facenoise.files import INCOMPLETE
 from facenoise.progress import log
 
+_RECORD_SUFFIXES = (".rec", ".idx")
+_OTHER_BINARIES = (".bin", ".npz", ".npy", ".arrow", ".tfrecord", ".h5", ".hdf5", ".mat", ".mdb", ".pkl", ".onnx")
+# Folders with these names hold the pictures of a README, and not faces.
+_ILLUSTRATIONS = ("assets", "docs", "figs", "figures", "media", "static")
+_FORMS = "Give RecordIO, a folder of class folders, a list, or WebDataset or Parquet shards."
 # This advice suits every form of data set. `align` reads only folders, and would crop aligned images again.
 ALIGN_FIRST = "`facenoise audit` aligns the raw photos in any data set, and `facenoise pack --audit` writes the crops."
 # A spot check is quick enough for every start. These limits tolerate a few bad images or stray photos.
@@ -24,14 +37,75 @@ def open_dataset(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
 
     Args:
         path: A RecordIO folder, a .rec or .idx file, a folder of class folders, a list file, or WebDataset or
-            Parquet shards.
+            Parquet shards. For a list or shards, `::` and the name of the label column may follow.
         suffixes: The suffixes of the files that count as images in class folders.
 
     Raises:
-        UserError: If `path` is none of these forms, or is damaged.
+        UserError: If `path` is none of these forms, is damaged, or could be read in two ways.
     """
-    data = open_by_kind(path, suffixes)
+    data = _open_by_format(path, suffixes)
     return replace(data, faults=data.faults + oddities(data))
+
+
+def _open_by_format(path: Path, suffixes: tuple[str, ...]) -> Dataset:
+    """Open a data set with the reader for its format. A folder that could be read in two ways is refused."""
+    path, column = split_column(path)
+    require(path.exists(), f"{path} does not exist. {_FORMS}")
+    note_data_set(path)
+    files = _chosen_files(path) if path.is_dir() else [path]
+    if files and files[0].suffix not in _RECORD_SUFFIXES:
+        if path.is_dir() or find_shards(path):
+            return open_shards(path, files, column)
+        require(path.suffix.lower() not in _OTHER_BINARIES, f"{path} is not a data set. {_FORMS}")
+        return open_list(path, column)
+    require(
+        column is None, f"Only lists and shards have columns, and {path} is neither. Leave out {COLUMN_MARK}{column}."
+    )
+    return open_records(files[0]) if files else open_class_folders(path, suffixes)
+
+
+def _chosen_files(folder: Path) -> list[Path]:
+    """Return the .rec file or the shards of the data set in `folder`. Return [] if it holds class folders."""
+    require(
+        not (folder / INCOMPLETE).exists(),
+        f"{folder} is incomplete: the command that wrote it was stopped. Empty it, and run that command again.",
+    )
+    folders = subfolders(folder)
+    records = {file.name: [file] for file in sorted(folder.glob("[!.]*.rec"))}
+    shards = shard_sets(folder)
+    if not (records or shards):
+        # Opening a truncated or incomplete set gives the user a better message than "no images were found" would.
+        remains = [*folder.glob("[!.]*.idx"), *folder.glob("[!.]*.parquet"), *folder.glob("data/[!.]*.parquet")]
+        return [] if not remains or _class_folders(folders) else sorted(remains)[:1]
+
+    readings = {name: files for sets in (records, shards) for name, files in training_set(folder, sets).items()}
+    examples = _class_folders(folders)
+    if len(readings) == 1 and not examples:
+        return next(iter(readings.values()))
+    names = [*readings, f"class folders such as {' and '.join(examples)}"] if examples else list(readings)
+    cure = "Put the set that you mean in a folder of its own. Links to its files are enough."
+    if single := next((files[0] for files in readings.values() if len(files) == 1), None):
+        cure += f" A set in one file can also be given by its path, such as {single}."
+    if len(shards) > 1 and not (records or examples):
+        cure += " If they are one set, number them in one series."
+    raise UserError(f"{folder} holds several sets: {'; '.join(names)}. {cure}")
+
+
+def _class_folders(folders: list[Path]) -> list[str]:
+    """Return two folders of images at or below `folders`, or [] if there are too few to be a data set."""
+    found = chain.from_iterable(_readable_folders_of_images(each) for each in folders)
+    examples = list(islice(found, 2))
+    return examples if len(examples) == 2 else []
+
+
+def _readable_folders_of_images(folder: Path) -> list[str]:
+    if folder.name.lower() in _ILLUSTRATIONS:
+        return []
+    try:
+        return list(islice(folders_of_images(folder), 2))
+    except UserError as error:  # Records or shards are still usable if a folder beside them is unreadable.
+        log.warning("%s", error)
+        return []
 
 
 def open_crops(path: Path) -> Dataset:
@@ -112,15 +186,19 @@ def require_readable(images: Images) -> None:
     _require_few(_spot_check(images), min(SAMPLED, len(images)))
 
 
-def _spot_check(images: Images) -> list[tuple[str, BadImage]]:
-    """The name and the fault of each sampled image that cannot be decoded as a 112×112 image."""
-    problems = []
-    for position, data in images.stream(images.spread(SAMPLED)):
+def find_bad_images(stream: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, BadImage]]:
+    """Yield the position and the error of each image from `Images.stream` that does not decode as a 112×112 image."""
+    for position, encoded in stream:
         try:
-            decode(data)
+            decode(encoded)
         except BadImage as error:
-            problems.append((images.source_name(position), error.with_traceback(None)))
-    return problems
+            yield position, error.with_traceback(None)  # The traceback would keep the image in memory.
+
+
+def _spot_check(images: Images) -> list[tuple[str, BadImage]]:
+    """Return the name and the error of each bad image in a sample."""
+    sample = images.stream(images.spread(SAMPLED))
+    return [(images.source_name(position), error) for position, error in find_bad_images(sample)]
 
 
 def _require_few(problems: list[tuple[str, BadImage]], sampled: int) -> None:

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
@@ -21,6 +21,7 @@ from facenoise.files import read_json, write_json
 from facenoise.progress import log
 
 LABEL_MAP = "label_map.json"
+RECORD_FILES = ("train.rec", "train.idx", "train.lst")
 # float32 holds every integer up to this value exactly.
 _EXACT_IN_FLOAT32 = 1 << 24
 # This many lines of train.lst are parsed at once.
@@ -196,20 +197,21 @@ def write_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) -> tu
     """
     classes: list[str] = []
     first_keys: list[int] = []
-    with _new_records(folder) as (append, rec):
-        append(0, [0, 0])  # Filled in below, once the counts are known.
+    with _new_record_files(folder) as files:
+        append_record(files, 0, [0, 0])  # This is overwritten below, once the counts are known.
         key = 1
         for encoded, class_name, source in samples:
             if not classes or classes[-1] != class_name:
                 classes.append(class_name)
                 first_keys.append(key)
-            append(key, len(classes) - 1, encoded, source)
+            append_record(files, key, len(classes) - 1, encoded, source)
             key += 1
         require(classes, "There is no usable image to pack. Run `facenoise inspect` on the source.")
 
         images_end = key
         for label, key_range in enumerate(pairwise([*first_keys, images_end])):
-            append(images_end + label, list(key_range))
+            append_record(files, images_end + label, list(key_range))
+        rec = files[0]
         rec.seek(0)
         rec.write(recordio.frame_record(0, [_round_down(images_end), images_end + len(classes)]))
     describe_records(folder, classes)
@@ -222,30 +224,30 @@ def write_flat_records(folder: Path, samples: Iterable[tuple[bytes, str, str]]) 
     The arguments are as for `write_records`. Classes are numbered in order of first appearance.
     """
     labels: dict[str, int] = {}
-    with _new_records(folder) as (append, _):
+    with _new_record_files(folder) as files:
         for key, (encoded, class_name, source) in enumerate(samples):
-            append(key, labels.setdefault(class_name, len(labels)), encoded, source)
+            append_record(files, key, labels.setdefault(class_name, len(labels)), encoded, source)
     require(labels, "The data set holds no images.")
     describe_records(folder, list(labels))
 
 
 @contextmanager
-def _new_records(folder: Path) -> Iterator[tuple[Callable[..., None], BinaryIO]]:
-    """Opens train.rec, train.idx and train.lst. Yields a function that appends a record, and train.rec."""
+def _new_record_files(folder: Path) -> Iterator[list[BinaryIO]]:
+    """Create the `RECORD_FILES` in `folder`, and yield them open for writing."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (
-        (folder / "train.rec").open("wb") as rec,
-        (folder / "train.idx").open("w", newline="\n") as idx,
-        (folder / "train.lst").open("w", encoding="utf-8", newline="\n") as lst,
-    ):
+    with ExitStack() as stack:
+        yield [stack.enter_context((folder / name).open("wb")) for name in RECORD_FILES]
 
-        def append(key: int, label: int | list[int], encoded: bytes = b"", source: str = "") -> None:
-            idx.write(f"{key}\t{rec.tell()}\n")
-            rec.write(recordio.frame_record(key, label, encoded))
-            if isinstance(label, int):  # Not an index record.
-                lst.write(f"{key}\t{label}\t{printable(source)}\n")
 
-        yield append, rec
+def append_record(
+    files: Sequence[BinaryIO], key: int, label: int | list[int], encoded: bytes = b"", source: str = ""
+) -> None:
+    """Append a record to the open `RECORD_FILES`. An index record has a list as its label, and no image."""
+    rec, idx, lst = files
+    idx.write(f"{key}\t{rec.tell()}\n".encode())
+    rec.write(recordio.frame_record(key, label, encoded))
+    if isinstance(label, int):
+        lst.write(f"{key}\t{label}\t{printable(source)}\n".encode())
 
 
 def describe_records(folder: Path, classes: list[str]) -> None:

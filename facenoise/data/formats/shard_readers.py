@@ -170,7 +170,7 @@ def read_parquet(shard: Path, choose_column: ChooseColumn) -> Iterator[Sample]:
     from pyarrow import types
     from pyarrow.parquet import ParquetFile
 
-    # By default, pyarrow loads every column chunk before it returns the first row.
+    # Without these options, pyarrow loads every column chunk before it returns the first row.
     with reading(shard), ParquetFile(shard, pre_buffer=False, buffer_size=_READ_BYTES) as file:
         schema = file.schema_arrow
         images = _image_columns(schema)

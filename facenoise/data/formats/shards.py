@@ -15,7 +15,7 @@ from filelock import FileLock
 from facenoise.caching import derived_folder, digest_of_ends
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.labels import LabelColumn, number_labels, parse_label
-from facenoise.data.formats.records import LABEL_MAP, open_records, write_flat_records
+from facenoise.data.formats.records import LABEL_MAP, RECORD_FILES, open_records, write_flat_records
 from facenoise.data.formats.shard_readers import PARQUET, read_parquet, read_tar
 from facenoise.data.formats.shard_sets import find_shards as find_shards
 from facenoise.data.formats.shard_sets import missing_shards
@@ -24,7 +24,7 @@ from facenoise.errors import UserError, require
 from facenoise.files import LOCK, remove, staged
 from facenoise.progress import log, track
 
-_COPIED_FILES = ("train.rec", "train.idx", "train.lst", LABEL_MAP)
+_COPIED_FILES = (*RECORD_FILES, LABEL_MAP)
 _STAMP = "stamp"  # This file holds a digest of the copy, which shows whether the copy has been damaged since.
 
 

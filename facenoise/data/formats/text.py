@@ -3,7 +3,7 @@
 import csv
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
 from itertools import islice
 from pathlib import Path
@@ -30,30 +30,41 @@ _SEPARATORS = "\t;,|"
 # A spreadsheet's empty row holds only these characters. The last is DOS's end-of-file mark.
 _BLANK = _SEPARATORS + '" \x1a'
 
-Row = tuple[int, list[str]]  # line number, fields
+_SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers")
+
+Line = tuple[int, str]  # The line number and the text.
+Row = tuple[int, list[str]]  # The line number and the fields.
 
 
-def read_lines(path: Path, *, whole: bool = False) -> Iterator[tuple[int, str]]:
-    """(line number, stripped text) of each line that is neither blank nor a `# ` comment.
-
-    Args:
-        path: A UTF-8 file, with or without a BOM.
-        whole: Keep the blank lines, the comments, and the spaces at each line's ends.
+def read_lines(path: Path) -> Iterator[Line]:
+    """Yield each line of a UTF-8 file, stripped, except for blank lines and `# ` comments.
 
     Raises:
-        UserError: If the file is not UTF-8 text, or a line is over `MAX_LINE`.
+        UserError: If the file is not UTF-8 text, or a line is longer than `MAX_LINE`.
     """
+    return ((number, line.strip()) for number, line in _content_lines(path))
+
+
+def _content_lines(path: Path) -> Iterator[Line]:
+    """Yield the lines of `read_lines` with their leading tabs, which stand for empty first fields."""
+    lines = _all_lines(path)
+    return ((number, line.rstrip()) for number, line in lines if not _is_blank(line) and not line.startswith("# "))
+
+
+def _all_lines(path: Path) -> Iterator[Line]:
+    """Yield every line of a UTF-8 file without its line end. The file may start with a byte-order mark."""
+    cure = "For a data set, give a folder that has one folder of images for each person."
+    require(not is_image_path(path.name), f"{path} is a single image, not a data set or a list. {cure}")
     try:
         with path.open(encoding="utf-8-sig") as file:
             lines = iter(lambda: file.readline(MAX_LINE + 1), "")
             for number, line in enumerate(lines, 1):
                 if len(line) > MAX_LINE or "\0" in line:
                     raise line_error(path, number, f"this is not UTF-8 text in lines under {MAX_LINE:,} characters")
-                if whole:
-                    yield number, line.rstrip("\n")
-                elif not _is_blank(line) and not line.startswith("# "):
-                    yield number, line.strip()
+                yield number, line.rstrip("\n")
     except UnicodeDecodeError:
+        if path.suffix.lower() in _SPREADSHEETS:
+            raise UserError(f"{path} is a spreadsheet. Save it as CSV in UTF-8, and give that file.") from None
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
@@ -135,7 +146,7 @@ def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
     Raises:
         UserError: If no line near the top names an image.
     """
-    top = list(islice(_lines_with_indent(path), TOP_LINES))
+    top = list(islice(_content_lines(path), TOP_LINES))
     sample = [line for _, line in top if names_image(line)]
     require(sample, f"{path} lists no images: no line has a path that ends in .jpg, .png or the like.")
     first_row = next(place for place, (_, line) in enumerate(top) if names_image(line))
@@ -149,18 +160,12 @@ def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
     indent = min(next(i for i, cell in enumerate(cells) if cell) for cells in (first_fields, header or first_fields))
 
     def rows() -> Iterator[Row]:
-        for number, line in islice(_lines_with_indent(path), first_row, None):
-            if line != header_line:  # Joined files repeat their header.
+        for number, line in islice(_content_lines(path), first_row, None):
+            if line != header_line:  # Concatenated files repeat their header.
                 fields = _split_row(line, separator, leading)
                 yield number, fields if any(fields[:indent]) else fields[indent:]
 
     return header[indent:], rows()
-
-
-def _lines_with_indent(path: Path) -> Iterator[tuple[int, str]]:
-    """As `read_lines`, but a line keeps the tabs of any empty first fields."""
-    lines = read_lines(path, whole=True)
-    return ((number, line.rstrip()) for number, line in lines if not _is_blank(line) and not line.startswith("# "))
 
 
 def _header(line: str, separator: str, first_row: list[str]) -> list[str]:
@@ -189,9 +194,8 @@ def read_columns(path: Path, *wanted: str, optional: tuple[str, ...] = ()) -> It
         UserError: If no line near the top has all the wanted headings, a heading is repeated, or a quote is never
             closed.
     """
-    lines = read_lines(path, whole=True)
-    header_line, separator = _find_header(path, lines, wanted)
-    headings = _headings(header_line, separator)
+    lines = _all_lines(path)
+    header_line, separator, headings = _find_header(path, lines, wanted)
     names = wanted + optional
     require(all(headings.count(name) <= 1 for name in names), f"{path} repeats a column. Remove one.")
     padding = [""] * len(headings)  # A row may end early.
@@ -203,43 +207,60 @@ def read_columns(path: Path, *wanted: str, optional: tuple[str, ...] = ()) -> It
             yield number, [cells[column] for column in columns]
 
 
-def _whole_row(path: Path, number: int, line: str, following: Iterator[tuple[int, str]], separator: str) -> list[str]:
-    """The cells of the row that starts with `line`. A quoted cell, such as a note, may go on in `following` lines."""
-    while True:
-        cells = _split_csv(line + "\n", separator)
-        if not cells[-1].endswith("\n"):  # Only an open quote keeps the line's end.
-            return cells
-        continuation = next(following, None)
-        if continuation is None or len(line) > MAX_LINE:
-            raise line_error(path, number, "a quote is never closed")
-        line += "\n" + continuation[1]
-
-
-def _find_header(path: Path, lines: Iterator[tuple[int, str]], wanted: tuple[str, ...]) -> tuple[str, str]:
-    """The header and its separator. `lines` is left at the row below it."""
-    for _, line in islice(lines, TOP_LINES):
-        for separator in _SEPARATORS:
-            if set(wanted) <= set(_headings(line, separator)):
-                return line, separator
+def _find_header(path: Path, lines: Iterator[Line], wanted: tuple[str, ...]) -> tuple[str, str, list[str]]:
+    """Return the header's line, its separator and its headings. `lines` is left at the row below the header."""
+    for _, line, separator, cells in possible_splits(lines, _SEPARATORS, _split_csv):
+        headings = [as_heading(cell) for cell in cells]
+        if set(wanted) <= set(headings):
+            return line, separator, headings
     raise UserError(f"{path} has no header with the columns {', '.join(wanted)}. Put it back.")
 
 
-def _headings(line: str, separator: str) -> list[str]:
-    return [as_heading(cell) for cell in _split_csv(line, separator)]
+def _whole_row(path: Path, number: int, line: str, following: Iterator[Line], separator: str) -> list[str]:
+    """Return the cells of the row that starts with `line`. A quoted cell may continue in the `following` lines."""
+
+    def lines() -> Iterator[str]:
+        yield f"{line}\n"
+        # The CSV reader asks for another line only while a quote is open.
+        yield from (f"{continuation}\n" for _, continuation in following)
+        raise EOFError
+
+    try:
+        return next(csv.reader(lines(), delimiter=separator, skipinitialspace=True))
+    except (EOFError, csv.Error):  # The open cell has reached the end of the file, or the reader's size limit.
+        raise line_error(path, number, "a quote is never closed") from None
+
+
+def possible_splits(
+    lines: Iterator[Line], separators: str, split: Callable[[str, str], list[str]]
+) -> Iterator[tuple[int, str, str, list[str]]]:
+    """Split each of the first `lines` at each of the `separators`, so that the caller can look for a header.
+
+    Yields:
+        The line number, the line, the separator, and the fields from `split(line, separator)`.
+    """
+    for number, line in islice(lines, TOP_LINES):
+        for separator in separators:
+            yield number, line, separator, split(line, separator)
 
 
 def _split_csv(line: str, separator: str) -> list[str]:
     return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
 
 
+def split_fields(line: str, separator: str) -> list[str]:
+    """Return the fields of a CSV line, stripped of spaces."""
+    return [field.strip() for field in _split_csv(line, separator)]
+
+
 def _split_row(line: str, separator: str, leading: int) -> list[str]:
-    """A row's fields, without empty ones at its end. `leading` columns of numbers stand before its first path."""
+    """Return a row's fields, without trailing empty fields. `leading` columns of numbers precede its first path."""
     if separator == " ":
         line = line.strip()
         if '"' not in line and names_image(line):
             return _split_around_paths(line, leading)
         line = line.replace("\t", " ")
-    fields = [field.strip() for field in _split_csv(line, separator)]
+    fields = split_fields(line, separator)
     while fields and not fields[-1]:
         fields.pop()
     return fields

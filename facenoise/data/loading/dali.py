@@ -5,7 +5,6 @@ that DALI cannot decode ends its pipeline. OpenCV therefore decodes any unusual 
 in agreement.
 """
 
-import io
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from importlib import metadata
@@ -13,10 +12,9 @@ from importlib import metadata
 import cv2
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from facenoise.data.images import CROP, Images, decode, encode_jpeg
+from facenoise.data.images import CROP, Images, decode, encode_jpeg, read_header
 from facenoise.data.loading.augment import to_inputs
 from facenoise.data.loading.loader import ImageLoader, Read, read_batch, read_pixels
 from facenoise.devices import cores
@@ -35,9 +33,8 @@ def has_dali() -> bool:
 
 
 def _is_plain_jpeg(data: bytes) -> bool:
-    try:
-        header = Image.open(io.BytesIO(data), formats=["JPEG"])
-    except (OSError, ValueError, Image.DecompressionBombError):
+    header = read_header(data, ("JPEG",))
+    if header is None:
         return False
     return header.size == (CROP, CROP) and header.mode == "RGB" and data.endswith(b"\xff\xd9")
 

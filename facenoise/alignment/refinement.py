@@ -23,8 +23,13 @@ _MOST_SUPERSAMPLING = 8
 _MIRRORED_ORDER = [1, 0, 2, 4, 3]  # In a mirror image, the eyes swap places, and so do the corners of the mouth.
 
 
-def settled(detector: Detector, photos: Sequence[np.ndarray], landmarks: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Better (5, 2) `landmarks` of one face in each photo. The second look is averaged with the mirror image's."""
+def refine_landmarks(
+    detector: Detector, photos: Sequence[np.ndarray], landmarks: Sequence[np.ndarray]
+) -> list[np.ndarray]:
+    """Return more precise (5, 2) `landmarks` for one face in each photo.
+
+    There are two passes. The second pass averages the landmarks of the view and of its mirror image.
+    """
     once = _look(detector, photos, landmarks, with_mirror=False)
     return _look(detector, photos, once, with_mirror=True)
 
