@@ -32,6 +32,8 @@ from facenoise.weights.pretrained import DEFAULT_PACK
 
 AnyImage = StrPath | Image.Image | np.ndarray
 _CHANNEL_COUNTS = (1, 3, 4)  # Grey, RGB and RGBA.
+# Fewer images than this say little about how a set was aligned, so a detector that the user gave checks each of them.
+_MIN_SAMPLE = 16
 
 
 def load_model(
@@ -146,7 +148,7 @@ class FaceModel:
         needs_aligner = ~is_crop
         if aligned is None:
             is_crop = images.find_crops() | is_assumed_aligned()
-            needs_aligner = ~is_crop | self._has_unaligned(images, np.flatnonzero(is_crop))
+            needs_aligner = ~is_crop | self._may_be_unaligned(images, np.flatnonzero(is_crop))
         for position, encoded in images.stream(np.flatnonzero(~needs_aligner)):
             yield position, encoded, None
         if not needs_aligner.any():
@@ -165,17 +167,20 @@ class FaceModel:
                 else:
                     yield photo.position, photo.crop or b"", photo.problem
 
-    def _has_unaligned(self, images: Images, positions: np.ndarray) -> bool:
-        """Return whether some of the 112×112 images at `positions` have their faces out of place."""
+    def _may_be_unaligned(self, images: Images, positions: np.ndarray) -> bool:
+        """Return whether the detector should check each of the 112×112 images at `positions`."""
         if is_assumed_aligned():
             return False
+        options = self._align_options
+        if len(positions) < _MIN_SAMPLE and (options.weights or options.detector):
+            return True
         placement = sample_placement(images, positions)
         # A few images are never significant evidence, so the detector is also asked if most of them score low.
         is_doubtful = placement.is_doubtful or len(placement.suspects) > len(placement.scores) / 2
-        if not (is_doubtful or self._align_options.chosen()):
+        if not (is_doubtful or options.chosen()):
             return False
         try:
-            return _has_misplaced_faces(images, placement, self._align_options)
+            return _has_misplaced_faces(images, placement, options)
         except UserError as error:
             raise UserError(
                 f"These {CROP}×{CROP} images may not be aligned, and checking them needs a detector. {error} "

@@ -105,6 +105,15 @@ def test_aligned_overrides_the_size(model):
         model.embed(Image.open(io.BytesIO(photo(0, 0, 224))), aligned=True)
 
 
+def test_a_given_detector_checks_each_of_a_few_crops(reader, model, monkeypatch):
+    crop = Image.open(io.BytesIO(photo(0, 0)))
+    checking = facenoise.load_model(reader, weights="given.pth", **RGB)
+    np.testing.assert_array_equal(checking.embed(crop), model.embed(crop))
+    monkeypatch.setattr("facenoise.inference._is_misplaced", lambda _: True)
+    np.testing.assert_array_equal(checking.embed(crop), model.embed(crop, aligned=False))
+    assert not np.array_equal(checking.embed(crop), model.embed(crop))
+
+
 def test_a_landmark_file_matches_the_end_of_a_path(model, reader, tmp_path):
     path = write(tmp_path / "data/a/1.png", photo(0, 0, 224))
     header = ",".join(f"P{point}{axis}" for point in range(1, 6) for axis in "XY")
