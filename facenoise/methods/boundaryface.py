@@ -19,6 +19,7 @@ class BoundaryFace(OneLoss):
     2. With the corrected y, the loss adds π times the mean of max(0, max_{j≠y} cos θⱼ − cos(θ_y + m)).
 
     Departure from the paper: each of the four compared cosines is clamped at 0, as in the authors' code.
+    No gradient flows through the margin, even in step 2.
 
     Attributes:
         warmup: The share of the schedule that uses plain ArcFace. The default is the authors' value for CASIA-WebFace.

@@ -25,6 +25,7 @@ class DMI(MethodOptions):
 
     Departure from the paper: a class that is absent from the batch is left out of the determinant, which would
     otherwise be 0.
+    A tiny ridge keeps the loss finite.
 
     Attributes:
         classes: The classes that the determinant covers: "all", or only the classes in the "batch". The second is a

@@ -39,6 +39,7 @@ class Forward(MethodOptions):
 
     Departures from the paper: the defaults of `estimator` and `shrink` differ. With a margin head, T is sparse and is
     counted from the network's predictions, and `warmup` is the only option that applies.
+    The warm-up is the start of the schedule, and not a separate training.
 
     Attributes:
         warmup: The share of the schedule that trains on the given labels.

@@ -13,6 +13,7 @@ class GCE(OneLoss):
 
     Its gradient is p_y^q times the gradient of cross entropy. Departure from the paper, for a margin head: the margin
     loss is weighted by p_y^q, which is computed without the margin and held constant.
+    The paper's truncated variant is not implemented.
 
     Attributes:
         warmup: The share of the schedule that uses plain cross entropy first. A margin head needs a warm-up.

@@ -35,7 +35,8 @@ class ILON(MethodOptions):
        sums to scores o from 0 to 1. A sample with o > 0.5 is an outlier.
     3. Minimise cross entropy, in which an outlier has the weight 1 − o, plus η times a contrastive loss.
 
-    Departure from the paper: the contrastive pairs come from within each batch, and use normalised features.
+    Departure from the paper: the contrastive loss uses every pair in a batch instead of mined pairs, with normalised
+    features.
 
     Attributes:
         warmup: The share of the schedule before the first detection.

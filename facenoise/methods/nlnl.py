@@ -42,6 +42,7 @@ class NLNL(MethodOptions):
 
     Departures from the paper: a soft label keeps only `top_k` classes, so the labels take (N, top_k) instead of (N, c).
     For many classes, `warmup` and `negatives=None` give negative learning a gradient.
+    Unlike the authors' code, the loss has no class weights, and 1 − p is clamped at 1e-3.
 
     Attributes:
         search: The length of each of the first three stages, as a share of the schedule.
