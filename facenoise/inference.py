@@ -56,8 +56,8 @@ def load_model(
         model: A run folder, a checkpoint, arcface_torch's weights, an ONNX embedder, or the name of an InsightFace
             pack. A pack is downloaded once, and is for non-commercial research.
         channels: The channel order that another trainer's model takes: "rgb" or "bgr".
-        scaling: That model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet".
-        embedding: The name of that model's output, if several outputs could be the embedding.
+        scaling: The model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet".
+        embedding: The name of the model's output, if several outputs could be the embedding.
         weights: A copy of RetinaFace's weights, for aligning photos. By default they are downloaded when first needed.
         landmarks: A landmark file to use instead of a detector.
         detector: The name or folder of an InsightFace pack, whose detector is used instead of RetinaFace.

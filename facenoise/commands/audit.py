@@ -49,8 +49,8 @@ def audit(
             InsightFace pack. A pack is downloaded once, and is for non-commercial research.
         out: A new folder for the results.
         channels: The channel order of another trainer's model, "rgb" or "bgr". By default a trial finds it.
-        scaling: That model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
-        embedding: The name of that model's output, if several outputs could be the embedding.
+        scaling: The model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
+        embedding: The name of the model's output, if several outputs could be the embedding.
         weights: A copy of RetinaFace's weights, for aligning raw photos. By default they are downloaded once.
         landmarks: A landmark file to use instead of a detector.
         detector: The name or folder of an InsightFace pack, whose detector is used instead of RetinaFace.

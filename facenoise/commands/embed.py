@@ -50,8 +50,8 @@ def embed(
             or has no face. `paths` names the images within `data`, and `files` has their names from before packing.
         model: A run folder, a checkpoint, an ONNX embedder, or the name of an InsightFace pack.
         channels: The channel order of another trainer's model, "rgb" or "bgr". By default a trial finds it.
-        scaling: That model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
-        embedding: The name of that model's output, if several outputs could be the embedding.
+        scaling: The model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
+        embedding: The name of the model's output, if several outputs could be the embedding.
         weights: A copy of RetinaFace's weights, for aligning raw photos. By default they are downloaded once.
         landmarks: A landmark file to use instead of a detector.
         detector: The name or folder of an InsightFace pack, whose detector is used instead of RetinaFace.

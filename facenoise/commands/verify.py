@@ -44,8 +44,8 @@ def verify(
         groups: A table with the columns `person` (a folder's name) and `group`. Each group then gets its error rates
             at the common threshold.
         channels: The channel order of another trainer's model, "rgb" or "bgr". By default a trial finds it.
-        scaling: That model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
-        embedding: The name of that model's output, if several outputs could be the embedding.
+        scaling: The model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
+        embedding: The name of the model's output, if several outputs could be the embedding.
 
     Returns:
         A result for each benchmark, with the fields of `--json` as attributes: `name`, the ten-fold `accuracy` and
