@@ -30,7 +30,7 @@ OPEN_RATE = 0.2
 SAMPLE_SPREAD = 0.5  # Of one person's vectors, relative to the spread between people.
 VALIDATION_SAMPLES = 1024
 # With settle=1 the matrices are estimated exactly once, whatever the size.
-RECIPE = Recipe(method=ExtendedT(clusters=3, settle=1), schedule=Schedule(epochs=2))
+RECIPE = Recipe(method=ExtendedT(clusters=3, settle=1), head=Head(learn_scale=False), schedule=Schedule(epochs=2))
 
 
 class Vectors:

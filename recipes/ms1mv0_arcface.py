@@ -6,9 +6,9 @@ from facenoise.recipe import Data, Head, Model, Recipe, Schedule
 recipe = Recipe(
     method=ArcFace(),
     model=Model(backbone="mobilefacenet", embedding_size=512),
-    # The paper fixes s at 32. Here that is its limit, since wrong labels can make a fixed s collapse the embeddings.
-    head=Head(kind="arcface", scale=32, learn_scale=True, margin=0.5),
-    # The rate falls tenfold after epochs 5, 10 and 15.
+    # The paper fixes the scale at 32. Here it is learned up to 32, since noise can collapse a run at a fixed scale.
+    head=Head(kind="arcface", scale=32, margin=0.5),
+    # The learning rate falls tenfold after epochs 5, 10 and 15.
     schedule=Schedule(epochs=20, batch_size=512, lr=0.1, milestones=(0.25, 0.5, 0.75), weight_decay=5e-4),
     data=Data(validation=0.01),
 )

@@ -1,4 +1,4 @@
-"""DMI, on each batch's classes, on MS1MV0."""
+"""DMI on MS1MV0. Its matrix covers only the classes in each batch."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""S2E, searching on a twentieth of the people, on MS1MV0."""
+"""S2E on MS1MV0. Its search uses a twentieth of the people."""
 
 from dataclasses import replace
 

@@ -5,5 +5,4 @@ from dataclasses import replace
 from facenoise.methods import Triage
 from facenoise.recipe import load_recipe
 
-# The warm-up is one epoch, whatever the schedule.
-recipe = replace(load_recipe("ms1mv0_arcface"), method=Triage(warmup=None))
+recipe = replace(load_recipe("ms1mv0_arcface"), method=Triage())

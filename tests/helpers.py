@@ -41,7 +41,7 @@ def write_folders(root, data):
 
 
 def write_rec(folder, records):
-    """`records` are (key, label, payload)."""
+    """Write a RecordIO file. Each record is (key, label, payload)."""
     framed = [frame_record(*record) for record in records]
     offsets = np.cumsum([0, *map(len, framed)])
     write(folder / "train.rec", b"".join(framed))
@@ -62,13 +62,13 @@ def latest(run):
 
 
 def final(run):
-    """The method's state, and each round's figures."""
+    """Return the method's state, and each round's figures."""
     content = latest(run)
     return content["method"], [record["figures"] for record in content["state"]["history"]]
 
 
 def read_csv(path):
-    """The rows below the header, by their first cell."""
+    """Return the rows below the header, by their first cell."""
     with path.open(encoding="utf-8", newline="") as file:
         return {row[0]: row[1:] for row in list(csv.reader(file))[1:]}
 
@@ -84,7 +84,7 @@ def rows_of(tensor):
 
 
 def noisy_vectors(classes=100, each=30, closed=0.2, outside=0.2, spread=1.0, seed=0):
-    """Unit vectors, given labels, and true labels (-1 for a stranger)."""
+    """Return unit vectors, given labels, and true labels (-1 for a stranger)."""
     rng, count = np.random.default_rng(seed), classes * each
     given = np.repeat(np.arange(classes), each)
     draw = rng.random(count)
@@ -96,7 +96,7 @@ def noisy_vectors(classes=100, each=30, closed=0.2, outside=0.2, spread=1.0, see
 
 
 def write_cifar(root):
-    """Tiny synthetic sets in the official layouts. A class is a colour."""
+    """Write tiny synthetic sets in the official layouts. Each class has one colour."""
     rng = np.random.default_rng(0)
     colours = rng.integers(200, size=(100, 3, 1))
 

@@ -1,16 +1,17 @@
 import re
 from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 
 import pytest
 from helpers import write
 
 from facenoise import UserError, load_recipe, methods
-from facenoise.recipe.loading import shipped_recipes
-from facenoise.recipe.settings import flatten
+from facenoise.recipe import Head
+from facenoise.recipe.shipped import shipped_recipes
 
 DOCS = Path(__file__).parents[1] / "docs"
-# A recipe is named DATA_METHOD. These give what each half promises.
+# A recipe is named DATA_METHOD. These tables say what each half of the name promises.
 SOURCES = {
     "cpu": "files",
     "cifar10": "cifar10",
@@ -47,7 +48,8 @@ def test_arcface_torchs_recipes_have_its_settings_and_a_triage_variant(name):
     assert (head.scale, recipe.schedule.lr_at(0.55 * recipe.schedule.epochs) / recipe.schedule.lr) == pytest.approx(
         (64, 0.5 if recipe.schedule.ramp else 0.45)
     )
-    variant = replace(recipe, method=methods.Triage(warmup=None), head=replace(head, learn_scale=True))
+    assert not head.learn_scale
+    variant = replace(recipe, method=methods.Triage(), head=replace(head, learn_scale=True))
     assert load_recipe(f"{name}_triage") == variant
 
 
@@ -76,6 +78,41 @@ def test_every_recipe_loads_without_data_and_is_what_its_name_says(name):
         assert type(recipe.method) is METHODS[method.replace("_", "")]
 
 
+def test_the_defaults_are_the_recommended_settings():
+    recommended = load_recipe("ms1mv0_triage")
+    assert (recommended.method, recommended.head) == (methods.Triage(), Head())
+    assert recommended.head.learn_scale
+    assert recommended.method.warmup is None
+
+
+@pytest.mark.parametrize(
+    ("base", "name", "expected"),
+    [
+        ("ms1mv3_r50", "gce", methods.GCE(q=0.2, warmup=0.25)),
+        ("cifar100_ce", "gce", methods.GCE()),
+        ("demo", "extended_t2", methods.ExtendedT(clusters=2)),
+        ("cifar10_ce", "extended_t2", methods.DenseExtendedT(clusters=2)),
+        ("demo", "Co-Teaching", methods.CoTeaching(forget_rate=0.4, ramp=0.3)),
+        ("cifar10_sub_center", "Triage", methods.Triage()),
+    ],
+)
+def test_set_chooses_a_method_with_the_options_that_suit_the_data_and_changes_nothing_else(base, name, expected):
+    assert load_recipe(base, [f"method={name}"]) == replace(load_recipe(base), method=expected)
+
+
+def test_a_method_and_its_options_are_set_in_any_order():
+    for settings in permutations(["method=gce", "method.warmup=0.5", "data.source=cifar10"]):
+        assert load_recipe("demo", settings).method == methods.GCE(warmup=0.5)
+
+
+def test_a_subclass_of_a_shipped_method_trains_with_the_scale_that_it_is_given(train):
+    class Mine(methods.Triage):
+        pass
+
+    recipe = replace(load_recipe("ms1mv3_r50"), method=Mine())
+    assert train("head.learn_scale=true", recipe=recipe, dry_run=True)["recipe"]["head"]["learn_scale"]
+
+
 def test_settings_are_typed():
     recipe = load_recipe(
         "demo", ["schedule.lr=1e-2", "schedule.milestones=[0.5, 0.9]", "data.augment.flip=False", "model.init=none"]
@@ -100,6 +137,9 @@ def test_settings_are_typed():
         ("model.backbone=iresnet5", "Did you mean 'iresnet50'"),
         ("data.clean_only=maybe", "true or false"),
         ("seed", "FIELD=VALUE"),
+        ("method=traige", "Did you mean 'triage'"),
+        ("method.gamma=1", "The options of ExtendedT are: method.clusters"),
+        ("origin.based_on=demo", "has no field"),
     ],
 )
 def test_a_bad_setting_gets_a_clear_error(setting, message):
@@ -126,7 +166,8 @@ def test_a_bad_recipe_file_gets_a_clear_error(tmp_path, line, message):
 
 def test_the_docs_list_every_field():
     page = (DOCS / "recipes.md").read_text()
-    assert [name for name in flatten(load_recipe("demo")) if f"`{name}`" not in page] == []
+    fields = load_recipe("demo").as_flat_dict().keys() - {"method.class"}
+    assert [name for name in fields if f"`{name}`" not in page] == []
 
 
 def test_the_documented_plug_in_trains(train, tmp_path):

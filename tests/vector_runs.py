@@ -17,7 +17,7 @@ from facenoise.plugin import Net, Setup
 from facenoise.recipe import Head, Recipe, Runtime, Schedule
 from facenoise.training.run_folder import RunFolder
 
-CLASSES = 11  # Neither 2 nor 3 divides it, nor the batch; and a scan's last batch has one sample.
+CLASSES = 11  # Neither 2 nor 3 divides this or the batch size, and a scan's last batch has one sample.
 SCHEDULE = Schedule(epochs=3, batch_size=35, lr=1e-3, milestones=(0.9,))
 ANY_HEAD = {
     "ce": m.CE(),
@@ -38,7 +38,7 @@ MARGIN_HEAD = {
 }
 CHOICES = {
     "arcface": (
-        Head(learn_scale=True),
+        Head(),
         ANY_HEAD | MARGIN_HEAD | {
             "dmi": m.DMI(classes="batch", tune=0.3),
             "nlnl": m.NLNL(search=0.3, warmup=0.3, negatives=None, top_k=3, search_lr=1e-3),
@@ -61,13 +61,13 @@ CHOICES = {
         },
     ),
     "sampled": (
-        Head(kind="cosface", sub_centres=2, sample_rate=0.3, filter=0.3),
+        Head(kind="cosface", learn_scale=False, sub_centres=2, sample_rate=0.3, filter=0.3),
         {name: ANY_HEAD[name] for name in ("ce", "apl", "jocor", "forward")} | MARGIN_HEAD,
     ),
-    "sampled_learned": (Head(learn_scale=True, sample_rate=0.3, filter=0.3), {"ce": m.CE()}),
-    "adaface": (Head(kind="adaface", margin=0.4, learn_scale=True), {"triage": MARGIN_HEAD["triage"]}),
-    "combined": (Head(kind="combined", sample_rate=0.5), {"jocor": ANY_HEAD["jocor"]}),
-    "accumulated": (Head(sample_rate=0.5), {"ce": m.CE()}),
+    "sampled_learned": (Head(sample_rate=0.3, filter=0.3), {"ce": m.CE()}),
+    "adaface": (Head(kind="adaface", margin=0.4), {"triage": MARGIN_HEAD["triage"]}),
+    "combined": (Head(kind="combined", learn_scale=False, sample_rate=0.5), {"jocor": ANY_HEAD["jocor"]}),
+    "accumulated": (Head(learn_scale=False, sample_rate=0.5), {"ce": m.CE()}),
 }  # fmt: skip
 SCHEDULES = {
     "linear": replace(SCHEDULE, lr=0.03),
@@ -130,7 +130,7 @@ def trainer(recipe, folder, data=None, backbone=lambda: torch.nn.Linear(64, 16),
 
 @mock.patch("os.fsync", lambda _: None)  # A checkpoint at every step would spend its time waiting for the disk.
 def run_all(root):
-    """Trains each case that has a folder. One with a checkpoint first saves what it loaded, then carries on."""
+    """Train each case that has a folder. A case with a checkpoint first saves what it loaded, and then resumes."""
     for case in filter(lambda case: (root / case).exists(), CASES):
         run = trainer(CASES[case], root / case)
         if run.state.step:

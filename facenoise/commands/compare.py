@@ -1,4 +1,4 @@
-"""`facenoise compare`"""
+"""`facenoise compare`: trains a grid of runs, and writes tables and plots of their results."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -16,7 +16,7 @@ from facenoise.training.experiment import explain_faults
 from facenoise.training.grid import GridRun, plan_grid, train_all
 from facenoise.training.run_folder import RunFolder
 
-_MARK = "compare.json"
+_MARK = "compare.json"  # This file marks a folder as a comparison.
 _DEFAULT_SEEDS = 3
 
 
@@ -32,26 +32,30 @@ def compare(
     paper: str | None = None,
     jobs: int = 1,
 ) -> list[dict[str, Any]]:
-    """Train every recipe on every setting and seed, or carry on doing so, and write tables and plots.
+    """Train every recipe at every point of a grid with several seeds, and write tables and plots.
+
+    The same call resumes a comparison that was interrupted.
 
     Args:
-        recipes: Recipe files, shipped recipes' names, or (name, `Recipe`) pairs. t-tests are against the first.
-        out: A new folder, or an earlier comparison's.
-        seeds: How many. Default: 3, or the paper's number.
-        first_seed: The seeds count up from this one.
-        grid: Recipe fields to vary, such as "data.noise_rate=0.2,0.4".
-        data: As for `train`, for every run.
-        eval: Likewise. Face recipes need at least one benchmark.
-        settings: Likewise. A field that is set here is no longer varied.
-        paper: "extended-t-cifar", "extended-t-faces" or "evidentialmix": that table's recipes, grid and seeds.
-            docs/compare.md says where the recipes differ from the paper.
-        jobs: How many runs go at once.
+        recipes: Recipe files, shipped recipes' names, or (name, `Recipe`) pairs. The t-tests compare with the first.
+        out: A new folder, or the folder of a comparison to resume.
+        seeds: The number of seeds. The default is 3, or the paper's number.
+        first_seed: The seed from which the seeds count up.
+        grid: The recipe fields to vary, such as "data.noise_rate=0.2,0.4". With "method=arcface,triage", each method
+            gets a row in the same table.
+        data: The training set of every run, as for `train`.
+        eval: The benchmarks of every run. A face recipe needs at least one.
+        settings: Changes to every recipe, as for `train`. A field that is set here is not varied.
+        paper: A paper's table, whose recipes, grid and seeds to use: "extended-t-cifar", "extended-t-faces" or
+            "evidentialmix". docs/compare.md says where the recipes differ from the paper.
+        jobs: The number of runs that train at the same time.
 
     Returns:
-        The rows of results.csv. Under torchrun, ranks other than 0 get none.
+        The rows of results.csv. Under torchrun, ranks other than 0 get an empty list.
 
     Raises:
-        UserError: If an argument is unsound; or at the end, if a run failed. The others are then in the tables.
+        UserError: If an argument is invalid, or if a run failed. A failure is raised at the end, once the other runs
+            are in the tables.
     """
     out = Path(out)
     if paper:
@@ -67,14 +71,13 @@ def compare(
     require(is_unused(out) or (out / _MARK).is_file(), f"{out} exists and is not a comparison. Choose another --out.")
     all_seeds = range(first_seed, first_seed + seeds)
     runs = plan_grid(recipes, axes=grid, seeds=all_seeds, data=data, benchmarks=eval, settings=[*settings], out=out)
-    for run in runs:
-        RunFolder(run.folder).check_recipe(run.recipe())
+    first_recipe, _ = runs[0].resolve()
 
-    with job(pick_device(runs[0].recipe().runtime.device)), explain_faults(), ExitStack() as stack:
+    with job(pick_device(first_recipe.runtime.device)), explain_faults(), ExitStack() as stack:
         require(jobs == 1 or world_size() == 1, "Under torchrun the runs go one at a time. Leave out --jobs.")
         waiting = [run for run in runs if not run.is_finished()]
         if waiting:
-            waiting[0].open()  # So that missing data gets one message, not one for each run.
+            waiting[0].open()  # If the data is missing, this fails once, and not once for each run.
         barrier()
         if is_main():
             stack.enter_context(locked(out))

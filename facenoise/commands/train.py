@@ -1,14 +1,12 @@
-"""`facenoise train`"""
+"""`facenoise train`: turns a recipe into a finished run folder."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from facenoise.auditing.memorising import OwnTraining
-from facenoise.auditing.tables import STAMP
 from facenoise.auditing.verdicts import Audit
 from facenoise.auditing.whole_set import audit_set
-from facenoise.cleaning.edits import read_stamp
 from facenoise.data.noise_types import noise_rates
 from facenoise.devices import all_cores, pick_device
 from facenoise.distributed import any_rank, gather_json, is_main, job
@@ -16,13 +14,13 @@ from facenoise.embedding.embedders import TorchEmbedder
 from facenoise.embedding.opening import embed_batches
 from facenoise.errors import require
 from facenoise.exporting.onnx_export import export_backbone
-from facenoise.files import StrPath, locked, write_json
+from facenoise.files import StrPath, locked, read_json, write_json
 from facenoise.progress import log
 from facenoise.recipe import Recipe
-from facenoise.recipe.loading import resolve_recipe
 from facenoise.report.audit_folder import Origin, write_audit
 from facenoise.report.run_report import write_report
 from facenoise.training.experiment import Experiment, explain_faults
+from facenoise.training.resolving import resolve_recipe
 from facenoise.training.run_folder import RunFolder
 from facenoise.weights.provenance import trained_on
 
@@ -37,64 +35,73 @@ def train(
     extend: StrPath | None = None,
     dry_run: bool = False,
 ) -> dict[str, Any]:
-    """Train, verify, export and report, or carry on with the run that is in `out`.
+    """Train, verify, export and report, or resume the run that is in `out`.
 
     A method that handles noise also leaves an audit of the labels. Under torchrun, every process calls this.
 
     Args:
         recipe: A `Recipe`, a Python file that defines `recipe`, or a shipped recipe's name, such as "demo".
         data: Aligned 112×112 crops: a RecordIO folder or file, a folder of class folders, or a list file.
-        eval: Benchmarks to verify on after each epoch. Default: the .bin files beside the records.
-        out: The run folder. Default: runs/RECIPE.
-        settings: Changes to the recipe's fields, such as "schedule.epochs=4".
-        extend: An earlier run, to start this new one from: its backbone, and its centres of the people who are
-            still in the data. It sets `model.init` and `head.init`.
-        dry_run: Check everything, and neither train nor write.
+        eval: The benchmarks to verify on after each epoch. The default is the .bin files beside the records.
+        out: The run folder. The default is runs/RECIPE.
+        settings: Changes to the recipe's fields, such as "schedule.epochs=4" or "method=triage".
+        extend: An earlier run to start from. The new run takes its backbone, and its class centres for the people
+            who are still in the data. This sets `model.init` and `head.init`.
+        dry_run: Whether to check everything without training or writing.
 
     Returns:
-        What metrics.json holds: `accuracy`, `verification`, `estimated_noise`, each epoch's `history`, and more.
+        The content of metrics.json: `accuracy`, `verification`, `estimated_noise`, each epoch's `history`, and more.
         With `dry_run`, only the resolved `recipe`, the `data` and the `stages`.
 
     Raises:
-        UserError: If the recipe, the data or a benchmark is unsound, `out` holds another run, memory runs out, or
+        UserError: If the recipe, the data or a benchmark is invalid, `out` holds another run, memory runs out, or
             the loss stops being finite. Earlier checkpoints stay intact.
     """
     name = "run" if isinstance(recipe, Recipe) else Path(recipe).stem
     folder = RunFolder(Path(out or Path("runs", name)))
     if extend:
-        require(folder.path.resolve() != Path(extend).resolve(), f"{extend} stays as it is. Give --out another folder.")
+        require(
+            folder.path.resolve() != Path(extend).resolve(),
+            "--out must differ from --extend, because the original run is never modified.",
+        )
         settings = [*settings, f"model.init={extend}", f"head.init={extend}"]
-    recipe = resolve_recipe(recipe, data, eval, settings)
+    recipe, kept = resolve_recipe(recipe, folder, data=data, benchmarks=eval, settings=settings)
+    if kept:
+        old_settings = " and ".join(item.setting for item in kept)
+        log.warning("Defaults have changed since %s began. The run keeps %s.", folder.path, old_settings)
+    return run_to_the_end(recipe, folder, dry_run=dry_run)
+
+
+def run_to_the_end(recipe: Recipe, folder: RunFolder, *, dry_run: bool) -> dict[str, Any]:
+    """Train or resume a resolved recipe, then export the model, audit the labels and write the report.
+
+    Every rank calls this.
+
+    Returns:
+        The content of metrics.json, or with `dry_run` only the experiment's summary.
+    """
     device = pick_device(recipe.runtime.device)
     with job(device), explain_faults():
         experiment = Experiment(recipe, folder, device)
         if dry_run:
             return experiment.summary
-        with folder.claim(experiment.recipe, experiment.run_data.train):
+        with folder.claim(recipe, experiment.run_data.train):
             metrics = experiment.run()
             if is_main():
-                _export(experiment)  # First, so that a failing audit cannot cost the model.
+                _export(experiment)  # The export comes first, so that a failing audit cannot cost the model.
             metrics["accuracy_before"] = experiment.accuracy_before_training()
             audit = _final_audit(experiment)
-            metrics["estimated_noise"] = _audited_noise(audit, experiment) or metrics["estimated_noise"]
+            noise = _estimated_noise(audit, folder, metrics["method_noise"]) if is_main() else None
+            metrics["estimated_noise"] = gather_json(noise)[0]
             if is_main():
-                _publish(experiment, metrics, has_audit=bool(audit) or folder.audit.exists())
-    if audit:  # On rank 0. The other ranks have nothing more to do, and have left.
+                _write_results(experiment, metrics, has_audit=bool(audit) or folder.audit.exists())
+    # Only rank 0 holds the audit. It writes the files after the job, so that no other rank has to wait for that.
+    if audit:
         with locked(folder.path):
             model = f"the run {folder.path.resolve().name}"
             origin = Origin(Path(recipe.data.path or folder.path), model, is_own_model=True)
             write_audit(folder.audit, audit, experiment.run_data.whole, origin)
     return metrics
-
-
-def _publish(experiment: Experiment, metrics: dict[str, Any], *, has_audit: bool) -> None:
-    """Writes metrics.json and the report."""
-    folder = experiment.folder
-    method = experiment.method
-    run_data = experiment.run_data
-    write_json(folder.metrics, metrics)
-    estimate = method.noise_estimate()
-    write_report(folder.report, metrics, experiment.results, run_data.train, estimate, run_data.truth, has_audit)
 
 
 def _export(experiment: Experiment) -> None:
@@ -106,10 +113,13 @@ def _export(experiment: Experiment) -> None:
 
 
 def _final_audit(experiment: Experiment) -> Audit | None:
-    """Audits every image with the finished model, or with what the method believed before it could memorise."""
+    """Audit every image, and return the audit on rank 0. Return None if the run needs no audit or already has one.
+
+    If the finished model has memorised the labels, the audit uses the method's probabilities from during training.
+    """
     recipe = experiment.recipe
     method = experiment.method
-    (exists,) = any_rank(experiment.folder.audit.exists())  # The user may have edited it.
+    (exists,) = any_rank(experiment.folder.audit.exists())  # An audit is never replaced: the user may have edited it.
     if exists or not (recipe.model.is_for_faces and recipe.method.noise_aware):
         return None
     log.info("Auditing the labels.")
@@ -122,20 +132,23 @@ def _final_audit(experiment: Experiment) -> Audit | None:
     return audit_set(embedder, batches, data, experiment.device, experiment.folder.path, training)
 
 
-def _audited_noise(audit: Audit | None, experiment: Experiment) -> dict[str, Any] | None:
-    """`estimated_noise` as the run's audit has it, be that new or from an earlier call. None leaves the method's."""
-    estimate = experiment.method.noise_estimate()
-    # The audit cannot speak for a method that it has taken nothing from, and a plug-in's figures are its author's.
-    if estimate and (estimate.kinds is None or not experiment.recipe.method.is_shipped):
-        return None
-    stamp = experiment.folder.audit / STAMP
-    summary = {}
+def _estimated_noise(
+    audit: Audit | None, folder: RunFolder, method_noise: dict[str, Any] | None
+) -> dict[str, Any] | None:
+    """Return the run's `estimated_noise`: its audit's rates, or the method's rates if the run has no audit."""
     if audit:
         summary = audit.summary()
-    elif is_main() and stamp.is_file():
-        summary = read_stamp(stamp.parent)
-    summary = gather_json(summary)[0]
-    if "unreliable_because" not in summary:  # No audit, or one that made no allowance for memorising.
-        return None
-    rates = noise_rates(summary["closed_rate"], summary["open_rate"])
-    return {**rates, "settled": summary["reliable"], "unreliable_because": summary["unreliable_because"]}
+        rates = noise_rates(summary["closed_rate"], summary["open_rate"])
+        return {**rates, "settled": summary["reliable"], "unreliable_because": summary["unreliable_because"]}
+    if folder.audit.exists() and folder.metrics.is_file():  # The call that wrote the audit recorded the rates.
+        return read_json(folder.metrics).get("estimated_noise", method_noise)
+    return method_noise
+
+
+def _write_results(experiment: Experiment, metrics: dict[str, Any], *, has_audit: bool) -> None:
+    """Write metrics.json and the report."""
+    folder = experiment.folder
+    run_data = experiment.run_data
+    write_json(folder.metrics, metrics)
+    estimate = experiment.method.noise_estimate()
+    write_report(folder.report, metrics, experiment.results, run_data.train, estimate, run_data.truth, has_audit)

@@ -51,7 +51,7 @@ class Triage(MethodOptions):
         negatives: For how many classes each of the batch's faces counts; 0 for none.
     """
 
-    warmup: Share | None = 0.15
+    warmup: Share | None = None
     interval: Count = 2
     memory: Share = 0.5
     relabel: Share = 0.7

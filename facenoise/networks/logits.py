@@ -37,7 +37,7 @@ class Head:
 
     kind: Literal["arcface", "cosface", "combined", "adaface", "linear"] | Margin = "arcface"
     scale: float = 32.0
-    learn_scale: bool = False
+    learn_scale: bool = True
     margin: float = 0.5
     margins: tuple[float, ...] = (1.0, 0.3, 0.2)
     sub_centres: int = 1

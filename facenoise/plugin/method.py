@@ -2,14 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
 
 from torch import Tensor, nn
 
 from facenoise.networks.logits import Head
 from facenoise.networks.net import Net
-from facenoise.plugin.ranges import AT_LEAST_ONE, NOT_NEGATIVE, ZERO_TO_ONE, annotated_ranges
+from facenoise.plugin.ranges import annotated_ranges
 from facenoise.plugin.rounds import Batch, Round
 from facenoise.plugin.schedule import Schedule
 
@@ -137,20 +137,12 @@ class MethodOptions(ABC):
 
     Attributes:
         noise_aware: Whether a run on faces ends with an audit. A class attribute, not a field.
-        accepts_learned_scale: Set it in a plug-in that takes s from `net.head.scale`, or never reads it. Otherwise
-            the plug-in trains with a fixed s, whatever `head.learn_scale` says. Also a class attribute.
 
     Raises:
         UserError: If a field is outside the range of its annotation.
     """
 
     noise_aware: ClassVar[bool] = True
-    accepts_learned_scale: ClassVar[bool] = False
-
-    @property
-    def is_shipped(self) -> bool:
-        """Whether this is one of facenoise's own methods, and not a user's plug-in."""
-        return type(self).__module__.startswith("facenoise.methods.")
 
     def __post_init__(self) -> None:
         for name, allowed in annotated_ranges(type(self)):
@@ -159,16 +151,3 @@ class MethodOptions(ABC):
     @abstractmethod
     def build(self, setup: Setup) -> Method:
         """The method with these options, for the data and networks that `setup` describes."""
-
-    def _check(self, *, shares: str = "", counts: str = "") -> None:
-        """For plug-ins that name their ranges in text. New ones should annotate their fields.
-
-        The fields named in `shares` are from 0 to 1, those in `counts` at least 1, and no number is negative.
-        """
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.name in shares.split():
-                ZERO_TO_ONE.check(field.name, value)
-            if field.name in counts.split():
-                AT_LEAST_ONE.check(field.name, value)
-            NOT_NEGATIVE.check(field.name, value)

@@ -38,11 +38,6 @@ class Optim:
         """Trains `module` with Adam at the constant rate `lr`, as the revision of a transition matrix does."""
         return Optim(name="adam", modules=[module], build=partial(torch.optim.Adam, fused=True), lr=lambda _: lr)
 
-    @staticmethod
-    def gentle(module: nn.Module, lr: float) -> "Optim":
-        """Another name for `constant_adam`."""
-        return Optim.constant_adam(module, lr)
-
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import MISSING, asdict, dataclass, field, fields
 from functools import partial
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from facenoise.errors import require
 from facenoise.networks.backbones import FUNCTION, Model
 from facenoise.networks.logits import Head
 from facenoise.plugin import MethodOptions, Schedule
+from facenoise.recipe.settings import flatten
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,6 +115,22 @@ class Runtime:
         require((self.workers or 0) >= 0, "runtime.workers cannot be negative.")
 
 
+@dataclass(frozen=True)
+class Origin:
+    """Which of a recipe's values come from facenoise and which from the user. Resuming a run needs to know that.
+
+    Attributes:
+        based_on: The shipped recipe that this recipe started from, with any `--set method=NAME`. It is empty for a
+            recipe that was written from scratch.
+        defaults: The values that the shipped recipe supplied, by the names that `--set` takes.
+        given: The fields that the user has named, in `--set` or in a recipe file.
+    """
+
+    based_on: str = ""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    given: frozenset[str] = frozenset()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     """Everything that defines a run. It is frozen: change one with `dataclasses.replace`.
@@ -126,7 +143,8 @@ class Recipe:
         data: The images, their augmentation, and any injected noise.
         eval: Benchmarks to verify on, during and after training.
         seed: Fixes the weights, the order, the augmentation, the validation split and the injected noise.
-        runtime: How to run it on this machine.
+        runtime: The options for this machine.
+        origin: Where the values come from. `load_recipe` fills this in, and it is not a setting.
     """
 
     method: MethodOptions
@@ -137,14 +155,42 @@ class Recipe:
     eval: tuple[str, ...] = ()
     seed: int = 0
     runtime: Runtime = field(default_factory=Runtime)
+    origin: Origin = field(default_factory=Origin, compare=False, repr=False)
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain values only, as they come back from JSON."""
-        plain = json.loads(json.dumps(asdict(self), default=_name))
+        """Return the settings as nested dictionaries of plain values, exactly as they are read back from JSON."""
+        plain = _plain(asdict(self))
+        del plain["origin"]
         for group, name in (("model", "backbone"), ("head", "kind")):
             if callable(getattr(getattr(self, group), name)):
                 plain[group][name] = FUNCTION + plain[group][name]
         return {**plain, "method": {"class": type(self.method).__name__, **plain["method"]}}
+
+    def as_flat_dict(self) -> dict[str, Any]:
+        """Return the values of `as_dict` by the names that `--set` takes."""
+        return flatten(self.as_dict())
+
+    def class_defaults(self) -> dict[str, Any]:
+        """Return the default that facenoise's classes give each field, in the form of `as_flat_dict`.
+
+        A plug-in's defaults are left out, because they are the user's code. The defaults that it inherits are included.
+        """
+        base = next(cls for cls in type(self.method).__mro__ if cls.__module__.startswith("facenoise."))
+        options = {option.name: option.default for option in fields(base) if option.default is not MISSING}
+        method = {"class": type(self.method).__name__, **_plain(options)}
+        return flatten(Recipe(method=self.method).as_dict() | {"method": method})
+
+    def defaults(self) -> dict[str, Any]:
+        """Return facenoise's value for each field: the shipped recipe's value, or otherwise the class's default."""
+        has_shipped_method = self.origin.defaults.get("method.class") == type(self.method).__name__
+        return {
+            name: self.origin.defaults.get(name, value) if has_shipped_method or "method." not in name else value
+            for name, value in self.class_defaults().items()
+        }
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    return json.loads(json.dumps(values, default=_name))
 
 
 def _name(value: object) -> str:

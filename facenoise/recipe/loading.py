@@ -1,10 +1,9 @@
-"""Finds and runs recipe files."""
+"""Loads a recipe from a file or by its name, and applies `--set` to it."""
 
-import os
 import re
 import sys
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from types import ModuleType
@@ -12,18 +11,10 @@ from types import ModuleType
 from facenoise.errors import UserError, describe, require, suggest
 from facenoise.files import StrPath
 from facenoise.plugin import MethodOptions
-from facenoise.progress import warn_once
-from facenoise.recipe.fields import Recipe
-from facenoise.recipe.settings import apply_settings
-
-_PACKAGE = Path(__file__).resolve().parents[1]
-# A wheel has the recipes inside the package; a checkout has them beside it.
-_SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
-
-
-def shipped_recipes() -> dict[str, Path]:
-    """The file of each recipe that comes with facenoise, by its name."""
-    return {path.stem: path for path in sorted(_SHIPPED.glob("*.py"))}
+from facenoise.recipe.fields import Origin, Recipe
+from facenoise.recipe.settings import apply_changes, flatten, parse_settings
+from facenoise.recipe.shipped import VARIANTS, recipe_files, recipe_with_method
+from facenoise.recipe.shipped import shipped_recipes as shipped_recipes
 
 
 def load_recipe(source: StrPath, settings: Iterable[str] = ()) -> Recipe:
@@ -31,7 +22,7 @@ def load_recipe(source: StrPath, settings: Iterable[str] = ()) -> Recipe:
 
     Args:
         source: A Python file that defines `recipe`, or a shipped recipe's name, such as "ms1mv0_arcface".
-        settings: Changes as `--set` takes them, such as "schedule.epochs=5".
+        settings: Changes as `--set` takes them, such as "schedule.epochs=5" or "method=triage".
 
     Returns:
         The recipe, with `settings` applied.
@@ -40,66 +31,96 @@ def load_recipe(source: StrPath, settings: Iterable[str] = ()) -> Recipe:
         UserError: If there is no such recipe, its file fails or defines none, or a field is unknown or has a bad
             value.
     """
-    path = _find(source)
+    path = Path(source)
+    is_file = path.suffix == ".py" and path.is_file()
+    return with_settings(_load_users_file(path) if is_file else _load_shipped(source), settings)
+
+
+def with_settings(recipe: Recipe, settings: Iterable[str]) -> Recipe:
+    """Return a copy of `recipe` with `settings` applied, in which every field has the type of its annotation.
+
+    "method=NAME" replaces the method before any "method.FIELD=VALUE" is applied, whatever their order.
+
+    Raises:
+        UserError: If a setting names no field, or any value has the wrong type or is out of range.
+    """
+    changes = parse_settings(settings)
+    if "method" in changes:
+        recipe = _with_method(recipe, changes.pop("method"), changes)
+    known = _field_names(recipe)
+    for name in changes:
+        if name not in known:
+            raise UserError(f"The recipe has no field '{name}'. {_suggest_field(name, known, recipe)}")
+    return _with_given(apply_changes(recipe, changes), changes)
+
+
+def _with_method(recipe: Recipe, name: str, changes: dict[str, str]) -> Recipe:
+    """Return `recipe` with the shipped method `name`, and the options that suit the data once `changes` are applied."""
+    for_cifar = apply_changes(recipe.data, changes, "data.").is_cifar
+    donor = _load_shipped(recipe_with_method(name, for_cifar=for_cifar))
+    origin = Origin(
+        based_on=f"{recipe.origin.based_on} with the method of {donor.origin.based_on}",
+        defaults=recipe.origin.defaults | flatten(donor.as_dict()["method"], "method."),
+        given=frozenset(field for field in recipe.origin.given if not field.startswith("method.")),
+    )
+    return replace(recipe, method=donor.method, origin=origin)
+
+
+def _with_given(recipe: Recipe, names: Iterable[str]) -> Recipe:
+    """Return `recipe` with a note that the user has named the fields `names`."""
+    return replace(recipe, origin=replace(recipe.origin, given=recipe.origin.given.union(names)))
+
+
+def _field_names(recipe: Recipe) -> list[str]:
+    return [name for name in flatten(recipe) if not name.startswith("origin.")]
+
+
+def _suggest_field(name: str, known: Collection[str], recipe: Recipe) -> str:
+    """Return a hint for an unknown field. A field in the wrong group is a likelier mistake than a wrong letter."""
+    if name.startswith("method."):
+        options = [field for field in known if field.startswith("method.")]
+        return f"The options of {type(recipe.method).__name__} are: {', '.join(options) or 'none'}."
+    last_part = name.rpartition(".")[2]
+    for other in known:
+        if other.rpartition(".")[2] == last_part:
+            return f"Did you mean '{other}'?"
+    return suggest(name, known)
+
+
+def _load_shipped(source: StrPath) -> Recipe:
+    name = str(source).removesuffix(".py")
+    if name in VARIANTS:
+        base, *settings = VARIANTS[name]
+        recipe = load_recipe(base, settings)
+    else:
+        files = recipe_files()
+        hint = "" if name in files else suggest(Path(source).stem, shipped_recipes())
+        require(name in files, f"{source} is neither a Python file nor a shipped recipe. {hint}")
+        recipe = _recipe_in(files[name])
+    return replace(recipe, origin=Origin(based_on=name, defaults=recipe.as_flat_dict()))
+
+
+def _load_users_file(path: Path) -> Recipe:
+    """Load a user's file. A field counts as given if the file assigns to its name, as in `Head(learn_scale=True)`."""
+    recipe = _recipe_in(path)
+    assigned = re.findall(r"(\w+)\s*=", path.read_text(encoding="utf-8", errors="replace"))
+    return _with_given(recipe, (name for name in _field_names(recipe) if name.rpartition(".")[2] in assigned))
+
+
+def _recipe_in(path: Path) -> Recipe:
     recipe = getattr(_run(path), "recipe", None)
     if not isinstance(recipe, Recipe):
         raise UserError(f"{path} must define `recipe = Recipe(...)`. docs/recipes.md has an example.")
-    return apply_settings(recipe, settings)
-
-
-def resolve_recipe(
-    recipe: Recipe | StrPath, data: StrPath | None, benchmarks: Sequence[StrPath], settings: Iterable[str]
-) -> Recipe:
-    """A recipe with a command's options applied.
-
-    Args:
-        recipe: A recipe, or what `load_recipe` takes.
-        data: --data, which replaces `data.path` if it is given.
-        benchmarks: --eval, which replaces `eval` if there are any.
-        settings: --set, which is applied last.
-
-    Raises:
-        UserError: As `load_recipe` does.
-    """
-    recipe = recipe if isinstance(recipe, Recipe) else load_recipe(recipe)
-    if data:
-        recipe = replace(recipe, data=replace(recipe.data, path=os.fspath(data)))
-    if benchmarks:
-        recipe = replace(recipe, eval=tuple(os.fspath(path) for path in benchmarks))
-    return _with_scale_that_method_expects(apply_settings(recipe, settings))
-
-
-def _with_scale_that_method_expects(recipe: Recipe) -> Recipe:
-    """A plug-in may divide its logits by `head.options.scale`, which would be silently wrong if s were learned."""
-    method = recipe.method
-    if not recipe.head.learn_scale or method.is_shipped or method.accepts_learned_scale:
-        return recipe
-    warn_once(
-        f"{type(method).__name__} trains with a fixed s, which can collapse under noise. "
-        "Give its class `accepts_learned_scale = True` once it takes s from net.head.scale, or if it never reads s."
-    )
-    return replace(recipe, head=replace(recipe.head, learn_scale=False))
-
-
-def _find(source: StrPath) -> Path:
-    path = Path(source)
-    if path.suffix == ".py" and path.is_file():
-        return path
-    shipped = shipped_recipes()
-    require(
-        str(source).removesuffix(".py") in shipped,
-        f"{source} is neither a Python file nor a shipped recipe. {suggest(path.stem, shipped)}",
-    )
-    return shipped[path.stem]
+    return apply_changes(recipe, {})  # This checks the types.
 
 
 def _run(path: Path) -> ModuleType:
     """Run the file as a module. Any error in it becomes a message that names its line."""
     module = ModuleType(f"facenoise_recipe_{path.stem}")
     module.__file__ = str(path)
-    sys.modules[module.__name__] = module  # Dataclasses look their module up.
+    sys.modules[module.__name__] = module  # The dataclass decorator looks up a class's module here.
     folder = str(path.resolve().parent)
-    sys.path.append(folder)  # A recipe may import its neighbours.
+    sys.path.append(folder)  # A recipe may import the files beside it.
     try:
         exec(compile(path.read_bytes(), path, "exec"), module.__dict__)
     except Exception as error:
@@ -112,7 +133,7 @@ def _run(path: Path) -> ModuleType:
 
 
 def _explain(error: Exception) -> str:
-    """The error in a user's words. For a misspelt field, with the nearest one that exists."""
+    """Return a message for the error. For a misspelt field, it suggests the nearest field that exists."""
     unexpected = re.match(r"(\w+)\.__init__\(\) got an unexpected keyword argument '(\w+)'", str(error))
     if unexpected:
         group_name, keyword = unexpected.groups()
@@ -125,7 +146,7 @@ def _explain(error: Exception) -> str:
 
 
 def _groups(group: type) -> list[type]:
-    """The dataclasses that can stand in `group`, itself included."""
+    """Return `group` and every dataclass that it can contain, including each kind of method options."""
     inner = [field.type for field in fields(group) if isinstance(field.type, type) and is_dataclass(field.type)]
     variants = group.__subclasses__() if issubclass(group, MethodOptions) else []
     found = [group]

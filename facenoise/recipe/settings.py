@@ -2,40 +2,27 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import fields, is_dataclass, replace
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
-from facenoise.errors import UserError, require, suggest
+from facenoise.errors import UserError, require
 
-T = TypeVar("T")
 _UNIONS = (UnionType, Union)  # `a | b`, and `Optional[a]`.
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _TYPES_IN_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "none"}
 
 
-def apply_settings(recipe: T, settings: Iterable[str]) -> T:
-    """A copy of `recipe` with `settings` applied, in which every field has the type of its annotation.
-
-    Args:
-        recipe: A dataclass, whose fields may be dataclasses in turn.
-        settings: Each is "a.b=value". Of two for one field, the later wins.
-
-    Raises:
-        UserError: If a setting names no field, or any value, set or not, is of the wrong type or out of range.
-    """
-    changes: dict[str, str] = {}
+def parse_settings(settings: Iterable[str]) -> dict[str, str]:
+    """Return the text of each "a.b=value" by its field's name. If a field is set twice, the later value wins."""
+    changes = {}
     for setting in settings:
         name, equals, text = setting.partition("=")
         require(equals, f"--set takes FIELD=VALUE, such as schedule.epochs=5, not '{setting}'.")
         changes[name.strip()] = text.strip()
-    known = flatten(recipe)
-    for name in changes:
-        if name not in known:
-            raise UserError(f"The recipe has no field '{name}'. {_suggest_field(name, known)}")
-    return _rebuild(recipe, changes, prefix="")
+    return changes
 
 
 def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
@@ -50,17 +37,19 @@ def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
     return leaves
 
 
-def _suggest_field(name: str, known: Collection[str]) -> str:
-    """A field in the wrong group is a likelier slip than a wrong letter."""
-    last_part = name.rpartition(".")[2]
-    for other in known:
-        if other.rpartition(".")[2] == last_part:
-            return f"Did you mean '{other}'?"
-    return suggest(name, known)
+def apply_changes(group: Any, changes: dict[str, str], prefix: str = "") -> Any:
+    """Return a copy of a dataclass with `changes` applied, in which every field has the type of its annotation.
 
+    All fields of a dataclass change at once, so that a check across several fields sees only the final values.
 
-def _rebuild(group: Any, changes: dict[str, str], prefix: str) -> Any:
-    """All of a group's fields change at once, so that a check across them sees only the outcome."""
+    Args:
+        group: A dataclass, whose fields may be dataclasses too.
+        changes: The result of `parse_settings`. Names that are not fields of `group` are ignored.
+        prefix: The start of the names of the group's fields, such as "data.".
+
+    Raises:
+        UserError: If any value, changed or not, has the wrong type or is out of range.
+    """
     annotations = get_type_hints(type(group))
     values = {}
     for field in fields(group):
@@ -72,7 +61,7 @@ def _rebuild(group: Any, changes: dict[str, str], prefix: str) -> Any:
         except ValueError:
             raise UserError(f"{name} must be {_describe(annotation)}, not {given!r}.") from None
         if is_dataclass(value):
-            value = _rebuild(value, changes, prefix=f"{name}.")
+            value = apply_changes(value, changes, prefix=f"{name}.")
         values[field.name] = value
     return replace(group, **values)
 

@@ -50,8 +50,6 @@ class Experiment:
     """Building one checks everything and writes nothing."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, device: torch.device) -> None:
-        recipe = folder.as_begun(recipe)
-        folder.check_recipe(recipe)
         self.recipe = recipe
         self.folder = folder
         self.device = device
@@ -152,9 +150,9 @@ class Experiment:
         }
 
     def _metrics(self, history: list[dict[str, Any]], figures: dict[str, float]) -> dict[str, Any]:
-        estimated_noise = None
+        method_noise = None
         if estimate := self.method.noise_estimate():
-            estimated_noise = {**noise_rates(estimate.closed_rate, estimate.open_rate), "settled": estimate.settled}
+            method_noise = {**noise_rates(estimate.closed_rate, estimate.open_rate), "settled": estimate.settled}
         truth = self.run_data.truth
         accuracies = {name: value for name, value in figures.items() if name.startswith(_ACCURACY)}
         loaders = [feed.loader for feed in self.feeds.values() if isinstance(feed.loader, ImageLoader)]
@@ -164,7 +162,8 @@ class Experiment:
             **self.summary,
             "accuracy": {name.removeprefix(_ACCURACY): value for name, value in accuracies.items()},
             "verification": [result.as_dict() for result in self.results],
-            "estimated_noise": estimated_noise,
+            "method_noise": method_noise,
+            "estimated_noise": method_noise,  # `train` replaces this if it audits the labels.
             "injected_noise": truth.rates() if truth else None,
             "warning": diagnose(history, self.recipe, len(self.run_data.train.classes)),
             "skipped_images": sum(loader.bad.count for loader in loaders),

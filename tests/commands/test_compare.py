@@ -46,6 +46,17 @@ def test_a_grid_gives_tables_and_plots_and_resumes(cifar, tmp_path, monkeypatch)
     assert (page.count("data:image/png"), "<b>|T" in page) == (8, False)
 
 
+def test_the_methods_of_a_grid_are_rows_of_one_table(cifar, tmp_path):
+    settings = [*SMALL, "schedule.epochs=1", "method.warmup=0"]
+    rows = facenoise.compare("cifar10_ce", data=cifar, out=tmp_path, settings=settings, seeds=1, grid=["method=ce,gce"])
+    assert [(row["recipe"], row["setting"]) for row in rows] == [
+        ("cifar10_ce method=ce", ""),
+        ("cifar10_ce method=gce", ""),
+    ]
+    stored = json.loads((tmp_path / "runs/cifar10_ce/method=gce/seed-0/recipe.json").read_text())
+    assert stored["recipe"]["method"]["class"] == "GCE"
+
+
 def test_a_failing_run_does_not_stop_the_others(cifar, tmp_path, monkeypatch):
     run = Experiment.run
 
@@ -65,6 +76,7 @@ def test_a_failing_run_does_not_stop_the_others(cifar, tmp_path, monkeypatch):
     [
         ({"grid": ["data.noise_rate"]}, "FIELD=A,B"),
         ({"grid": ["data.noise_rate=0.2,2"]}, "from 0 to under 1"),
+        ({"grid": ["method=ce,gcee"]}, "Did you mean 'gce'"),
         ({"grid": ["seed=1,2"]}, "--seeds"),
         ({"paper": "evidential"}, "Did you mean 'evidentialmix'"),
     ],

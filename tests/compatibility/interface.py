@@ -16,9 +16,9 @@ import facenoise
 from facenoise import plugin
 from facenoise.methods import ArcFace
 
-MODULES = ("facenoise", "facenoise.recipe", "facenoise.methods", "facenoise.plugin")
-# Users are handed these and never build one, so their constructors may change.
-HANDED_OUT = ("Logits", "Net", "Run", "UserError")
+MODULES = ("facenoise", "facenoise.recipe", "facenoise.methods", "facenoise.plugin", "facenoise.plugin.maths")
+# Users receive objects of these classes and never build them, so the constructors may change.
+HANDED_OUT = ("Batch", "EmbeddingStore", "LabelEstimate", "Logits", "Net", "Run", "Setup", "UserError")
 AUDIT_ATTRIBUTES = (
     "verdict",
     "suggested_label",
@@ -43,14 +43,19 @@ REQUIRED = "<required>"
 
 
 def describe_python():
-    """Every public function and class, by its dotted name."""
+    """Return a description of every public name, by its dotted name."""
     described = {}
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             value = getattr(module, name)
-            describe = _describe_class if inspect.isclass(value) else describe_function
-            described[f"{module.__name__}.{name}"] = describe(value)
+            described[f"{module.__name__}.{name}"] = _describe_value(value)
     return described
+
+
+def _describe_value(value):
+    if inspect.isclass(value):
+        return _describe_class(value)
+    return describe_function(value) if inspect.isfunction(value) else {}  # A constant or an annotation need only exist.
 
 
 def describe_function(function):
@@ -73,7 +78,7 @@ def _describe_class(cls):
     names = {name for base in own_classes for name in (*vars(base), *inspect.get_annotations(base))}
     members = {}
     for name in sorted(names):
-        if not name.startswith("_") or name == "_check":  # Plug-ins call `_check` on their options.
+        if not name.startswith("_"):
             member = getattr(cls, name, None)
             is_method = inspect.isfunction(member) and name not in getattr(cls, "__dataclass_fields__", ())
             members[name] = describe_function(member) if is_method else {}
@@ -95,7 +100,7 @@ def _choices(cls):
 
 
 def describe_recipe_fields():
-    """The default of each field, by the name that `--set` takes."""
+    """Return the default of each field, by the name that `--set` takes."""
     return flatten(facenoise.Recipe(method=ArcFace()).as_dict())
 
 
@@ -107,7 +112,7 @@ def flatten(tree, prefix=""):
 
 
 def describe_audit_result():
-    """The shape of each public attribute, for 40 images of 4 people."""
+    """Return the shape of each public attribute, for 40 images of 4 people."""
     rng = np.random.default_rng(0)
     labels = np.repeat(np.arange(4), 10)
     embeddings = rng.normal(size=(4, 32))[labels] + 0.5 * rng.normal(size=(40, 32))
@@ -116,7 +121,7 @@ def describe_audit_result():
 
 
 def describe_subcommand(name):
-    """A subcommand's arguments and options, as its help lists them."""
+    """Return a subcommand's arguments and options, as its help lists them."""
     with patch.dict(os.environ, COLUMNS="300"):
         coloured = command_line(name, "--help")
     text = re.sub(r"\x1b\[[\d;]*m", "", coloured)
@@ -140,7 +145,7 @@ def describe_subcommand(name):
 
 
 def _describe_argument(word):
-    """From its word in the usage line, such as `[RECIPES]...`."""
+    """Describe an argument from its word in the usage line, such as `[RECIPES]...`."""
     name = re.search(r"\w+", word)[0].lower()
     kind = "var_positional" if "..." in word else "positional_only"
     default = "<optional>" if word.startswith("[") else REQUIRED
@@ -148,7 +153,7 @@ def _describe_argument(word):
 
 
 def describe_json(command):
-    """The fields that one of `JSON_COMMANDS` prints: of a list, those of each row by its name."""
+    """Return the fields that a command of `JSON_COMMANDS` prints. For a list, return each row's fields by its name."""
     printed = json.loads(command_line(*JSON_COMMANDS[command], "--json"))
     if isinstance(printed, list):
         return {row["name"]: list(flatten(row)) for row in printed}
@@ -156,11 +161,11 @@ def describe_json(command):
 
 
 def breaks(released, current, path=""):
-    """A line for each promise of `released` that `current` does not keep. Additions are no breaks."""
+    """Return a line for each promise of `released` that `current` does not keep. Additions are no breaks."""
     key = path.rpartition("/")[2]
     if key == "parameters":
         return [f"{path}: {problem}" for problem in _parameter_breaks(released, current)]
-    if key in ("abstract", "required"):  # Demands on the user, so here it is an addition that breaks.
+    if key in ("abstract", "required"):  # These are demands on the user, so an addition is a break.
         return [f"{path}: {name} is newly demanded" for name in current if name not in released]
     if isinstance(released, dict) and isinstance(current, dict):
         found = []

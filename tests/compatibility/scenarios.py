@@ -7,6 +7,7 @@ All paths are relative to the unpacked archive, which must be the working direct
 import io
 import json
 import logging
+import re
 import runpy
 import tarfile
 from contextlib import redirect_stdout
@@ -21,7 +22,7 @@ import facenoise
 STORE = Path(__file__).resolve().parent / "format-1"
 ARCHIVE = STORE / "files.tar.xz"
 RESULTS = STORE / "results.json"
-INTERFACE = STORE / "interface.json"
+INTERFACE = STORE.with_name("interface.json")
 FORMAT_2_ARCHIVE = STORE.with_name("format-2") / ARCHIVE.name
 FORMAT_2_RESULTS = STORE.with_name("format-2") / RESULTS.name
 FORMAT_2_RUNS = ("arcface", "extended_t3", "triage", "evidentialmix")
@@ -59,8 +60,15 @@ def read_json(path):
     return json.loads(Path(path).read_text(encoding="utf-8"))
 
 
+def write_json(path, content):
+    """Write indented JSON, but with each innermost list on one line."""
+    indented = json.dumps(content, indent=1)
+    compact = re.sub(r"\[\n[^\[\]{}]*\]", lambda found: json.dumps(json.loads(found[0])), indented)
+    path.write_text(compact + "\n", encoding="utf-8")
+
+
 def read_files(folder):
-    """The bytes of every file below `folder`, by relative path."""
+    """Return the bytes of every file below `folder`, by relative path."""
     files = (path for path in sorted(Path(folder).rglob("*")) if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
@@ -71,7 +79,7 @@ def unpack(folder, path=ARCHIVE):
 
 
 def command_line(*arguments):
-    """What `python -m facenoise ARGUMENTS` prints. It runs in this process, which has imported torch already."""
+    """Return what `python -m facenoise ARGUMENTS` prints. It runs in this process, to save importing torch."""
     printed = io.StringIO()
     logger = logging.getLogger("facenoise")
     level = logger.level
@@ -94,7 +102,7 @@ def read_checkpoint(run):
 
 
 def method_tensors(run):
-    """What the method keeps besides its networks, by name."""
+    """Return the tensors that the method keeps besides its networks, by name."""
     state = read_checkpoint(run)["method"]
     return {name: tensor for name, tensor in state.items() if ".backbone." not in name and ".head." not in name}
 
@@ -118,7 +126,7 @@ def train_example(name, *settings):
 
 
 def rounds_of(metrics):
-    """Each round's place and figures, less the accuracies: those jump when one image crosses a threshold."""
+    """Return each round's position and figures, but no accuracy, which jumps when an image crosses a threshold."""
     rounds = []
     for record in metrics["history"]:
         figures = record["figures"]
@@ -133,7 +141,7 @@ def verify(model):
 
 
 def probe_images():
-    """(2, 3, 112, 112) smooth patterns in [-1, 1]."""
+    """Return (2, 3, 112, 112) smooth patterns in [-1, 1]."""
     ramp = np.linspace(0, 1, 112)
     frequencies = np.arange(3, 9).reshape(2, 3, 1, 1)
     return (np.sin(frequencies * ramp) * np.cos(frequencies * ramp[:, None])).astype(np.float32)

@@ -2,8 +2,9 @@
 
 import os
 import shutil
-from contextlib import chdir
+from contextlib import chdir, nullcontext
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -13,7 +14,10 @@ from compatibility.scenarios import read_checkpoint, read_files, read_json
 
 import facenoise
 from facenoise.cleaning.reviewing import Review
+from facenoise.recipe.settings import flatten
+from facenoise.recipe.shipped import recipe_files
 from facenoise.report.review_server import make_app
+from facenoise.training.experiment import Experiment
 
 RESULTS = read_json(scenarios.RESULTS)
 METHODS = list(scenarios.RECIPES)
@@ -48,8 +52,7 @@ def assert_same_rounds(metrics, released):
         assert {name: found.get(name) for name in numbers} == pytest.approx(numbers, **TOLERANCE)
 
 
-def assert_same_estimate(metrics, released):
-    found = metrics["estimated_noise"]
+def assert_same_estimate(found, released):
     expected = released["estimated_noise"]
     if expected is None:
         assert found is None
@@ -66,7 +69,7 @@ def assert_keeps_history(metrics, stored_history):
 
 
 def lost_tensors(released, run):
-    """The release's tensors that the run's checkpoint lacks, or holds with other values, under their present names."""
+    """Return the release's tensors that the run's checkpoint lacks or has changed, matching them by name."""
     found = {name: tensor.flatten().double().tolist() for name, tensor in scenarios.method_tensors(run).items()}
     return [
         name
@@ -90,9 +93,9 @@ def test_a_half_done_run_resumes_to_the_released_result(name):
     # Extended T ranks the labels once more at its end, by today's noise model.
     assert lost_tensors(released["tensors"], run) == (["trust"] if name == "extended_t3" else [])
     assert metrics["verification"][0]["auc"] == pytest.approx(released["auc"], abs=AUC_TOLERANCE)
-    if name in ("arcface", "stateful"):
-        assert_same_estimate(metrics, released)
-    else:  # The method's own rates are among the tensors above. The run now reports its audit's.
+    if name in ("arcface", "stateful"):  # For the other methods, the tensors above hold the rates.
+        assert_same_estimate(metrics["method_noise"], released)
+    if name != "arcface":
         assert metrics["estimated_noise"]["noise_rate"] == read_json(Path(run, "audit/audit.json"))["noise_rate"]
 
 
@@ -120,6 +123,7 @@ def test_a_released_extended_t_run_keeps_its_weights_on_the_loss():
     ("name", "setting", "message"),
     [
         ("arcface", "schedule.decay_norms=false", "decay_norms is True there and False here"),
+        ("arcface", "head.learn_scale=true", "learn_scale is False there and True here"),
         ("triage", "method.power=1", "power is 2.0 there and 1.0 here"),
         ("triage", "method.negatives=0", "negatives is 1.0 there and 0.0 here"),
     ],
@@ -130,9 +134,61 @@ def test_a_released_run_does_not_resume_with_a_newer_field_changed(name, setting
         facenoise.train(scenarios.RECIPES[name], data="faces", out=f"half-done/{name}", settings=settings)
 
 
+STORED_RUNS = [f"half-done/{name}" for name in METHODS] + [
+    f"second/half-done/{name}" for name in scenarios.FORMAT_2_RUNS
+]
+
+
+@pytest.mark.parametrize("run", STORED_RUNS)
+def test_a_stored_recipe_is_upgraded_once_and_only_by_a_run_that_writes(run, monkeypatch):
+    source = scenarios.RECIPES[Path(run).name]
+    stored = read_files(run)
+    settings = flatten(read_json(Path(run, "recipe.json"))["recipe"])
+    options = {"data": "faces", "eval": ["pairs.bin"], "out": run, "settings": scenarios.SETTINGS}
+
+    planned = facenoise.train(source, **options, dry_run=True)["recipe"]
+    assert settings.items() <= flatten(planned).items()
+    assert read_files(run) == stored
+
+    with patch.object(Experiment, "run", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        facenoise.train(source, **options)
+    assert read_json(Path(run, "recipe.json"))["recipe"] == planned
+    monkeypatch.delattr("facenoise.training.run_folder._upgraded")
+    assert facenoise.train(source, **options, dry_run=True)["recipe"] == planned
+
+
+OWN_RECIPE = """
+from facenoise.methods import Triage
+from facenoise.recipe import Head, Recipe
+
+recipe = Recipe(method=Triage({}), head=Head({}))
+"""
+
+
+@pytest.mark.parametrize(
+    ("method", "head", "refusal"),
+    [
+        ("", "", None),
+        ("", "learn_scale=True", "learn_scale is False there and True here"),
+        ("warmup=None", "", "warmup is 0.15 there and None here"),
+        ("interval=3", "", "interval is 2 there and 3 here"),
+    ],
+)
+def test_a_users_file_resumes_a_released_run_unless_it_was_edited(method, head, refusal):
+    Path("mine.py").write_text(OWN_RECIPE.format(method, head))
+    with pytest.raises(facenoise.UserError, match=refusal) if refusal else nullcontext():
+        facenoise.train("mine.py", data="faces", out="half-done/triage", settings=scenarios.SETTINGS, dry_run=True)
+
+
+def test_the_path_of_a_shipped_recipe_resumes_a_released_run():
+    path = recipe_files()["ms1mv0_arcface"]
+    plan = facenoise.train(path, data="faces", out="half-done/arcface", settings=scenarios.SETTINGS, dry_run=True)
+    assert plan["recipe"]["head"]["learn_scale"] is False
+
+
 @pytest.mark.parametrize("name", WITH_BUFFERS)
 def test_a_buffer_under_an_unknown_name_is_refused(name):
-    """So a buffer that is renamed with no migration stops the test above, and is never left at its first value."""
+    """A buffer that is renamed without a migration must fail to load, and must not keep its initial value."""
     run = f"half-done/{name}"
     buffer = next(iter(scenarios.method_tensors(run)))
     checkpoint = read_checkpoint(run)
@@ -153,7 +209,7 @@ def test_a_finished_run_is_not_trained_again(name):
 
     assert released.keys() <= read_json(run / "metrics.json").keys()
     assert metrics["history"] == released["history"]
-    assert_same_estimate(metrics, released)
+    assert_same_estimate(metrics["estimated_noise"], released)
     assert read_files(run / "checkpoints") == checkpoints
     assert read_files(run / "audit") == audit
 
@@ -185,8 +241,8 @@ def test_a_finished_run_exports_the_released_embedder(name):
 
 @pytest.mark.parametrize("name", scenarios.EXAMPLES)
 def test_a_released_example_trains_unchanged(name):
-    # A shipped method now learns s in its shipped recipe. A plug-in keeps its fixed s without being told to.
-    metrics = scenarios.train_example(name, *["head.learn_scale=false"] * (name == "own_recipe"))
+    # The release's results are for a fixed scale, which was its default.
+    metrics = scenarios.train_example(name, "head.learn_scale=false")
     released = RESULTS["examples"][name]
     assert metrics["finished"]
     assert Path("examples", name, "model.onnx").is_file()
@@ -213,7 +269,7 @@ def test_a_released_plug_in_still_checks_its_options(setting):
 
 
 def assert_same_records(folder, released):
-    """Byte for byte. Of a JSON file, which may gain fields or a later format, the release's fields."""
+    """Compare the files byte for byte. A JSON file may gain fields, so only the release's fields are compared."""
     found = read_files(folder)
     for name, content in read_files(released).items():
         if name.endswith(".json"):

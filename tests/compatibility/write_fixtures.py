@@ -10,15 +10,12 @@ a folder of its own.
 
     files.tar.xz     Synthetic faces, and the runs, audit, records, comparison and crops that the release made of them.
     results.json     What the release gives when it carries on from those files.
-    interface.json   The release's public names, signatures, options and fields.
-    recipes/         The two examples in the release's docs, verbatim, and a method with state. Not written here.
+    recipes/         The two examples in the release's docs, verbatim, and a method with state. They are sources.
 """
 
 import csv
-import json
 import math
 import os
-import re
 import shutil
 import tarfile
 import tempfile
@@ -29,21 +26,18 @@ from unittest.mock import patch
 import cv2
 import numpy as np
 import torch
-from compatibility import interface, scenarios
+from compatibility import scenarios
 
 import facenoise
 from facenoise.alignment.aligner import Aligner
 from facenoise.alignment.landmarks import HEADER
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.engine.loop import Trainer
-from facenoise.models.backbones import BACKBONES
-from facenoise.recipe.loading import shipped_recipes
-from facenoise.recipe.papers import TABLES
 
 PEOPLE = 12
 PICTURES_EACH = 14
 JPEG_QUALITY = 40
-# Of float32's 23 bits of mantissa. Full weights do not compress, and would make the archive four times as large.
+# How many of float32's 23 mantissa bits are kept. Full weights would make the archive four times as large.
 KEPT_BITS = 3
 # (round, step), from 0. The shipped methods stop after their last scheduled estimate of the noise, so that the result
 # rests on the stored estimate.
@@ -54,7 +48,7 @@ STOPS = {
     "evidentialmix": (22, 2),
     "stateful": (11, 2),
 }
-# Large, and read by no later command.
+# These files are large, and no later command reads them.
 LEFT_OUT = ("tensorboard", "*.html", "*.onnx", "faces", ".lock")
 
 
@@ -63,7 +57,7 @@ class Interrupt(BaseException):
 
 
 def draw(people, each, group):
-    """A list of JPEGs for each person."""
+    """Return a list of JPEGs for each person."""
     drawn = synthetic_faces(people, each, seed=0, group=group).images.read(np.arange(people * each))
     small = []
     for encoded in drawn:
@@ -281,36 +275,12 @@ def results():
     }
 
 
-def describe_interface():
-    subcommands = [name.replace("_", "-") for name in facenoise.__all__ if name.islower()]
-    subcommands.remove("audit-embeddings")
-    subcommands.remove("load-recipe")
-    return {
-        "python": interface.describe_python(),
-        "audit_result": interface.describe_audit_result(),
-        "recipe_fields": interface.describe_recipe_fields(),
-        "recipes": {name: type(facenoise.load_recipe(name).method).__name__ for name in shipped_recipes()},
-        "backbones": list(BACKBONES),
-        "papers": list(TABLES),
-        "subcommands": {name: interface.describe_subcommand(name) for name in subcommands},
-        "json": {command: interface.describe_json(command) for command in interface.JSON_COMMANDS},
-    }
-
-
-def write_json(path, content):
-    """Indented, but with each innermost list on one line."""
-    indented = json.dumps(content, indent=1)
-    compact = re.sub(r"\[\n[^\[\]{}]*\]", lambda found: json.dumps(json.loads(found[0])), indented)
-    path.write_text(compact + "\n", encoding="utf-8")
-
-
 def main():
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         write_files()
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         scenarios.unpack(".")
-        write_json(scenarios.RESULTS, results())
-        write_json(scenarios.INTERFACE, describe_interface())
+        scenarios.write_json(scenarios.RESULTS, results())
 
 
 if __name__ == "__main__":

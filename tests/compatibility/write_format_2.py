@@ -24,10 +24,10 @@ from unittest.mock import patch
 import numpy as np
 from compatibility import scenarios, write_fixtures
 from compatibility.write_fixtures import PEOPLE, coarse_checkpoints, edit_table
-
-import facenoise
 from facenoise.auditing.decisions import Decision
 from facenoise.auditing.reviewing import Review
+
+import facenoise
 from facenoise.engine.pacing import SaveTimer
 
 # An audit records where its data was, so the files are written in a folder with a neutral name.
@@ -87,7 +87,7 @@ def write_simulated_embeddings():
 
 
 def write_reviewed_audit():
-    """With one of each edit of the tables, and one of each decision."""
+    """Writes an audit with each kind of table edit and each kind of decision."""
     facenoise.audit("faces", model="simulated.npz", out="second/audit")
     samples = {
         "person_01/00.jpg": {"verdict": "drop"},
@@ -146,7 +146,7 @@ def main():
         write_fixtures.prune()
         write_archive()
     with fresh_folder(scenarios.ARCHIVE, scenarios.FORMAT_2_ARCHIVE):
-        write_fixtures.write_json(scenarios.FORMAT_2_RESULTS, results())
+        scenarios.write_json(scenarios.FORMAT_2_RESULTS, results())
 
 
 if __name__ == "__main__":

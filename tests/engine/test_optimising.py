@@ -19,6 +19,7 @@ from facenoise.recipe import Head, Recipe, Runtime, Schedule
 from facenoise.weights.checkpoint_files import list_checkpoints
 
 SCHEDULE = replace(vector_runs.SCHEDULE, lr=0.01)
+FIXED_SCALE = Head(learn_scale=False)  # Its gradients are large enough to overflow fp16.
 
 
 def trained(recipe, folder):
@@ -28,11 +29,11 @@ def trained(recipe, folder):
     return run.method.state_dict(), losses
 
 
-@pytest.mark.parametrize("head", [Head(learn_scale=True), Head(sample_rate=0.3)])
+@pytest.mark.parametrize("head", [Head(), Head(learn_scale=False, sample_rate=0.3)])
 @pytest.mark.parametrize("optimiser", ["sgd", "adamw"])
 def test_small_steps_add_up_to_the_large_one(tmp_path, head, optimiser):
     whole = Recipe(method=methods.CE(), head=head, schedule=replace(SCHEDULE, optimiser=optimiser))
-    in_parts = replace(whole, schedule=replace(whole.schedule, accumulate=4))  # Of 35: 8, 9, 9 and 9.
+    in_parts = replace(whole, schedule=replace(whole.schedule, accumulate=4))  # 35 images split as 8, 9, 9 and 9.
     assert_close(trained(in_parts, tmp_path / "parts"), trained(whole, tmp_path / "whole"), rtol=1e-3, atol=1e-4)
 
 
@@ -41,9 +42,12 @@ def own_margin(cosine, quality):
 
 
 VARIANTS = {
-    "adaface": {"head": Head(kind="adaface", margin=0.4)},
-    "combined, in parts": {"head": Head(kind="combined"), "schedule": replace(vector_runs.SCHEDULE, accumulate=2)},
-    "an own margin, in fp16": {"head": Head(kind=own_margin, learn_scale=True), "runtime": Runtime(precision="fp16")},
+    "adaface": {"head": Head(kind="adaface", margin=0.4, learn_scale=False)},
+    "combined, in parts": {
+        "head": Head(kind="combined", learn_scale=False),
+        "schedule": replace(vector_runs.SCHEDULE, accumulate=2),
+    },
+    "an own margin, in fp16": {"head": Head(kind=own_margin), "runtime": Runtime(precision="fp16")},
 }
 
 
@@ -65,7 +69,7 @@ def test_too_many_parts_are_refused(tmp_path):
 
 def test_fp16_trains_as_fp32_does_once_its_scale_fits(tmp_path, monkeypatch):
     monkeypatch.setattr("facenoise.engine.loss_scale._FIRST_SCALE", 256.0)
-    recipe = Recipe(method=methods.CE(), schedule=vector_runs.SCHEDULE)
+    recipe = Recipe(method=methods.CE(), head=FIXED_SCALE, schedule=vector_runs.SCHEDULE)
     in_fp16 = trained(replace(recipe, runtime=Runtime(precision="fp16")), tmp_path / "fp16")
     assert_close(in_fp16, trained(recipe, tmp_path / "fp32"), rtol=0.01, atol=0.002)
 
@@ -90,7 +94,10 @@ def test_the_loss_scale_is_torchs():
 def test_fp16_resumes_with_the_same_bits_across_overflows(tmp_path):
     runtime = replace(vector_runs.EVERY_STEP, precision="fp16")
     recipe = Recipe(
-        method=methods.CE(), schedule=replace(SCHEDULE, optimiser="adamw", decay_norms=False), runtime=runtime
+        method=methods.CE(),
+        head=FIXED_SCALE,
+        schedule=replace(SCHEDULE, optimiser="adamw", decay_norms=False),
+        runtime=runtime,
     )
     whole = vector_runs.trainer(recipe, tmp_path / "whole")
     whole.stepper.loss_scale.scale.fill_(2.0**19)
@@ -127,7 +134,7 @@ def test_an_extended_run_keeps_the_centres_of_those_whom_it_knows(train, faces, 
     train("schedule.epochs=12", "schedule.lr=0.05", recipe="ms1mv0_arcface", out="first")
     finished_run = tmp_path / "first"
     more = shutil.copytree(faces, tmp_path / "more")
-    (more / "person_0003").rename(more / "a newcomer")  # The first three's labels move up by one.
+    (more / "person_0003").rename(more / "a newcomer")  # The labels of the first three people move up by one.
     before = snapshot(finished_run)
     train("schedule.epochs=1", "schedule.lr=1e-12", recipe="ms1mv0_arcface", data=more, extend=finished_run)
     old, new = (latest(run)["method"] for run in (finished_run, tmp_path / "run"))
@@ -144,5 +151,5 @@ def test_an_extended_run_keeps_the_centres_of_those_whom_it_knows(train, faces, 
 
     with pytest.raises(UserError, match="has another shape"):
         train("head.sub_centres=2", out="other", extend=finished_run)
-    with pytest.raises(UserError, match="stays as it is"):
+    with pytest.raises(UserError, match="--out must differ from --extend"):
         train(extend=tmp_path / "run")

@@ -8,12 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from compatibility.scenarios import STORE
 from helpers import final, latest, write
 
 from facenoise import UserError, files
 from facenoise.engine.checkpoint import CheckpointWriter
 from facenoise.engine.stepper import Stepper
 from facenoise.errors import Stopped
+from facenoise.recipe.shipped import recipe_files
 
 
 class Stop(BaseException):
@@ -114,6 +116,43 @@ def test_with_every_checkpoint_damaged_the_run_does_not_start_afresh(train, fini
         write(state, "junk")
     with pytest.raises(UserError, match="Every checkpoint"):
         train()
+
+
+def test_a_new_run_resumes_without_a_word_about_defaults(train, caplog):
+    for _ in range(2):
+        train("schedule.epochs=1", recipe="ms1mv0_arcface")
+    assert "Defaults have changed" not in caplog.text
+
+
+def test_a_run_keeps_its_settings_when_a_release_changes_a_shipped_recipe(train, tmp_path, monkeypatch, caplog):
+    shipped = shutil.copytree(recipe_files()["ms1mv0_arcface"].parent, tmp_path / "recipes")
+    monkeypatch.setattr("facenoise.recipe.shipped._FOLDER", shipped)
+    begun = train("method=gce", recipe="ms1mv0_arcface")["recipe"]
+    for name, old, new in (("arcface", "margin=0.5", "margin=0.4"), ("gce", "q=0.2", "q=0.3")):
+        path = shipped / f"ms1mv0_{name}.py"
+        write(path, path.read_text().replace(old, new))
+
+    for _ in range(2):
+        assert train("method=gce", recipe="ms1mv0_arcface")["recipe"] == begun
+    assert "The run keeps method.q=0.2 and head.margin=0.5." in caplog.text
+    with pytest.raises(UserError, match=r"margin is 0\.5 there and 0\.4 here"):
+        train("method=gce", "head.margin=0.4", recipe="ms1mv0_arcface")
+
+
+def test_another_shipped_recipe_or_a_dropped_setting_is_no_changed_default(train, finished_run, tmp_path):
+    shutil.copytree(finished_run, tmp_path / "run")
+    with pytest.raises(UserError, match="clusters is 3 there and 2 here"):
+        train(recipe="ms1mv0_extended_t2")
+    train("head.learn_scale=false", "schedule.epochs=1", recipe="ms1mv0_arcface", out="fixed")
+    with pytest.raises(UserError, match="learn_scale is False there and True here"):
+        train("schedule.epochs=1", recipe="ms1mv0_arcface", out="fixed")
+
+
+def test_an_edited_default_of_a_plug_in_is_refused(train, tmp_path):
+    source = (STORE / "recipes/focal.py").read_text()
+    train("schedule.epochs=1", recipe=write(tmp_path / "focal.py", source))
+    with pytest.raises(UserError, match=r"gamma is 2\.0 there and 3\.0 here"):
+        train("schedule.epochs=1", recipe=write(tmp_path / "focal.py", source.replace("2.0", "3.0")))
 
 
 def test_two_jobs_cannot_share_a_folder(train, tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from facenoise.recipe import Head, Recipe
 def test_the_loss_is_its_formula(resample, negatives):
     z, y = random_case(0)
     options = Triage(resample=resample, negatives=negatives)
-    method = build(options, y.clone(), 6, Head(kind="cosface", scale=8, margin=0.3))
+    method = build(options, y.clone(), 6, Head(kind="cosface", scale=8, learn_scale=False, margin=0.3))
     method.probabilities[:, CLEAN] = torch.linspace(0, 1, 24)
     y[:2] = (y[:2] + 1) % 6  # These were relabelled.
     method.targets.copy_(y)
@@ -76,7 +76,7 @@ def test_it_relabels_the_closed_set_and_sets_the_open_set_aside(tmp_path):
 def test_one_scan_moves_no_label(tmp_path):
     method, labels, _ = scanned(tmp_path, scans=1)
     assert torch.equal(method.targets, labels)
-    # Though it is sure enough of most of the 20% that are closed-set.
+    # No label moves, although the scan is sure about most of the 20% of samples that are closed-set.
     assert (method.probabilities[:, CLOSED] > method.options.relabel).float().mean() > 0.15
 
 

@@ -43,7 +43,8 @@ def test_every_backbone_embeds_a_crop(backbone):
 @given(st.sampled_from(["arcface", "cosface"]), st.floats(0, 0.8), st.integers(0, 99))
 def test_the_loss_matches_a_slow_version(kind, margin, seed):
     torch.manual_seed(seed)
-    head, embeddings, labels = ShardedHead(Head(kind=kind, margin=margin), 5, 3), torch.randn(6, 3), torch.arange(6) % 5
+    head = ShardedHead(Head(kind=kind, margin=margin, learn_scale=False), 5, 3)
+    embeddings, labels = torch.randn(6, 3), torch.arange(6) % 5
     losses = head(embeddings).with_margin(labels).cross_entropy(labels)
     for embedding, label, loss in zip(embeddings, labels, losses, strict=True):
         cosines = F.cosine_similarity(embedding, head.centres).tolist()
@@ -62,7 +63,7 @@ def test_the_loss_matches_a_slow_version(kind, margin, seed):
 @pytest.mark.parametrize("classes", [torch.arange(6) % 5, torch.arange(12).view(6, 2) % 5])
 def test_a_learned_scale_starts_at_4_and_gives_a_fixed_one_s_loss(options, classes):
     learned = ShardedHead(Head(learn_scale=True, **options), 5, 3)
-    fixed = ShardedHead(Head(scale=4, **options), 5, 3)
+    fixed = ShardedHead(Head(scale=4, learn_scale=False, **options), 5, 3)
     fixed.centres.data.copy_(learned.centres)
     embeddings = torch.randn(6, 3)
     torch.testing.assert_close(learned(embeddings).margin_loss(classes), fixed(embeddings).margin_loss(classes))
@@ -103,7 +104,7 @@ def test_gradients_are_finite_at_the_extremes():
 
 
 def test_the_reductions_match_the_dense_logits():
-    head, embeddings, weights = ShardedHead(Head(), 9, 4), torch.randn(5, 4), torch.rand(9, 2)
+    head, embeddings, weights = ShardedHead(Head(learn_scale=False), 9, 4), torch.randn(5, 4), torch.rand(9, 2)
     logits, dense = head(embeddings).times(0.5), 16 * F.normalize(embeddings) @ F.normalize(head.centres).T
     classes = torch.randint(9, (5, 3))
     torch.testing.assert_close(logits.logsumexp(), dense.logsumexp(1))
@@ -113,13 +114,13 @@ def test_the_reductions_match_the_dense_logits():
 
 
 def test_a_class_scores_as_its_nearest_sub_centre():
-    head, embeddings = ShardedHead(Head(sub_centres=3), 5, 4), torch.randn(6, 4)
+    head, embeddings = ShardedHead(Head(sub_centres=3, learn_scale=False), 5, 4), torch.randn(6, 4)
     cosines = F.cosine_similarity(embeddings[:, None, None], head.centres.view(5, 3, 4), dim=3)
     torch.testing.assert_close(head(embeddings).take(torch.arange(5).repeat(6, 1)), 32 * cosines.amax(2))
 
 
 def test_the_filter_ignores_close_other_classes_but_never_the_target():
-    head, label = ShardedHead(Head(filter=0.4, margin=0), 3, 2), torch.tensor([0])
+    head, label = ShardedHead(Head(filter=0.4, margin=0, learn_scale=False), 3, 2), torch.tensor([0])
     head.centres.data = torch.tensor([[1.0, 0], [0.8, 0.6], [0.28, 0.96]])
     logits = head(torch.tensor([[1.0, 0]])).with_margin(label).take(torch.tensor([[0, 1, 2]]))
     assert logits[0].tolist() == pytest.approx([32, 0, 32 * 0.28])

@@ -197,7 +197,7 @@ def test_adaface_is_its_formula_with_its_gradient():
     expected = slow_losses(
         embeddings, labels, lambda cosine, i: (cosine.acos() - 0.4 * quality[i]).cos() - 0.4 * quality[i] - 0.4
     )
-    logits = passing_net(6, Head(kind="adaface", scale=8, margin=0.4))(embeddings)
+    logits = passing_net(6, Head(kind="adaface", scale=8, learn_scale=False, margin=0.4))(embeddings)
     for found in (logits.margin_loss(labels), logits.margin_loss(labels[:, None])[:, 0]):
         assert_close(found, expected, rtol=1e-4, atol=1e-4)
         gradients = [torch.autograd.grad(each.sum(), embeddings, retain_graph=True) for each in (found, expected)]
@@ -216,5 +216,8 @@ def test_the_combined_margin_and_one_of_your_own(options):
     embeddings, labels = embeddings_and_labels()
     expected = slow_losses(embeddings, labels, lambda cosine, _: (1.05 * cosine.acos() + 0.2).cos() - 0.1)
     assert_close(
-        passing_net(6, Head(scale=8, **options))(embeddings).margin_loss(labels), expected, rtol=1e-4, atol=1e-4
+        passing_net(6, Head(scale=8, learn_scale=False, **options))(embeddings).margin_loss(labels),
+        expected,
+        rtol=1e-4,
+        atol=1e-4,
     )

@@ -1,5 +1,0 @@
-"""ArcFace on noisy-celebs with the true labels and without the strangers: what perfect relabelling would give."""
-
-from facenoise.recipe import load_recipe
-
-recipe = load_recipe("noisy_celebs_arcface", ["data.correct_labels=true"])

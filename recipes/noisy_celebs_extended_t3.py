@@ -1,8 +1,0 @@
-"""Extended T-3 on noisy-celebs."""
-
-from dataclasses import replace
-
-from facenoise.methods import ExtendedT
-from facenoise.recipe import load_recipe
-
-recipe = replace(load_recipe("noisy_celebs_arcface"), method=ExtendedT(clusters=3))
