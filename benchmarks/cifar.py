@@ -1,4 +1,4 @@
-"""The CIFAR table of docs/results.md: a setting that a CPU can run, and in which cross entropy memorises the noise."""
+"""Produces the CIFAR table of docs/results.md, in a CPU-sized setting where cross entropy memorises the noise."""
 
 import argparse
 from dataclasses import replace
@@ -7,8 +7,8 @@ from pathlib import Path
 from facenoise import Recipe, compare, load_recipe, methods
 from facenoise.devices import cores
 
-FIRST_SEED = 10  # The one that docs/results.md reports.
-# A small network memorises only a small set, and only with no random crop. These were chosen by CE's training loss.
+FIRST_SEED = 10  # docs/results.md reports this seed.
+# A small network memorises only a small set, and only with no random crop. CE's training loss chose these values.
 MEMORISING = [
     "data.subset=0.1",
     "data.augment.crop=0",
@@ -25,7 +25,7 @@ RAMP = 16 / 50
 METHODS = {
     "ce": methods.CE(),
     "extended_t": methods.DenseExtendedT(warmup=WARMUP),
-    # Its matrix must be estimated before memorising starts. Chosen on training images outside the subset.
+    # The matrix must be estimated before memorising starts. These options were tuned on images outside the subset.
     "extended_t_early": methods.DenseExtendedT(warmup=WARMUP / 2, shrink=0),
     "dividemix": methods.DivideMix(warmup=WARMUP, ramp=RAMP),
     "evidentialmix": methods.EvidentialMix(warmup=WARMUP, ramp=RAMP),
@@ -34,7 +34,7 @@ METHODS = {
 
 
 def all_recipes() -> dict[str, Recipe]:
-    """The recipe of each row of the table."""
+    """Return the recipe of each row of the table."""
     base = load_recipe("cifar10_ce", MEMORISING)
     recipes = {name: replace(base, method=method) for name, method in METHODS.items()}
     recipes["oracle"] = load_recipe("cifar10_ce", [*MEMORISING, "data.clean_only=true"])

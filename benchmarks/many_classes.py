@@ -1,4 +1,4 @@
-"""Time and peak memory of each stage of Extended T-3, in the real loop, on synthetic vectors.
+"""Measures the time and peak memory of each stage of Extended T-3, on synthetic vectors.
 
 The vectors have 40% wrong labels, half of them open-set. A linear layer stands in for the backbone, so what
 is measured is the part that grows with samples and classes: the head, the estimate and the checkpoints.
@@ -27,7 +27,7 @@ from facenoise.training.run_folder import RunFolder
 VECTOR_SIZE = 64
 CLOSED_RATE = 0.2
 OPEN_RATE = 0.2
-SAMPLE_SPREAD = 0.5  # Of one person's vectors, relative to the spread between people.
+SAMPLE_SPREAD = 0.5  # The spread of one person's vectors, relative to the spread between people.
 VALIDATION_SAMPLES = 1024
 # With settle=1 the matrices are estimated exactly once, whatever the size.
 RECIPE = Recipe(method=ExtendedT(clusters=3, settle=1), head=Head(learn_scale=False), schedule=Schedule(epochs=2))
@@ -48,7 +48,7 @@ class Vectors:
         return len(self.labels)
 
     def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Each batch's (B,) ids, with their (B, VECTOR_SIZE) vectors."""
+        """Yield each batch's (B,) ids, with their (B, VECTOR_SIZE) vectors."""
         for ids in batches:
             centres = uniform_by_id(1, self.people[ids], VECTOR_SIZE) - 0.5
             offsets = uniform_by_id(2, ids, VECTOR_SIZE) - 0.5
@@ -57,7 +57,7 @@ class Vectors:
 
 @dataclass(frozen=True)
 class ShortFeed(Feed):
-    """Cuts each epoch to `limit` steps, unless that is 0. Estimating the noise still covers every sample."""
+    """A feed that cuts each epoch to `limit` steps, if above 0. Estimating the noise still covers every sample."""
 
     limit: int = 0
 
@@ -67,7 +67,7 @@ class ShortFeed(Feed):
 
 
 def peak_gigabytes() -> float:
-    """The most that this process has held so far."""
+    """Return the peak memory of this process so far."""
     status = Path("/proc/self/status").read_text().splitlines()
     line = next(line for line in status if line.startswith("VmHWM"))
     return int(line.split()[1]) * 1024 / 1e9
@@ -79,7 +79,7 @@ def report(title: str, start: float) -> None:
 
 
 def with_timed_preparation(round_: Round) -> Round:
-    """The same round, which also reports what its preparation costs."""
+    """Return a copy of the round that also reports what its preparation costs."""
     prepare = round_.prepare
     if not prepare:
         return round_
@@ -93,7 +93,7 @@ def with_timed_preparation(round_: Round) -> Round:
 
 
 def build_method(labels: Tensor, classes: int, embedding_size: int) -> Method:
-    """The recipe's method, with a linear layer for its backbone."""
+    """Return the recipe's method, with a linear layer for its backbone."""
 
     def new_net(head: Head | None = None) -> Net:
         return Net(nn.Linear(VECTOR_SIZE, embedding_size), ShardedHead(RECIPE.head, classes, embedding_size))
@@ -105,8 +105,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=400_000)
     parser.add_argument("--classes", type=int, default=100_000)
-    parser.add_argument("--embedding", type=int, default=512, help="its size")
-    parser.add_argument("--steps", type=int, default=5, help="a limit for each epoch; 0 for none")
+    parser.add_argument("--embedding", type=int, default=512, help="the embedding size")
+    parser.add_argument("--steps", type=int, default=5, help="the most steps in an epoch; 0 for no limit")
     options = parser.parse_args()
     torch.manual_seed(0)
 

@@ -1,4 +1,4 @@
-"""The noisy-LFW and noisy-celebs tables of docs/results.md. Run it again to carry on."""
+"""Produces the noisy-LFW and noisy-celebs tables of docs/results.md. Run it again to resume."""
 
 import argparse
 from dataclasses import replace
@@ -8,15 +8,15 @@ from facenoise import Recipe, compare, load_recipe
 from facenoise.devices import cores
 from facenoise.methods import S2E, BoundaryFace
 
-# Plain training, which believes every label: ArcFace's recipe with these settings. The best is the baseline.
+# Plain training is ArcFace's recipe with these settings. The gap recovered is measured from the best of them.
 PLAIN = {
     "arcface": [],
-    "arcface_s32": ["head.learn_scale=false"],  # As in the papers.
-    "arcface_s8": ["head.learn_scale=false", "head.scale=8"],  # On seed 0, within 0.2 of each set's best s.
+    "arcface_s32": ["head.learn_scale=false"],  # The papers use this scale.
+    "arcface_s8": ["head.learn_scale=false", "head.scale=8"],  # On seed 0, this is within 0.2 points of the best s.
 }
-# Partial FC with its inter-class filter, at the paper's threshold. A step also has its batch's classes.
+# Partial FC with its inter-class filter, at the paper's threshold. A step also uses its batch's classes.
 PARTIAL_FC = ["head.sample_rate=0.1", "head.filter=0.4"]
-# Triage with some of its parts. Without its weights, drawing by them does nothing.
+# These settings turn off parts of Triage. With equal weights, resampling has no effect.
 NO_WEIGHTS = "method.power=0"
 NO_MOVES = "method.relabel=1"
 NO_NEGATIVES = "method.negatives=0"
@@ -35,7 +35,7 @@ WITH_OWN_RECIPE = (
     "extended_t2",
     "extended_t3",
 )
-# These run in ArcFace's recipe, most with the options of their MS1MV0 recipe.
+# The baselines run in ArcFace's recipe, most of them with the options that `--set method=NAME` gives.
 BASELINES = (
     "sub_center",
     "boundaryface",
@@ -58,7 +58,7 @@ FAST_RUNTIME = ("runtime.loader=memory", "runtime.eval_every=1000")
 
 
 def recipe_for(face_set: str, name: str) -> Recipe:
-    """The recipe of one of `NAMES`, on the `face_set` "lfw" or "celebs"."""
+    """Return the recipe of a row in `NAMES`, for the `face_set` "lfw" or "celebs"."""
     arcface = f"noisy_{face_set}_arcface"
     if name in PLAIN:
         return load_recipe(arcface, PLAIN[name])
@@ -68,29 +68,30 @@ def recipe_for(face_set: str, name: str) -> Recipe:
         return load_recipe(f"noisy_{face_set}_triage", ABLATIONS[name])
     if name in WITH_OWN_RECIPE:
         return load_recipe(f"noisy_{face_set}_{name}")
-    if name == "boundaryface":  # Its default warm-up is the authors' for their smaller set.
-        return replace(load_recipe(arcface, PLAIN["arcface_s8"]), method=BoundaryFace())  # The better s on seed 0.
+    if name == "boundaryface":
+        # The default warm-up is the authors' choice for their smaller set. The low fixed scale did better on seed 0.
+        return replace(load_recipe(arcface, PLAIN["arcface_s8"]), method=BoundaryFace())
     if name == "s2e":  # On MS1MV0 it searches on a twentieth of the people. Here that would be too few.
         return replace(load_recipe(arcface, ["data.validation=0.1"]), method=S2E(groups=2, trials=2, length=0.15))
     settings = []
     if name == "nlnl":  # A small network gives only 1% of the labels a probability over the default, 0.5.
         settings = ["method.threshold=0.01"]
-    return replace(load_recipe(arcface), method=load_recipe(f"ms1mv0_{name}", settings).method)
+    return load_recipe(arcface, [f"method={name}", *settings])
 
 
 def print_gap_recovered(accuracies: dict[str, float]) -> None:
-    """How far each recipe gets from the best plain training (0%) to the oracle (100%), if both of those have run."""
+    """Print how far each recipe gets from the best plain training (0%) to the oracle (100%), if both have run."""
     plain_names = [name for name in accuracies if name in PLAIN]
     if not plain_names or "oracle" not in accuracies:
         return
-    baseline = max(plain_names, key=accuracies.__getitem__)
-    plain = accuracies[baseline]
+    best_plain = max(plain_names, key=accuracies.__getitem__)
+    plain = accuracies[best_plain]
     gap = accuracies["oracle"] - plain
     if gap <= 0:
-        print(f"There is no gap to recover: {baseline} does as well as the oracle.")
+        print(f"There is no gap to recover: {best_plain} does as well as the oracle.")
         return
     shares = [f"{name} {(accuracy - plain) / gap:.0%}" for name, accuracy in accuracies.items()]
-    print(f"Gap recovered, of {gap:.2f} points from {baseline}:", ", ".join(shares))
+    print(f"Gap recovered, of {gap:.2f} points from {best_plain}:", ", ".join(shares))
 
 
 def parse_options() -> argparse.Namespace:
@@ -99,7 +100,7 @@ def parse_options() -> argparse.Namespace:
     shared.add_argument("--look-alikes", help="for --noise web: a model, or an .npz of the training set's embeddings")
     shared.add_argument("--eval", nargs="*", default=[], help="further benchmarks, such as aligned CFP")
     shared.add_argument("--only", nargs="+", choices=NAMES, default=NAMES, help="the rows to run")
-    shared.add_argument("--set", nargs="*", default=[], help="such as model.backbone=tiny")
+    shared.add_argument("--set", nargs="*", default=[], help="settings, such as model.backbone=tiny")
     shared.add_argument("--first-seed", type=int, default=10, help="tune on 0 to 2 only")
     shared.add_argument("--seeds", type=int, default=3)
     shared.add_argument("--jobs", type=int, default=cores())
@@ -123,7 +124,7 @@ def parse_options() -> argparse.Namespace:
 
 def main() -> None:
     options = parse_options()
-    if options.face_set == "lfw":  # It makes its own pairs, which come first too.
+    if options.face_set == "lfw":  # The LFW recipes make their pairs, which are the first benchmark.
         set_setting = f"data.exclude={options.exclude}"
         benchmarks = options.eval
     else:

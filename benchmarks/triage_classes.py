@@ -1,4 +1,4 @@
-"""Whether Triage's settings carry from a few hundred classes to many, on synthetic vectors in the real loop.
+"""Tests whether Triage's settings carry over to many classes, on synthetic vectors in the real training loop.
 
 The vectors have 40% wrong labels, half of them open-set. A small network must undo a fixed random distortion, and is
 tested on pairs of further people. Such data can show that something breaks with size, but not how good a face model is.
@@ -28,18 +28,18 @@ from facenoise.recipe import Head, Recipe
 from facenoise.seeding import uniform_by_id
 from facenoise.training.run_folder import RunFolder
 
-IDENTITY_SIZE = 32  # Of a vector's numbers. The rest are nuisance, as pose and light are.
+IDENTITY_SIZE = 32  # The number of dimensions that carry identity. The rest are nuisance, like pose and light.
 NUISANCE_SPREAD = 2.0
 HIDDEN_SIZE = 256
 EMBEDDING_SIZE = 32
-TEST_PAIRS = 100_000  # Of each kind.
+TEST_PAIRS = 100_000  # There are this many genuine pairs, and as many impostor pairs.
 FALSE_ACCEPT_RATE = 1e-3
 DISTORTION = torch.randn(VECTOR_SIZE, VECTOR_SIZE, generator=torch.Generator().manual_seed(0)) / 4
 ROWS = ("arcface", "oracle", "triage", "triage_heavy_negatives")
 
 
 def pictures(people: np.ndarray, ids: np.ndarray) -> Tensor:
-    """(n, VECTOR_SIZE) a distorted vector of each of the (n,) `people`, which differs with its id."""
+    """Return (n, VECTOR_SIZE) a distorted vector of each of the (n,) `people`, which differs with its id."""
     latent = NUISANCE_SPREAD * (uniform_by_id(2, ids, VECTOR_SIZE) - 0.5)
     latent[:, :IDENTITY_SIZE] *= SAMPLE_SPREAD / NUISANCE_SPREAD
     latent[:, :IDENTITY_SIZE] += uniform_by_id(1, people, IDENTITY_SIZE) - 0.5
@@ -56,23 +56,23 @@ class Pictures:
         return len(self.rows)
 
     def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
-        """Each batch's (B,) ids, with their (B, VECTOR_SIZE) vectors."""
+        """Yield each batch's (B,) ids, with their (B, VECTOR_SIZE) vectors."""
         for ids in batches:
             yield ids, self.rows[ids]
 
 
 def recipe_for(row: str, classes: int, epochs: int, sample_rate: float) -> Recipe:
-    """ms1mv0_triage's head and batch on a short schedule, with the method of one of `ROWS`."""
+    """Return ms1mv0_triage with a short schedule, and with the method of a row in `ROWS`."""
     settings = [f"schedule.epochs={epochs}", "schedule.decay=cosine", f"head.sample_rate={sample_rate}"]
     recipe = load_recipe("ms1mv0_triage", settings)
-    if row == "triage_heavy_negatives":  # The batch's faces count for as many classes as the softmax has.
+    if row == "triage_heavy_negatives":  # The in-batch negatives weigh as much as the sampled classes together.
         classes_each = max(classes * sample_rate / recipe.schedule.batch_size, 1)
         return load_recipe("ms1mv0_triage", [*settings, f"method.negatives={classes_each}"])
     return recipe if row.startswith("triage") else replace(recipe, method=ArcFace())
 
 
 def trained(recipe: Recipe, vectors: Vectors, kept: np.ndarray, classes: int) -> Method:
-    """The recipe's method, after a whole run on the samples `kept`."""
+    """Return the recipe's method after a whole run on the samples `kept`."""
 
     def new_net(head: Head | None = None) -> Net:
         hidden = [nn.Linear(VECTOR_SIZE, HIDDEN_SIZE), nn.BatchNorm1d(HIDDEN_SIZE), nn.ReLU()]
@@ -90,7 +90,7 @@ def trained(recipe: Recipe, vectors: Vectors, kept: np.ndarray, classes: int) ->
 
 @torch.no_grad()
 def true_accept_rate(net: Net, first_unused: int) -> float:
-    """In percent, at `FALSE_ACCEPT_RATE`, on people and ids from `first_unused` on."""
+    """Return the TAR in percent at `FALSE_ACCEPT_RATE`, on people and ids that start at `first_unused`."""
     people = first_unused + np.arange(TEST_PAIRS)
     first = net.embed(pictures(people, people))
     second = net.embed(pictures(people, people + TEST_PAIRS))
@@ -101,9 +101,9 @@ def true_accept_rate(net: Net, first_unused: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--classes", type=int, default=1000)
-    parser.add_argument("--each", type=int, default=10, help="samples of a class")
+    parser.add_argument("--each", type=int, default=10, help="the number of samples in a class")
     parser.add_argument("--epochs", type=int, default=6)
-    parser.add_argument("--sample-rate", type=float, default=1.0, help="Partial FC's")
+    parser.add_argument("--sample-rate", type=float, default=1.0, help="Partial FC's sample rate")
     parser.add_argument("--only", nargs="+", choices=ROWS, default=ROWS, help="the rows to run")
     options = parser.parse_args()
     reuse_freed_memory()

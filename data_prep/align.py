@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise align`."""
+"""This script runs `facenoise align`."""
 
 from facenoise.cli import main
 

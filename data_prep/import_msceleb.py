@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise import-msceleb`."""
+"""This script runs `facenoise import-msceleb`."""
 
 from facenoise.cli import main
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise import-pairs`."""
+"""This script runs `facenoise import-pairs`."""
 
 from facenoise.cli import main
 

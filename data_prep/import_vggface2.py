@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise import-vggface2`."""
+"""This script runs `facenoise import-vggface2`."""
 
 from facenoise.cli import main
 

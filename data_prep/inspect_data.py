@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise inspect`."""
+"""This script runs `facenoise inspect`."""
 
 from facenoise.cli import main
 

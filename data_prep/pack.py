@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise pack`."""
+"""This script runs `facenoise pack`."""
 
 from facenoise.cli import main
 

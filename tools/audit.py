@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise audit`."""
+"""This script runs `facenoise audit`."""
 
 from facenoise.cli import main
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise benchmark`."""
+"""This script runs `facenoise benchmark`."""
 
 from facenoise.cli import main
 

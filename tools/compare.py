@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise compare`."""
+"""This script runs `facenoise compare`."""
 
 from facenoise.cli import main
 

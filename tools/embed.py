@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise embed`."""
+"""This script runs `facenoise embed`."""
 
 from facenoise.cli import main
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise export`."""
+"""This script runs `facenoise export`."""
 
 from facenoise.cli import main
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise overlap`."""
+"""This script runs `facenoise overlap`."""
 
 from facenoise.cli import main
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise train`."""
+"""This script runs `facenoise train`."""
 
 from facenoise.cli import main
 

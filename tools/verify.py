@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The same as `facenoise verify`."""
+"""This script runs `facenoise verify`."""
 
 from facenoise.cli import main
 

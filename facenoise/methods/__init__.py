@@ -1,4 +1,4 @@
-"""The methods that a recipe can name. docs/methods.md says which to choose."""
+"""These are the methods that a recipe can name. docs/methods.md says which to choose."""
 
 from facenoise.methods.apl import APL
 from facenoise.methods.arcface import CE, ArcFace

@@ -1,4 +1,4 @@
-"""The baseline, which believes every label."""
+"""Plain training, which treats every label as correct."""
 
 from dataclasses import dataclass
 
@@ -19,4 +19,4 @@ class CE(OneLoss):
 
 @dataclass(frozen=True, kw_only=True)
 class ArcFace(CE):
-    """CE's name on faces (Deng et al. 2019). With `head.kind="cosface"` it is CosFace."""
+    """ArcFace, which is CE with a margin head (Deng et al. 2019). With `head.kind="cosface"` it is CosFace."""

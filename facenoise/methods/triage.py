@@ -1,4 +1,4 @@
-"""Triage, this project's own method: train on the clean, relabel the closed-set, and set the rest aside."""
+"""Triage, this project's method, trains on clean samples, relabels closed-set ones, and sets the rest aside."""
 
 import math
 from dataclasses import dataclass
@@ -26,29 +26,31 @@ from facenoise.plugin import (
 )
 from facenoise.plugin.maths import CLEAN, LabelEstimate, estimate_labels
 
-_UNDO_UNDER = 0.5  # Training on a new label pulls its face there, so one that falls under even odds was wrong.
-_MASKED = -1e4  # A logit that adds nothing to a softmax. Finite, so that no gradient is NaN.
+# A moved label is moved back if its probability falls to this threshold. Training pulls a face towards its new label,
+# so a new label that is still no likelier than not was wrong.
+_UNDO_THRESHOLD = 0.5
+_MASKED = -1e4  # This logit adds nothing to a softmax. It is finite, so that no gradient is NaN.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Triage(MethodOptions):
-    """One run of one network with a margin head. It needs no noise rate.
+    """Triage trains one network with a margin head in one run. It does not need to know the noise rate.
 
-    1. Warm up, believing every label.
+    1. Warm up, treating every label as correct.
     2. Every few epochs, scan the set and estimate each sample's P(clean), P(closed-set) and P(open-set).
-    3. Move a label when the face is probably another class's, or is under a person's second name, and two scans
-       running name that class. Move it back if a later scan no longer finds that likely.
+    3. Move a label when the face is probably another class's, or is under a person's second name, and two
+       consecutive scans name that class. Move it back if a later scan no longer finds that likely.
     4. Draw each sample in proportion to its weight: P(clean)², or 1 if its label has moved.
     5. Add the batch's faces with other labels to the softmax, as further classes.
 
     Attributes:
-        warmup: The share of the schedule that believes every label. None is one epoch, however long the schedule.
-        interval: Epochs between scans.
+        warmup: The share of the schedule for step 1. None means one epoch, however long the schedule is.
+        interval: The number of epochs between scans.
         memory: The weight of earlier scans in a sample's probabilities.
-        relabel: The probability of the other class past which a label moves; 1 for never.
-        power: Of P(clean), in a sample's weight; 0 for equal weights.
+        relabel: The threshold on the other class's probability above which a label moves. With 1, no label moves.
+        power: The exponent of P(clean) in a sample's weight. With 0, all weights are equal.
         resample: Whether the weights decide how often a sample is drawn. If not, they multiply its loss.
-        negatives: For how many classes each of the batch's faces counts; 0 for none.
+        negatives: The weight of each in-batch negative in the softmax denominator. With 0, step 5 is skipped.
     """
 
     warmup: Share | None = None
@@ -64,12 +66,12 @@ class Triage(MethodOptions):
 
 
 class TriageMethod(Method):
-    """Triage's state and steps.
+    """The state and the steps of Triage.
 
     Attributes:
-        probabilities: (N, 3) clean, closed-set and open-set, averaged over the scans. All start clean.
+        probabilities: (N, 3) P(clean), P(closed-set) and P(open-set), averaged over the scans. P(clean) starts at 1.
         targets: (N,) the labels to train on.
-        nearest_other: (N,) the likeliest class other than the given one, in the last scan.
+        nearest_other: (N,) the likeliest class other than the given label, in the last scan.
         scanned: Whether there has been a scan.
         settled: Whether the last scan told right labels from wrong well enough to be relied on.
     """
@@ -88,7 +90,7 @@ class TriageMethod(Method):
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        # One epoch will do: a scan is only as sure as the network can tell faces apart, which it measures.
+        # One epoch is enough, because each scan measures how well the network separates faces and allows for that.
         warmup_epochs = 1 if self.options.warmup is None else schedule.part(self.options.warmup)
         train = partial(Round, optim=schedule.optim(self.net), loss=self.loss)
 
@@ -100,17 +102,17 @@ class TriageMethod(Method):
         return rounds
 
     def streams(self) -> list[Stream]:
-        """Step 4. A sample with no weight would take a place in a batch and teach nothing."""
+        """Return the stream of step 4. Sampling by weight saves the batch's places for samples that teach something."""
         weights = self.weights(slice(None)) if self.options.resample else None
         return [Stream(labels=self.targets, weights=weights)]
 
     def weights(self, ids: Tensor | slice) -> Tensor:
-        """For the samples `ids`: a power of P(clean), or 1 for a label that has moved."""
+        """Return the weight of each sample in `ids`: a power of P(clean), or 1 if its label has moved."""
         has_moved = self.targets[ids] != self.setup.labels[ids]
         return torch.where(has_moved, 1, self.probabilities[ids, CLEAN] ** self.options.power)
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
-        """The margin loss, with step 5."""
+        """Return the margin loss, with the in-batch negatives of step 5."""
         labels = batch.labels
         features = self.net.features(batch.images)
         logits = self.net.head(features).with_margin(labels)
@@ -126,7 +128,7 @@ class TriageMethod(Method):
         return {"loss": loss, "weight": weights.mean()}
 
     def update_labels(self, run: Run) -> None:
-        """Steps 2 and 3."""
+        """Scan the training set, update the probabilities, and move labels (steps 2 and 3)."""
         given_labels = self.setup.labels
         with run.scan(lambda images: F.normalize(self.net.embed(images))) as embeddings:
             estimate = estimate_labels(embeddings, given_labels, self.setup.classes, run.rng)
@@ -134,7 +136,7 @@ class TriageMethod(Method):
         other_class, p_other_class = _better_label(estimate, given_labels)
 
         # Training on a new label would confirm it, so a sample that stays moved keeps its probabilities.
-        stays_moved = (self.targets != given_labels) & (self.targets == other_class) & (p_other_class > _UNDO_UNDER)
+        stays_moved = (self.targets != given_labels) & (self.targets == other_class) & (p_other_class > _UNDO_THRESHOLD)
         memory = self.options.memory * self.scanned  # The first scan has nothing to remember.
         averaged = torch.lerp(latest, self.probabilities, memory)
         scans_agree = other_class == self.nearest_other
@@ -160,9 +162,9 @@ class TriageMethod(Method):
 
 
 def _better_label(estimate: LabelEstimate, given_labels: Tensor) -> tuple[Tensor, Tensor]:
-    """(N,) the likeliest class other than the given one, and (N,) its probability.
+    """Return (N,) the likeliest class other than the given label, and (N,) its probability.
 
-    For a rightly labelled face under a person's second name, that is the person's main name.
+    For a rightly labelled face under a person's second name, that class is the person's main class.
     """
     main_class = estimate.main_class[given_labels]
     is_merged = (main_class != given_labels) & (estimate.p_clean > estimate.p_nearest)
@@ -170,6 +172,6 @@ def _better_label(estimate: LabelEstimate, given_labels: Tensor) -> tuple[Tensor
 
 
 def _logits_to_other_labels(features: Tensor, labels: Tensor, scale: Tensor | float) -> Tensor:
-    """(B, B) s·cos θ between the batch's faces, masked where two have the same label."""
+    """Return (B, B) s·cos θ between the batch's faces, masked where two have the same label."""
     unit = F.normalize(features)
     return torch.where(labels[:, None] != labels, scale * unit @ unit.T, _MASKED)

@@ -1,13 +1,13 @@
-"""All that the author of a method needs.
+"""This package has everything that the author of a method needs.
 
 A method is a module that holds all its state, and a fixed list of rounds. A round is one pass over some of the
 training set with one loss. The loop does the rest: batches, steps, evaluation, checkpoints and resuming.
 
 For a new loss, subclass `OneLoss`. For stages or state, subclass `Method` and `MethodOptions`, as
-`facenoise/methods/triage.py` does. `facenoise.plugin.maths` has the noise estimate, and other maths over all ranks.
+`facenoise/methods/triage.py` does. `facenoise.plugin.maths` has the noise estimate, and other maths that spans ranks.
 
 In shapes, N is the size of the training set, c the number of classes, d the embedding size, B the global batch size,
-and b this rank's part of B.
+and b the size of this rank's part of the batch.
 """
 
 from facenoise.errors import require

@@ -1,4 +1,4 @@
-"""Maths for methods that needs every rank's data, and so cannot be written in a method itself.
+"""These functions need every rank's data. A method cannot implement them, because it never calls a collective.
 
 Each function gives the same result on every rank. All but `mix_images` are for a round's `prepare`, and take the
 `EmbeddingStore` that `run.scan` returns. `CLEAN`, `CLOSED` and `OPEN` are the columns of any (N, 3) probabilities.

@@ -1,4 +1,4 @@
-"""The classes that a method derives from, what it is built from, and what it reports."""
+"""Defines a method's base classes, the `Setup` that it is built from, and the `NoiseEstimate` that it reports."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -18,21 +18,21 @@ class NetFactory(Protocol):
     """The type of `Setup.new_net`."""
 
     def __call__(self, head: Head | None = None) -> Net:
-        """A new network on the training device, with the recipe's head or the one given."""
+        """Return a new network on the training device, with `head` or otherwise the recipe's head."""
         ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What a method is built from. It holds neither true labels nor test data.
+    """The inputs from which a method is built. They include neither true labels nor test data.
 
     Attributes:
         labels: (N,) the given label of each sample id, from 0 to c − 1, on the training device.
-        classes: c.
+        classes: The number of classes, c.
         schedule: The recipe's epochs, batch size and optimiser.
-        new_net: Call it for a new `Net` with the recipe's backbone. Give it a `Head` to replace the recipe's.
+        new_net: A function that returns a new `Net` with the recipe's backbone. It takes an optional other `Head`.
         has_validation: Whether the run holds out noisy validation data, which `Run.validate` needs.
-        told_noise_rate: The recipe's `data.noise_rate`, for the baselines whose papers are told it.
+        told_noise_rate: The recipe's `data.noise_rate`, for the baselines that assume a known noise rate.
     """
 
     labels: Tensor
@@ -45,16 +45,16 @@ class Setup:
 
 @dataclass(frozen=True, kw_only=True)
 class NoiseEstimate:
-    """What a method concluded about the labels, for the report and the run's audit.
+    """A method's conclusions about the labels, for the report and the run's audit.
 
     Attributes:
         closed_rate: The share of the samples that show another listed person.
-        open_rate: The share that show nobody listed.
-        settled: Whether the estimate can be relied on. False if the network was too weak to tell hard faces from
+        open_rate: The share of the samples that show nobody listed.
+        settled: Whether the estimate is reliable. It is false if the network was too weak to tell hard faces from
             wrong labels.
-        trust: (N,) any score by which to rank the labels. The lower, the likelier that the label is wrong.
-        kinds: (N, 3) each sample's probabilities of clean, closed-set and open-set, if the method has them. They
-            replace the audit's own for the samples that were trained on.
+        trust: (N,) any score that ranks the labels. A lower score means that the label is more likely to be wrong.
+        kinds: (N, 3) each sample's probabilities of clean, closed-set and open-set, if the method has them. The
+            run's audit uses them for the training samples if the finished model may have memorised the labels.
     """
 
     closed_rate: float
@@ -70,10 +70,10 @@ class Method(nn.Module, ABC):
     Keep every piece of state in a parameter or buffer, allocated in `__init__`. Then resuming is exact.
 
     Attributes:
-        setup: What the method was built from.
+        setup: The inputs that the method was built from.
         net: The network that is evaluated and exported.
-        former_names: From the name that a buffer or submodule had in earlier checkpoints to its present one. Set it
-            in a subclass when you rename one, and runs that were started before still resume.
+        former_names: A map from the old name of a buffer or submodule to its present name. Set it in a subclass when
+            you rename either, so that earlier runs still resume.
     """
 
     former_names: ClassVar[Mapping[str, str]] = {}
@@ -85,40 +85,40 @@ class Method(nn.Module, ABC):
 
     @abstractmethod
     def plan(self) -> list[Round]:
-        """Every round of the run, in order. It may depend on options, but never on results."""
+        """Return every round of the run, in order. The plan may depend on options, but never on results."""
 
     def predict(self, images: Tensor) -> Tensor:
-        """From this rank's (b, 3, H, W) images, the (B,) likeliest true classes of the global batch."""
+        """Return (B,) the likeliest true classes of the global batch, given this rank's (b, 3, H, W) images."""
         _, classes = self.net(images).topk(1)
         return classes[:, 0]
 
     def predict_label(self, images: Tensor) -> Tensor:
-        """As `predict`, but the label that each is likeliest to have been given, which noisy validation checks."""
+        """Return (B,) the likeliest given labels, right or wrong. Validation compares them with its noisy labels."""
         return self.predict(images)
 
     def sample_loss(self, batch: Batch) -> Tensor:
-        """(B,) the loss by which the method tells right labels from wrong, for `compare`'s histograms."""
+        """Return (B,) the loss by which the method tells right labels from wrong, for `compare`'s histograms."""
         return self.net(batch.images).cross_entropy(batch.labels)
 
     def noise_estimate(self) -> NoiseEstimate | None:
-        """What the method concluded about the labels, or None if it has no estimate. Asked for after training."""
+        """Return the method's conclusions about the labels, or None if it has none. It is called after training."""
         return None
 
     def transition(self) -> Tensor | None:
-        """The estimate of P(given label j | true class i), or None if the method has no whole matrix.
+        """Return the estimate of P(given label j | true class i), or None if the method has no dense matrix.
 
-        It is (c, c), or (c + 1, c) with a last row for open-set samples.
+        The matrix is (c, c), or (c + 1, c) with a last row for open-set samples.
         """
         return None
 
     def reset(self, *nets: Net) -> None:
-        """Gives each of `nets` new weights, in place. Call it in a round's `prepare`."""
+        """Give each of `nets` new weights, in place. Call it in a round's `prepare`."""
         for net in nets:
             fresh = self.setup.new_net(net.head.options)
             net.load_state_dict(fresh.state_dict())
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        """As `nn.Module.load_state_dict`, but it also takes the `former_names`."""
+        """Load the state as `nn.Module` does, but also accept the `former_names`."""
         if self.former_names:
             state_dict = {self._present_name(key): value for key, value in state_dict.items()}
         return super().load_state_dict(state_dict, strict, assign)
@@ -130,13 +130,13 @@ class Method(nn.Module, ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class MethodOptions(ABC):
-    """How a recipe names a method. Subclass it as a frozen dataclass: `--set method.FIELD=…` reaches its fields.
+    """A method's options in a recipe. Subclass this as a frozen dataclass, and `--set method.FIELD=…` sets the fields.
 
     A field annotated as `Share`, `Count` or `NonNegative[...]` is checked. For other rules, write a `__post_init__`
-    that calls this one and then `require`.
+    that calls `super().__post_init__()` and then `require`.
 
     Attributes:
-        noise_aware: Whether a run on faces ends with an audit. A class attribute, not a field.
+        noise_aware: Whether a run on faces ends with an audit. This is a class attribute, not a field.
 
     Raises:
         UserError: If a field is outside the range of its annotation.
@@ -150,4 +150,4 @@ class MethodOptions(ABC):
 
     @abstractmethod
     def build(self, setup: Setup) -> Method:
-        """The method with these options, for the data and networks that `setup` describes."""
+        """Return the method with these options, for the data and networks that `setup` describes."""

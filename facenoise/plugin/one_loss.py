@@ -1,4 +1,4 @@
-"""A method that is only a loss, and the parts that most losses are made of."""
+"""Defines the base class for a method that is only a loss, and the functions that most losses use."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from facenoise.plugin.rounds import Batch, Round
 
 
 def plain_loss(net: Net, batch: Batch) -> dict[str, Tensor]:
-    """Cross entropy with the head's margin, believing every label.
+    """Return the cross entropy with the head's margin, treating every label as correct.
 
     Args:
         net: The network to train. `partial(plain_loss, net)` is a round's `loss`.
-        batch: Its first view and its labels are used.
+        batch: The batch, whose first view and labels are used.
 
     Returns:
         The mean over the global batch, under the key "loss".
@@ -26,11 +26,11 @@ def plain_loss(net: Net, batch: Batch) -> dict[str, Tensor]:
 
 
 def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
-    """Σ weights·losses / Σ weights, so that low weights do not lower the learning rate.
+    """Return Σ weights·losses / Σ weights, so that low weights do not lower the learning rate.
 
     Args:
-        losses: Of any shape, usually (B,).
-        weights: Of the same shape, and not negative.
+        losses: The losses, in any shape, usually (B,).
+        weights: The non-negative weights, in the same shape.
 
     Returns:
         A scalar. The divisor is at least 1, and no gradient flows through it.
@@ -50,10 +50,10 @@ class OneLoss(MethodOptions):
 
     @abstractmethod
     def loss(self, net: Net, batch: Batch) -> dict[str, Tensor]:
-        """The loss of one step. Keep shapes fixed, and read no tensor's value.
+        """Return the loss of one step. Keep shapes fixed, and read no tensor's value.
 
         Args:
-            net: `net(batch.images)` gives the global batch's `Logits`.
+            net: The network. `net(batch.images)` gives the global batch's `Logits`.
             batch: The images and their given labels.
 
         Returns:
@@ -61,7 +61,7 @@ class OneLoss(MethodOptions):
         """
 
     def build(self, setup: Setup) -> Method:
-        """The method that warms up, and then trains with `loss` for the rest of the schedule."""
+        """Return a method that warms up, and then trains with `loss` for the rest of the schedule."""
         return _OneLossMethod(setup, self)
 
 
@@ -74,7 +74,7 @@ class _OneLossMethod(Method):
         schedule = self.setup.schedule
         optim = schedule.optim(self.net)
         warmup_epochs = schedule.part(self.options.warmup)
-        # Each stage's rounds share one loss object, so that the engine compiles and rehearses it only once.
+        # Each stage's rounds share one loss object, so that the engine compiles and captures it only once.
         warm_up = partial(Round, stage="warm-up", optim=optim, loss=partial(plain_loss, self.net))
         train = partial(Round, stage="train", optim=optim, loss=partial(self.options.loss, self.net))
         rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]

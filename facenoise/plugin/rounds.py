@@ -1,4 +1,4 @@
-"""What passes between a method and the loop."""
+"""Defines the values that pass between a method and the training loop."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,17 +13,17 @@ from facenoise.plugin.schedule import Optim
 
 @dataclass(frozen=True, kw_only=True)
 class Stream:
-    """Where a round's batches come from.
+    """A source of batches for a round.
 
     Attributes:
-        members: (N,) bool, the samples to draw from. Too few for a batch are repeated. If it is None, or marks no
-            sample, all are members.
-        labels: (N,) labels to hand out in place of the given ones.
-        share: This stream's batch size, as a share of the schedule's.
-        views: How many differently augmented copies of each image a batch has.
-        per_class: Samples come in runs of this many with one label.
-        weights: (N,) not negative. Members are drawn in proportion to these, and not once each, so one may recur,
-            with a new view. The round is no longer or shorter for it. If they are all 0, they count as equal.
+        members: (N,) whether to draw each sample. If the members cannot fill a batch, they are repeated. If this is
+            None or marks no sample, every sample is a member.
+        labels: (N,) the labels to use in place of the given labels.
+        share: This stream's batch size, as a share of the schedule's batch size.
+        views: The number of differently augmented copies of each image in a batch.
+        per_class: The number of consecutive samples that have the same label.
+        weights: (N,) non-negative sampling weights. With them, a member may be drawn several times, each time with a
+            new augmentation. They do not change the round's length. If they are all 0, they count as equal.
     """
 
     members: Tensor | None = None
@@ -36,14 +36,14 @@ class Stream:
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """The samples of one step. Images are this rank's part of the batch, and all else is of the global batch.
+    """The samples of one step. The images are this rank's part, and the other fields cover the global batch.
 
     Attributes:
         views: A (b, 3, H, W) tensor for each of the stream's views: RGB in [-1, 1], augmented when training.
         ids: (B,) positions in the training set, to index per-sample buffers.
-        labels: (B,) the given labels, or the stream's own.
+        labels: (B,) the given labels, or the stream's `labels`.
         others: A batch from each of the round's further streams.
-        drawn: What the round's `draw` returned for this step, as tensors on the device.
+        drawn: The values that the round's `draw` returned for this step, as tensors on the device.
     """
 
     views: tuple[Tensor, ...]
@@ -54,45 +54,45 @@ class Batch:
 
     @property
     def images(self) -> Tensor:
-        """(b, 3, H, W) the first view."""
+        """The first view, with the shape (b, 3, H, W)."""
         return self.views[0]
 
 
 class Run(Protocol):
-    """What `prepare` may ask of the loop. Passes run in eval mode, with no gradient and no augmentation.
+    """The loop's services for `prepare`. Each pass runs in eval mode, with no gradient and no augmentation.
 
     Attributes:
-        rng: The generator for all that `prepare` draws. It is fixed by the seed and the round, and the same on all
-            ranks.
+        rng: The generator for every random number in `prepare`. It depends only on the seed and the round, so it is
+            the same on all ranks.
     """
 
     rng: np.random.Generator
 
     def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> EmbeddingStore:
-        """Computes a long row, such as an embedding, for each training image, and keeps the rows on disk.
+        """Compute a vector, such as an embedding, for each training image, and keep the vectors on disk.
 
         Args:
-            function: From this rank's (b, 3, H, W) images to their (b, d) rows.
-            ids: The samples to scan. Default: all.
+            function: A function from this rank's (b, 3, H, W) images to their (b, d) vectors.
+            ids: The samples to scan. The default is all samples.
 
         Returns:
-            The rows in the order of `ids`. Use it in a `with` block, which frees its file, and read it with `chunks`,
-            `rows` or `sample`.
+            A store of the vectors in the order of `ids`. Use it in a `with` block, which frees its file, and read it
+            with `chunks`, `rows` or `sample`.
         """
         ...
 
     def score(
         self, function: Callable[[Batch], Tensor], ids: np.ndarray | None = None, *, validation: bool = False
     ) -> Tensor:
-        """Computes a few numbers for each image, and keeps them in memory.
+        """Compute a few numbers for each image, and keep them in memory.
 
         Args:
-            function: From a batch to (B, K) numbers.
-            ids: The samples to score. Default: all.
+            function: A function from a batch to (B, K) numbers.
+            ids: The samples to score. The default is all samples.
             validation: Whether to score the noisy validation split in place of the training set.
 
         Returns:
-            (len(ids), K) on the device.
+            (len(ids), K) the numbers, on the device.
 
         Raises:
             UserError: If `validation` is asked for, and the run has no such split.
@@ -100,7 +100,7 @@ class Run(Protocol):
         ...
 
     def validate(self) -> float:
-        """The share of the noisy validation labels that `Method.predict_label` gives.
+        """Return the accuracy of `Method.predict_label` on the noisy validation labels, from 0 to 1.
 
         Raises:
             UserError: If the run has no validation split.
@@ -108,14 +108,14 @@ class Run(Protocol):
         ...
 
     def restore_best(self, stage: str) -> None:
-        """Returns the whole method to the best epoch of `stage`, the stage just ended, by noisy validation accuracy.
+        """Restore the whole method to the epoch of `stage` with the best validation accuracy. `stage` has just ended.
 
         It does nothing unless that stage's rounds have `keep_best`, and the run has a validation split.
         """
         ...
 
     def log(self, figures: dict[str, float]) -> None:
-        """Adds `figures`, by name, to this round's record in metrics.json."""
+        """Add `figures`, by name, to this round's record in metrics.json."""
         ...
 
 
@@ -129,15 +129,16 @@ class Round:
 
     Attributes:
         stage: The name of this part of the method, such as "warm-up", for logs and for `Run.restore_best`.
-        epoch: The position in the run, from 0, which sets the learning rate. Consecutive rounds may share one, and
-            only the last of them is evaluated.
-        optim: What the round trains. With no optimiser and no loss, the round only prepares.
-        loss: From a batch to scalars by name. "loss" is minimised, and all are logged. It must keep shapes fixed,
-            and read no tensor's value. Give a stage's rounds the same object, since each new one is compiled again.
-        prepare: Runs once, before the steps, and writes its results into the method's buffers.
-        streams: Called after `prepare`. The first stream sets the round's length, and the others cycle.
-        draw: From (generator, fractional epoch, B) to the numbers that change from step to step, by name. They reach
-            `loss` as `batch.drawn`, and are the same on all ranks.
+        epoch: The position in the run, from 0, which sets the learning rate. Consecutive rounds may share an
+            epoch, and only the last of them is evaluated.
+        optim: The optimiser and the modules that it trains. With no optimiser and no loss, the round only prepares.
+        loss: A function from a batch to scalars by name. "loss" is minimised, and all are logged. It must keep shapes
+            fixed, and read no tensor's value. Give a stage's rounds the same object, since each object is compiled.
+        prepare: A function that runs once, before the steps, and writes its results into the method's buffers.
+        streams: A function that returns the round's streams after `prepare`. The first stream sets the round's length,
+            and the other streams repeat as needed.
+        draw: A function from (generator, fractional epoch, B) to the numbers that change at each step, by name. They
+            reach `loss` as `batch.drawn`, and are the same on all ranks.
         keep_best: Whether a later round will call `Run.restore_best` for this stage.
     """
 

@@ -1,4 +1,4 @@
-"""Optimisers and their learning rates."""
+"""Defines the optimisers and their learning-rate schedules."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -12,20 +12,20 @@ from torch import nn
 
 from facenoise.errors import require
 
-_RAMP_START = 0.01  # Of the full rate. Above 0, so that the first step is not wasted.
-_STEP_DECAY = 0.1  # At each milestone, as in the papers' schedules.
-_ADAM_BETA2 = 0.999  # PyTorch's default.
+_RAMP_START = 0.01  # The ramp starts at this share of the learning rate, so that the first step is not wasted.
+_STEP_DECAY = 0.1  # Each milestone multiplies the learning rate by this, as in the papers' schedules.
+_ADAM_BETA2 = 0.999  # This is PyTorch's default.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Optim:
-    """What a round trains, and how. `Schedule.optim` makes the usual one.
+    """The modules that a round trains, and their optimiser. Most methods get this from `Schedule.optim`.
 
     Attributes:
-        name: Rounds that use one name share the optimiser's state. Checkpoints store the state under it.
-        modules: These train. The rest of the method is in eval mode.
-        build: From the modules' parameters to a new optimiser.
-        lr: From the fractional epoch to the learning rate.
+        name: The optimiser's key in a checkpoint. Rounds that use the same name share the optimiser's state.
+        modules: The modules to train. The rest of the method is in eval mode.
+        build: A function from the modules' parameters to a new optimiser.
+        lr: A function from the fractional epoch to the learning rate.
     """
 
     name: str
@@ -35,29 +35,29 @@ class Optim:
 
     @staticmethod
     def constant_adam(module: nn.Module, lr: float) -> "Optim":
-        """Trains `module` with Adam at the constant rate `lr`, as the revision of a transition matrix does."""
+        """Return Adam at the constant learning rate `lr`, as used for revising a transition matrix."""
         return Optim(name="adam", modules=[module], build=partial(torch.optim.Adam, fused=True), lr=lambda _: lr)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule:
-    """How long to train, and at what rate. Positions are shares of the whole, so `epochs` stretches everything.
+    """The length of training, and its optimiser. Times are shares of the run, so they scale with `epochs`.
 
     Attributes:
-        epochs: Passes over the training set. Some methods add stages after them.
-        batch_size: Over all processes.
-        accumulate: Into how many parts a batch is cut, to save memory. Their gradients add up to one step.
+        epochs: The number of passes over the training set. Some methods add stages after them.
+        batch_size: The global batch size, summed over all processes.
+        accumulate: The number of parts into which a batch is cut to save memory. Their gradients add up to one step.
         optimiser: "sgd", "adam" or "adamw".
-        lr: The learning rate at its highest.
-        decay: "step" divides the rate by 10 at each milestone. "cosine" and "polynomial" fall to 0 from the end of the
-            ramp, and "linear" from the first milestone.
-        power: Of the polynomial.
-        milestones: Rising shares of the run.
-        ramp: The share of the run over which the rate first rises, linearly from a hundredth of `lr`.
+        lr: The peak learning rate.
+        decay: The shape of the decay. "step" divides the learning rate by 10 at each milestone. "cosine" and
+            "polynomial" fall to 0 from the end of the ramp, and "linear" from the first milestone.
+        power: The exponent of the polynomial decay.
+        milestones: The times of the decay's steps, as increasing shares of the run.
+        ramp: The share of the run over which the learning rate rises, linearly from a hundredth of `lr`.
         momentum: SGD's momentum, or Adam's β₁.
         weight_decay: The optimiser's L2 penalty, or AdamW's decay.
-        decay_norms: Whether that also applies to norms, biases and PReLU's slopes.
-        clip: The largest gradient norm of a backbone; 0 for no limit.
+        decay_norms: Whether weight decay also applies to norms, biases and PReLU's slopes.
+        clip: The maximum norm of a backbone's gradient, or 0 for no limit.
 
     Raises:
         UserError: If a value is out of range.
@@ -82,21 +82,23 @@ class Schedule:
         require(self.batch_size >= 2, "schedule.batch_size must be at least 2, for batch norm.")
         require(self.accumulate >= 1, "schedule.accumulate must be at least 1.")
         require(min(self.lr, self.power) > 0, "schedule.lr and power must be above 0.")
-        require(0 <= self.ramp < 1 and 0 <= self.momentum < 1, "schedule.ramp and momentum must be from 0 to under 1.")
+        require(
+            0 <= self.ramp < 1 and 0 <= self.momentum < 1, "schedule.ramp and momentum must be in the range [0, 1)."
+        )
         require(min(self.weight_decay, self.clip) >= 0, "schedule.weight_decay and clip cannot be negative.")
         require(
             all(earlier < later for earlier, later in pairwise((0, *self.milestones, 1))),
-            "schedule.milestones are rising shares of the run, between 0 and 1, such as 0.5,0.75.",
+            "schedule.milestones must be increasing shares of the run, between 0 and 1, such as 0.5,0.75.",
         )
 
     def part(self, share: float) -> int:
-        """So much of the schedule in whole epochs: at least one, unless `share` is 0."""
+        """Return `share` of the schedule as a number of epochs, which is at least 1 unless `share` is 0."""
         if not share:
             return 0
         return max(round(share * self.epochs), 1)
 
     def lr_at(self, epoch: float) -> float:
-        """The learning rate at the fractional `epoch`, counted from 0."""
+        """Return the learning rate at the fractional `epoch`, counted from 0."""
         done = epoch / self.epochs
         if done < self.ramp:
             return self.lr * (_RAMP_START + (1 - _RAMP_START) * done / self.ramp)
@@ -111,11 +113,11 @@ class Schedule:
         return self.lr * _STEP_DECAY**milestones_passed
 
     def optim(self, *modules: nn.Module, name: str = "main", start: int = 0) -> Optim:
-        """An optimiser that follows this schedule.
+        """Return an optimiser that follows this schedule.
 
         Args:
-            modules: What it trains.
-            name: Its `Optim.name`. Give another one to start with fresh momentum.
+            modules: The modules to train.
+            name: The optimiser's `Optim.name`. Use a new name to start with fresh momentum.
             start: The epoch of the run at which the schedule begins.
         """
         return Optim(name=name, modules=modules, build=self._build, lr=lambda at: self.lr_at(at - start))

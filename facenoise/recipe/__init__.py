@@ -1,4 +1,4 @@
-"""A recipe: everything that defines a run, as one frozen, typed value."""
+"""A recipe is one frozen, typed value that holds everything that defines a run."""
 
 from facenoise.data.loading.augment import Augment
 from facenoise.networks.backbones import Model

@@ -16,28 +16,28 @@ from facenoise.recipe.settings import flatten
 
 @dataclass(frozen=True, kw_only=True)
 class Data:
-    """What a run trains on. The fields from `noise_rate` on are for experiments: real noise needs none of them.
+    """The data that a run trains on. The fields from `noise_rate` on are for experiments, and real noise needs none.
 
     Attributes:
-        path: Aligned crops, in any form that `--data` takes; for CIFAR, the folder of its batches.
-        source: "files" takes `path` as it is. "noisy-lfw" splits an aligned LFW by our protocol. "synthetic" draws
-            its own faces. "cifar10" and "cifar100" train a classifier.
-        validation: The share held out, noise and all, to choose between epochs.
-        augment: Random changes to each training image.
+        path: Aligned crops, in any form that `--data` takes. For CIFAR, it is the folder with the batch files.
+        source: How the data is obtained. "files" uses `path` as it is, "noisy-lfw" splits an aligned LFW by our
+            protocol, "synthetic" draws faces, and "cifar10" and "cifar100" train a classifier.
+        validation: The share of the data, with its wrong labels, that is held out for choosing the best epoch.
+        augment: The random changes to each training image.
         noise_rate: The share of the labels to make wrong.
-        open_fraction: The share of those that is open-set.
-        flip_includes_true: Whether a flipped label may land on the true one, as in EvidentialMix's code.
-            It is for uniform noise only.
-        look_alikes: A model or an .npz to find look-alikes with. It makes the noise web-like, not uniform.
+        open_fraction: The share of the wrong labels that are open-set.
+        flip_includes_true: Whether a flipped label may land on the true label, as in EvidentialMix's code. It applies
+            only to uniform noise.
+        look_alikes: A model or an .npz with which to find look-alikes. It makes the noise web-like, not uniform.
         outside: Faces of people who are not in the data. For CIFAR: "cifar100", "svhn", "imagenet32" or a folder.
-        clean_only: Drop every sample that was made wrong. That is the oracle that methods are measured against.
-        correct_labels: Give closed-set samples their true labels, merge split identities, and drop the open-set
-            samples. That is the corrected oracle: what perfect relabelling would give.
-        exclude: A file of classes to leave out: of LFW, or of CIFAR's outside set.
-        identities: How many people "synthetic" draws.
+        clean_only: Whether to drop every sample that was made wrong. The result is the oracle.
+        correct_labels: Whether to give closed-set samples their true labels, merge split identities, and drop the
+            open-set samples. The result is the corrected oracle, which shows what perfect relabelling would give.
+        exclude: A file that lists classes to leave out of LFW, or out of CIFAR's outside set.
+        identities: The number of people that "synthetic" draws.
         human_labels: CIFAR-10N's file, whose labels replace any injected noise.
-        human_set: Which of that file's sets of labels to use.
-        subset: The share of CIFAR's training set to use: its first images.
+        human_set: The set of labels to use from that file.
+        subset: The share of CIFAR's training set to use, counted from its first image.
     """
 
     path: str | None = None
@@ -60,7 +60,7 @@ class Data:
 
     def __post_init__(self) -> None:
         require(0 <= self.validation <= 0.5, "data.validation must be from 0 to 0.5.")
-        require(0 <= self.noise_rate < 1, "data.noise_rate must be from 0 to under 1.")
+        require(0 <= self.noise_rate < 1, "data.noise_rate must be at least 0 and below 1.")
         require(0 <= self.open_fraction <= 1, "data.open_fraction must be from 0 to 1.")
         require(self.identities >= 4, "data.identities must be at least 4.")
         require(
@@ -83,20 +83,20 @@ class Data:
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
-    """How to run, not what to run: these may change when a run is resumed.
+    """The options that concern the machine and not the experiment. They may change when a run is resumed.
 
     Attributes:
-        device: "auto" is a GPU if PyTorch can use one.
-        precision: Of the backbone. "auto" is bf16 where the hardware has it, and otherwise fp32.
+        device: The device to train on. "auto" is a GPU if PyTorch can use one.
+        precision: The backbone's number format. "auto" is bf16 where the hardware has it, and otherwise fp32.
             "fp16" is for GPUs before Ampere.
-        compile: Whether to use `torch.compile`. "auto" does on a GPU, if the run is long enough to gain.
-        graph: Whether to replay CUDA graphs: of the whole step on one GPU, and of the backbone on several.
-        loader: What decodes the images. "auto" is DALI on a GPU, if it is installed and works, and otherwise OpenCV.
+        compile: Whether to use `torch.compile`. "auto" compiles on a GPU, if the run is long enough to gain.
+        graph: Whether to replay CUDA graphs. They cover the whole step on one GPU, and the backbone on several.
+        loader: The image decoder. "auto" is DALI on a GPU, if it is installed and works, and otherwise OpenCV.
             "memory" decodes a small set once, and keeps it on the device.
-        workers: Decoding processes. Default: up to 8 with a GPU, and none on a CPU.
-        eval_every: Epochs between verifications.
-        checkpoint_minutes: The least time between checkpoints within an epoch; 0 for one at every step.
-        keep_checkpoints: How many of the latest to keep.
+        workers: The number of decoding processes. The default is up to 8 with a GPU, and none on a CPU.
+        eval_every: The number of epochs between verifications.
+        checkpoint_minutes: The minimum time between checkpoints within an epoch. With 0, every step is saved.
+        keep_checkpoints: The number of recent checkpoints to keep.
     """
 
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -111,7 +111,9 @@ class Runtime:
 
     def __post_init__(self) -> None:
         require(self.eval_every >= 1, "runtime.eval_every must be at least 1.")
-        require(self.keep_checkpoints >= 2, "runtime.keep_checkpoints must be at least 2, to have one to fall back on.")
+        require(
+            self.keep_checkpoints >= 2, "runtime.keep_checkpoints must be at least 2, in case the latest is damaged."
+        )
         require((self.workers or 0) >= 0, "runtime.workers cannot be negative.")
 
 
@@ -133,16 +135,16 @@ class Origin:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """Everything that defines a run. It is frozen: change one with `dataclasses.replace`.
+    """Everything that defines a run. A recipe is frozen, so use `dataclasses.replace` to make a changed copy.
 
     Attributes:
-        method: How to treat wrong labels: one of `facenoise.methods`, or a plug-in.
+        method: The way to treat wrong labels, from `facenoise.methods` or a plug-in.
         model: The backbone.
-        head: The classifier that trains it.
+        head: The classifier that trains the backbone.
         schedule: The epochs, the batch, and the optimiser with its learning rate.
         data: The images, their augmentation, and any injected noise.
-        eval: Benchmarks to verify on, during and after training.
-        seed: Fixes the weights, the order, the augmentation, the validation split and the injected noise.
+        eval: The benchmarks to verify on, during and after training.
+        seed: The seed of the weights, the order, the augmentation, the validation split and the injected noise.
         runtime: The options for this machine.
         origin: Where the values come from. `load_recipe` fills this in, and it is not a setting.
     """
@@ -194,7 +196,7 @@ def _plain(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _name(value: object) -> str:
-    """For a field that JSON cannot hold. A function's own text would change with its address."""
+    """Return a name for a value that JSON cannot hold. It has no memory address, so it is the same in each run."""
     if isinstance(value, partial):
         arguments = [*map(_name, value.args), *(f"{key}={_name(item)}" for key, item in value.keywords.items())]
         return f"{_name(value.func)}({', '.join(arguments)})"

@@ -1,4 +1,4 @@
-"""The grids behind the two papers' tables. The first recipe of each is the one that t-tests compare with."""
+"""Defines the grids of the two papers' tables. The t-tests compare with the first recipe of each grid."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,13 @@ _BASELINES = ("gce", "apl", "dmi", "nlnl", "co_teaching", "co_teaching_plus", "j
 
 @dataclass(frozen=True)
 class Table:
-    """What `compare --paper` runs.
+    """The grid of runs that `compare --paper` trains for one table.
 
     Attributes:
         recipes: The shipped recipes to compare.
-        seeds: How many runs of each.
-        grid: As for --grid: each is "field=value,value,…", and every combination is run.
-        settings: As for --set, in every run.
+        seeds: The number of seeds for each recipe at each point of the grid.
+        grid: The axes, as for --grid. Each is "field=value,value,…", and every combination is run.
+        settings: The settings of every run, as for --set.
     """
 
     recipes: tuple[str, ...]

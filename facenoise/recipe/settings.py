@@ -10,7 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from facenoise.errors import UserError, require
 
-_UNIONS = (UnionType, Union)  # `a | b`, and `Optional[a]`.
+_UNIONS = (UnionType, Union)  # These are the types of `a | b` and of `Optional[a]`.
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _TYPES_IN_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", NoneType: "none"}
 
@@ -26,7 +26,7 @@ def parse_settings(settings: Iterable[str]) -> dict[str, str]:
 
 
 def flatten(value: Any, prefix: str = "") -> dict[str, Any]:
-    """Nested dataclasses or dictionaries as {"a.b": value}, with `prefix` before each name."""
+    """Return nested dataclasses or dictionaries as {"a.b": value}, with `prefix` before each name."""
     if is_dataclass(value):
         value = {field.name: getattr(value, field.name) for field in fields(value)}
     if not isinstance(value, dict):
@@ -67,7 +67,10 @@ def apply_changes(group: Any, changes: dict[str, str], prefix: str = "") -> Any:
 
 
 def _check(value: Any, annotation: Any) -> Any:
-    """`value` as the annotation wants it, or ValueError. A list may stand for a tuple, a path for text, 1 for 1.0."""
+    """Return `value` with the annotation's type, or raise ValueError.
+
+    A list is accepted for a tuple, a path for text, and a whole number for a float.
+    """
     origin = get_origin(annotation)
     arguments = get_args(annotation)
     if origin in _UNIONS:
@@ -94,7 +97,7 @@ def _fits(value: Any, annotation: Any) -> bool:
 
 
 def _parse(text: str, annotation: Any) -> Any:
-    """The value that a setting's text spells, or ValueError."""
+    """Return the value that a setting's text stands for, or raise ValueError."""
     origin = get_origin(annotation)
     arguments = get_args(annotation)
     if origin in _UNIONS:
@@ -124,7 +127,7 @@ def _first_that_fits(convert: Callable[[Any, Any], Any], value: Any, annotations
 
 
 def _describe(annotation: Any) -> str:
-    """The annotation in words that follow "must be"."""
+    """Return the annotation in words that can follow "must be"."""
     origin = get_origin(annotation)
     arguments = get_args(annotation)
     if origin is Literal:

@@ -34,14 +34,21 @@ def build_method(
     fresh: bool = True,
     has_validation: bool = False,
 ) -> Method:
-    """The recipe's method with its first weights, for the (N,) given `labels`.
+    """Return the recipe's method with its initial weights.
 
-    A run that is not `fresh` gets its weights from its checkpoint, so `model.init` need no longer exist.
+    Args:
+        recipe: The resolved recipe.
+        labels: (N,) the given label of each training image.
+        classes: The number of classes.
+        device: The device to train on.
+        fresh: Whether the run starts now. A resumed run gets its weights from its checkpoint, so `model.init` is not
+            read and need no longer exist.
+        has_validation: Whether the run holds out a validation split.
     """
     smallest = min(recipe.schedule.batch_size, len(labels))
     require(
         smallest >= 2 * world_size(),
-        f"A batch of {smallest} gives {world_size()} processes fewer than the 2 images each that batch norm needs. "
+        f"A batch of {smallest} is too small for {world_size()} processes, because batch norm needs 2 images in each. "
         "Use fewer processes.",
     )
     precision = recipe.runtime.precision
@@ -65,12 +72,12 @@ def build_method(
         told_noise_rate=recipe.data.noise_rate,
     )
     method = recipe.method.build(setup).to(device)
-    initialise = True  # A network that is reset later starts as the first did.
+    initialise = True  # A network that the method resets later must be initialised in the same way as in a fresh run.
     return method
 
 
 def first_backbone(model: Model) -> nn.Module:
-    """A backbone as training starts: with the weights of `model.init`, with timm's, or with random ones."""
+    """Return a backbone with its initial weights, which come from `model.init`, from timm, or are random."""
     backbone = model.build(pretrained=model.pretrained and not model.init)
     if model.init:
         initialise_backbone(backbone, Path(model.init))
@@ -78,7 +85,7 @@ def first_backbone(model: Model) -> nn.Module:
 
 
 def pick_loader(recipe: Recipe, device: torch.device) -> type[ImageLoader]:
-    """The loader that `runtime.loader` names. "auto" is DALI on a GPU, if it is installed and works.
+    """Return the loader class that `runtime.loader` names. On a GPU, "auto" chooses DALI if DALI works.
 
     Raises:
         UserError: If the recipe asks for DALI, and it cannot run.
@@ -93,12 +100,12 @@ def pick_loader(recipe: Recipe, device: torch.device) -> type[ImageLoader]:
     if not problem:
         return DaliLoader
     require(name == "auto", f"DALI cannot start: {problem} Set runtime.loader=opencv, or run `facenoise doctor`.")
-    rank_log.warning("DALI cannot start, so OpenCV decodes: %s", problem)
+    rank_log.warning("DALI cannot start, so OpenCV decodes the images instead: %s", problem)
     return ImageLoader
 
 
 def build_feed(data: Dataset, recipe: Recipe, device: torch.device, kind: type[ImageLoader]) -> Feed:
-    """The batches of `data`, through the `kind` of loader that `pick_loader` gave."""
+    """Return the feed that makes batches of `data`. `kind` is the loader class that `pick_loader` returned."""
     shrink = Shrink(recipe.model.resolution)
     workers = default_workers(device) if recipe.runtime.workers is None else recipe.runtime.workers
     loader = MemoryLoader(data.images, device, shrink) if kind is MemoryLoader else kind(data.images, device, workers)

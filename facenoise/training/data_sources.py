@@ -1,4 +1,4 @@
-"""What each value of `data.source` supplies, before any noise is injected."""
+"""Opens the data for each value of `data.source`, before any noise is injected."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -21,26 +21,36 @@ from facenoise.files import cache_folder
 from facenoise.progress import log
 from facenoise.recipe import Data, Recipe
 
-_SYNTHETIC_EACH = 20  # Pictures of each person who trains.
-_SYNTHETIC_UNSEEN_EACH = 4  # And of each who verifies.
-# Noisy-LFW's protocol, as docs/recipes.md gives it.
-_LFW_FEWEST_PHOTOS = 5
-_LFW_MOST_PHOTOS = 60
-_LFW_OTHER_PAIRS = 20_000
-_LFW_FEWEST_UNSEEN = 20  # Photos. Fewer cannot fill ten folds.
+_SYNTHETIC_EACH = 20  # The number of pictures drawn of each training identity.
+_SYNTHETIC_UNSEEN_EACH = 4  # The number of pictures drawn of each verification identity.
+# These three numbers define noisy-LFW's protocol, which docs/recipes.md describes.
+_LFW_MIN_PHOTOS = 5
+_LFW_MAX_PHOTOS = 60
+_LFW_IMPOSTOR_PAIRS = 20_000
+_LFW_MIN_UNSEEN_PHOTOS = 20  # Fewer verification photos cannot fill ten folds.
 
 
 @dataclass(frozen=True)
 class SourceData:
+    """The data sets that a source supplies.
+
+    Attributes:
+        data: The training set, before noise is injected and the validation split is held out.
+        outside: The images from which open-set noise is drawn.
+        pair_sets: The benchmarks that come with the source.
+        test: A classifier's test set.
+        truth: The true labels, if the given labels are already noisy and the truth is known.
+    """
+
     data: Dataset
-    outside: Dataset | None = None  # Where open-set noise comes from.
+    outside: Dataset | None = None
     pair_sets: list[PairSet] = field(default_factory=list)
     test: Dataset | None = None
-    truth: Truth | None = None  # If the labels are noisy already, and the right ones are known.
+    truth: Truth | None = None
 
 
 def open_source(recipe: Recipe) -> SourceData:
-    """The data that `data.source` names, as it is."""
+    """Open the data that `data.source` names, without changing its labels."""
     options = recipe.data
     require(
         options.is_cifar != recipe.model.is_for_faces,
@@ -68,32 +78,32 @@ def _files(recipe: Recipe) -> SourceData:
 
 
 def _noisy_lfw(recipe: Recipe) -> SourceData:
-    """People with 5 or more photos train, those with 2 to 4 verify, and those with one are the outsiders."""
+    """Split LFW's people by their number of photos: 5 or more train, 2 to 4 verify, and 1 are strangers."""
     lfw = _given_data(recipe)
     if not recipe.data.exclude:
-        log.warning("data.exclude is not set, so people who are also in CFP stay in (docs/recipes.md).")
+        log.warning("data.exclude is not set, so the people who are also in CFP are not left out. See docs/recipes.md.")
     photos = np.where(_excluded(lfw, recipe.data), 0, lfw.class_sizes())[lfw.labels]
-    trains = photos >= _LFW_FEWEST_PHOTOS
+    trains = photos >= _LFW_MIN_PHOTOS
     verifies = (photos >= 2) & ~trains
-    # A stranger who recurs needs several photos, and only the people left out have them to spare.
+    # Web-like noise has recurring strangers, who need several photos, so it also uses the excluded people (0 here).
     outsiders = photos <= 1 if recipe.data.look_alikes else photos == 1
     require(
-        trains.any() and verifies.sum() >= _LFW_FEWEST_UNSEEN,
+        trains.any() and verifies.sum() >= _LFW_MIN_UNSEEN_PHOTOS,
         f"{recipe.data.path} is not LFW: it needs people with 5 or more photos, and others with 2 to 4.",
     )
 
     def part(chosen: np.ndarray) -> Dataset:
         return lfw.select(np.flatnonzero(chosen)).without_empty_classes()
 
-    train = part(trains & (rank_in_class(lfw.labels) < _LFW_MOST_PHOTOS))
-    unseen = sample_pairs("noisy_lfw", part(verifies), others=_LFW_OTHER_PAIRS)
+    train = part(trains & (rank_in_class(lfw.labels) < _LFW_MAX_PHOTOS))
+    unseen = sample_pairs("noisy_lfw", part(verifies), others=_LFW_IMPOSTOR_PAIRS)
     return SourceData(train, part(outsiders), [unseen])
 
 
 def _synthetic(recipe: Recipe) -> SourceData:
     options = recipe.data
     seed = recipe.seed
-    require(not options.path, "This recipe draws its own faces. For your data, use one such as ms1mv0_extended_t3.")
+    require(not options.path, "This recipe draws its own faces. For your data, use a recipe such as ms1mv0_triage.")
     log.info("Drawing synthetic faces of %d people.", options.identities)
     data = synthetic_faces(options.identities, _SYNTHETIC_EACH, seed)
     replaced = int(len(data) * options.noise_rate * options.open_fraction)
@@ -126,7 +136,7 @@ def _cifar(recipe: Recipe) -> SourceData:
 
 
 def _excluded(data: Dataset, options: Data) -> np.ndarray:
-    """(c,) whether the file `data.exclude` names each class."""
+    """Return (c,) whether the file `data.exclude` names each class."""
     if not options.exclude:
         return np.zeros(len(data.classes), bool)
     path = Path(options.exclude)
@@ -139,4 +149,5 @@ def _excluded(data: Dataset, options: Data) -> np.ndarray:
 
 
 def _letters(name: str) -> str:
+    """Return the letters and digits of a name, so that case, spaces and punctuation do not affect a match."""
     return "".join(filter(str.isalnum, folded(name)))

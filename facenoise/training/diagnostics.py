@@ -1,4 +1,4 @@
-"""What the papers plot about a finished run whose true labels are known."""
+"""Computes the data for `compare`'s plots of a finished run whose true labels are known."""
 
 from pathlib import Path
 
@@ -12,13 +12,14 @@ from facenoise.files import FORMAT, staged
 from facenoise.seeding import generator
 from facenoise.training.experiment import Experiment
 
-_SCORED = 10_000  # Samples in the histogram of losses.
-_MAPPED = 800  # Samples in the t-SNE map, from so many of the largest classes:
-_MAPPED_CLASSES = 10
+_HISTOGRAM_SAMPLES = 10_000  # The histogram of losses shows at most this number of samples.
+# The t-SNE map shows at most this number of samples, from this number of the largest classes.
+_MAP_SAMPLES = 800
+_MAP_CLASSES = 10
 
 
 def true_transition(truth: Truth, given: np.ndarray, classes: int) -> np.ndarray:
-    """(c + 1, c) the realised P(given | true), with the outsiders' row last. A row with no sample is NaN."""
+    """Return (c + 1, c) the observed P(given | true). The last row is for strangers, and an empty row is NaN."""
     cells = truth.labels % (classes + 1) * classes + given
     counts = np.bincount(cells, minlength=(classes + 1) * classes).reshape(-1, classes)
     with np.errstate(invalid="ignore"):
@@ -26,7 +27,7 @@ def true_transition(truth: Truth, given: np.ndarray, classes: int) -> np.ndarray
 
 
 def write_diagnostics(experiment: Experiment, path: Path, *, feature_map: bool) -> None:
-    """Writes an .npz for `compare`'s plots, which is nearly empty if the truth is unknown. All ranks call this."""
+    """Write the .npz for `compare`'s plots. It has no data if the true labels are unknown. Every rank calls this."""
     arrays = {"format": np.array(FORMAT)}
     if truth := experiment.run_data.truth:
         rng = generator(0, "diagnostics")
@@ -40,13 +41,13 @@ def write_diagnostics(experiment: Experiment, path: Path, *, feature_map: bool) 
 
 
 def _losses(experiment: Experiment, truth: Truth, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    ids = np.sort(rng.permutation(len(truth.labels))[:_SCORED])
+    ids = np.sort(rng.permutation(len(truth.labels))[:_HISTOGRAM_SAMPLES])
     losses = experiment.feeds["train"].score(lambda batch: experiment.method.sample_loss(batch)[:, None], ids)
     return {"losses": losses[:, 0].cpu().numpy(), "kinds": truth.noise_types[ids]}
 
 
 def _transition_errors(experiment: Experiment, truth: Truth) -> dict[str, np.ndarray]:
-    """The ℓ1 error of each row of the method's matrix; NaN for an outsiders' row that it lacks."""
+    """Return the ℓ1 error of each row of the method's transition matrix, with NaN if it has no row for strangers."""
     estimate = experiment.method.transition()
     if estimate is None:
         return {}
@@ -58,11 +59,11 @@ def _transition_errors(experiment: Experiment, truth: Truth) -> dict[str, np.nda
 
 
 def _feature_map(experiment: Experiment, truth: Truth, rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """A t-SNE map of the largest classes, with the outsiders that carry their labels."""
+    """Return a t-SNE map of the largest classes, including the strangers who have those classes' labels."""
     data = experiment.run_data.train
-    shown = np.argsort(-data.class_sizes(), kind="stable")[:_MAPPED_CLASSES]
+    shown = np.argsort(-data.class_sizes(), kind="stable")[:_MAP_CLASSES]
     classes = np.where(truth.labels < 0, data.labels, truth.labels)
-    ids = np.sort(rng.permutation(np.flatnonzero(np.isin(classes, shown)))[:_MAPPED])
+    ids = np.sort(rng.permutation(np.flatnonzero(np.isin(classes, shown)))[:_MAP_SAMPLES])
     if len(ids) <= 3:
         return {}
     net = experiment.method.net

@@ -1,4 +1,4 @@
-"""A recipe, made ready to run: its data, its method, and how both are measured."""
+"""Opens a recipe's data, builds its method, trains it, and evaluates the result."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -30,24 +30,30 @@ from facenoise.training.run_data import open_run_data, through_records
 from facenoise.training.run_folder import RunFolder
 from facenoise.weights.checkpoint_files import list_checkpoints
 
-_ACCURACY = "accuracy/"  # Starts the name of each test figure in the history.
+_ACCURACY = "accuracy/"  # The name of each test accuracy in the history starts with this.
 _CPU_BACKBONES = ("small", "tiny", "small32")
 _MEMORY_CURE = (
     "With many classes, set head.sample_rate=0.1. Otherwise lower schedule.batch_size, raise "
-    "schedule.accumulate, or choose a smaller model.backbone. Each of those starts a new run. On GPUs, this one can "
-    "resume on more of them, or with runtime.graph=false."
+    "schedule.accumulate, or choose a smaller model.backbone. Each of these changes needs a new run. To resume "
+    "this run on GPUs, use more GPUs or set runtime.graph=false."
 )
 
 
 @contextmanager
 def explain_faults() -> Iterator[None]:
-    """Gives a run that fails for want of memory, or of a loader process, one message with the cure."""
+    """Turn running out of memory, or the death of a loader process, into a `UserError` with the cure."""
     with explain_memory(_MEMORY_CURE), explain_dead_workers():
         yield
 
 
 class Experiment:
-    """Building one checks everything and writes nothing."""
+    """A resolved recipe that is ready to train. The constructor checks the data and the method, and writes nothing.
+
+    Attributes:
+        summary: The recipe, the sizes of the data and the stages, as a dry run prints them.
+        results: The result on each pair set in the latest evaluation.
+        feeds: The feeds of "train", and of "validation" and "test" if the run has those sets. `run` builds them.
+    """
 
     def __init__(self, recipe: Recipe, folder: RunFolder, device: torch.device) -> None:
         self.recipe = recipe
@@ -68,8 +74,8 @@ class Experiment:
         if recipe.head.init and not list_checkpoints(folder.checkpoints):
             keep_known_centres(self.method, train, Path(recipe.head.init), are_faces=recipe.model.is_for_faces)
         self.summary = {"recipe": recipe.as_dict(), "data": self._describe_data(), "stages": self._describe_stages()}
-        self.results: list[Verification] = []  # Of the latest evaluation.
-        self.feeds: dict[str, Feed] = {}  # "train", and perhaps "validation" and "test"
+        self.results: list[Verification] = []
+        self.feeds: dict[str, Feed] = {}
         self._warn_if_meant_for_gpus()
 
     def _describe_data(self) -> dict[str, Any]:
@@ -93,11 +99,11 @@ class Experiment:
         suited = "the recipe cpu_triage" if model.is_for_faces else "--set model.backbone=small32"
         log.warning(
             f"This recipe is meant for GPUs. On a CPU, {model.backbone} at a batch of "
-            f"{self.recipe.schedule.batch_size} is slow and takes much memory; {suited} suits one."
+            f"{self.recipe.schedule.batch_size} is slow and needs much memory. Use {suited} instead."
         )
 
     def run(self) -> dict[str, Any]:
-        """Trains, or carries on. Call it with the folder claimed. Returns what metrics.json will hold."""
+        """Train or resume, and return the content of metrics.json. The caller must have claimed the folder."""
         if self.recipe.data.source == "synthetic":
             packed = through_records(self.run_data.train, self.folder.path / "data")
             self.run_data = replace(self.run_data, train=packed)
@@ -111,7 +117,7 @@ class Experiment:
         trainer = Trainer(self.method, self.recipe, self.folder, feeds["train"], feeds.get("validation"), self.evaluate)
         history = trainer.run()
         self.method.eval()
-        # A run that was finished earlier is verified again, as --eval may have changed.
+        # A run that was finished earlier is verified again, because --eval may have changed.
         figures = history[-1]["figures"] if self.results or "test" in feeds else self.evaluate()
         return self._metrics(history, figures)
 
@@ -123,14 +129,14 @@ class Experiment:
         log.info("Loading with %s.", self.loader_kind.name)
 
     def evaluate(self) -> dict[str, float]:
-        """The accuracy in percent on a classifier's test set, or on each pair set."""
+        """Return the accuracy in percent on a classifier's test set, or on each pair set."""
         if test := self.feeds.get("test"):
             return {_ACCURACY + self.recipe.data.source: 100 * test.accuracy(self.method.predict)}
         self.results, accuracies = self._verify(self.method.net.backbone)
         return {_ACCURACY + name: accuracy for name, accuracy in accuracies.items()}
 
     def accuracy_before_training(self) -> dict[str, float]:
-        """On each pair set, of the backbone as the run began. It is empty if that can no longer be made."""
+        """Return the initial backbone's accuracy on each pair set, or nothing if that backbone cannot be rebuilt."""
         if not self.run_data.pair_sets:
             return {}
         torch.manual_seed(derive(self.recipe.seed, "weights"))
@@ -140,10 +146,10 @@ class Experiment:
             return {}
 
     def _verify(self, backbone: nn.Module) -> tuple[list[Verification], dict[str, float]]:
-        """The result on each pair set, and its accuracy by name."""
+        """Return the result on each pair set, and each accuracy by the pair set's name."""
         pair_sets = self.run_data.pair_sets
         results = [score(pair_set, embed_pair_set(TorchEmbedder(backbone), pair_set)) for pair_set in pair_sets]
-        # Where most pairs are of one kind, always answering with that kind would look accurate.
+        # An unbalanced set uses the balanced accuracy, since always giving the commoner answer would score well.
         return results, {
             result.name: result.accuracy if pair_set.same.mean() == 0.5 else result.balanced_accuracy
             for pair_set, result in zip(pair_sets, results, strict=True)

@@ -75,7 +75,7 @@ def test_a_failing_run_does_not_stop_the_others(cifar, tmp_path, monkeypatch):
     ("options", "message"),
     [
         ({"grid": ["data.noise_rate"]}, "FIELD=A,B"),
-        ({"grid": ["data.noise_rate=0.2,2"]}, "from 0 to under 1"),
+        ({"grid": ["data.noise_rate=0.2,2"]}, "at least 0 and below 1"),
         ({"grid": ["method=ce,gcee"]}, "Did you mean 'gce'"),
         ({"grid": ["seed=1,2"]}, "--seeds"),
         ({"paper": "evidential"}, "Did you mean 'evidentialmix'"),
