@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from facenoise.data.dataset import rank_in_class
 from facenoise.distributed import all_sum, from_main
 from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.scores import class_totals
@@ -36,8 +37,8 @@ _MIN_COPY_COSINE = 0.9  # Copies must also pass this cosine, even if a weak embe
 # photos of a person (0) and identical pictures (1). A lower level discounts people whose photos are merely uniform.
 _FRAME_LEVEL = 0.4
 # A class's second group is another person if its mean cosine to the main group is under this share of that within it.
-# One person's profiles, or photos in sunglasses, also form a group, but that stays above this level.
-_OTHER_PERSON_LEVEL = 0.35
+# One person's profiles or masked photos also form a group, but that usually stays above this level.
+_OTHER_PERSON_LEVEL = 0.3
 # The least soft count of photos in a second group. Two hard photos of the main person can be alike by chance.
 _MIN_SECOND_GROUP = 2.5
 _COHERENT_DEVIATIONS = 3  # A second group's mean cosine must also be this many deviations above that of random pairs.
@@ -199,8 +200,9 @@ def _cut_into_pieces(labels: Tensor, by_class: Tensor) -> Tensor:
     """Return (N,) the number of each image's piece. `by_class` holds the ids, sorted by label."""
     sizes = labels.bincount()
     counts = (sizes + _PIECE - 1) // _PIECE
-    rank_in_class = by_class.argsort() - (sizes.cumsum(0) - sizes)[labels]
-    return (counts.cumsum(0) - counts)[labels] + rank_in_class % counts[labels]
+    ranks = torch.empty_like(labels)
+    ranks[by_class] = torch.from_numpy(rank_in_class(labels[by_class].cpu().numpy())).to(labels.device)
+    return (counts.cumsum(0) - counts)[labels] + ranks % counts[labels]
 
 
 def _sample_pairs(
