@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 
 from facenoise.alignment.aligner import Aligner, Photo
 from facenoise.alignment.locator import listed_names
-from facenoise.alignment.on_demand import AlignOptions, _has_misplaced_faces, _is_misplaced, as_crops
+from facenoise.alignment.on_demand import AlignOptions, as_crops, has_misplaced_faces, is_misplaced
 from facenoise.caching import cache_job
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.opening import open_photos
@@ -162,7 +162,7 @@ class FaceModel:
         )
         for chunk in Aligner(locator.detector).chunks(photos):
             for photo in chunk:
-                if is_crop[photo.position] and not _is_misplaced(photo):
+                if is_crop[photo.position] and not is_misplaced(photo):
                     yield photo.position, images.read(np.array([photo.position]))[0], None
                 else:
                     yield photo.position, photo.crop or b"", photo.problem
@@ -180,7 +180,7 @@ class FaceModel:
         if not (is_doubtful or options.chosen()):
             return False
         try:
-            return _has_misplaced_faces(images, placement, options)
+            return has_misplaced_faces(images, placement, options)
         except UserError as error:
             raise UserError(
                 f"These {CROP}×{CROP} images may not be aligned, and checking them needs a detector. {error} "

@@ -138,7 +138,7 @@ class AlignedPhotos(PhotoCrops[Images]):
                 if is_temporary(photo.problem):
                     raise UserError(f"{photo.name} {photo.problem}. Run the command again to resume.")
                 row = int(np.searchsorted(self.chosen, photo.position))
-                is_aligned_already = self._is_crop[row] and not _is_misplaced(photo)
+                is_aligned_already = self._is_crop[row] and not is_misplaced(photo)
                 result = Result() if is_aligned_already else Result(photo.crop or b"", photo.problem or "")
                 self.cache.put(self._keys[row], result)
 
@@ -218,7 +218,7 @@ def _choose(images: Images, options: AlignOptions) -> np.ndarray:
         can_check = bool(options.weights or options.detector)
 
     is_chosen = is_other & (raw_photo is not None)
-    if can_check and _has_misplaced_faces(images, placement, options):
+    if can_check and has_misplaced_faces(images, placement, options):
         is_chosen |= is_crop
     return np.stack([np.flatnonzero(is_chosen), checksums[is_chosen].view(np.int64), is_crop[is_chosen]], axis=1)
 
@@ -251,7 +251,7 @@ def _first_photo(images: Images, positions: np.ndarray) -> int | None:
     return None
 
 
-def _has_misplaced_faces(images: Images, placement: Placement, options: AlignOptions) -> bool:
+def has_misplaced_faces(images: Images, placement: Placement, options: AlignOptions) -> bool:
     """Return whether the locator confirms that some 112×112 images in the sample are not aligned."""
     # A landmark file may describe the photos that these crops were cut from, so it is no evidence by itself.
     if not len(placement.suspects) or (options.landmarks and not placement.is_doubtful):
@@ -259,7 +259,7 @@ def _has_misplaced_faces(images: Images, placement: Placement, options: AlignOpt
     locator = options.locator
     jobs = (_job(images, position, locator) for position in placement.suspects.tolist())
     photos = [photo for chunk in Aligner(locator.detector).chunks(jobs) for photo in chunk]
-    misplaced = sum(_is_misplaced(photo) for photo in photos if photo.face and photo.face.is_sure)
+    misplaced = sum(is_misplaced(photo) for photo in photos if photo.face and photo.face.is_sure)
     sampled = len(placement.scores)
     if misplaced > sampled / 2 or clearly_exceeds(misplaced, sampled, _USUAL_MISPLACED_SHARE):
         log.info("Faces are out of place in %d of %d sampled %d×%d images.", misplaced, sampled, CROP, CROP)
@@ -271,7 +271,7 @@ def _has_misplaced_faces(images: Images, placement: Placement, options: AlignOpt
     return False
 
 
-def _is_misplaced(photo: Photo) -> bool:
+def is_misplaced(photo: Photo) -> bool:
     """Return whether the face found in a 112×112 image is too far from its aligned position."""
     return bool(photo.crop and photo.face and misplacement(photo.face.landmarks) > _MOST_MISPLACEMENT)
 

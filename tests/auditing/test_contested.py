@@ -20,10 +20,13 @@ WIDTH = 128
 CENTRES = np.random.default_rng(0).normal(size=(400, WIDTH))
 LISTED = {f"p{person:02d}": {person: 20} for person in range(40)}
 OWNER, STRANGER, OTHER, FILMED, LOOK_ALIKE = 40, 41, 42, 43, 44
-CENTRES[LOOK_ALIKE] = 0.25 * CENTRES[OWNER] + 0.97 * CENTRES[LOOK_ALIKE]
+# The look-alike's centre has a cosine of about 0.25 to the owner's.
+CENTRES[LOOK_ALIKE] += (0.25 - CENTRES[LOOK_ALIKE] @ CENTRES[OWNER] / (CENTRES[OWNER] @ CENTRES[OWNER])) * CENTRES[
+    OWNER
+]
 
 
-def outcome(folders, video_cosine=0.9):
+def outcome(folders, video_cosine=0.9, unevenness=0.0):
     """Audits the listed people and `folders`, which count each person's photos in each folder.
 
     Returns the audit, and by person how many photos end under each label. None stands for dropped.
@@ -31,7 +34,8 @@ def outcome(folders, video_cosine=0.9):
     rng = np.random.default_rng(1)
     rows = [(name, person) for name, held in (LISTED | folders).items() for person in Counter(held).elements()]
     labels, people = map(np.array, zip(*rows, strict=True))
-    vectors = CENTRES[people] + rng.normal(size=(len(people), WIDTH))  # Two photos of a person have the cosine 0.5.
+    noise = rng.normal(size=(len(people), WIDTH))  # Two photos of a person then have a cosine of 0.5.
+    vectors = CENTRES[people] + noise * np.exp(unevenness * rng.normal(size=(len(people), 1)))
     is_frame = people == FILMED
     vectors[is_frame] = CENTRES[FILMED] + (1 / video_cosine - 1) ** 0.5 * rng.normal(size=(is_frame.sum(), WIDTH))
     audit = audit_embeddings(vectors, labels)
@@ -79,7 +83,8 @@ def test_two_unlisted_people_with_comparable_support_are_both_kept(own, stranger
 
 
 def test_two_people_who_slightly_resemble_each_other_are_not_mixed():
-    _, fates = outcome({"both": {OWNER: 10, LOOK_ALIKE: 30}})
+    """Where some photos are hard, each of the owner's could pass for a hard photo of the other person."""
+    _, fates = outcome({"both": {OWNER: 10, LOOK_ALIKE: 30}}, unevenness=0.3)
     assert (fates[LOOK_ALIKE], fates[OWNER]) == ({"both": 30}, {"both (2)": 10})
 
 
