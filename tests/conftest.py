@@ -76,9 +76,9 @@ def finished_run(faces, pair_list, tmp_path_factory):
 @pytest.fixture
 def train(faces, tmp_path, monkeypatch):
     """`facenoise.train` on a tiny recipe, without the slow export, report and audit."""
-    monkeypatch.setattr("facenoise.commands.train.export_backbone", lambda *_: 0.0)
-    monkeypatch.setattr("facenoise.commands.train.write_report", lambda *_: None)
-    monkeypatch.setattr("facenoise.commands.train._final_audit", lambda *_: None)
+    monkeypatch.setattr("facenoise.training.finishing.export_backbone", lambda *_: 0.0)
+    monkeypatch.setattr("facenoise.training.finishing.write_report", lambda *_: None)
+    monkeypatch.setattr("facenoise.training.finishing._final_audit", lambda *_: None)
 
     def run(*changes, recipe="ms1mv0_extended_t3", data=faces, out="run", **options):
         return facenoise.train(recipe, data=data, out=tmp_path / out, settings=[*TINY, *changes], **options)

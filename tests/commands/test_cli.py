@@ -102,7 +102,7 @@ def test_the_inspect_script_runs_without_importing_torch(faces):
 
 
 def test_names_stay_text_in_the_report(faces, tmp_path, monkeypatch):
-    monkeypatch.setattr("facenoise.commands.train.export_backbone", lambda *_: 0.0)
+    monkeypatch.setattr("facenoise.training.finishing.export_backbone", lambda *_: 0.0)
     data = shutil.copytree(faces, tmp_path / "set")
     for folder in list(data.iterdir()):
         folder.rename(data / f'<script>"{folder.name}')

@@ -89,7 +89,7 @@ def test_a_network_that_is_reset_learns_its_scale_afresh(tmp_path):
 
 
 def test_the_report_has_the_warning(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("facenoise.commands.train.write_report", write_report)
+    monkeypatch.setattr("facenoise.training.finishing.write_report", write_report)
     monkeypatch.setattr("facenoise.engine.health._PATIENCE", 1)
     metrics = train("schedule.lr=1e-9", "schedule.epochs=1", recipe="ms1mv0_arcface")
     assert metrics["warning"]

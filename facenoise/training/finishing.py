@@ -1,0 +1,104 @@
+"""Takes a run to its end: trains it, exports the model, audits the labels, and writes the results."""
+
+from pathlib import Path
+from typing import Any
+
+from facenoise.auditing.memorising import OwnTraining
+from facenoise.auditing.verdicts import Audit
+from facenoise.auditing.whole_set import audit_set
+from facenoise.data.noise_types import noise_rates
+from facenoise.devices import all_cores, pick_device
+from facenoise.distributed import any_rank, gather_json, is_main, job
+from facenoise.embedding.embedders import TorchEmbedder
+from facenoise.embedding.opening import embed_batches
+from facenoise.exporting.onnx_export import export_backbone
+from facenoise.files import locked, read_json, write_json
+from facenoise.progress import log
+from facenoise.recipe import Recipe
+from facenoise.report.audit_folder import Origin, write_audit
+from facenoise.report.run_report import write_report
+from facenoise.training.experiment import Experiment, explain_faults
+from facenoise.training.run_folder import RunFolder
+from facenoise.weights.provenance import trained_on
+
+
+def run_to_the_end(recipe: Recipe, folder: RunFolder, *, dry_run: bool) -> dict[str, Any]:
+    """Train or resume a resolved recipe, then export the model, audit the labels and write the report.
+
+    Every rank calls this.
+
+    Returns:
+        The content of metrics.json, or with `dry_run` only the experiment's summary.
+    """
+    device = pick_device(recipe.runtime.device)
+    with job(device), explain_faults():
+        experiment = Experiment(recipe, folder, device)
+        if dry_run:
+            return experiment.summary
+        with folder.claim(recipe, experiment.run_data.train):
+            metrics = experiment.run()
+            if is_main():
+                _export(experiment)  # The export comes first, so that a failing audit cannot cost the model.
+            metrics["accuracy_before"] = experiment.accuracy_before_training()
+            audit = _final_audit(experiment)
+            noise = _estimated_noise(audit, folder, metrics["method_noise"]) if is_main() else None
+            metrics["estimated_noise"] = gather_json(noise)[0]
+            if is_main():
+                _write_results(experiment, metrics, has_audit=bool(audit) or folder.audit.exists())
+    # Only rank 0 holds the audit. It writes the files after the job, so that no other rank has to wait for that.
+    if audit:
+        with locked(folder.path):
+            model = f"the run {folder.path.resolve().name}"
+            origin = Origin(Path(recipe.data.path or folder.path), model, is_own_model=True)
+            write_audit(folder.audit, audit, experiment.run_data.whole, origin)
+    return metrics
+
+
+def _export(experiment: Experiment) -> None:
+    folder = experiment.folder
+    if experiment.recipe.model.is_for_faces and not folder.onnx.exists():
+        log.info("Exporting %s.", folder.onnx)
+        with all_cores():
+            export_backbone(experiment.method.net.backbone, folder.onnx, trained_on(folder.path))
+
+
+def _final_audit(experiment: Experiment) -> Audit | None:
+    """Audit every image, and return the audit on rank 0. Return None if the run needs no audit or already has one.
+
+    If the finished model has memorised the labels, the audit uses the method's probabilities from during training.
+    """
+    recipe = experiment.recipe
+    method = experiment.method
+    (exists,) = any_rank(experiment.folder.audit.exists())  # An audit is never replaced: the user may have edited it.
+    if exists or not (recipe.model.is_for_faces and recipe.method.noise_aware):
+        return None
+    log.info("Auditing the labels.")
+    training = OwnTraining(experiment.run_data.trained)
+    if estimate := method.noise_estimate():
+        training = OwnTraining(experiment.run_data.trained, estimate.kinds, estimate.settled)
+    embedder = TorchEmbedder(method.net.backbone)
+    data = experiment.run_data.whole
+    batches = embed_batches(embedder, data.images, experiment.device)
+    return audit_set(embedder, batches, data, experiment.device, experiment.folder.path, training)
+
+
+def _estimated_noise(
+    audit: Audit | None, folder: RunFolder, method_noise: dict[str, Any] | None
+) -> dict[str, Any] | None:
+    """Return the run's `estimated_noise`: its audit's rates, or the method's rates if the run has no audit."""
+    if audit:
+        summary = audit.summary()
+        rates = noise_rates(summary["closed_rate"], summary["open_rate"])
+        return {**rates, "settled": summary["reliable"], "unreliable_because": summary["unreliable_because"]}
+    if folder.audit.exists() and folder.metrics.is_file():  # The call that wrote the audit recorded the rates.
+        return read_json(folder.metrics).get("estimated_noise", method_noise)
+    return method_noise
+
+
+def _write_results(experiment: Experiment, metrics: dict[str, Any], *, has_audit: bool) -> None:
+    """Write metrics.json and the report."""
+    folder = experiment.folder
+    run_data = experiment.run_data
+    write_json(folder.metrics, metrics)
+    estimate = experiment.method.noise_estimate()
+    write_report(folder.report, metrics, experiment.results, run_data.train, estimate, run_data.truth, has_audit)
