@@ -15,7 +15,7 @@ from facenoise.data.noise_types import OPEN
 
 CLEAN_FOLDERS = 40
 PHOTOS = 20
-LEAST_PHOTOS = 70  # Of a person who takes part.
+LEAST_PHOTOS = 70  # A person needs this many photos to take part.
 FRAME_COSINES = {"video 0.8": 0.8, "video 0.9": 0.9}
 # The intruder, and the numbers of the owner's and the intruder's photos.
 CASES = [

@@ -14,8 +14,6 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from facenoise.caching import cache_folder as cache_folder
-from facenoise.caching import cache_subfolder as cache_subfolder
 from facenoise.errors import UserError, require
 
 FORMAT = 1  # The format version of a stored file, unless the module that writes it defines a later version.

@@ -67,7 +67,7 @@ def test_every_recipe_loads_without_data_and_is_what_its_name_says(name):
     assert recipe.head.learn_scale == for_faces
     assert recipe.model.is_for_faces == for_faces
     assert recipe.head.kind == ("arcface" if for_faces or method == "sub_center" else "linear")
-    if data in ("cpu", "ms1mv0", "vggface2"):  # Their noise is their own.
+    if data in ("cpu", "ms1mv0", "vggface2"):  # These sets have natural noise.
         assert recipe.data.noise_rate == 0
     else:
         assert recipe.data.noise_rate > 0

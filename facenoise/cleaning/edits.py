@@ -10,7 +10,6 @@ import numpy as np
 from facenoise.auditing.cells import ANSWERS, Names, image_id, read_rows, require_all_rows
 from facenoise.auditing.findings import StoredAudit
 from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES
-from facenoise.auditing.tables import read_stamp as read_stamp
 from facenoise.auditing.verdicts import NOBODY
 from facenoise.cleaning.sample_edits import SampleEdits, read_samples
 from facenoise.data.dataset import Dataset

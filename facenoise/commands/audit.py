@@ -7,9 +7,9 @@ from typing import Any
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.auditing.memorising import own_training
+from facenoise.auditing.tables import read_stamp
 from facenoise.auditing.whole_set import audit_set
 from facenoise.cleaning.decisions import DECISIONS, read_steps
-from facenoise.cleaning.edits import read_stamp
 from facenoise.data.formats.opening import open_photos
 from facenoise.devices import pick_device
 from facenoise.distributed import gather_json, is_main

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from facenoise.caching import cache_folder, cache_subfolder
 from facenoise.data.formats.row_files import ChosenRows
 from facenoise.data.images import Images
 from facenoise.data.loading.loader import ImageLoader, default_workers, pad_for_ranks
@@ -15,7 +16,7 @@ from facenoise.embedding.cache import EmbeddingCache
 from facenoise.embedding.embedders import BATCH_SIZES, ImageEmbedder
 from facenoise.embedding.precomputed import PrecomputedEmbeddings
 from facenoise.errors import require
-from facenoise.files import cache_folder, cache_subfolder, is_writable
+from facenoise.files import is_writable
 from facenoise.progress import log, track
 
 # Only rank 0 opens a file of precomputed embeddings. None stands for that file on the other ranks.

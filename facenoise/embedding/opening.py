@@ -10,7 +10,6 @@ from facenoise.data.dataset import Dataset
 from facenoise.distributed import is_main
 from facenoise.embedding.conventions import USUAL_FORMAT, ModelOptions, possible_formats
 from facenoise.embedding.embedded_set import Embedder
-from facenoise.embedding.embedded_set import embed_batches as embed_batches
 from facenoise.embedding.embedders import ImageEmbedder, TorchEmbedder
 from facenoise.embedding.onnx_embedder import OnnxEmbedder
 from facenoise.embedding.precomputed import PrecomputedEmbeddings, is_precomputed

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 
+from facenoise.caching import cache_subfolder
 from facenoise.data.dataset import Dataset, rank_in_class
 from facenoise.data.images import BadImage, Images, decode
 from facenoise.data.loading.augment import to_inputs
@@ -24,7 +25,7 @@ from facenoise.distributed import gather_json, is_main
 from facenoise.embedding.conventions import PixelFormat
 from facenoise.embedding.embedders import ImageEmbedder
 from facenoise.errors import UserError, require
-from facenoise.files import cache_subfolder, read_json, write_json
+from facenoise.files import read_json, write_json
 from facenoise.progress import log, track
 from facenoise.seeding import generator
 

@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from facenoise.data.formats import text
-from facenoise.data.formats.shards import find_shards
+from facenoise.data.formats.shard_sets import find_shards
 from facenoise.errors import UserError, require
 from facenoise.evaluation import protocols
 from facenoise.evaluation.bins import read_bin

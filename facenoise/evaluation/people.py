@@ -10,7 +10,7 @@ from facenoise.data.dataset import Dataset, distinct, remap
 from facenoise.data.formats import text
 from facenoise.data.formats.folders import subfolders, unwrap
 from facenoise.data.formats.opening import open_photos
-from facenoise.data.formats.shards import find_shards
+from facenoise.data.formats.shard_sets import find_shards
 from facenoise.data.images import TEXT, FileImages, Images
 from facenoise.errors import require
 from facenoise.evaluation.benchmark_files import cfp_protocol, open_pair_sets, protocol_files

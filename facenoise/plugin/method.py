@@ -101,7 +101,10 @@ class Method(nn.Module, ABC):
         return self.net(batch.images).cross_entropy(batch.labels)
 
     def noise_estimate(self) -> NoiseEstimate | None:
-        """Return the method's conclusions about the labels, or None if it has none. It is called after training."""
+        """Return the method's conclusions about the labels, or None if it has none.
+
+        Every rank calls this after training, and after any epoch in which the method has logged `noise_rate`.
+        """
         return None
 
     def transition(self) -> Tensor | None:

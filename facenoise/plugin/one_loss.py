@@ -57,7 +57,7 @@ class OneLoss(MethodOptions):
             batch: The images and their given labels.
 
         Returns:
-            Scalars by name. "loss" is minimised, and all are logged.
+            Scalars by name. "loss" is minimised, and all are recorded in metrics.json and TensorBoard.
         """
 
     def build(self, setup: Setup) -> Method:

@@ -132,7 +132,7 @@ class Round:
         epoch: The position in the run, from 0, which sets the learning rate. Consecutive rounds may share an
             epoch, and only the last of them is evaluated.
         optim: The optimiser and the modules that it trains. With no optimiser and no loss, the round only prepares.
-        loss: A function from a batch to scalars by name. "loss" is minimised, and all are logged. It must keep shapes
+        loss: A function from a batch to scalars by name. "loss" is minimised, and all are recorded. It must keep shapes
             fixed, and read no tensor's value. Give a stage's rounds the same object, since each object is compiled.
         prepare: A function that runs once, before the steps, and writes its results into the method's buffers.
         streams: A function that returns the round's streams after `prepare`. The first stream sets the round's length,

@@ -13,8 +13,7 @@ from facenoise.files import StrPath
 from facenoise.plugin import MethodOptions
 from facenoise.recipe.fields import Origin, Recipe
 from facenoise.recipe.settings import apply_changes, flatten, parse_settings
-from facenoise.recipe.shipped import VARIANTS, recipe_files, recipe_with_method
-from facenoise.recipe.shipped import shipped_recipes as shipped_recipes
+from facenoise.recipe.shipped import VARIANTS, recipe_files, recipe_with_method, shipped_recipes
 
 
 def load_recipe(source: StrPath, settings: Iterable[str] = ()) -> Recipe:

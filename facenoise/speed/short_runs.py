@@ -16,7 +16,7 @@ from facenoise.engine.loop import Trainer
 from facenoise.engine.outputs import Outputs
 from facenoise.methods import S2E
 from facenoise.recipe import Recipe, load_recipe
-from facenoise.recipe.loading import shipped_recipes
+from facenoise.recipe.shipped import shipped_recipes
 from facenoise.training.build import build_feed, build_method, pick_loader
 
 Row = dict[str, Any]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from facenoise.caching import cache_folder
 from facenoise.data.corruption.uniform import Truth, share_of
 from facenoise.data.dataset import Dataset, rank_in_class
 from facenoise.data.formats.cifar import human_labels, open_cifar, open_outside
@@ -17,7 +18,6 @@ from facenoise.errors import UserError, require
 from facenoise.evaluation.benchmark_files import open_pair_sets
 from facenoise.evaluation.pair_set import PairSet
 from facenoise.evaluation.sampled import sample_pairs
-from facenoise.files import cache_folder
 from facenoise.progress import log
 from facenoise.recipe import Data, Recipe
 

@@ -9,8 +9,8 @@ from facenoise.auditing.whole_set import audit_set
 from facenoise.data.noise_types import noise_rates
 from facenoise.devices import all_cores, pick_device
 from facenoise.distributed import any_rank, gather_json, is_main, job
+from facenoise.embedding.embedded_set import embed_batches
 from facenoise.embedding.embedders import TorchEmbedder
-from facenoise.embedding.opening import embed_batches
 from facenoise.exporting.onnx_export import export_backbone
 from facenoise.files import locked, read_json, write_json
 from facenoise.progress import log

@@ -7,9 +7,10 @@ import zlib
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from facenoise.caching import cache_subfolder
 from facenoise.data.downloads import download, download_lock
 from facenoise.errors import UserError, require
-from facenoise.files import StrPath, cache_subfolder, sha256_of, staged
+from facenoise.files import StrPath, sha256_of, staged
 from facenoise.progress import log
 
 DEFAULT_PACK = "buffalo_l"

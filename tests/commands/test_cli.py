@@ -55,7 +55,7 @@ def test_a_dry_run_takes_several_values_and_writes_nothing(run, faces, pair_list
         ("train demo --data .", "draws its own faces"),
         ("inspect .", "neither a .rec file nor folders of images"),
         ("cache --clear --kind crop", "Did you mean 'crops'?"),
-        ("verify . nowhere", "holds no checkpoints"),
+        ("verify . nowhere", "nowhere does not exist"),
         ("export nowhere -o m.onnx", "nowhere does not exist"),
     ],
 )

@@ -8,10 +8,10 @@ from launch import assert_succeeded, ranks
 
 import facenoise
 from facenoise import UserError
+from facenoise.caching import cache_folder
 from facenoise.data.images import decode
 from facenoise.embedding.cache import EmbeddingCache
 from facenoise.embedding.onnx_embedder import OnnxEmbedder
-from facenoise.files import cache_folder
 
 IMAGES = 25 * 6
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import facenoise
 from facenoise import UserError
+from facenoise.caching import cache_folder
 from facenoise.embedding.cache import EmbeddingCache
-from facenoise.files import cache_folder
 
 ROWS = np.random.default_rng(0).normal(size=(20, 8)).astype(np.float16)
 CHECKSUMS = np.arange(20, dtype=np.uint64) * 7919  # The first is 0, like a zeroed entry.

@@ -19,7 +19,7 @@ from facenoise.recipe import Head, Recipe, Runtime, Schedule
 from facenoise.weights.checkpoint_files import list_checkpoints
 
 SCHEDULE = replace(vector_runs.SCHEDULE, lr=0.01)
-FIXED_SCALE = Head(learn_scale=False)  # Its gradients are large enough to overflow fp16.
+FIXED_SCALE = Head(learn_scale=False)  # The gradients of this loss are large enough to overflow fp16.
 
 
 def trained(recipe, folder):

@@ -14,7 +14,7 @@ import facenoise
 from facenoise import load_recipe
 from facenoise.engine import compiling
 from facenoise.networks.folding import folded_copy
-from facenoise.recipe.loading import shipped_recipes
+from facenoise.recipe.shipped import shipped_recipes
 from facenoise.speed.steps import PlainTrainer
 from facenoise.training.build import build_method
 

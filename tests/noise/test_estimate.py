@@ -204,7 +204,7 @@ def test_a_large_set_is_searched_only_in_part_and_gets_the_same_verdicts(monkeyp
     monkeypatch.setattr(candidates, "index", counting_index)
     monkeypatch.setitem(candidates._EXHAUSTIVE_UP_TO, "cpu", 0)
     partial = estimate_of(vectors, given)
-    assert sum(searched) < len(given)  # Of two searches.
+    assert sum(searched) < len(given)  # Two full searches would cover twice as many.
     assert (partial.noise_types != exhaustive.noise_types).float().mean() < 0.002
     moved = exhaustive.noise_types == CLOSED
     assert torch.equal(partial.nearest_other[moved], exhaustive.nearest_other[moved])

@@ -20,8 +20,8 @@ PHONE = {"width": 390, "height": 844}
 def address(request, audited, editable, serve, tmp_path, monkeypatch):
     if request.param == "review":
         return serve(editable)
-    monkeypatch.setattr("facenoise.report.audit_report._SHARD", 8)  # So that most faces load on demand,
-    monkeypatch.setattr("facenoise.report.audit_report._PICTURED_WHOLE", 0)  # and some from their own files.
+    monkeypatch.setattr("facenoise.report.audit_report._SHARD", 8)  # Most faces then load on demand.
+    monkeypatch.setattr("facenoise.report.audit_report._PICTURED_WHOLE", 0)  # Some then load from their own files.
     facenoise.audit(audited / "data", model=audited / "model.npz", out=tmp_path / "again")
     return (tmp_path / "again/report.html").as_uri()
 

@@ -10,9 +10,9 @@ from helpers import write
 
 from facenoise import UserError
 from facenoise.alignment import weights
+from facenoise.caching import cache_folder
 from facenoise.data import downloads
 from facenoise.data.downloads import download
-from facenoise.files import cache_folder
 
 CONTENT = bytes(range(256)) * 1000
 SHA256 = hashlib.sha256(CONTENT).hexdigest()

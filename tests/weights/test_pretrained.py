@@ -9,8 +9,9 @@ from helpers import write
 
 import facenoise
 from facenoise import UserError
+from facenoise.caching import cache_folder, cache_subfolder
 from facenoise.data.downloads import download_lock
-from facenoise.files import cache_folder, cache_subfolder, sha256_of
+from facenoise.files import sha256_of
 from facenoise.weights import pretrained
 from facenoise.weights.pretrained import Pack, Pretrained, find_model, pack_detector
 

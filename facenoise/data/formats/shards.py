@@ -17,7 +17,6 @@ from facenoise.data.dataset import Dataset
 from facenoise.data.formats.labels import LabelColumn, number_labels, parse_label
 from facenoise.data.formats.records import LABEL_MAP, RECORD_FILES, open_records, write_flat_records
 from facenoise.data.formats.shard_readers import PARQUET, read_parquet, read_tar
-from facenoise.data.formats.shard_sets import find_shards as find_shards
 from facenoise.data.formats.shard_sets import missing_shards
 from facenoise.data.images import TEXT
 from facenoise.errors import UserError, require
