@@ -1,7 +1,7 @@
 """Finds the people who contest a folder with its main person, so that cleaning neither drops nor mixes them.
 
-If two unlisted people have a comparable number of photos in a folder, the faces cannot say who owns its name. The
-main person keeps the name, and the other becomes a new identity.
+If a folder holds two people in comparable numbers, and neither has another folder, the faces cannot say whose name it
+bears. The person with more photos keeps the name. The other, who is called the *second person*, becomes a new identity.
 """
 
 from dataclasses import replace
@@ -26,11 +26,11 @@ from facenoise.noise.scores import Centroids, class_totals
 from facenoise.noise.split_identities import ClassNeighbours, is_comparable
 
 _MOST_CLUSTERED = 4096  # Clustering compares all pairs, so a larger folder is clustered in parts of this size.
-# Faces form a group if their mean cosine passes this point between a random pair (0) and one person (1). The level is
-# lower than that of a single link, because a mean over several pairs is less noisy.
+# On a scale where a random pair's cosine is 0 and one person's mean cosine is 1, faces form a group above this level.
+# It is lower than the level of a single link, because a mean over several pairs is less noisy.
 _GROUP_LEVEL = 0.45
 _JOIN_LEVEL = 0.35  # Once a group is known to be a person, a hard face needs only this level to join it.
-# With a weak embedder those levels lie among the cosines of strangers, so both have this floor, in deviations.
+# With a weak embedder, those levels lie among the cosines of random pairs. So both have this floor, in deviations.
 _MIN_DEVIATIONS = 2
 _CHANCE_MARGIN = 0.75  # In deviations. Real strangers resemble each other more often than independent draws would.
 
@@ -91,16 +91,19 @@ def _find_second_people(estimator: Estimator, would_be_dropped: Tensor) -> tuple
     """
     folders = estimator.given_labels
     classes = estimator.classes
-    # A weak embedder would find people in any crowd, and one that memorised the labels would believe every face.
+    # Only faces that this embedder itself rejects are clustered. A run's audit may also drop faces on the word of an
+    # earlier estimate, but a model that has memorised those cannot tell them from the main person. An unreliable
+    # embedder would find people in any crowd, so it gets no candidates at all.
     is_unclaimed = would_be_dropped & (estimator.votes > 0) & (estimator.beliefs < 0.5) & estimator.reliable
 
     def photos_in_folders(values: Tensor) -> Tensor:
-        return class_totals(folders, values * estimator.evidence, classes)
+        return class_totals(folders, values * estimator.photo_weights, classes)
 
-    # A folder whose main face is also another folder's may be named after any second person, however few the photos.
+    # If a folder's main face also leads another folder, its name may belong to somebody else. Even a small group is
+    # then kept.
     photos_to_match = photos_in_folders(estimator.beliefs).where(~estimator.shared_a_face, 0)
     # The soft count of the commonest stranger is quick but rather low, so it only selects the folders to cluster.
-    strangers = estimator.groups.largest(is_unclaimed.float(), estimator.evidence)
+    strangers = estimator.groups.largest(is_unclaimed.float(), estimator.photo_weights)
     may_be_contested = is_comparable(2 * photos_in_folders(strangers), photos_to_match)
     first_of_group = _cluster_folders(estimator, is_unclaimed & may_be_contested[folders], photos_to_match)
 
@@ -130,7 +133,7 @@ def _cluster_folders(estimator: Estimator, is_candidate: Tensor, photos_to_match
     for ids, rows in estimator.faces.own_groups(parts):
         cosines = (rows @ rows.T).fill_diagonal_(0)
         members = _coherent_groups(cosines, estimator.groups)
-        members = members[:, is_comparable(estimator.evidence[ids] @ members, photos_to_match[folders[ids[0]]])]
+        members = members[:, is_comparable(estimator.photo_weights[ids] @ members, photos_to_match[folders[ids[0]]])]
         if not members.shape[1]:
             continue
         to_group, group = _mean_cosines(cosines, members).max(1)
@@ -184,7 +187,7 @@ def _one_identity_for_each_person(
     precedence = centroids.sizes + is_listed * centroids.sizes.max()
     person = from_main(ClassNeighbours.of(centroids, estimator.mixture).same_face_groups(precedence))[classes:]
 
-    # A group that probably shows a listed person, but matches none for sure, must not list that person twice.
+    # A group that is mostly judged closed-set gets no new identity, because its person probably has a folder already.
     is_member = labels != NOBODY
     p_closed = estimator.posterior.probabilities[:, CLOSED] * is_member
     closed_photos = class_totals(labels.clamp(min=0), p_closed * estimator.votes, centroids.classes)
@@ -220,7 +223,7 @@ def with_new_labels(classes: np.ndarray, found_in: np.ndarray) -> np.ndarray:
 
 
 def numbered_names(wanted: list[str], existing: np.ndarray) -> list[str]:
-    """Return each `wanted` name with the first suffix " (2)", " (3)" and so on that makes it unique, in any case."""
+    """Return each `wanted` name with the first suffix " (2)", " (3)" and so on that is free, ignoring letter case."""
     taken = set(map(folded, existing))
     names = []
     for name in wanted:

@@ -77,8 +77,8 @@ def read_findings(folder: Path, stamp: dict[str, Any], data: Dataset) -> StoredA
         ) from None
 
     if (len(checksums), len(names)) != (len(data), len(data.classes)):
-        sizes = f"{len(checksums):,} images of {len(names):,} classes; this has {len(data):,} of {len(data.classes):,}"
-        raise other_data_error(folder, sizes)
+        audited = f"it had {len(checksums):,} images of {len(names):,} classes"
+        raise other_data_error(folder, f"{audited}, and this set has {len(data):,} of {len(data.classes):,}")
     is_renamed = names != name_checksums(data.classes)
     _require_unchanged((arrays["given"] != data.labels) | is_renamed[data.labels], "the label", folder, data)
 

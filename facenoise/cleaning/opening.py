@@ -32,7 +32,7 @@ def open_audit(folder: Path, data: Dataset) -> StoredAudit:
 
 
 def check_reliable(kind: str, folder: Path, stamp: dict[str, Any], *, force: bool) -> None:
-    """Refuse an unreliable result, or only warn of it if `force` is set. `kind` is "audit" or "overlap"."""
+    """Refuse an unreliable result, or only warn of it if `force` is set. `kind` names the command that wrote it."""
     if stamp.get("reliable"):
         return
     cause = stamp.get("unreliable_because")
@@ -47,10 +47,7 @@ def _upgraded(folder: Path, stamp: dict[str, Any], data: Dataset) -> StoredAudit
     The user's edits cannot all be told from the original verdicts, so the tables as they stand become the verdicts.
     """
     if stamp.get("fingerprint") != data.fingerprint():
-        audited = f"{stamp.get('images')} images of {stamp.get('classes')} classes"
-        raise other_data_error(
-            folder, f"{audited}; this has {len(data)} of {len(data.classes)}, and another fingerprint"
-        )
+        raise other_data_error(folder, "some images or labels differ")
     log.warning("This older audit has no checksums. Every path and label is checked, but only some images' bytes.")
 
     names = Names(data.classes)
@@ -103,9 +100,9 @@ def _read_verdicts(path: Path, data: Dataset, names: Names) -> tuple[np.ndarray,
 def _original_row(row: SampleRow, given: int, cells: dict[str, str]) -> SampleRow:
     """Infer what the first release wrote in a row: the most probable verdict, with a suggestion only if "closed"."""
     probabilities = np.array([parse_number(cells[column]) for column in PROBABILITIES])
-    # Where a full stop separates thousands, a spreadsheet turns 1.0000 into 10000. The largest is still the largest.
     if np.isnan(probabilities).all():  # The user has removed these columns.
         noise_type = row.noise_type if row.suggested == NOBODY else CLOSED
     else:
+        # A spreadsheet that uses a full stop between thousands turns 1.0000 into 10000, or into text. Both must win.
         noise_type = int(np.nan_to_num(probabilities, nan=1).argmax())
     return SampleRow(given, noise_type, row.suggested if noise_type == CLOSED else NOBODY)

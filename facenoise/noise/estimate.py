@@ -2,6 +2,14 @@
 
 The steps are numbered as in docs/noise-model.md. Each rank works on the embeddings of its own classes, and all ranks
 get the same results.
+
+These terms are used throughout the package:
+
+    - A person is *listed* if a class is named after them, and is otherwise a *stranger*.
+    - A class's *owner* is the person that it is named after. Its *main face* is the most frequent face in it.
+    - A class is *flooded* if wrong labels have made somebody else its main face. It is then *re-seeded*: its centroid
+        starts again from the *runner-up*, the largest group of its faces that matches no other class.
+    - A *second name* is a further class of a person who already has one.
 """
 
 import numpy as np
@@ -29,22 +37,28 @@ from facenoise.noise.whitening import whitened
 
 # A class needs this many pictures to be checked. If only two images disagree, nothing says which is wrong.
 MIN_CLASS_SIZE = 3
-# The limit on the score overlap. Above it, a set with 40% wrong labels gets about one verdict in ten wrong.
+# The estimate is reliable while the score overlap is below this limit. The score overlap is the share of right labels
+# that score below the 99th percentile of impostors. At the limit, a set with 40% wrong labels gets about one verdict in
+# ten wrong.
 MAX_OVERLAP = 0.25
 # The least `FaceGroups.signal` at which labels are judged. Meaningless labels reach it in one set of 3 million.
 _MIN_SIGNAL = 5
-# The size of the sample that the mixture's 8 parameters and the regression's d coefficients are fitted on.
+# The size of the sample that the mixture and the regression of step 4 are fitted on.
 _FITTED_ON = 30_000
 # Classes are compared several times, because a class that gives up one intruder may then reveal another.
 _MERGE_PASSES = 3
-_LAST_PASSES = 2
+_LAST_PASSES = 2  # These let the beliefs converge after the main faces have been found again.
 # The odds that a stranger owns a class are the ratio of their photos to the main person's, to this power. Half as many
 # photos give a probability of 6%, and equally many give 50%.
 _CONTEST_POWER = 4
-# The weight of the previous P(clean). It breaks the tie when other classes claim every face in a class.
+# When main faces are sought again, this weight of the previous P(clean) breaks the tie in a class whose faces all seem
+# to belong to other classes.
 _TIE_BREAK = 0.01
-_PRIOR_OWNER_PHOTOS = 0.25  # The pseudo-count of an owner's photos, in a class where no other owner was found.
-_PRIOR_WRONG_IMAGES = 8  # The pseudo-count that keeps a tiny class from seeming the purest of a person's classes.
+# This is added to the count of a rival owner's photos, so that the ratio to it is finite if there is no rival.
+_PRIOR_OWNER_PHOTOS = 0.25
+# This many wrong images are added to each of a person's classes when the purest name is chosen. Otherwise a tiny class
+# would often win.
+_PRIOR_WRONG_IMAGES = 8
 
 
 def estimate_labels(
@@ -79,13 +93,14 @@ class Estimator:
 
     Attributes:
         votes: (N,) 1 for an ordinary image, 1/k for each of k copies in a class, and 0 for a silenced image.
-        evidence: (N,) the votes, reduced further for the frames of a video. It decides who owns a class.
+        photo_weights: (N,) the votes, reduced further for the frames of a video. It decides who owns a class.
         beliefs: (N,) the current probability that each image shows its class's person.
-        is_second_person: (N,) whether the image is in a group of faces that is clearly not its class's main person.
+        is_in_foreign_group: (N,) whether the image is in a group of faces that is clearly not its class's main person.
         main_class: (c,) the class that represents each class's person, after the merges so far.
         merge_similarity: (c,) the similarity of each second name to the class that it was merged with.
         shared_a_face: (c,) whether the class has had the same main face as another class.
         labels: (N,) the main class of each image.
+        shifts: (N,) how much higher than usual each face is expected to score, from step 4.
         strangers: (N,) how far each image belongs to the most frequent unlisted person in its given class.
         candidates: (N, k) the nearest classes of each image, from the latest search.
     """
@@ -117,7 +132,7 @@ class Estimator:
         # Step 2.
         self.groups = FaceGroups(faces, labels, rng)
         has_say = (self.readable if silenced is None else self.readable & ~silenced).float()
-        self.votes, self.evidence = self.groups.weigh(has_say)
+        self.votes, self.photo_weights = self.groups.weigh(has_say)
         self.is_evicted = torch.zeros_like(self.readable)  # The images of a face that was found to own no class.
         self._find_main_faces(has_say)
 
@@ -164,12 +179,12 @@ class Estimator:
 
     def photos(self, values: Tensor) -> Tensor:
         """Return (c,) the sum of the (N,) `values` in each main class, in independent photos."""
-        return class_totals(self.labels, values * self.evidence, self.classes)
+        return class_totals(self.labels, values * self.photo_weights, self.classes)
 
     def _find_main_faces(self, allowed: Tensor) -> None:
         """Start the beliefs from each class's largest group of the images that are (N,) `allowed`."""
-        self.beliefs = self.groups.largest(allowed, self.evidence)
-        self.is_second_person = self.groups.second_person(self.beliefs, allowed, self.evidence)
+        self.beliefs = self.groups.largest(allowed, self.photo_weights)
+        self.is_in_foreign_group = self.groups.foreign_group(self.beliefs, allowed, self.photo_weights)
 
     def _can_judge(self) -> bool:
         """Return whether there are two classes, one of them large enough to check, and labels that mean something."""
@@ -201,7 +216,7 @@ class Estimator:
 
         unclaimed = 1 - self.p_closed
         rivals = (self.totals(unclaimed)[self.labels] - unclaimed).clamp(min=0)
-        evidence = Evidence(self.scores, self.shifts, rivals, self.is_second_person | self.is_evicted)
+        evidence = Evidence(self.scores, self.shifts, rivals, self.is_in_foreign_group | self.is_evicted)
         sampled = evidence.select(ids)
         self.mixture = self.mixture.fit(sampled, impostor_scores, self.beliefs[ids], weights)
         self.posterior = self.mixture.posterior(evidence)
@@ -222,10 +237,10 @@ class Estimator:
     # Step 6.
 
     def _merge_or_reseed(self) -> bool:
-        """Resolve each group of classes that have the same main face. Return whether there was any such group.
+        """Resolve each group of classes that have the same main face, and return whether there was any such group.
 
-        One class of the group keeps the face. Each of the others is either a second name of that person, and is
-        merged; or it was flooded with that person's images, and is re-seeded with its second person, the owner.
+        One class of the group keeps the face. Each of the others is either a second name of that person, and is merged,
+        or it was flooded with that person's images, and is re-seeded.
         """
         centroids = self.centroids()
         sizes = centroids.sizes
@@ -236,24 +251,25 @@ class Estimator:
             return False
         self.shared_a_face |= shares_a_face
 
-        # Find the second person of every class. Those of the other classes show how common strangers are.
+        # Find the runner-up of every class. The classes that share no face show how often a stranger recurs in this
+        # set.
         probabilities = self.posterior.probabilities
         p_open = from_main(probabilities[:, OPEN])
         unclaimed = p_open.where(shares_a_face[self.labels] | (p_open > 0.5), 0) * (self.votes > 0) * ~self.is_evicted
-        second_person = self.groups.largest(unclaimed, self.evidence)
-        second_photos = self.photos(second_person)
+        runner_up = self.groups.largest(unclaimed, self.photo_weights)
+        runner_up_photos = self.photos(runner_up)
         main_photos = self.photos(self.beliefs)
         is_ordinary = ~shares_a_face & (self.totals(self.checked) > 0)
-        has_owner = shares_a_face & is_likely_owner(second_photos, main_photos, is_ordinary)
+        has_owner = shares_a_face & is_likely_owner(runner_up_photos, main_photos, is_ordinary)
 
-        # The face stays in the class where it has the least competition. If it is contested even there, it owns no
-        # class.
-        keeper = best_in_group(group, sizes / (second_photos * has_owner + _PRIOR_OWNER_PHOTOS))
-        owns_no_class = (has_owner & is_comparable(second_photos, main_photos))[keeper]
+        # The face stays in the class where it has the least competition from a likely owner. If it has a comparable
+        # rival even there, every class is re-seeded, and the face is treated as a stranger's.
+        keeper = best_in_group(group, sizes / (runner_up_photos * has_owner + _PRIOR_OWNER_PHOTOS))
+        owns_no_class = (has_owner & is_comparable(runner_up_photos, main_photos))[keeper]
         gives_up_face = owns_no_class | (keeper != torch.arange(self.classes, device=sizes.device))
 
-        # Unclaimed faces count for more if they show one person.
-        purity = sizes / (sizes + self.totals(unclaimed / 2 + second_person))
+        # An unclaimed face adds 0.5 to a class's impurity, and about 1 more if it belongs to the runner-up.
+        purity = sizes / (sizes + self.totals(unclaimed / 2 + runner_up))
         totals = self.votes @ probabilities
         is_split = is_split_identity(
             here=sizes,
@@ -265,21 +281,21 @@ class Estimator:
 
         self.is_evicted |= owns_no_class[self.labels] & (self.beliefs > 0.5)
         is_reseeded = (gives_up_face & ~is_second_name)[self.labels]
-        self.beliefs = second_person.where(is_reseeded, self.beliefs)
-        self.is_second_person &= ~is_reseeded
-        self._merge(is_second_name, keeper, sizes, similarity=neighbours.near_misses()[1])
+        self.beliefs = runner_up.where(is_reseeded, self.beliefs)
+        self.is_in_foreign_group &= ~is_reseeded
+        self._merge(is_second_name, keeper, sizes, neighbours)
         return True
 
-    def _merge(self, is_second_name: Tensor, keeper: Tensor, sizes: Tensor, similarity: Tensor) -> None:
-        """Merge each second name with its `keeper`. All arguments are (c,).
+    def _merge(self, is_second_name: Tensor, keeper: Tensor, sizes: Tensor, neighbours: ClassNeighbours) -> None:
+        """Merge each second name with its `keeper`. The tensors are (c,).
 
         The name that stays is that of the purest class, because an impure one may be named after somebody else.
         """
         every_class = torch.arange(self.classes, device=sizes.device)
-        purity = sizes / (self.totals(torch.ones_like(self.votes)) + _PRIOR_WRONG_IMAGES)
-        name = best_in_group(keeper.where(is_second_name, every_class), purity)
+        share_of_person = sizes / (self.totals(torch.ones_like(self.votes)) + _PRIOR_WRONG_IMAGES)
+        name = best_in_group(keeper.where(is_second_name, every_class), share_of_person)
         is_renamed = name != every_class
-        self.merge_similarity = similarity.where(is_renamed, self.merge_similarity)
+        self.merge_similarity = neighbours.similarity_to(name).where(is_renamed, self.merge_similarity)
         self.main_class = follow_to_roots(name.where(is_renamed, self.main_class))
         self.labels = self.main_class[self.given_labels]
 
@@ -301,7 +317,7 @@ class Estimator:
         # A stranger with nearly as many photos as a class's main person may be its real owner. That lowers the
         # confidence of every move into the class.
         unclaimed = p_open.where(checked & (p_open > 0.5), 0) * (self.votes > 0)
-        self.strangers = self.groups.largest(unclaimed, self.evidence)
+        self.strangers = self.groups.largest(unclaimed, self.photo_weights)
         contest = self.photos(self.strangers) / self.photos(p_clean).clamp(min=1)
         p_owner_is_right = 1 / (1 + contest**_CONTEST_POWER)
 

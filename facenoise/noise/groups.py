@@ -23,21 +23,22 @@ _PAIRS = 20_000
 _EM_STEPS = 20
 # The bounds on the share of within-class pairs that show one person, which is (1 − noise rate)².
 _SAME_PERSON_SHARES = (0.15, 0.9)
-# The deviation of cosines between one person's photos, as a multiple of the deviation between strangers.
+# The deviation of cosines between one person's photos, as a multiple of the deviation between different people.
 _PAIR_SPREAD = 1.3
-# Two faces are *linked* if their cosine passes this point between a random pair (0) and one person (1). A level above
-# the midpoint keeps look-alikes out of a group. Later steps let the person's hard photos back in.
+# On a scale where a random pair's cosine is 0 and one person's mean cosine is 1, two faces are *linked* above this
+# level. A level above 0.5 keeps look-alikes out of a group. Later steps let the person's hard photos back in.
 _LINK_LEVEL = 0.65
 _LONE_LINK = 0.1  # The floor on an image's link to itself, which gives a centroid to a class whose faces all differ.
 _SAME_PICTURE = 0.999  # Pairs above this cosine are identical, and say nothing about how alike two photos are.
 # Two images are copies if their distance is below this share of the distance between two photos of a person.
 _COPY_DISTANCE = 0.15
 _MIN_COPY_COSINE = 0.9  # Copies must also pass this cosine, even if a weak embedder puts a person's photos far apart.
-# The faces of a group count as frames of one video once their mean cosine passes this point between two ordinary
-# photos of a person (0) and identical pictures (1). A lower level discounts people whose photos are merely uniform.
+# On a scale where one person's mean cosine is 0 and identical pictures have 1, a group above this level counts as the
+# frames of one video. A lower level would also discount people whose photos are merely uniform.
 _FRAME_LEVEL = 0.4
-# A class's second group is another person if its mean cosine to the main group is under this share of that within it.
-# One person's profiles or masked photos also form a group, but that usually stays above this level.
+# A class's second group is *foreign*, meaning another person, if its mean cosine to the main group is below this share
+# of the mean cosine among its own members. One person's profiles or masked photos also form a group, but that usually
+# stays above this level.
 _OTHER_PERSON_LEVEL = 0.3
 # The least soft count of photos in a second group. Two hard photos of the main person can be alike by chance.
 _MIN_SECOND_GROUP = 2.5
@@ -81,12 +82,12 @@ class FaceGroups:
 
         Returns:
             votes: (N,) 1/k for each of k copies of a picture in a class, and 0 for an image that is not allowed.
-            evidence: (N,) the votes, reduced further for the frames of a video. Summed over a group of faces, it is
+            photo_weights: (N,) the votes, reduced further for the frames of a video. Summed over a group, this is
                 the effective number of independent photos: n frames with the correlation ρ are worth
                 n / (1 + (n − 1)ρ).
         """
         votes = torch.zeros_like(allowed)
-        evidence = torch.zeros_like(allowed)
+        photo_weights = torch.zeros_like(allowed)
         for ids, cosines, same_piece in self._windows(allowed):
             is_copy = same_piece & (cosines > self.copy_cosine)
             own_votes = allowed[ids] / (is_copy.float() @ allowed[ids]).clamp(min=1)
@@ -94,15 +95,15 @@ class FaceGroups:
             correlations = (cosines - self._frame_cosine) / (1 - self._frame_cosine)
             redundancy = (self._links(cosines, same_piece) * ~is_copy * correlations) @ own_votes
             votes[ids] = own_votes
-            evidence[ids] = own_votes / (1 + redundancy.clamp(min=0))
-        return all_sum(votes), all_sum(evidence)
+            photo_weights[ids] = own_votes / (1 + redundancy.clamp(min=0))
+        return all_sum(votes), all_sum(photo_weights)
 
-    def largest(self, allowed: Tensor, evidence: Tensor) -> Tensor:
+    def largest(self, allowed: Tensor, photo_weights: Tensor) -> Tensor:
         """Return how far each image belongs to the largest group of like faces in its class.
 
         Args:
             allowed: (N,) from 0 to 1, how far each image may be in a group.
-            evidence: (N,) how much each image counts towards a group's size.
+            photo_weights: (N,) how much each image counts towards a group's size.
 
         Returns:
             (N,) from 0 to `allowed`. If the embedder cannot recognise people, it is nearly uniform within a class.
@@ -110,14 +111,14 @@ class FaceGroups:
         membership = torch.zeros_like(allowed)
         for ids, cosines, same_piece in self._windows(allowed):
             links = self._links(cosines, same_piece)
-            say = allowed[ids] * evidence[ids]
+            say = allowed[ids] * photo_weights[ids]
             best_linked = (same_piece * (allowed[ids] * (links @ say) + 1e-9)).argmax(1)
             group = say * links.gather(1, best_linked[:, None])[:, 0]
             # One link may be chance, so membership goes by the share of the group that a face links to.
             membership[ids] = allowed[ids] * (links @ group) / (same_piece.float() @ group).clamp(min=1e-6)
-        return self._same_person_in_all_pieces(all_sum(membership), allowed, evidence)
+        return self._same_person_in_all_pieces(all_sum(membership), allowed, photo_weights)
 
-    def second_person(self, main: Tensor, allowed: Tensor, evidence: Tensor) -> Tensor:
+    def foreign_group(self, main: Tensor, allowed: Tensor, photo_weights: Tensor) -> Tensor:
         """Return (N,) whether each image belongs to a second group in its class that is clearly another person.
 
         Judged one by one, the faces of somebody who slightly resembles the main person could pass for hard photos. Each
@@ -126,15 +127,15 @@ class FaceGroups:
         Args:
             main: (N,) how far each image belongs to its class's largest group.
             allowed: (N,) from 0 to 1, how far each image may be in a group.
-            evidence: (N,) how much each image counts towards a group's size.
+            photo_weights: (N,) how much each image counts towards a group's size.
         """
         classes = int(self._labels.max()) + 1
-        second = self.largest(allowed * (main < 0.5), evidence) * evidence
+        second = self.largest(allowed * (main < 0.5), photo_weights) * photo_weights
         second_photos = class_totals(self._labels, second, classes)
         has_second_group = (second_photos > _MIN_SECOND_GROUP)[self._labels]
 
-        # Each image's mean cosine to the main group and to the second one, over that of a random pair.
-        weights = torch.stack([main * evidence, second], dim=1)
+        # Compute each image's mean cosine to the main group and to the second group, minus a random pair's cosine.
+        weights = torch.stack([main * photo_weights, second], dim=1)
         excess = torch.zeros_like(weights)
         for ids, cosines, same_piece in self._windows(allowed * has_second_group):
             others = (same_piece & (cosines <= self.copy_cosine)).float()
@@ -151,7 +152,7 @@ class FaceGroups:
         is_member = to_second > to_main.clamp(min=_OTHER_PERSON_LEVEL * self.same_person)
         return is_another_person[self._labels] & is_member
 
-    def _same_person_in_all_pieces(self, membership: Tensor, allowed: Tensor, evidence: Tensor) -> Tensor:
+    def _same_person_in_all_pieces(self, membership: Tensor, allowed: Tensor, photo_weights: Tensor) -> Tensor:
         """Return the (N,) `membership`, in which every large class follows the piece that has its largest group.
 
         If a class holds two people in similar numbers, its pieces may each have chosen a different one.
@@ -163,7 +164,7 @@ class FaceGroups:
         large_classes = int(is_large.sum())
         large_class = (is_large.cumsum(0) - 1)[self._labels].clamp(min=0)
 
-        weights = membership * evidence * in_large_class
+        weights = membership * photo_weights * in_large_class
         group_sizes = class_totals(self._pieces, weights, int(self._pieces.max()) + 1)
         rank_of_piece = group_sizes.argsort(stable=True).argsort()[self._pieces] * in_large_class
         best_rank = rank_of_piece.new_zeros(large_classes).scatter_reduce_(0, large_class, rank_of_piece, "amax")

@@ -1,5 +1,8 @@
 """Step 5 of docs/noise-model.md: a mixture model that classifies each label from the image's two scores.
 
+The *own score* is an image's cosine to the rest of its given class, and the *other score* is its cosine to the nearest
+other class.
+
 Three distributions explain both scores. A *genuine* score compares a face with its own person, an *impostor* score
 compares it with a random person, and the *best impostor* score is the highest against all other people.
 
@@ -28,18 +31,20 @@ _FIRST_SHARES = (0.6, 0.15, 0.05, 0.2)
 # The floor on each component's share, so that a single wrong label in a clean set can still be found.
 _MIN_SHARE = 1e-3
 _LOOK_ALIKE = 0.4  # A look-alike's expected score, on a scale from an impostor's (0) to the person's own (1).
-# A flip is weighted by P(nearest) to this power, so a flip whose true class is at even odds counts an eighth.
+# When the share of flips that go to look-alikes is estimated, each flip is weighted by P(nearest) to this power.
 _PLACED_POWER = 3
 _PRIOR_FLIPS = 2
-_PRIOR_LOOK_ALIKE_FLIPS = 0.1  # The prior on the share of flips that go to look-alikes, as pseudo-counts.
+_PRIOR_LOOK_ALIKE_FLIPS = 0.1  # The prior on that share, as pseudo-counts: 0.1 of 2 flips go to a look-alike.
 # The floor on the deviation of genuine scores, as a share of the impostors' deviation. With a weak embedder, a narrower
 # component could fit any random bump.
 _MIN_SPREAD = 0.8
-_ECHO_SLOPE = 2  # The log odds of a belief rise by at most this much for one deviation of a logistic score.
-# The log prior odds of a right label for a face in a second person's group. They outweigh the prior of a clean set, in
-# which 999 of 1,000 labels are right.
-_SECOND_PERSON_LOG_ODDS = -10.0
-# The log prior odds, about 1 in 8, that a face belongs to its nearest other class, ignoring its own score.
+# This caps the feedback that `_own_excess` subtracts. The feedback grows with the slope of a belief's log odds, and
+# with logistic scores that slope is at most about 2 for each deviation.
+_ECHO_SLOPE = 2
+# This is added to the log odds of a right label for a face in a foreign group. It outweighs the prior of a clean set,
+# in which 999 of 1,000 labels are right.
+_FOREIGN_GROUP_LOG_ODDS = -10.0
+# The log prior odds that a face belongs to its nearest other class, ignoring its own score. The probability is 12%.
 _MATCH_LOG_ODDS = -2
 _OVERLAP_DEVIATIONS = 2.33  # The 99th percentile of impostor scores lies this many deviations above their mean.
 # These quantiles of the class sizes represent the size of an unknown true class.
@@ -67,18 +72,18 @@ class Evidence:
     Attributes:
         scores: The scores against the class centroids.
         shift: (N,) how much higher than usual each face is expected to score against its own person.
-        rivals: (N,) the number of other pictures in the class that could each be the only one of its person.
-        is_second_person: (N,) whether the image is in a group of faces that is clearly not its class's main person.
+        rivals: (N,) the number of other pictures in the class that do not belong to another class.
+        is_in_foreign_group: (N,) whether the image is in a group of faces that is clearly not its class's main person.
     """
 
     scores: Scores
     shift: Tensor
     rivals: Tensor
-    is_second_person: Tensor
+    is_in_foreign_group: Tensor
 
     def select(self, ids: Tensor) -> "Evidence":
         """Return the evidence on the images `ids`."""
-        return Evidence(self.scores.select(ids), self.shift[ids], self.rivals[ids], self.is_second_person[ids])
+        return Evidence(self.scores.select(ids), self.shift[ids], self.rivals[ids], self.is_in_foreign_group[ids])
 
 
 @dataclass(frozen=True)
@@ -195,12 +200,12 @@ class Mixture:
         own = self._own_excess(scores)
         lead = (self.lead(self._images_if_supported(scores)) + evidence.shift).clamp(min=0)
         supported = scores.support.log() + self._over_impostor(own, Moments(lead, self.spread))
-        # If no other image shows the class's person, then this image or any of its rivals may be the only one that
-        # does. The scores cannot tell which.
+        # `support` is the probability that another image in the class shows its owner. If none does, then this image or
+        # any of its rivals may be the owner's only photo, and the scores cannot tell which.
         odds_of_rivals = evidence.rivals * (log_shares[0] - log_shares[3]).exp()
         alone = (-scores.support).log1p() - odds_of_rivals.log1p()
         clean = torch.logaddexp(supported, alone)
-        clean_prior = _SECOND_PERSON_LOG_ODDS * evidence.is_second_person
+        clean_prior = _FOREIGN_GROUP_LOG_ODDS * evidence.is_in_foreign_group
 
         look_alike = self._over_impostor(own, Moments(_LOOK_ALIKE * lead, self.impostor.deviation))
         nearest_is_true, another_is_true, p_matches_other = self._weigh_other_score(evidence)

@@ -13,20 +13,21 @@ from facenoise.noise.scores import Centroids
 _MIN_SIZE = 1.2  # A soft count above this stands for more than one photo.
 _PRIOR_PAIRS = 2  # A class's mean cosine is shrunk towards the whole set's, with a prior that is worth this many pairs.
 _DOUBT = 2  # The lower bound on a similarity lies this many standard errors below the estimate.
-# The cap on the usual similarity to the nearest other class. If most people have two names, that class is the same
-# person.
+# The cap on the usual similarity to the nearest other class. Without it, a set in which most people have two names
+# would treat one person's similarity as usual, and would merge nothing.
 _MAX_USUAL_SIMILARITY = 0.6
 # Thresholds on a scale from the usual nearest other class (0) to the same person (1).
 SAME_FACE = 0.5
 NEAR_MISS = 0.25
-# To be merged, a class needs this multiple of the images that flipped labels would explain, up to the cap below. Higher
-# values miss more second names, and lower values merge more classes that were only flooded by flips.
+# A class is merged if (its images of the person ÷ the person's images elsewhere) × its purity exceeds this multiple of
+# the set's odds of a flip, or exceeds the cap below. Higher values miss more second names, and lower values merge more
+# flooded classes. Both were tuned on injected noise.
 _FLIP_MARGIN = 2
 _MAX_NEEDED_RATIO = 0.31
 _COMPARABLE_SHARE = 0.2  # A second person contests a class with this share of the main person's photos.
-# A second person is taken for the owner if at most this share of the other classes hold a similar stranger.
+# A runner-up is taken for the owner only if at most this share of ordinary classes hold a stranger of similar size.
 _RARE_STRANGERS = 0.1
-# A stranger is similar if their share of their class is at least this fraction of the second person's share.
+# A stranger's size is similar from this fraction of the runner-up's size. Both sizes are relative to the main face.
 _SIMILAR_STRANGER = 0.5
 
 _Positions = TypeVar("_Positions", Tensor, np.ndarray)
@@ -68,6 +69,11 @@ class ClassNeighbours:
         column = ranks[self.classes].where(is_larger_match, -1).argmax(1, keepdim=True)
         return follow_to_roots(self.classes.gather(1, column)[:, 0].where(is_larger_match.any(1), _all(sizes)))
 
+    def similarity_to(self, others: Tensor) -> Tensor:
+        """Return (c,) each class's similarity to its class in `others`, or else to its best neighbour."""
+        column = self.level.where(self.classes != others[:, None], torch.inf).argmax(1, keepdim=True)
+        return self.similarity.gather(1, column)[:, 0]
+
     def near_misses(self) -> tuple[Tensor, Tensor]:
         """Return (c,) the class that is unusually similar to each class, or −1, and (c,) the similarity of the two."""
         level, column = self.level.max(1, keepdim=True)
@@ -82,7 +88,7 @@ def similarities(cosines: Tensor, if_one_person: Tensor, deviation: Tensor | flo
         cosines: The cosines between the two centroids of each pair.
         if_one_person: The cosines that would be expected if both classes showed one person. That is the product of the
             two classes' `fidelity`.
-        deviation: The standard deviation of the cosines between strangers.
+        deviation: The standard deviation of the cosines between different people.
     """
     standard_error = deviation * (1 - if_one_person.square()).sqrt()
     return cosines / if_one_person, (cosines - _DOUBT * standard_error) / if_one_person
@@ -124,14 +130,14 @@ def is_comparable(second: Tensor, main: Tensor) -> Tensor:
 
 
 def is_likely_owner(second: Tensor, main: Tensor, is_ordinary: Tensor) -> Tensor:
-    """Return (c,) whether each class's second person is its owner, should its main face prove to be an intruder's.
+    """Return (c,) whether each class's runner-up is prominent enough to be its real owner.
 
-    That is so unless recurring strangers are common in the set. Then a second person is no sign of an owner.
+    If recurring strangers are common in the set, a runner-up is probably just another of them.
 
     Args:
-        second: (c,) the photos of the commonest unlisted person in each class.
-        main: (c,) the photos of its main person.
-        is_ordinary: (c,) the classes that show how common recurring strangers are.
+        second: (c,) the number of the runner-up's photos in each class.
+        main: (c,) the number of photos of each class's main face.
+        is_ordinary: (c,) the classes from which to judge how common recurring strangers are.
     """
     ratios = (second / main.clamp(min=1)).where(second > _MIN_SIZE, 0)
     usual_ratios = ratios[is_ordinary].sort().values
@@ -140,7 +146,7 @@ def is_likely_owner(second: Tensor, main: Tensor, is_ordinary: Tensor) -> Tensor
 
 
 def best_in_group(groups: Tensor, scores: Tensor) -> Tensor:
-    """Return (c,) for each class, the class with the highest of the (c,) `scores` in its one of the (c,) `groups`."""
+    """Return (c,) for each class, the highest-scoring class in its group. `groups` and `scores` are (c,)."""
     by_score = scores.argsort(stable=True)
     best_rank = torch.zeros_like(groups).scatter_reduce_(0, groups, by_score.argsort(), "amax")
     return by_score[best_rank[groups]]
