@@ -30,7 +30,9 @@ def open_embedder(
     *,
     may_guess: bool = True,
 ) -> Embedder:
-    """Open a model, find its pixel format if that is unknown, and log how it is fed. Every rank calls this.
+    """Open a model, find its pixel format if that is unknown, and log how a foreign model is fed.
+
+    Every rank calls this.
 
     Args:
         model: A run folder, a checkpoint, another trainer's weights, an .onnx or .npz file, or the name of an
@@ -47,11 +49,13 @@ def open_embedder(
     Raises:
         UserError: If the model cannot be loaded, an option does not apply to it, or no pixel format is found.
     """
-    embedder = _load(export_of_own_backbone(Path(model)) or find_model(model), device, options or ModelOptions())
+    path = find_model(model)
+    embedder = _load(export_of_own_backbone(path) or path, device, options or ModelOptions())
     if not isinstance(embedder, ImageEmbedder):
         return embedder
     if len(embedder.formats) == 1:
-        log.info("%s.", embedder.describe())
+        if is_foreign(path):  # A run or a checkpoint always has the same format, so there is nothing to tell.
+            log.info("%s.", embedder.describe())
         return embedder
     choice = find_pixel_format(embedder, faces())
     require(

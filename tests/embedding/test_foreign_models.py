@@ -251,3 +251,11 @@ def test_a_cut_file_and_missing_weights_each_get_their_own_cure(tmp_path):
 def test_our_export_states_its_convention(finished_run):
     assert METADATA_KEY in {entry.key for entry in onnx.load(finished_run / "model.onnx").metadata_props}
     assert OnnxEmbedder(finished_run / "model.onnx").formats == [("rgb", "-1..1")]
+
+
+def test_the_log_does_not_describe_the_format_of_our_own_run(finished_run, caplog):
+    caplog.set_level("INFO", "facenoise")
+    state = max(finished_run.glob("checkpoints/*/state.pt"))
+    for model in (finished_run, state.parent, state):
+        open_embedder(model, CPU, pytest.fail)
+    assert "model gets" not in caplog.text
