@@ -96,7 +96,7 @@ def _options(
 
 @contextmanager
 def _resumable() -> Iterator[None]:
-    """Turn Ctrl+C into a message that says how to resume."""
+    """Decorate a subcommand, so that Ctrl+C gives a message that says how to resume."""
     try:
         yield
     except KeyboardInterrupt:
@@ -105,6 +105,7 @@ def _resumable() -> Iterator[None]:
 
 
 @_clean_command()
+@_resumable()
 def audit(
     data: Annotated[Path, Argument(help=_PHOTOS)],
     out: Annotated[Path, Option(help="A new folder for the verdicts and the report.")],
@@ -125,25 +126,22 @@ def audit(
 
     Every image gets a verdict, and the data set is not changed. If it is stopped, run the same command again to resume.
     """
-    with _resumable():
-        summary = facenoise.audit(
-            data,
-            model=model,
-            out=out,
-            weights=weights,
-            landmarks=landmarks,
-            detector=detector,
-            decisions=decisions,
-            channels=channels,
-            scaling=scaling,
-            embedding=embedding,
-            bom=bom,
-            distributed=True,
-        )
-    if as_json:
-        output.as_json(summary)
-    else:
-        output.audit(summary, out)
+    summary = facenoise.audit(
+        data,
+        model=model,
+        out=out,
+        weights=weights,
+        landmarks=landmarks,
+        detector=detector,
+        decisions=decisions,
+        channels=channels,
+        scaling=scaling,
+        embedding=embedding,
+        bom=bom,
+        distributed=True,
+    )
+    show = output.as_json if as_json else partial(output.audit, folder=out)
+    show(summary)
 
 
 @_clean_command()
@@ -211,6 +209,7 @@ def pack(
 
 
 @_clean_command()
+@_resumable()
 def overlap(
     a: Annotated[Path, Argument(help="The first data set or benchmark. Raw photos are aligned automatically.")],
     b: Annotated[Path, Argument(help="The second data set or benchmark.")],
@@ -229,28 +228,26 @@ def overlap(
 
     If it is stopped, run the same command again to resume.
     """
-    with _resumable():
-        summary = facenoise.overlap(
-            a,
-            b,
-            model=model,
-            out=out,
-            weights=weights,
-            landmarks=landmarks,
-            detector=detector,
-            channels=channels,
-            scaling=scaling,
-            embedding=embedding,
-            bom=bom,
-            distributed=True,
-        )
-    if as_json:
-        output.as_json(summary)
-    else:
-        output.overlap(summary, out)
+    summary = facenoise.overlap(
+        a,
+        b,
+        model=model,
+        out=out,
+        weights=weights,
+        landmarks=landmarks,
+        detector=detector,
+        channels=channels,
+        scaling=scaling,
+        embedding=embedding,
+        bom=bom,
+        distributed=True,
+    )
+    show = output.as_json if as_json else partial(output.overlap, folder=out)
+    show(summary)
 
 
 @_model_command()
+@_resumable()
 def train(
     recipe: Annotated[str, Argument(help="A recipe file, or a shipped recipe's name, such as demo.")],
     data: Annotated[Path | None, Option(help=_DATA)] = None,
@@ -266,10 +263,9 @@ def train(
 
     If it is stopped, run the same command again to resume.
     """
-    with _resumable():
-        result = facenoise.train(
-            recipe, data=data, eval=benchmarks or (), out=out, settings=settings or (), extend=extend, dry_run=dry_run
-        )
+    result = facenoise.train(
+        recipe, data=data, eval=benchmarks or (), out=out, settings=settings or (), extend=extend, dry_run=dry_run
+    )
     show = output.plan if dry_run else output.run
     show(result)
 
@@ -298,6 +294,7 @@ def verify(
 
 
 @_model_command()
+@_resumable()
 def embed(
     data: Annotated[Path, Argument(help=_PHOTOS)],
     file: Annotated[Path, Option("--output", "-o", help="The .npz file to write.")],
@@ -313,19 +310,18 @@ def embed(
 
     Other commands accept that file in place of a model. If it is stopped, run the same command again to resume.
     """
-    with _resumable():
-        counts = facenoise.embed(
-            data,
-            file,
-            model=model,
-            weights=weights,
-            landmarks=landmarks,
-            detector=detector,
-            channels=channels,
-            scaling=scaling,
-            embedding=embedding,
-            distributed=True,
-        )
+    counts = facenoise.embed(
+        data,
+        file,
+        model=model,
+        weights=weights,
+        landmarks=landmarks,
+        detector=detector,
+        channels=channels,
+        scaling=scaling,
+        embedding=embedding,
+        distributed=True,
+    )
     output.written(file, counts)
 
 
@@ -345,6 +341,7 @@ def export(
 
 
 @_model_command()
+@_resumable()
 def compare(
     out: Annotated[Path, Option(help="A folder for the runs, tables and plots.")],
     recipes: Annotated[
@@ -369,19 +366,18 @@ def compare(
 
     If it is stopped, run the same command again to resume.
     """
-    with _resumable():
-        rows = facenoise.compare(
-            *recipes or (),
-            out=out,
-            seeds=seeds,
-            first_seed=first_seed,
-            grid=grid or (),
-            data=data,
-            eval=benchmarks or (),
-            settings=settings or (),
-            paper=paper,
-            jobs=jobs,
-        )
+    rows = facenoise.compare(
+        *recipes or (),
+        out=out,
+        seeds=seeds,
+        first_seed=first_seed,
+        grid=grid or (),
+        data=data,
+        eval=benchmarks or (),
+        settings=settings or (),
+        paper=paper,
+        jobs=jobs,
+    )
     if rows:
         print((out / "results.md").read_text(encoding="utf-8"), f"Plots: {out / 'results.html'}", sep="\n")
 
@@ -398,6 +394,7 @@ def inspect(
 
 
 @_data_command()
+@_resumable()
 def align(
     source: Annotated[Path, Argument(help="A folder of photos.")],
     destination: Annotated[Path, Argument(help="A folder for the crops, which get the same layout as the photos.")],
@@ -411,15 +408,15 @@ def align(
 
     Run the same command again to resume, or to add new photos.
     """
-    with _resumable():
-        counts = facenoise.align(
-            source, destination, weights=weights, landmarks=landmarks, detector=detector, png=png, bom=bom
-        )
+    counts = facenoise.align(
+        source, destination, weights=weights, landmarks=landmarks, detector=detector, png=png, bom=bom
+    )
     output.written(destination, counts)
     print(f"To check the crops, open {destination / 'contact_sheet.html'}")
 
 
 @_data_command()
+@_resumable()
 def import_vggface2(
     source: Annotated[Path, Argument(help="Raw photos, in one folder for each person.")],
     destination: Records,
@@ -431,12 +428,12 @@ def import_vggface2(
 
     If it is stopped, run the same command again to resume.
     """
-    with _resumable():
-        counts = facenoise.import_vggface2(source, destination, weights=weights, landmarks=landmarks, detector=detector)
+    counts = facenoise.import_vggface2(source, destination, weights=weights, landmarks=landmarks, detector=detector)
     output.written(destination, counts)
 
 
 @_data_command()
+@_resumable()
 def import_msceleb(
     source: Annotated[Path, Argument(help="An MS-Celeb-1M TSV file with 6 or 7 columns.")],
     destination: Records,
@@ -447,8 +444,7 @@ def import_msceleb(
 
     If it is stopped, run the same command again to resume.
     """
-    with _resumable():
-        output.written(destination, facenoise.import_msceleb(source, destination, weights=weights, detector=detector))
+    output.written(destination, facenoise.import_msceleb(source, destination, weights=weights, detector=detector))
 
 
 @_data_command()

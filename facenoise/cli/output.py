@@ -78,9 +78,15 @@ def findings(rows: list[dict[str, str]]) -> None:
 
 def verification(results: list[dict[str, Any]]) -> None:
     """Print each benchmark's accuracy, its TAR at each FAR, and the error rates of any groups."""
-    columns = {"benchmark": "{name}", "pairs": "{pairs}", "accuracy": "{accuracy:.3f} ± {std:.3f}"}
-    columns |= {"95% interval": "{accuracy_interval[0]:.2f} to {accuracy_interval[1]:.2f}"}
-    columns |= {"balanced": "{balanced_accuracy:.2f}", "threshold": "{threshold:.3f}", "AUC": "{auc:.5f}"}
+    columns = {
+        "benchmark": "{name}",
+        "pairs": "{pairs}",
+        "accuracy": "{accuracy:.3f} ± {std:.3f}",
+        "95% interval": "{accuracy_interval[0]:.2f} to {accuracy_interval[1]:.2f}",
+        "balanced": "{balanced_accuracy:.2f}",
+        "threshold": "{threshold:.3f}",
+        "AUC": "{auc:.5f}",
+    }
     _table([list(columns), *([cell.format(**result) for cell in columns.values()] for result in results)])
     print()
     _table(

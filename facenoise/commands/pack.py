@@ -67,7 +67,10 @@ def pack(
     if destination.suffix == ".bin":
         require(not audit, "--audit cleans a data set, not a benchmark. Give a folder as the destination.")
         require(not overlap and layout == "records", "--overlap and --layout are for a data set, not a .bin file.")
-        return _pack_pairs(source, destination)
+        pair_set = open_for_bin(source, destination)
+        pair_set.check_images()
+        write_bin(pair_set, destination)
+        return {"pairs": len(pair_set.same)}
     if layout != "list" and destination.suffix.lower() in _LIST_SUFFIXES:
         log.warning("%s will be a folder. For a list, give --layout list.", destination)
 
@@ -79,10 +82,3 @@ def pack(
     audit_folder, overlap_folder, other_set = (Path(path) if path else None for path in (audit, overlap, merge))
     orders = Orders(audit_folder, overlap_folder, other_set, drop_duplicates=drop_duplicates, force=force, bom=bom)
     return pack_changed(source, destination, layout, orders)
-
-
-def _pack_pairs(source: Path, destination: Path) -> dict[str, int]:
-    pair_set = open_for_bin(source, destination)
-    pair_set.check_images()
-    write_bin(pair_set, destination)
-    return {"pairs": len(pair_set.same)}
