@@ -131,11 +131,6 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _is_partial(path: Path) -> bool:
-    """Return whether `path` is a scratch path of `staged`."""
-    return path.name.startswith(_PARTIAL)
-
-
 def _remove_abandoned(folder: Path, target_name: str) -> None:
     """Delete the scratch paths that killed commands left in `folder`, if they are for this target or are old.
 
@@ -166,15 +161,15 @@ def _is_other_running(process: int) -> bool:
 
 def remove_partials(folder: Path) -> None:
     """Delete the scratch paths that a killed process left in `folder`."""
-    for leftover in filter(_is_partial, folder.glob("*")):
+    for leftover in folder.glob(f"{_PARTIAL}*"):
         remove(leftover)
 
 
 def is_unused(folder: Path) -> bool:
     """Return whether `folder` is absent or empty, ignoring scratch paths, locks and a system's own files."""
-    if not folder.exists():
-        return True
-    return folder.is_dir() and all(_is_partial(path) or path.name in _IN_EMPTY_FOLDERS for path in folder.iterdir())
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(path.name.startswith(_PARTIAL) or path.name in _IN_EMPTY_FOLDERS for path in folder.iterdir())
 
 
 @contextmanager

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from facenoise.alignment.aligner import Aligner, Photo
+from facenoise.alignment.crop_cache import Result
 from facenoise.alignment.locator import listed_names
-from facenoise.alignment.on_demand import AlignOptions, as_crops, has_misplaced_faces, is_misplaced
+from facenoise.alignment.on_demand import AlignOptions, align_images, as_crops, has_misplaced_faces, result_of
 from facenoise.caching import cache_job
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.opening import open_photos
-from facenoise.data.images import CROP, TEXT, BadImage, FileImages, Images, MemoryImages, decode
+from facenoise.data.images import CROP, Images, MemoryImages, decoding_error, read_file
 from facenoise.data.placement import is_assumed_aligned, sample_placement
 from facenoise.devices import pick_device
 from facenoise.distributed import alone
@@ -126,8 +126,9 @@ class FaceModel:
         crops: dict[int, bytes] = {}
         problems: dict[int, str] = {}
         with alone():
-            for position, crop, problem in self._crops(given, aligned):
-                if problem := problem or _why_unusable(crop):
+            for position, result in self._results(given, aligned):
+                crop = given.read(np.array([position]))[0] if result == Result() else result.crop
+                if problem := result.problem or decoding_error(crop):
                     problems[position] = f"{given.name(position)} {problem}"
                     require(not strict, f"{problems[position]}. With strict=False, such an image gets a row of zeros.")
                 else:
@@ -142,30 +143,18 @@ class FaceModel:
         embeddings[list(crops)] = rows
         return embeddings
 
-    def _crops(self, images: Images, aligned: bool | None) -> Iterable[tuple[int, bytes, str | None]]:
-        """Yield each image's position, its encoded crop, and the aligner's reason if there is no crop."""
+    def _results(self, images: Images, aligned: bool | None) -> Iterable[tuple[int, Result]]:
+        """Yield each image's position and the result of aligning it. An empty result leaves the image unchanged."""
         is_crop = np.full(len(images), bool(aligned))
         needs_aligner = ~is_crop
         if aligned is None:
             is_crop = images.find_crops() | is_assumed_aligned()
             needs_aligner = ~is_crop | self._may_be_unaligned(images, np.flatnonzero(is_crop))
-        for position, encoded in images.stream(np.flatnonzero(~needs_aligner)):
-            yield position, encoded, None
-        if not needs_aligner.any():
-            return
-
-        locator = self._align_options.locator
-        positions = np.flatnonzero(needs_aligner)
-        photos = (
-            locator.look_up(Photo(images.name(position), encoded, position=position), *_endings(images.name(position)))
-            for position, encoded in track(images.stream(positions), len(positions), "Aligning")
-        )
-        for chunk in Aligner(locator.detector).chunks(photos):
-            for photo in chunk:
-                if is_crop[photo.position] and not is_misplaced(photo):
-                    yield photo.position, images.read(np.array([photo.position]))[0], None
-                else:
-                    yield photo.position, photo.crop or b"", photo.problem
+        yield from ((position, Result()) for position in np.flatnonzero(~needs_aligner).tolist())
+        if needs_aligner.any():
+            positions = track(np.flatnonzero(needs_aligner).tolist(), int(needs_aligner.sum()), "Aligning")
+            for photo in align_images(images, positions, self._align_options.locator, _endings):
+                yield photo.position, result_of(photo, is_crop=is_crop[photo.position])
 
     def _may_be_unaligned(self, images: Images, positions: np.ndarray) -> bool:
         """Return whether the detector should check each of the 112×112 images at `positions`."""
@@ -195,15 +184,13 @@ class _GivenImages(Images):
         is_one_array = isinstance(images, np.ndarray) and images.dtype.kind not in "OUT" and images.ndim in (2, 3)
         is_one = is_one_array or isinstance(images, str | bytes) or not isinstance(images, Iterable)
         self.sources = [_as_source(image, position) for position, image in enumerate([images] if is_one else images)]
-        self.files = FileImages(Path(), np.array([self.name(position) for position in range(len(self))], TEXT))
 
     def __len__(self) -> int:
         return len(self.sources)
 
     def read(self, positions: np.ndarray) -> list[bytes]:
         sources = [self.sources[position] for position in positions]
-        from_files = iter(self.files.read(positions[[isinstance(source, Path) for source in sources]]))
-        return [source if isinstance(source, bytes) else next(from_files) for source in sources]
+        return [source if isinstance(source, bytes) else read_file(source) for source in sources]
 
     def name(self, position: int) -> str:
         source = self.sources[position]
@@ -237,15 +224,6 @@ def _as_source(image: Any, position: int) -> Path | bytes:
     file = io.BytesIO()
     Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).convert("RGB").save(file, "BMP")
     return file.getvalue()
-
-
-def _why_unusable(crop: bytes) -> str | None:
-    """Return why an encoded crop cannot be decoded, worded to follow its name, or None if it can be."""
-    try:
-        decode(crop)
-    except BadImage as error:
-        return str(error)
-    return None
 
 
 def _endings(path: str) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -69,8 +69,12 @@ class Aligner:
     lossless: bool = False
     min_score: float = MIN_SCORE
 
+    def each(self, photos: Iterable[Photo]) -> Iterator[Photo]:
+        """Yield `photos` in their order, each with its crop or its problem filled in."""
+        yield from chain.from_iterable(self.chunks(photos))
+
     def chunks(self, photos: Iterable[Photo]) -> Iterator[list[Photo]]:
-        """Yield `photos` in their order, up to `CHUNK` at a time, each with its crop or its problem filled in."""
+        """Yield the photos of `each` in lists of up to `CHUNK`."""
         stream = iter(photos)
         workers = cores()
         pending: deque[Future[list[Photo]]] = deque()
@@ -125,13 +129,11 @@ class Aligner:
                 photo.crop = encode_png(crop) if self.lossless else encode_jpeg(crop)
 
 
-def store_chunks(
-    chunks: Iterable[list[Photo]], store: Callable[[list[Photo]], None], commit: Callable[[], None], seconds: float
-) -> None:
-    """Call `store` on each chunk. Call `commit`, which waits for the disk, every `seconds` and at the end."""
+def committing(chunks: Iterable[list[Photo]], commit: Callable[[], None], seconds: float) -> Iterator[list[Photo]]:
+    """Yield `chunks` to be stored. Call `commit`, which waits for the disk, every `seconds` and at the end."""
     last_commit = time.monotonic()
     for chunk in chunks:
-        store(chunk)
+        yield chunk
         if time.monotonic() - last_commit >= seconds:
             commit()
             last_commit = time.monotonic()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from facenoise.alignment.aligner import Aligner, Photo, is_temporary, store_chunks
+from facenoise.alignment.aligner import Aligner, Photo, committing, is_temporary
 from facenoise.alignment.journal import Entry, Journal
 from facenoise.alignment.landmarks import HEADER
 from facenoise.alignment.locator import Locator
@@ -91,9 +91,6 @@ def _store(chunks: Iterator[list[Photo]], source: Path, destination: Path, journ
     """
     uncommitted: list[list[Entry]] = []
 
-    def save(chunk: list[Photo]) -> None:
-        uncommitted.append([_save(photo, source, destination) for photo in chunk])
-
     def commit() -> None:
         saved = uncommitted.copy()
         uncommitted.clear()  # If this commit is interrupted, the next commit must not record these chunks again.
@@ -103,7 +100,8 @@ def _store(chunks: Iterator[list[Photo]], source: Path, destination: Path, journ
         journal.add(saved)
 
     try:
-        store_chunks(chunks, save, commit, _SECONDS_BETWEEN_COMMITS)
+        for chunk in committing(chunks, commit, _SECONDS_BETWEEN_COMMITS):
+            uncommitted.append([_save(photo, source, destination) for photo in chunk])
     except KeyboardInterrupt:
         commit()
         raise

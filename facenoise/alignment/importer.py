@@ -5,10 +5,11 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from facenoise.alignment.aligner import Aligner, Photo, is_temporary, store_chunks
+from facenoise.alignment.aligner import Aligner, Photo, committing, is_temporary
 from facenoise.alignment.locator import Locator
 from facenoise.data.formats.records import RECORD_FILES, append_record, describe_records
 from facenoise.data.formats.text import csv_line, printable
@@ -70,7 +71,8 @@ def import_records(
         files = {name: stack.enter_context((work / name).open("ab+")) for name in _GROWING}
         writer = _Writer(work, files, state)
         chunks = Aligner(locator.detector).chunks(photos_after(state["position"]))
-        store_chunks(chunks, writer.add, writer.commit, _SECONDS_BETWEEN_COMMITS)
+        for photo in chain.from_iterable(committing(chunks, writer.commit, _SECONDS_BETWEEN_COMMITS)):
+            writer.add(photo)
     if not state["images"]:
         reject = _first_reject(work)
         remove(work)
@@ -129,39 +131,29 @@ class _Writer:
         self.folder = folder
         self.files = files
         self.state = state
-        self._cut_to_last_commit()
+        for name, file in files.items():  # Whatever was written after the last commit is discarded.
+            length = state["lengths"][name]
+            require(file.tell() >= length, f"{folder / name} is cut. Remove {folder} to start again.")
+            file.truncate(length)
+            file.seek(length)
         files[_CLASSES].seek(0)
         self.labels = {json.loads(line): label for label, line in enumerate(files[_CLASSES])}
         if not state["lengths"]["rejects.csv"]:
-            self._write("rejects.csv", csv_line(["source", "reason"]))
+            files["rejects.csv"].write(csv_line(["source", "reason"]).encode())
 
-    def add(self, chunk: list[Photo]) -> None:
-        """Append each photo to the records, or to the list of rejects."""
-        for photo in chunk:
-            self._add(photo)
-
-    def _cut_to_last_commit(self) -> None:
-        for name, file in self.files.items():
-            length = self.state["lengths"][name]
-            require(file.tell() >= length, f"{self.folder / name} is cut. Remove {self.folder} to start again.")
-            file.truncate(length)
-            file.seek(length)
-
-    def _write(self, name: str, line: str) -> None:
-        self.files[name].write(line.encode())
-
-    def _add(self, photo: Photo) -> None:
+    def add(self, photo: Photo) -> None:
+        """Append the photo to the records, or to the list of rejects."""
         self.state["position"] = photo.position
         if is_temporary(photo.problem):
             self.state["unread"] = self.state.get("unread", 0) + 1
             self.state.setdefault("first_unread", f"{printable(photo.name)} {photo.problem}")
         if not photo.crop:
             self.state["rejected"] += 1
-            self._write("rejects.csv", csv_line([photo.name, photo.problem]))
+            self.files["rejects.csv"].write(csv_line([photo.name, photo.problem]).encode())
             return
         if photo.target not in self.labels:
             self.labels[photo.target] = len(self.labels)
-            self._write(_CLASSES, json.dumps(photo.target) + "\n")
+            self.files[_CLASSES].write(json.dumps(photo.target).encode() + b"\n")
         files = [self.files[name] for name in RECORD_FILES]
         append_record(files, self.state["images"], self.labels[photo.target], photo.crop, photo.name)
         self.state["images"] += 1

@@ -4,7 +4,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Container, Iterator
-from itertools import takewhile
+from itertools import chain, count, takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -53,11 +53,10 @@ class Journal:
         if not self.path.exists():
             with staged(self.path) as scratch:
                 scratch.write_bytes(self._header)
-        self._reopen(options, locator)
         self.index = sqlite3.connect("")  # The index is a temporary file, because there may be millions of photos.
         self.index.execute("CREATE TABLE done (source TEXT PRIMARY KEY, size INTEGER) WITHOUT ROWID")
         self.index.execute("CREATE TABLE taken (crop TEXT PRIMARY KEY) WITHOUT ROWID")
-        self._fill_index()
+        self._reopen(options, locator)
 
     def entries(self) -> Iterator[Entry]:
         """Yield the entry of every processed photo, in order."""
@@ -75,7 +74,12 @@ class Journal:
 
     def forget(self, sources: Container[str]) -> None:
         """Remove the entries of these photos, so that they are aligned again if they are found again."""
-        self._rewrite(without=sources)
+        with staged(self.path) as scratch, scratch.open("wb") as new, self.path.open("rb") as old:
+            old.readline()
+            new.write(self._header)
+            for line in old:
+                kept = [entry for entry in self._parse(line) if Entry(*entry).source not in sources]
+                new.write(json.dumps(kept).encode() + b"\n")
         self._fill_index()
 
     def size_when_done(self, source: str) -> int | None:
@@ -94,12 +98,8 @@ class Journal:
         is_anothers = plain != name and (root / plain).exists() and not _same_file(root, plain, source)
         if not is_anothers and self._reserve(plain):
             return plain
-        crop = name + suffix
-        copy = 1
-        while (root / crop).exists() or not self._reserve(crop):
-            copy += 1
-            crop = f"{name}.{copy}{suffix}"
-        return crop
+        longer_names = chain([name + suffix], (f"{name}.{copy}{suffix}" for copy in count(2)))
+        return next(crop for crop in longer_names if not (root / crop).exists() and self._reserve(crop))
 
     def _fill_index(self) -> None:
         self.index.execute("DELETE FROM done")
@@ -121,17 +121,10 @@ class Journal:
             # A kill can leave a line unfinished. A power cut can leave zeros, which JSON never contains.
             whole_lines = takewhile(lambda line: line.endswith(b"\n") and b"\0" not in line, file)
             file.truncate(header_bytes + sum(map(len, whole_lines)))
-        if header["options"] != options:
-            self._rewrite()
-
-    def _rewrite(self, without: Container[str] = ()) -> None:
-        """Write the journal again with the current header, leaving out the photos in `without`."""
-        with staged(self.path) as scratch, scratch.open("wb") as new, self.path.open("rb") as old:
-            old.readline()
-            new.write(self._header)
-            for line in old:
-                kept = [entry for entry in self._parse(line) if Entry(*entry).source not in without]
-                new.write(json.dumps(kept).encode() + b"\n")
+        if header["options"] == options:
+            self._fill_index()
+        else:
+            self.forget(())  # This writes the journal again with the current header.
 
     def _parse(self, line: bytes) -> Any:
         try:

@@ -8,6 +8,7 @@ that an aligned set needs no detector:
 3. If it finds faces in the wrong place, it checks every image. An image whose face is in place is not changed.
 """
 
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -72,16 +73,13 @@ class AlignOptions:
         Raises:
             UserError: If it cannot be opened, or does not have the recorded `identity`.
         """
-        if not self.identity:
-            return open_locator(self.weights, self.detector, self.landmarks)
         cure = "Restore the original file, or run the audit or overlap again."
         for path in map(Path, self.chosen().values()):
-            require(
-                path.exists() or not path.is_absolute(), f"The photos were aligned with {path}, which is gone. {cure}"
-            )
+            is_gone = self.identity and path.is_absolute() and not path.exists()
+            require(not is_gone, f"The photos were aligned with {path}, which is gone. {cure}")
         locator = open_locator(self.weights, self.detector, self.landmarks)
         require(
-            locator.identity == self.identity,
+            not self.identity or locator.identity == self.identity,
             f"{self.landmarks or self.detector} has changed since the photos were aligned with it, "
             f"so it would give crops that nobody has checked. {cure}",
         )
@@ -132,15 +130,11 @@ class AlignedPhotos(PhotoCrops[Images]):
         if not len(new):
             return
         log.info("Images to align: %s. Their crops are kept in %s", f"{len(new):,}", self.cache.folder)
-        jobs = (_job(self.photos, int(self.chosen[row]), locator) for row in track(new, len(new), "Aligning"))
-        for chunk in Aligner(locator.detector).chunks(jobs):
-            for photo in chunk:
-                if is_temporary(photo.problem):
-                    raise UserError(f"{photo.name} {photo.problem}. Run the command again to resume.")
-                row = int(np.searchsorted(self.chosen, photo.position))
-                is_aligned_already = self._is_crop[row] and not is_misplaced(photo)
-                result = Result() if is_aligned_already else Result(photo.crop or b"", photo.problem or "")
-                self.cache.put(self._keys[row], result)
+        for photo in align_images(self.photos, track(self.chosen[new], len(new), "Aligning"), locator):
+            if is_temporary(photo.problem):
+                raise UserError(f"{photo.name} {photo.problem}. Run the command again to resume.")
+            row = np.searchsorted(self.chosen, photo.position)
+            self.cache.put(self._keys[row], result_of(photo, is_crop=self._is_crop[row]))
 
     def _result(self, position: int) -> Result:
         row = np.searchsorted(self.chosen, position)
@@ -256,10 +250,8 @@ def has_misplaced_faces(images: Images, placement: Placement, options: AlignOpti
     # A landmark file may describe the photos that these crops were cut from, so it is no evidence by itself.
     if not len(placement.suspects) or (options.landmarks and not placement.is_doubtful):
         return False
-    locator = options.locator
-    jobs = (_job(images, position, locator) for position in placement.suspects.tolist())
-    photos = [photo for chunk in Aligner(locator.detector).chunks(jobs) for photo in chunk]
-    misplaced = sum(is_misplaced(photo) for photo in photos if photo.face and photo.face.is_sure)
+    photos = align_images(images, placement.suspects, options.locator)
+    misplaced = sum(_is_misplaced(photo) for photo in photos if photo.face and photo.face.is_sure)
     sampled = len(placement.scores)
     if misplaced > sampled / 2 or clearly_exceeds(misplaced, sampled, _USUAL_MISPLACED_SHARE):
         log.info("Faces are out of place in %d of %d sampled %d×%d images.", misplaced, sampled, CROP, CROP)
@@ -271,14 +263,22 @@ def has_misplaced_faces(images: Images, placement: Placement, options: AlignOpti
     return False
 
 
-def is_misplaced(photo: Photo) -> bool:
+def _is_misplaced(photo: Photo) -> bool:
     """Return whether the face found in a 112×112 image is too far from its aligned position."""
     return bool(photo.crop and photo.face and misplacement(photo.face.landmarks) > _MOST_MISPLACEMENT)
 
 
-def _job(images: Images, position: int, locator: Locator) -> Photo:
-    name = images.source_name(position)
-    return locator.look_up(Photo(name, _source(images, position), position=position), *listed_names(name))
+def result_of(photo: Photo, *, is_crop: bool) -> Result:
+    """Return the result for a photo from `align_images`. A 112×112 image is kept unless its face is out of place."""
+    return Result() if is_crop and not _is_misplaced(photo) else Result(photo.crop or b"", photo.problem or "")
+
+
+def align_images(
+    images: Images, positions: Iterable[int], locator: Locator, names_of: Callable[[str], Iterable[str]] = listed_names
+) -> Iterator[Photo]:
+    """Yield the images at `positions` as aligned photos. `names_of` gives an image's names in a landmark file."""
+    photos = (Photo(images.source_name(at), _source(images, at), position=at) for at in map(int, positions))
+    return Aligner(locator.detector).each(locator.look_up(photo, *names_of(photo.name)) for photo in photos)
 
 
 def _source(images: Images, position: int) -> Path | bytes:

@@ -100,13 +100,9 @@ def _show(photo: np.ndarray, view: _View) -> np.ndarray:
     height, width = photo.shape[:2]
     long_side = max(height, width)
     scale = min(max(long_side, view.shortest), view.longest) / long_side
-    if scale != 1:
-        size = [max(round(length * scale), 1) for length in (width, height)]
-        photo = cv2.resize(photo, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
-    border = view.border
-    if border:
-        photo = cv2.copyMakeBorder(photo, border, border, border, border, cv2.BORDER_CONSTANT)
-    return photo
+    size = [max(round(length * scale), 1) for length in (width, height)]
+    scaled = cv2.resize(photo, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
+    return cv2.copyMakeBorder(scaled, view.border, view.border, view.border, view.border, cv2.BORDER_CONSTANT)
 
 
 def _main_face(faces: Faces, image: np.ndarray) -> Face:

@@ -9,7 +9,7 @@ from facenoise.alignment.aligner import Aligner, Photo, is_temporary
 from facenoise.alignment.detector import Detector
 from facenoise.alignment.locator import open_locator
 from facenoise.alignment.search import MIN_SCORE
-from facenoise.data.images import Images, MemoryImages
+from facenoise.data.images import MemoryImages
 from facenoise.errors import UserError, require
 from facenoise.evaluation.benchmark_files import open_for_bin
 from facenoise.evaluation.bins import write_bin
@@ -47,7 +47,8 @@ def import_pairs(
     images = pair_set.images
     locator = open_locator(weights, detector)
 
-    photos = _align_all(images, locator.detector)
+    stream = track(images.stream(np.arange(len(images))), len(images), "Aligning")
+    photos = list(Aligner(locator.detector).each(Photo(images.name(position), encoded) for position, encoded in stream))
     missed = [photo for photo in photos if not photo.crop]
     _guess_crops(missed, locator.detector)
     crops = MemoryImages([photo.crop or b"" for photo in photos])
@@ -55,19 +56,12 @@ def import_pairs(
     return {"pairs": len(pair_set.same), "images": len(photos), "guessed": len(missed)}
 
 
-def _align_all(images: Images, detector: Detector | None) -> list[Photo]:
-    stream = track(images.stream(np.arange(len(images))), len(images), "Aligning")
-    photos = (Photo(images.name(position), encoded) for position, encoded in stream)
-    return [photo for chunk in Aligner(detector).chunks(photos) for photo in chunk]
-
-
 def _guess_crops(missed: list[Photo], detector: Detector | None) -> None:
     """Crop each missed photo at the detector's best guess, because dropping a pair would change the benchmark."""
     for photo in missed:
         photo.problem = None
-    for chunk in Aligner(detector, min_score=_GUESS_SCORE).chunks(missed):
-        for photo in chunk:
-            if not photo.crop:
-                cure = "Make it readable." if is_temporary(photo.problem) else "Replace it."
-                raise UserError(f"{photo.name} {photo.problem}, and a benchmark needs every image. {cure}")
-            log.warning("%s: no face reached the score %g, so its crop is a guess.", photo.name, MIN_SCORE)
+    for photo in Aligner(detector, min_score=_GUESS_SCORE).each(missed):
+        if not photo.crop:
+            cure = "Make it readable." if is_temporary(photo.problem) else "Replace it."
+            raise UserError(f"{photo.name} {photo.problem}, and a benchmark needs every image. {cure}")
+        log.warning("%s: no face reached the score %g, so its crop is a guess.", photo.name, MIN_SCORE)

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from facenoise.data.formats.opening import ALIGN_FIRST, find_bad_images, missing_files, open_dataset
+from facenoise.data.formats.opening import ALIGN_FIRST, missing_files, open_dataset
 from facenoise.data.formats.plausibility import misreading
-from facenoise.data.images import Images, WrongSize
+from facenoise.data.images import Images, WrongSize, decoding_error
 from facenoise.data.placement import is_assumed_aligned, sample_placement
 from facenoise.files import StrPath
 from facenoise.progress import track
@@ -58,8 +58,9 @@ def _bad_images(images: Images, positions: np.ndarray) -> list[str]:
     """Return a sentence for each kind of bad image at `positions`, with the count and one example."""
     counts: defaultdict[type, int] = defaultdict(int)
     examples: dict[type, str] = {}
-    for position, error in find_bad_images(track(images.stream(positions), len(positions), "Decoding")):
-        counts[type(error)] += 1
-        cure = f" {ALIGN_FIRST}" if isinstance(error, WrongSize) else ""
-        examples.setdefault(type(error), f"{images.source_name(position)} {error}.{cure}")
+    for position, encoded in track(images.stream(positions), len(positions), "Decoding"):
+        if error := decoding_error(encoded):
+            counts[type(error)] += 1
+            cure = f" {ALIGN_FIRST}" if isinstance(error, WrongSize) else ""
+            examples.setdefault(type(error), f"{images.source_name(position)} {error}.{cure}")
     return [f"{counts[kind]:,} of {len(positions):,} decoded images are like this: {examples[kind]}" for kind in counts]

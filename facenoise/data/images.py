@@ -50,6 +50,16 @@ class Unread(bytes):
     cause: str  # The system's message, such as "Permission denied".
 
 
+def read_file(path: Path) -> bytes:
+    """Return the bytes of a file, or an `Unread` if the system cannot read it."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        unread = Unread()
+        unread.cause = error.strerror or str(error)
+        return unread
+
+
 def require_read(data: bytes) -> None:
     """Raise `CannotOpen` if `data` is the placeholder for an unreadable file."""
     if isinstance(data, Unread):
@@ -99,18 +109,29 @@ def decode(data: bytes, size: tuple[int, int] = (CROP, CROP)) -> np.ndarray:
     return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
 
 
+def decoding_error(data: bytes) -> BadImage | None:
+    """Return the reason why `data` cannot be decoded as a 112×112 image, or None if it can be."""
+    try:
+        decode(data)
+    except BadImage as error:
+        return error.with_traceback(None)  # The traceback would keep the image in memory.
+    return None
+
+
+def encode(rgb: np.ndarray, suffix: str, *options: int) -> bytes:
+    """Encode (height, width, 3) uint8 RGB as a file with this `suffix`. The `options` are OpenCV's."""
+    _, encoded = cv2.imencode(suffix, cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR), options)
+    return encoded.tobytes()
+
+
 def encode_jpeg(rgb: np.ndarray, quality: int = 95) -> bytes:
     """Encode (height, width, 3) uint8 RGB as a JPEG file."""
-    bgr = cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
-    _, encoded = cv2.imencode(".jpg", bgr, [cv2.IMWRITE_JPEG_QUALITY, quality])
-    return encoded.tobytes()
+    return encode(rgb, ".jpg", cv2.IMWRITE_JPEG_QUALITY, quality)
 
 
 def encode_png(rgb: np.ndarray) -> bytes:
     """Encode (height, width, 3) uint8 RGB as a PNG file."""
-    bgr = cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR)
-    _, encoded = cv2.imencode(".png", bgr)
-    return encoded.tobytes()
+    return encode(rgb, ".png")
 
 
 def checksum_of(encoded: bytes) -> bytes:
@@ -225,15 +246,7 @@ class FileImages(Images):
         return len(self.paths)
 
     def read(self, positions: np.ndarray) -> list[bytes]:
-        return [self._read(path) for path in self.paths[positions]]
-
-    def _read(self, path: str) -> bytes:
-        try:
-            return (self.root / path).read_bytes()
-        except OSError as error:
-            unread = Unread()
-            unread.cause = error.strerror or str(error)
-            return unread
+        return [read_file(self.root / path) for path in self.paths[positions]]
 
     def name(self, position: int) -> str:
         return str(self.paths[position])
@@ -243,11 +256,6 @@ class FileImages(Images):
 
     def file(self, position: int) -> Path:
         return self.root / self.name(position)
-
-    def missing(self) -> np.ndarray:
-        """Return the positions of the images whose file does not exist."""
-        exists = np.fromiter(((self.root / path).is_file() for path in self.paths), bool)
-        return np.flatnonzero(~exists)
 
 
 _Photos = TypeVar("_Photos", bound=Images)
@@ -359,10 +367,5 @@ class Selection(Images):
         return names
 
     def array(self) -> np.ndarray | None:
-        arrays = []
-        for source in self.sources:
-            pixels = source.array()
-            if pixels is None:
-                return None
-            arrays.append(pixels)
-        return np.concatenate(arrays)[self.positions]
+        arrays = [pixels for source in self.sources if (pixels := source.array()) is not None]
+        return np.concatenate(arrays)[self.positions] if len(arrays) == len(self.sources) else None

@@ -22,6 +22,11 @@ from facenoise.files import publish
 
 SIDE = 32
 _FOLDERS = {"cifar10": "cifar-10-batches-py", "cifar100": "cifar-100-python"}
+# These are each set's training batches, its test batch, and the file of its class names.
+_FILES = {
+    "cifar10": ([f"data_batch_{i}" for i in range(1, 6)], "test_batch", "batches.meta"),
+    "cifar100": (["train"], "test", "meta"),
+}
 _SVHN = "train_32x32.mat"
 _DOWNLOADS = {
     "cifar10": ("https://www.cs.toronto.edu/~kriz/cifar-10-python.tar.gz", "md5:c58f30108f718f92721af3b95e74349a"),
@@ -116,12 +121,8 @@ def open_cifar(name: str, root: Path, *, test: bool = False) -> Dataset:
     folder = _holding_folder(root) / _FOLDERS[name]
     if not folder.is_dir():
         _download(name, folder.parent)
-    if name == "cifar10":
-        files = ["test_batch"] if test else [f"data_batch_{i}" for i in range(1, 6)]
-        meta = "batches.meta"
-    else:
-        files = ["test"] if test else ["train"]
-        meta = "meta"
+    training_files, test_file, meta = _FILES[name]
+    files = [test_file] if test else training_files
     images, labels = _read_batches([folder / file for file in files])
     with _reading(folder / meta):
         fields = _fields(folder / meta)

@@ -3,6 +3,7 @@
 import operator
 import os
 import re
+from itertools import chain, count
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -66,12 +67,8 @@ def _safe(name: str) -> str:
 
 def _unused(path: Path) -> Path:
     """Return `path` if it is free. Otherwise 1.jpg becomes the first free name of 1.2.jpg, 1.3.jpg and so on."""
-    candidate = path
-    copy = 1
-    while candidate.exists():
-        copy += 1
-        candidate = path.with_suffix(f".{copy}{path.suffix}")
-    return candidate
+    numbered = (path.with_suffix(f".{copy}{path.suffix}") for copy in count(2))
+    return next(candidate for candidate in chain([path], numbered) if not candidate.exists())
 
 
 def write_list(path: Path, data: Dataset, *, bom: bool = False) -> None:

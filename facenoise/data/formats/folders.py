@@ -10,7 +10,7 @@ import numpy as np
 
 from facenoise.caching import LEDGER
 from facenoise.data.dataset import Dataset
-from facenoise.data.images import CROP, PHOTO_SUFFIXES, SUFFIXES, TEXT, BadImage, FileImages, size_of
+from facenoise.data.images import CROP, PHOTO_SUFFIXES, SUFFIXES, TEXT, FileImages, read_header
 from facenoise.errors import UserError, require
 from facenoise.files import is_own_json
 from facenoise.progress import log
@@ -83,27 +83,23 @@ def walk_files(folder: Path) -> Iterator[str]:
     Raises:
         UserError: If a folder cannot be read.
     """
-    return _walk(folder, _list(folder), "", [])
+    return _walk(folder, "", [])
 
 
-def _walk(folder: Path, listing: _Listing, prefix: str, outputs: list[Path]) -> Iterator[str]:
+def _walk(folder: Path, prefix: str, outputs: list[Path]) -> Iterator[str]:
     """Yield the files below `folder` with `prefix` in front. Append each skipped facenoise output to `outputs`."""
+    listing = _list(folder)
+    if prefix and listing.is_output:  # The folder that the user gave has no prefix, and is never skipped.
+        outputs.append(folder)
+        return
     yield from (prefix + name for name in listing.files)
     for name in listing.folders:
-        yield from _walk_unless_output(folder / name, f"{prefix}{name}/", outputs)
-
-
-def _walk_unless_output(folder: Path, prefix: str, outputs: list[Path]) -> Iterator[str]:
-    listing = _list(folder)
-    if listing.is_output:
-        outputs.append(folder)
-    else:
-        yield from _walk(folder, listing, prefix, outputs)
+        yield from _walk(folder / name, f"{prefix}{name}/", outputs)
 
 
 def folders_of_images(folder: Path) -> Iterator[str]:
     """Lazily yield the folders at or below `folder` that directly hold images. Each path starts with its name."""
-    paths = _walk_unless_output(folder, f"{folder.name}/", [])
+    paths = _walk(folder, f"{folder.name}/", [])
     parents = (path.rpartition("/")[0] for path in paths if path.lower().endswith(PHOTO_SUFFIXES))
     return (parent for parent, _ in groupby(parents))
 
@@ -144,7 +140,7 @@ def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Data
     listing = _list(root)
     for folder in (root / name for name in listing.folders):
         earlier_outputs = len(outputs)
-        files = list(_walk_unless_output(folder, f"{folder.name}/", outputs))
+        files = list(_walk(folder, f"{folder.name}/", outputs))
         paths = [path for path in files if path.lower().endswith(suffixes)]
         other_files += len(files) - len(paths)
         if not paths:
@@ -165,21 +161,19 @@ def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Data
     images = FileImages(root, np.concatenate(paths_by_class))
     labels = np.repeat(np.arange(len(classes), dtype=np.int32), [len(part) for part in paths_by_class])
     dead_links = [name for name in listing.files if not (root / name).exists()]
-    faults = _left_out(empty_folders, dead_links, _count_images(listing.files), other_files)
+    faults = (
+        *_left_out("Links whose target is missing", len(dead_links), dead_links),
+        *_left_out("Folders with no image", len(empty_folders), empty_folders),
+        *_left_out("Images outside any class folder", _count_images(listing.files)),
+        *_left_out("Files that are not images", other_files),
+    )
     return Dataset(images, labels, np.array(classes, TEXT), faults)
 
 
-def _left_out(empty_folders: list[str], dead_links: list[str], loose_images: int, other_files: int) -> tuple[str, ...]:
-    faults = []
-    if dead_links:
-        faults.append(f"Links whose target is missing, left out: {len(dead_links)}, such as {dead_links[0]}.")
-    if empty_folders:
-        faults.append(f"Folders with no image, left out: {len(empty_folders)}, such as {empty_folders[0]}.")
-    if loose_images:
-        faults.append(f"Images outside any class folder, left out: {loose_images}.")
-    if other_files:
-        faults.append(f"Files that are not images, left out: {other_files}.")
-    return tuple(faults)
+def _left_out(kind: str, count: int, names: Sequence[str] = ()) -> list[str]:
+    """Return the fault that says how many items of this `kind` were left out, or [] if `count` is 0."""
+    example = f", such as {names[0]}" if names else ""
+    return [f"{kind}, left out: {count}{example}."] if count else []
 
 
 def find_root(base: Path, paths: Sequence[str]) -> Path | None:
@@ -206,7 +200,5 @@ def find_root(base: Path, paths: Sequence[str]) -> Path | None:
 
 def _holds_crops(root: Path, paths: Sequence[str]) -> bool:
     first = next(root / path for path in paths if (root / path).is_file())
-    try:
-        return size_of(first.read_bytes()) == (CROP, CROP)
-    except BadImage:
-        return False
+    header = read_header(first.read_bytes())
+    return header is not None and header.size == (CROP, CROP)

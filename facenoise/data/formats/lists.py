@@ -35,13 +35,11 @@ def open_list(path: Path, named_column: str | None = None) -> Dataset:
     if header:
         column = LabelColumn(path, header[:path_at] + header[path_at + 1 :], named_column)
         label_at = next(i for i, heading in enumerate(header) if heading == column.heading and i != path_at)
-        rows = _shown_to(column, header, chain([first], rows))
     else:
         require(named_column is None, f"{path} has no header, so it has no column '{named_column}'. Add a header.")
         label_at = _label_by_position(path, *first, path_at)
-        rows = chain([first], rows)
 
-    paths, given = _as_arrays(_paths_and_labels(path, header, rows, path_at, label_at))
+    paths, given = _as_arrays(_paths_and_labels(path, header, chain([first], rows), path_at, label_at, column))
     labels, classes = number_labels(path, given, paths)
     if column:
         column.check(len(classes))
@@ -53,27 +51,21 @@ def open_list(path: Path, named_column: str | None = None) -> Dataset:
     return Dataset(FileImages(root, paths), labels, classes, faults)
 
 
-def _shown_to(column: LabelColumn, header: list[str], rows: Iterator[text.Row]) -> Iterator[text.Row]:
-    for number, fields in rows:
-        column.observe(dict(zip(header, fields, strict=False)))
-        yield number, fields
-
-
 def _as_arrays(rows: Iterator[tuple[str, str]]) -> tuple[np.ndarray, np.ndarray]:
     """Return the image paths and the labels as two arrays of text."""
-    path_parts = []
-    label_parts = []
-    while chunk := list(islice(rows, _CHUNK)):
-        path_parts.append(np.array([image for image, _ in chunk], TEXT))
-        label_parts.append(np.array([label for _, label in chunk], TEXT))
-    return np.concatenate(path_parts), np.concatenate(label_parts)
+    chunks = iter(lambda: list(islice(rows, _CHUNK)), [])
+    tables = [np.array(chunk, TEXT) for chunk in chunks]
+    return np.concatenate([table[:, 0] for table in tables]), np.concatenate([table[:, 1] for table in tables])
 
 
 def _paths_and_labels(
-    path: Path, header: list[str], rows: Iterator[text.Row], path_at: int, label_at: int
+    path: Path, header: list[str], rows: Iterator[text.Row], path_at: int, label_at: int, column: LabelColumn | None
 ) -> Iterator[tuple[str, str]]:
+    """Yield each row's path and label. If the list has a header, `column` observes each row."""
     width = len(header)
     for number, fields in rows:
+        if column:
+            column.observe(dict(zip(header, fields, strict=False)))
         width = width or len(fields)
         if len(fields) <= max(path_at, label_at) or not fields[label_at] or not text.is_image_path(fields[path_at]):
             raise text.line_error(

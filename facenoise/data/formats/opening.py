@@ -1,9 +1,11 @@
 """Recognises the format of a data set, opens it, and checks that its images can be used."""
 
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
+
+import numpy as np
 
 from facenoise.caching import note_data_set
 from facenoise.data.dataset import Dataset
@@ -14,7 +16,16 @@ from facenoise.data.formats.plausibility import misreading, oddities
 from facenoise.data.formats.records import open_records
 from facenoise.data.formats.shard_sets import find_shards, shard_sets, training_set
 from facenoise.data.formats.shards import open_shards
-from facenoise.data.images import PHOTO_SUFFIXES, SUFFIXES, BadImage, CannotOpen, FileImages, Images, WrongSize, decode
+from facenoise.data.images import (
+    PHOTO_SUFFIXES,
+    SUFFIXES,
+    BadImage,
+    CannotOpen,
+    FileImages,
+    Images,
+    WrongSize,
+    decoding_error,
+)
 from facenoise.data.placement import SAMPLED, check_placement
 from facenoise.errors import UserError, require
 from facenoise.files import INCOMPLETE
@@ -114,12 +125,7 @@ def open_crops(path: Path) -> Dataset:
     Raises:
         UserError: If the set cannot be opened, a listed file is missing, or the images are not aligned 112×112 crops.
     """
-    data = open_dataset(path)
-    _refuse_misreading(path, data)
-    require_files(data.images)
-    require_crops(data.images)
-    _log_faults(data)
-    return data
+    return _checked(path, open_dataset(path), needs_crops=True)
 
 
 def open_photos(path: Path, audited_counts: Container[int] = ()) -> Dataset:
@@ -135,31 +141,30 @@ def open_photos(path: Path, audited_counts: Container[int] = ()) -> Dataset:
     if audited_counts and len(data) not in audited_counts and isinstance(data.images, FileImages):
         in_crop_formats = sum(name.lower().endswith(SUFFIXES) for name in data.images.paths)
         data = open_dataset(path) if in_crop_formats in audited_counts else data
-    _refuse_misreading(path, data)
-    require_files(data.images)
-    _log_faults(data)
-    return data
+    return _checked(path, data, needs_crops=False)
 
 
-def _refuse_misreading(path: Path, data: Dataset) -> None:
+def _checked(path: Path, data: Dataset, *, needs_crops: bool) -> Dataset:
+    """Return `data` after logging its faults. Raise `UserError` if it was misread or its images cannot be used."""
     if path.is_dir() and (problem := misreading(data)):
         raise UserError(problem)
-
-
-def _log_faults(data: Dataset) -> None:
+    require_files(data.images)
+    if needs_crops:
+        _require_crops(data.images)
     for fault in data.faults:
         log.warning("%s", fault)
+    return data
 
 
 def missing_files(images: Images) -> str | None:
     """Return a sentence about the listed files that do not exist, or None if all exist."""
     if not isinstance(images, FileImages):
         return None
-    missing = images.missing()
-    if not len(missing):
+    is_missing = np.fromiter((not (images.root / path).is_file() for path in images.paths), bool)
+    if not is_missing.any():
         return None
-    example = images.root / images.name(missing[0])
-    return f"{len(missing):,} of {len(images):,} listed images are missing, such as {example}."
+    example = images.file(int(is_missing.argmax()))
+    return f"{is_missing.sum():,} of {len(images):,} listed images are missing, such as {example}."
 
 
 def require_files(images: Images) -> None:
@@ -169,7 +174,7 @@ def require_files(images: Images) -> None:
         raise UserError(f"{missing} Put the list beside its images, or remove those lines.")
 
 
-def require_crops(images: Images) -> None:
+def _require_crops(images: Images) -> None:
     """Raise `UserError` if a sample shows that the images are not aligned 112×112 crops."""
     problems = _spot_check(images)
     raw = [(name, error) for name, error in problems if isinstance(error, WrongSize)]
@@ -186,19 +191,10 @@ def require_readable(images: Images) -> None:
     _require_few(_spot_check(images), min(SAMPLED, len(images)))
 
 
-def find_bad_images(stream: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, BadImage]]:
-    """Yield the position and the error of each image from `Images.stream` that does not decode as a 112×112 image."""
-    for position, encoded in stream:
-        try:
-            decode(encoded)
-        except BadImage as error:
-            yield position, error.with_traceback(None)  # The traceback would keep the image in memory.
-
-
 def _spot_check(images: Images) -> list[tuple[str, BadImage]]:
     """Return the name and the error of each bad image in a sample."""
     sample = images.stream(images.spread(SAMPLED))
-    return [(images.source_name(position), error) for position, error in find_bad_images(sample)]
+    return [(images.source_name(position), error) for position, data in sample if (error := decoding_error(data))]
 
 
 def _require_few(problems: list[tuple[str, BadImage]], sampled: int) -> None:

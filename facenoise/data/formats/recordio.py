@@ -1,5 +1,6 @@
 """Reads and writes single records in MXNet's RecordIO format, which docs/data.md describes."""
 
+import re
 import struct
 from collections.abc import Sequence
 from typing import BinaryIO
@@ -89,13 +90,7 @@ def frame_record(key: int, label: float | Sequence[float], payload: bytes = b"")
 
 def _split_at_magic(record: bytes) -> list[bytes]:
     """Split a record at each aligned magic number, so that readers that search for it never find it in a record."""
-    parts = []
-    start = 0
-    found = record.find(MAGIC_BYTES)
-    while found >= 0:
-        if found % 4 == 0:
-            parts.append(record[start:found])
-            start = found + len(MAGIC_BYTES)
-        found = record.find(MAGIC_BYTES, found + 1)
-    parts.append(record[start:])
-    return parts
+    aligned = [found for found in re.finditer(re.escape(MAGIC_BYTES), record) if found.start() % 4 == 0]
+    starts = [0, *(found.end() for found in aligned)]
+    ends = [*(found.start() for found in aligned), len(record)]
+    return [record[start:end] for start, end in zip(starts, ends, strict=True)]

@@ -12,7 +12,7 @@ from facenoise.data.formats.file_sets import write_class_folders, write_list
 from facenoise.data.formats.folders import PACKED_MARK
 from facenoise.data.formats.records import write_records
 from facenoise.data.formats.text import new_csv, printable
-from facenoise.data.images import BadImage, Images, decode
+from facenoise.data.images import Images, decoding_error
 from facenoise.errors import UserError, require
 from facenoise.files import require_new, staged, write_json
 from facenoise.progress import log, track
@@ -91,9 +91,7 @@ def _decodable_samples(data: Dataset, is_skipped: np.ndarray) -> Iterator[tuple[
     """Yield the samples for `write_records`, class by class. Mark each bad image in the (N,) `is_skipped`."""
     order = np.argsort(data.labels, kind="stable")
     for position, encoded in track(data.images.stream(order), len(data), "Packing"):
-        try:
-            decode(encoded)
-        except BadImage:
+        if decoding_error(encoded):
             is_skipped[position] = True
         else:
             yield encoded, data.classes[data.labels[position]], data.images.source_name(position)
@@ -116,11 +114,8 @@ def _file_problem(file: Path) -> str | None:
 def _skipped_line(images: Images, position: int) -> str:
     """Return an image's line in skipped.txt, with its name and the reason."""
     file = images.file(position)
-    reason = file and _file_problem(file)
+    reason: object = file and _file_problem(file)
     if not reason:
         (encoded,) = images.read(np.array([position]))
-        try:
-            decode(encoded)
-        except BadImage as error:
-            reason = str(error) if encoded else _EMPTY
+        reason = decoding_error(encoded) if encoded else _EMPTY
     return f"{printable(images.source_name(position))} {reason or 'changed while it was being packed'}\n"

@@ -7,14 +7,14 @@ in agreement.
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from importlib import metadata
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
 
-from facenoise.data.images import CROP, Images, decode, encode_jpeg, read_header
+from facenoise.data.images import CROP, decode, encode, encode_jpeg, read_header
 from facenoise.data.loading.augment import to_inputs
 from facenoise.data.loading.loader import ImageLoader, Read, read_batch, read_pixels
 from facenoise.devices import cores
@@ -32,20 +32,11 @@ def has_dali() -> bool:
     return any(dist.name.replace("_", "-").startswith("nvidia-dali-cuda") for dist in metadata.distributions())
 
 
-def _is_plain_jpeg(data: bytes) -> bool:
-    header = read_header(data, ("JPEG",))
-    if header is None:
-        return False
-    return header.size == (CROP, CROP) and header.mode == "RGB" and data.endswith(b"\xff\xd9")
-
-
 def _screen(data: bytes) -> bytes:
     """Return bytes that DALI decodes as OpenCV would. An unusual image is decoded here and passed on as a bitmap."""
-    return data if _is_plain_jpeg(data) else cv2.imencode(".bmp", decode(data)[..., ::-1])[1].tobytes()
-
-
-def _read_screened(images: Images, ids: np.ndarray) -> Read:
-    return read_batch(images, ids, _screen)
+    header = read_header(data, ("JPEG",))
+    is_plain_jpeg = header and header.size == (CROP, CROP) and header.mode == "RGB" and data.endswith(b"\xff\xd9")
+    return data if is_plain_jpeg else encode(decode(data), ".bmp")
 
 
 class DaliDecoder:
@@ -84,15 +75,12 @@ class DaliLoader(ImageLoader):
     """A loader whose workers only read and check bytes. If DALI keeps failing on intact images, OpenCV takes over."""
 
     name = "DALI"
-
-    def __init__(self, images: Images, device: torch.device, workers: int = 0) -> None:
-        super().__init__(images, device, workers)
-        self.failures = 0
+    failures = 0  # The number of batches of intact images on which DALI has failed.
 
     def load(self, batches: Sequence[np.ndarray]) -> Iterator[tuple[np.ndarray, Tensor]]:
         done = 0
         decoder = None
-        with closing(self._in_workers(_read_screened, batches)) as reads:
+        with closing(self._in_workers(partial(read_batch, convert=_screen), batches)) as reads:
             while done < len(batches) and self.failures < _MOST_FAILURES:
                 read = next(reads)
                 try:

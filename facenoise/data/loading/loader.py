@@ -5,15 +5,16 @@ import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from facenoise.data.formats.opening import ALIGN_FIRST
-from facenoise.data.images import BadImage, CannotOpen, Images, WrongSize, decode
+from facenoise.data.images import BadImage, CannotOpen, Images, WrongSize, decode, decoding_error
 from facenoise.data.loading.augment import to_inputs
 from facenoise.devices import cores
 from facenoise.distributed import all_max, world_size
@@ -76,14 +77,11 @@ class BadImages:
 
     def _cure(self, position: int) -> str:
         """Return the advice that fits the bad image at `position`."""
-        try:
-            decode(self.images.read(np.array([position]))[0])
-        except WrongSize:
+        error = decoding_error(self.images.read(np.array([position]))[0])
+        if isinstance(error, WrongSize):
             return ALIGN_FIRST
-        except CannotOpen:
+        if isinstance(error, CannotOpen):
             return "Make the files readable, and run the same command again."
-        except BadImage:
-            pass
         return "`facenoise pack` writes a copy without them."
 
 
@@ -158,20 +156,11 @@ def explain_dead_workers() -> Iterator[None]:
         ) from None
 
 
-class _Batches(Dataset[Read | UserError]):
-    def __init__(self, read: Callable[[Images, np.ndarray], Read], images: Images, ids: Sequence[np.ndarray]) -> None:
-        self.read = read
-        self.images = images
-        self.ids = ids
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    def __getitem__(self, index: int) -> Read | UserError:
-        try:
-            return self.read(self.images, self.ids[index])
-        except UserError as error:
-            return error  # If a worker raised this error, it would reach the user wrapped in a traceback.
+def _read_or_error(read: Callable[[Images, np.ndarray], Read], images: Images, ids: Any) -> Read | UserError:
+    try:
+        return read(images, ids)
+    except UserError as error:
+        return error  # If a worker raised this error, it would reach the user wrapped in a traceback.
 
 
 class ImageLoader:
@@ -205,9 +194,10 @@ class ImageLoader:
     ) -> Generator[Read, None, None]:
         if not len(batches):
             return
-        results = DataLoader(
-            _Batches(read, self.images, batches),
+        results: DataLoader[np.ndarray] = DataLoader(
+            batches,  # type: ignore[arg-type]
             batch_size=None,
+            collate_fn=partial(_read_or_error, read, self.images),  # A worker calls this with each batch of ids.
             num_workers=self.workers,
             pin_memory=self.device.type == "cuda",
             generator=torch.Generator(),  # This leaves PyTorch's global generator unchanged.
