@@ -183,7 +183,7 @@ def cache_job() -> Iterator[None]:
 
 
 def note_data_set(path: Path) -> None:
-    """Tell the cache that this job works on the data set at `path`, so that it keeps that set's entries."""
+    """Tell the cache that this job uses the data set at `path`, so that trimming during the job spares its entries."""
     with _job_guard:
         _job.data_sets.add(str(path.resolve()))
 
@@ -257,9 +257,9 @@ def _hold(entry: Path) -> None:
     with _job_guard:
         if entry in _job.locks:
             return
-        # A model's entry collects the results of every data set, and a held entry is never deleted. Trimming first
-        # therefore keeps it from growing for ever. Entries that were last used for this job's data are spared, so that
-        # a job that exceeds the limit can resume.
+        # Trim before taking the lock. A locked entry cannot be deleted, so a model's entry that every job uses would
+        # otherwise never be evicted. Entries that were last used for this job's data are spared, so that a job that
+        # exceeds the limit can resume.
         if _job.data_sets:
             _trim(_job.data_sets)
         with _ledger_locked(entry.parent.parent):

@@ -4,7 +4,7 @@ An image that is not 112×112 is always a raw photo. Three steps decide whether 
 that an aligned set needs no detector:
 
 1. A test without a model scores a sample of the images (`data/placement.py`).
-2. If the test raises doubt, or if a detector is needed anyway, the detector checks the sampled images that scored low.
+2. If the test raises doubt, or if a detector is needed anyway, the detector checks the sampled `suspects`.
 3. If it finds faces in the wrong place, it checks every image. An image whose face is in place is not changed.
 """
 
@@ -35,7 +35,7 @@ from facenoise.progress import log, track
 # A crop is aligned again if its landmarks are more than this many pixels from their aligned positions. The distance is
 # up to about 2 for real aligned crops, up to 6 for profiles, and about 10 for a face at 0.7 of the right size.
 _MOST_MISPLACEMENT = 7
-# Even in an aligned set of masked faces, both the detector and the placement score find this share out of place.
+# Even in an aligned set of masked faces, up to this share of the images fail both the placement score and the detector.
 _USUAL_MISPLACED_SHARE = 0.02
 _NO_CHOICE = np.empty((0, 3), np.int64)
 
@@ -80,7 +80,7 @@ class AlignOptions:
         locator = open_locator(self.weights, self.detector, self.landmarks)
         require(
             not self.identity or locator.identity == self.identity,
-            f"{self.landmarks or self.detector} has changed since the photos were aligned with it, "
+            f"{self.landmarks or self.detector or 'The detector'} has changed since the photos were aligned with it, "
             f"so it would give crops that nobody has checked. {cure}",
         )
         return locator
@@ -108,6 +108,7 @@ class AlignedPhotos(PhotoCrops[Images]):
 
     def read(self, positions: np.ndarray) -> list[bytes]:
         results = [self._result(position) for position in positions]
+        # An empty result means that the original image is aligned already.
         is_unchanged = np.array([result == Result() for result in results], bool)
         originals = iter(self.photos.read(positions[is_unchanged]))
         return [next(originals) if result == Result() else result.crop for result in results]

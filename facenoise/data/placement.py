@@ -2,7 +2,7 @@
 
 Each image gets a score from the darkness and the edge directions in a few regions, such as the eyes and the mouth. A
 single score is weak evidence, because a profile or a masked face may score like an unaligned photo. The share of low
-scores in a sample is strong evidence. docs/alignment.md gives the measured error rates.
+scores in a sample is strong evidence. docs/results.md gives the measured error rates.
 """
 
 import os
@@ -46,7 +46,7 @@ _FINE_BLUR = 0.7  # Darkness is the difference between two Gaussian blurs, with 
 _COARSE_BLUR = 3
 _CONTRAST_BLUR = 6  # Each feature is divided by the contrast in this neighbourhood, so that lighting does not count.
 
-_LOW_SCORE = -1.5
+_LOW_SCORE = -1.5  # The set-level test counts the images below this score.
 # Even aligned sets have low scores: about a tenth of profiles and masked faces do, and half of all junk images.
 _DOUBTFUL_SHARE = 0.15
 _UNALIGNED_SHARE = 0.4

@@ -7,7 +7,7 @@ from helpers import picture, read_all, write
 import facenoise
 from facenoise import UserError
 from facenoise.data.formats.opening import open_crops, open_dataset
-from facenoise.data.formats.text import read_columns
+from facenoise.data.formats.text import read_columns, read_table
 
 ROWS = [("50 Cent/1.jpg", 10), ("Smith, Jo/é 2.JPG", 2), ("b/3.png", 2), ("b/4.jpg", 7)]
 FORMS = {
@@ -192,3 +192,9 @@ def test_a_quoted_cell_may_end_in_a_line_break(tmp_path):
     assert list(read_columns(table, "person", "note")) == [(2, ["ann", "first\nsecond\n"]), (5, ["bob", ""])]
     with pytest.raises(UserError, match="line 2: a quote is never closed"):
         list(read_columns(write(table, 'person,note\nann,"first\nbob,\n'), "person"))
+
+
+def test_a_folder_whose_name_starts_with_a_number_may_fill_the_top_of_a_list(tmp_path):
+    lines = [*(f"50 Cent/{i}.jpg 0" for i in range(300)), "Adam Smith/1.jpg 1"]
+    _, rows = read_table(write(tmp_path / "list.txt", "\n".join(lines)))
+    assert [fields for _, fields in rows] == [line.rsplit(" ", 1) for line in lines]

@@ -14,6 +14,7 @@ from facenoise.errors import UserError, require
 
 MAX_LINE = 65_536  # The limit in characters keeps a file without line ends from being read into memory whole.
 TOP_LINES = 200  # This many lines are read to recognise a list's form. The header or the first row must be among them.
+# These words stand for yes and no. Some pair lists mark a non-match with -1. The callers handle 0 and 1 as numbers.
 TRUTHS = {"true": True, "yes": True, "same": True, "false": False, "no": False, "different": False, "-1": False}
 # pandas and other tools give these headings to a column that only numbers the rows.
 ROW_NUMBERS = ("", "unnamed:_0", "index", "idx", "row", "#", "no", "__index_level_0__")
@@ -23,7 +24,9 @@ _SUFFIX = "(?:" + "|".join(map(re.escape, PHOTO_SUFFIXES)) + ")"
 _PATH_END = re.compile(_SUFFIX + r"""(?=["'\s,;|]|$)""", re.IGNORECASE)
 # The decimal mark may be a point or a comma.
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)(e[-+]?\d{1,3})?", re.IGNORECASE)
-_FORMULA = re.compile(r"'*[-=+@ ]")  # A spreadsheet may run a cell that starts like this, ignoring any apostrophes.
+# A spreadsheet may run a cell that starts with one of these characters. Apostrophes before it are matched too, so that
+# `from_cell` removes exactly the one that `csv_cell` added.
+_FORMULA = re.compile(r"'*[-=+@ ]")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\\\udc80-\udcff]")
 _LFS_POINTER = b"version https://git-lfs"
 _SEPARATORS = "\t;,|"
@@ -153,6 +156,8 @@ def read_table(path: Path) -> tuple[list[str], Iterator[Row]]:
     separator = _separator(sample[0].strip())
     # In "50 Cent/1.jpg 3", the 50 is part of the path. Other lines show this by starting with fewer numbers.
     leading = min(map(_leading_numbers, sample))
+    if leading and separator == " " and len({line.split()[0] for line in sample}) == 1:  # One folder may fill the top.
+        leading = min(_leading_numbers(line) for _, line in _content_lines(path) if names_image(line))
     header_line = top[first_row - 1][1] if first_row else ""
     first_fields = _split_row(sample[0], separator, leading)
     header = _header(header_line, separator, first_fields)
@@ -304,7 +309,7 @@ def csv_cell(cell: str | float | None) -> str:
     if cell is None:
         return ""
     if not isinstance(cell, str):
-        return repr(cell)
+        return str(cell)
     guard = "'" if _FORMULA.match(cell) else ""
     escaped = printable(cell).replace('"', '""')
     return f'"{guard}{escaped}"'
