@@ -1,12 +1,12 @@
 """Small-loss selection with two networks: Co-teaching (Han et al. 2018) and Co-teaching+ (Yu et al. 2019)."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from facenoise.methods.stages import stage
 from facenoise.plugin import Batch, Logits, Method, MethodOptions, Round, Setup, Share, weighted_mean
 
 _ROUNDING = 1e-4  # This is added before rounding down, so that a float32 error cannot turn 18 into 17.
@@ -110,8 +110,8 @@ class TwoNets(Method):
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        train = partial(Round, stage="train", optim=schedule.optim(self.net, self.peer), loss=self.loss, draw=self.draw)
-        return [train(epoch=epoch) for epoch in range(schedule.epochs)]
+        optim = schedule.optim(self.net, self.peer)
+        return stage("train", range(schedule.epochs), optim=optim, loss=self.loss, draw=self.draw)
 
     def draw(self, rng: np.random.Generator, epoch: float, size: int) -> dict[str, float]:
         """Return this epoch's forget rate, and the share of the schedule that is done."""

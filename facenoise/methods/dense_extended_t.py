@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from facenoise.methods.calibration import NO_META, meta_logit_for
 from facenoise.methods.dense_transition import DenseMatrices, Estimator, estimate_rows
 from facenoise.methods.extended_t import MAX_CLUSTERS
+from facenoise.methods.stages import stage
 from facenoise.plugin import (
     Batch,
     Method,
@@ -111,18 +112,17 @@ class DenseExtendedTMethod(Method):
         options = self.options
         schedule = self.setup.schedule
         warmup_epochs = schedule.part(options.warmup)
-        train = partial(Round, optim=schedule.optim(self.net, self.meta), keep_best=True)
-        adam = Optim.constant_adam(self, options.revise_lr)
-        warm_up = partial(train, stage="warm-up", loss=partial(plain_loss, self.net))
-        reweight = partial(train, stage="reweight", loss=self.loss)
-        revise = partial(Round, stage="revise", optim=adam, loss=partial(self.loss, revising=True))
-
-        rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]
-        for epoch in range(warmup_epochs, schedule.epochs):
-            rounds.append(reweight(epoch=epoch, prepare=self.estimate if epoch == warmup_epochs else None))
-        for epoch in range(schedule.part(options.revise)):
-            rounds.append(revise(epoch=schedule.epochs + epoch, prepare=self.begin_revision if epoch == 0 else None))
-        return rounds
+        train = partial(stage, optim=schedule.optim(self.net, self.meta), keep_best=True)
+        warm_up = train("warm-up", range(warmup_epochs), loss=partial(plain_loss, self.net))
+        reweight = train("reweight", range(warmup_epochs, schedule.epochs), prepare=self.estimate, loss=self.loss)
+        revise = stage(
+            "revise",
+            range(schedule.epochs, schedule.epochs + schedule.part(options.revise)),
+            prepare=lambda run: run.restore_best("reweight"),
+            optim=Optim.constant_adam(self, options.revise_lr),
+            loss=partial(self.loss, revising=True),
+        )
+        return warm_up + reweight + revise
 
     def log_posteriors(self, images: Tensor) -> Tensor:
         """Return log g, of shape (B, c + 1)."""
@@ -188,9 +188,6 @@ class DenseExtendedTMethod(Method):
         length = (class_weights.std(0) * width**0.5).mean()
         self.meta.weight.copy_(length * F.normalize(centroid - features.mean(0), dim=0))
         self.meta.bias.fill_(meta_logit_for(logits.logsumexp(1) - features @ self.meta.weight[0], share))
-
-    def begin_revision(self, run: Run) -> None:
-        run.restore_best("reweight")
 
     def predict_label(self, images: Tensor) -> Tensor:
         return (self.log_posteriors(images).exp() @ self.transition()).argmax(1)

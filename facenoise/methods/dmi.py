@@ -7,7 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from facenoise.plugin import Batch, Method, MethodOptions, NonNegative, Round, Run, Setup, Stream, plain_loss, require
+from facenoise.methods.stages import stage
+from facenoise.plugin import Batch, Method, MethodOptions, NonNegative, Round, Setup, Stream, plain_loss, require
 
 # This ridge keeps the loss finite when all predictions are equal. It is far below any entry that matters.
 _RIDGE = 1e-9
@@ -75,27 +76,22 @@ class DMIMethod(Method):
         constant = replace(
             schedule, lr=self.options.lr, decay="step", milestones=(), ramp=0, weight_decay=_TUNING_WEIGHT_DECAY
         )
-        warm_up = partial(Round, stage="warm-up", optim=schedule.optim(self.net), loss=partial(plain_loss, self.net))
-        tune = partial(
-            Round,
-            stage="tune",
+        end = schedule.epochs + schedule.part(self.options.tune)
+        warm_up = stage(
+            "warm-up", range(schedule.epochs), optim=schedule.optim(self.net), loss=partial(plain_loss, self.net)
+        )
+        tune = stage(
+            "tune",
+            range(schedule.epochs, end),
             optim=constant.optim(self.net, name="tune"),
             loss=self.loss,
             streams=lambda: [Stream(share=_TUNING_BATCHES)],
             keep_best=True,
         )
-        end = schedule.epochs + schedule.part(self.options.tune)
-
-        rounds = [warm_up(epoch=epoch) for epoch in range(schedule.epochs)]
-        rounds += [tune(epoch=epoch) for epoch in range(schedule.epochs, end)]
-        rounds.append(Round(stage="select", epoch=end, prepare=self.select))
-        return rounds
+        return [*warm_up, *tune, Round(stage="select", epoch=end, prepare=lambda run: run.restore_best("tune"))]
 
     def loss(self, batch: Batch) -> dict[str, Tensor]:
         labels = batch.labels
         columns = labels if self.options.classes == "batch" else torch.arange(self.setup.classes, device=labels.device)
         posteriors = self.net(batch.images).probability(columns.repeat(len(labels), 1))
         return {"loss": dmi_loss(posteriors, labels, columns)}
-
-    def select(self, run: Run) -> None:
-        run.restore_best("tune")

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from facenoise.methods.calibration import NO_META, calibration_at, label_probability
 from facenoise.methods.sparse_transition import ExtendedMatrices, Likelihoods
+from facenoise.methods.stages import stage
 from facenoise.plugin import (
     Batch,
     Logits,
@@ -131,23 +132,25 @@ class ExtendedTMethod(Method):
         schedule = self.setup.schedule
         warmup_epochs = max(schedule.part(options.warmup), 1)
         main = schedule.optim(self.net)
-        adam = Optim.constant_adam(self, options.revise_lr)
         unweighted_loss = partial(plain_loss, self.net)
-        warm_up = partial(Round, stage="warm-up", optim=main, loss=unweighted_loss)
-        reweight = partial(Round, stage="reweight", optim=main, keep_best=options.revise_epochs > 0)
-        revise = partial(Round, stage="revise", optim=adam, loss=partial(self.reweighted_loss, revising=True))
+        warm_up = stage("warm-up", range(warmup_epochs), optim=main, loss=unweighted_loss)
 
-        rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]
-        for epoch in range(warmup_epochs, schedule.epochs):
-            if options.resample:
-                scan_is_due = (epoch - warmup_epochs) % SCAN_INTERVAL == 0
-                prepare = partial(self.refresh, weigh=True) if scan_is_due else None
-                rounds.append(reweight(epoch=epoch, prepare=prepare, streams=self.streams, loss=unweighted_loss))
-            else:
-                rounds.append(reweight(epoch=epoch, prepare=self.refresh, loss=self.reweighted_loss))
-        for epoch in range(options.revise_epochs):
-            rounds.append(revise(epoch=schedule.epochs + epoch, prepare=self.begin_revision if epoch == 0 else None))
-        return rounds
+        later_epochs = range(warmup_epochs, schedule.epochs)
+        train = partial(stage, "reweight", later_epochs, optim=main, keep_best=options.revise_epochs > 0)
+        if options.resample:
+            scan = partial(self.refresh, weigh=True)
+            reweight = train(prepare=scan, every=SCAN_INTERVAL, streams=self.streams, loss=unweighted_loss)
+        else:
+            reweight = train(prepare=self.refresh, every=1, loss=self.reweighted_loss)
+
+        revise = stage(
+            "revise",
+            range(schedule.epochs, schedule.epochs + options.revise_epochs),
+            prepare=self.begin_revision,
+            optim=Optim.constant_adam(self, options.revise_lr),
+            loss=partial(self.reweighted_loss, revising=True),
+        )
+        return warm_up + reweight + revise
 
     def streams(self) -> list[Stream]:
         """Return a stream that draws samples in proportion to β.

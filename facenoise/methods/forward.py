@@ -11,6 +11,7 @@ from torch import Tensor
 
 from facenoise.methods.dense_transition import DenseMatrices, Estimator, estimate_rows
 from facenoise.methods.sparse_transition import ExtendedMatrices
+from facenoise.methods.stages import stage
 from facenoise.plugin import (
     Batch,
     Logits,
@@ -92,14 +93,10 @@ class ForwardMethod(Method):
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
         warmup_epochs = schedule.part(self.options.warmup)
-        train = partial(Round, optim=schedule.optim(self.net), keep_best=True)
-        warm_up = partial(train, stage="warm-up", loss=partial(plain_loss, self.net))
-        correct = partial(train, stage="correct", loss=self.loss)
-
-        rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]
-        for epoch in range(warmup_epochs, schedule.epochs):
-            rounds.append(correct(epoch=epoch, prepare=self.estimate if epoch == warmup_epochs else None))
-        return rounds
+        train = partial(stage, optim=schedule.optim(self.net), keep_best=True)
+        warm_up = train("warm-up", range(warmup_epochs), loss=partial(plain_loss, self.net))
+        correct = train("correct", range(warmup_epochs, schedule.epochs), prepare=self.estimate, loss=self.loss)
+        return warm_up + correct
 
     def label_probability(self, logits: Logits, labels: Tensor) -> Tensor:
         """Return f_y, the (B,) probability of each given label."""
@@ -189,16 +186,14 @@ class TRevisionMethod(ForwardMethod):
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        adam = Optim.constant_adam(self, self.options.revise_lr)
-        revise = partial(Round, stage="revise", optim=adam, loss=partial(self.loss, revising=True))
-
-        rounds = super().plan()
-        for epoch in range(schedule.part(self.options.revise)):
-            rounds.append(revise(epoch=schedule.epochs + epoch, prepare=self.begin_revision if epoch == 0 else None))
-        return rounds
-
-    def begin_revision(self, run: Run) -> None:
-        run.restore_best("correct")
+        revise = stage(
+            "revise",
+            range(schedule.epochs, schedule.epochs + schedule.part(self.options.revise)),
+            prepare=lambda run: run.restore_best("correct"),
+            optim=Optim.constant_adam(self, self.options.revise_lr),
+            loss=partial(self.loss, revising=True),
+        )
+        return super().plan() + revise
 
     def loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
         """Return the mean of β·CE, with β = p_y / f_y. Gradients flow through β only during revision."""

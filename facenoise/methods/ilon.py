@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from facenoise.methods.stages import stage
 from facenoise.plugin import (
     Batch,
     Count,
@@ -106,16 +107,18 @@ class ILONMethod(Method):
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
         warmup_epochs = schedule.part(self.options.warmup)
-        interval = max(schedule.part(self.options.interval), 1)
-        train = partial(Round, optim=schedule.optim(self.net))
-        warm_up = partial(train, stage="warm-up", loss=partial(plain_loss, self.net))
-        iterate = partial(train, stage="iterate", loss=self.loss, streams=self.streams)
-
-        rounds = [warm_up(epoch=epoch) for epoch in range(warmup_epochs)]
-        for epoch in range(warmup_epochs, schedule.epochs):
-            detection_is_due = (epoch - warmup_epochs) % interval == 0
-            rounds.append(iterate(epoch=epoch, prepare=self.detect if detection_is_due else None))
-        return rounds
+        optim = schedule.optim(self.net)
+        warm_up = stage("warm-up", range(warmup_epochs), optim=optim, loss=partial(plain_loss, self.net))
+        iterate = stage(
+            "iterate",
+            range(warmup_epochs, schedule.epochs),
+            prepare=self.detect,
+            every=max(schedule.part(self.options.interval), 1),
+            optim=optim,
+            loss=self.loss,
+            streams=self.streams,
+        )
+        return warm_up + iterate
 
     def streams(self) -> list[Stream]:
         return [Stream(per_class=self.options.per_class)]

@@ -1,13 +1,14 @@
 """Negative learning for noisy labels (Kim et al. 2019)."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from facenoise.methods.stages import stage
 from facenoise.plugin import (
     Batch,
     Count,
@@ -15,6 +16,7 @@ from facenoise.plugin import (
     Method,
     MethodOptions,
     NonNegative,
+    Optim,
     Round,
     Run,
     Setup,
@@ -103,43 +105,42 @@ class NLNLMethod(Method):
         self.soft_weights = nn.Buffer(torch.zeros(samples, top_k, dtype=torch.half))
 
     def plan(self) -> list[Round]:
-        clean = partial(
-            Round, stage="clean", loss=partial(plain_loss, self.net), streams=lambda: [Stream(members=self.selected)]
-        )
-        soft = partial(Round, stage="soft labels", loss=self.soft_loss)
-        rounds = self._search_rounds()
-        rounds += self._whole_schedule(clean, start=len(rounds), begin=self.begin_clean)
-        rounds += self._whole_schedule(soft, start=len(rounds), begin=self.begin_soft)
-        return rounds
-
-    def _search_rounds(self) -> list[Round]:
-        """Return the rounds of the warm-up and of stages 1 to 3."""
         options = self.options
         schedule = self.setup.schedule
         constant = replace(schedule, lr=options.search_lr, decay="step", milestones=(), ramp=0)
-        search = partial(Round, optim=constant.optim(self.net), draw=self.draw)
+        search = partial(stage, optim=constant.optim(self.net), draw=self.draw, every=1)
         above_chance = partial(self.select, above=1 / self.setup.classes)
         above_threshold = partial(self.select, above=options.threshold)
-        stages = [
-            (options.warmup, partial(search, stage="warm-up", loss=partial(plain_loss, self.net))),
-            (options.search, partial(search, stage="negative", loss=self.negative)),
-            (options.search, partial(search, stage="selective negative", loss=self.negative, prepare=above_chance)),
-            (options.search, partial(search, stage="selective positive", loss=self.positive, prepare=above_threshold)),
-        ]
-        rounds: list[Round] = []
-        for length, stage in stages:
-            for _ in range(schedule.part(length)):
-                rounds.append(stage(epoch=len(rounds)))
-        return rounds
-
-    def _whole_schedule(self, stage: partial[Round], start: int, begin: Callable[[Run], None]) -> list[Round]:
-        """Return the rounds of stage 4 or 5, with a new optimiser. `begin` prepares the first round."""
-        schedule = self.setup.schedule
-        optim = schedule.optim(self.net, name=f"from {start}", start=start)
+        # The stages follow each other, and each gets its range of epochs.
+        lengths = [schedule.part(options.warmup), *[schedule.part(options.search)] * 3, *[schedule.epochs] * 2]
+        warm_up, negative, selective_negative, selective_positive, clean, soft = (
+            range(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))
+        )
         return [
-            stage(epoch=start + epoch, optim=optim, prepare=begin if epoch == 0 else None)
-            for epoch in range(schedule.epochs)
+            *search("warm-up", warm_up, loss=partial(plain_loss, self.net)),
+            *search("negative", negative, loss=self.negative),
+            *search("selective negative", selective_negative, prepare=above_chance, loss=self.negative),
+            *search("selective positive", selective_positive, prepare=above_threshold, loss=self.positive),
+            *stage(
+                "clean",
+                clean,
+                prepare=self.begin_clean,
+                optim=self._new_optim(clean.start),
+                loss=partial(plain_loss, self.net),
+                streams=lambda: [Stream(members=self.selected)],
+            ),
+            *stage(
+                "soft labels",
+                soft,
+                prepare=self.begin_soft,
+                optim=self._new_optim(soft.start),
+                loss=self.soft_loss,
+            ),
         ]
+
+    def _new_optim(self, start: int) -> Optim:
+        """Return a new optimiser for stage 4 or 5, whose schedule begins at the epoch `start`."""
+        return self.setup.schedule.optim(self.net, name=f"from {start}", start=start)
 
     def draw(self, rng: np.random.Generator, epoch: float, size: int) -> dict[str, np.ndarray | float]:
         """Return each negative class's offset from the given label, and this epoch's slot in the ring buffer."""

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from facenoise.methods.class_ranks import rank_in_class
+from facenoise.methods.stages import stage
 from facenoise.plugin import Batch, Method, MethodOptions, NonNegative, Round, Run, Setup, Share, plain_loss, require
 
 # As in the authors' code, the stages' weights are fitted on this share of the validation set, and with this learning
@@ -112,10 +113,9 @@ class RoGMethod(Method):
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        train = partial(Round, stage="train", optim=schedule.optim(self.net), loss=partial(plain_loss, self.net))
-        rounds = [train(epoch=epoch) for epoch in range(schedule.epochs)]
-        rounds.append(Round(stage="fit", epoch=schedule.epochs, prepare=self.fit))
-        return rounds
+        optim = schedule.optim(self.net)
+        train = stage("train", range(schedule.epochs), optim=optim, loss=partial(plain_loss, self.net))
+        return [*train, Round(stage="fit", epoch=schedule.epochs, prepare=self.fit)]
 
     def posteriors(self, features: Tensor) -> Tensor:
         """Return the (B, stages, c) softmax of μᵀΣ⁺h − μᵀΣ⁺μ / 2, for each stage's features h."""

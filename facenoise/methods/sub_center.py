@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from facenoise.methods.stages import stage
 from facenoise.plugin import (
     Batch,
     Count,
@@ -85,19 +86,16 @@ class SubCenterMethod(Method):
         schedule = self.setup.schedule
         search_epochs = schedule.part(self.options.search)
         search_optim = replace(schedule, epochs=search_epochs).optim(self.first, name="first")
-        search = partial(Round, stage="sub-centres", optim=search_optim, loss=partial(plain_loss, self.first))
-        retrain = partial(
-            Round,
-            stage="retrain",
+        search = stage("sub-centres", range(search_epochs), optim=search_optim, loss=partial(plain_loss, self.first))
+        retrain = stage(
+            "retrain",
+            range(search_epochs, search_epochs + schedule.epochs),
+            prepare=self.drop,
             optim=schedule.optim(self.net, start=search_epochs),
             loss=partial(plain_loss, self.net),
             streams=lambda: [Stream(members=self.kept)],
         )
-
-        rounds = [search(epoch=epoch) for epoch in range(search_epochs)]
-        for epoch in range(schedule.epochs):
-            rounds.append(retrain(epoch=search_epochs + epoch, prepare=self.drop if epoch == 0 else None))
-        return rounds
+        return search + retrain
 
     def drop(self, run: Run) -> None:
         """Drop the samples that are far from their dominant sub-centre, and give the network new weights."""
