@@ -78,9 +78,9 @@ def export(model: StrPath, output: StrPath, *, precision: str = "fp32", data: St
         comparison = compare(original, OnnxEmbedder(scratch).fed_as(original.formats[0]), images[1::2])
         is_close = comparison.mean_cosine >= _MIN_COSINE
         require(
-            is_close, f"The model loses too much in {precision}, so {output} was not written. {comparison.describe()}"
+            is_close, f"The model loses too much in {precision}, so {output} was not written. {comparison.description}"
         )
-    log.info("%s", comparison.describe())
+    log.info("%s", comparison.description)
     if comparison.mean_cosine < _GOOD_COSINE:
         log.warning("This difference may lower accuracy. Compare the file with an fp32 export in `facenoise verify`.")
     return comparison.difference

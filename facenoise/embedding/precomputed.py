@@ -1,11 +1,9 @@
 """Writes a file of embeddings, and looks up the images of a data set or a pair set in such a file."""
 
-import copy
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
@@ -109,12 +107,6 @@ class PrecomputedEmbeddings:
         starts = range(0, max(self._paths.shape[0], 1), _CHUNK)
         return np.concatenate([self._paths[start : start + _CHUNK].astype(str).astype(TEXT) for start in starts])
 
-    def matched_by_path(self) -> Self:
-        """Return a copy that ignores the file's checksums, and so reads no image."""
-        other = copy.copy(self)
-        other.checksums = None
-        return other
-
     def rows_of(self, images: Images) -> ChosenRows:
         """Return the (N, d) rows of the N `images`, with no Python object for each image.
 
@@ -134,13 +126,17 @@ class PrecomputedEmbeddings:
             is_converted_copy = is_image_path(example) and not (positions[sizes > 0] >= 0).any()
             require(is_converted_copy, f"{problem} Run `facenoise embed` on this data again.")
             log.warning("%s Images are matched by path.", problem)
-        return ChosenRows(self.embeddings, self._positions_by_path(images.names(np.arange(len(images)))))
+        return self.rows_by_path(images)
 
-    def _positions_by_path(self, names: np.ndarray) -> np.ndarray:
-        """Return the (N,) row of each name. The stored paths may have another prefix, if it is the same for all."""
+    def rows_by_path(self, images: Images) -> ChosenRows:
+        """Return the (N, d) rows of the N `images`, by their names alone. No image is read.
+
+        The stored paths may have another prefix, if it is the same for all.
+        """
+        names = images.names(np.arange(len(images)))
         stored = self.paths()
         if np.array_equal(stored, names):
-            return np.arange(len(names))
+            return ChosenRows(self.embeddings, np.arange(len(names)))
         stored = np.strings.replace(stored, "\\", "/")
         best = np.full(len(names), -1)
         for name_prefix, stored_prefix in _guess_prefixes(str(names[0]), stored):
@@ -149,7 +145,7 @@ class PrecomputedEmbeddings:
             )
             rows = positions_in(renamed, names)
             if rows.min() >= 0:
-                return rows
+                return ChosenRows(self.embeddings, rows)
             if (rows >= 0).sum() > (best >= 0).sum():
                 best = rows
         raise UserError(

@@ -112,80 +112,64 @@ def _choose(embedder: ImageEmbedder, pixels: np.ndarray, people: np.ndarray) -> 
         return Choice(likeliest, "That is a guess, since there are too few labelled people to try it on.")
 
     log.info("Trying %d pixel formats on some of the faces.", len(embedder.formats))
-    race = _Race(embedder, pixels, people)
-    race.run()
-    if race.beats_chance:
-        scores = ", ".join(f"{each} {score:.2f}" for each, score in race.finalists().items())
-        return Choice(race.leader, f"The separation of people on {race.faces} of these faces was: {scores}.", has_pairs)
+    leader, finalists, faces = _race(embedder, pixels, people)
+    if leader:
+        scores = ", ".join(f"{each} {score:.2f}" for each, score in finalists.items())
+        return Choice(leader, f"The separation of people on {faces} of these faces was: {scores}.", has_pairs)
     is_scaling_given = len({each.scaling for each in embedder.formats}) == 1
-    is_certain = _pair_counts(people[: race.faces])[0] >= _MIN_PAIRS_TO_REFUSE or not any(race.finalists().values())
+    is_certain = _pair_counts(people[:faces])[0] >= _MIN_PAIRS_TO_REFUSE or not any(finalists.values())
     require(
         is_scaling_given or not is_certain,
-        f"The model tells nobody apart: on {race.faces} of these faces, no scaling or channel order does better "
+        f"The model tells nobody apart: on {faces} of these faces, no scaling or channel order does better "
         "than chance. Check that it is a face embedder, and that the labels belong to the images. "
         "To use it anyway, give --scaling.",
     )
     return Choice(likeliest, "That is a guess, since no format told these people apart better than chance.")
 
 
-class _Race:
-    """The state of the trial between its rounds.
+def _race(
+    embedder: ImageEmbedder, pixels: np.ndarray, people: np.ndarray
+) -> tuple[PixelFormat | None, dict[PixelFormat, float], int]:
+    """Add faces until one format is left or the faces run out.
 
-    Attributes:
-        faces: The number of faces that each remaining format has embedded.
-        leader: The best format so far.
-        beats_chance: Whether the leader tells people apart.
+    Returns:
+        The winner, or None if no format beats chance; the separation of each format in the last round, the best
+        first; and the number of faces in that round.
     """
+    embeddings = {each: torch.empty(0) for each in embedder.formats}  # Only the remaining formats have an entry.
+    leader = None
+    finalists: dict[PixelFormat, float] = {}
+    done = 0
+    for faces in sorted({min(faces, len(people)) for faces in _ROUNDS}):
+        if len(embeddings) == 1:
+            break
+        for each in list(finalists)[_MAX_EMBEDDINGS // faces :]:
+            embeddings.pop(each, None)
+        inputs = to_inputs(torch.from_numpy(pixels[done:faces])).to(embedder.device)
+        for each in track(list(embeddings), len(embeddings), "Trying pixel formats"):
+            embeddings[each] = torch.cat([embeddings[each], embedder.fed_as(each).embed(inputs).cpu()])
+        done = faces
+        if min(_pair_counts(people[:faces])) >= _MIN_PAIRS:
+            separations = {each: _Separation(rows, people[:faces]) for each, rows in embeddings.items()}
+            ranking = sorted(separations, key=lambda each: -separations[each].value)
+            finalists = {each: separations[each].value for each in ranking}
+            leader = _leader(separations, best=ranking[0])
+            if leader:
+                embeddings = {
+                    each: rows
+                    for each, rows in embeddings.items()
+                    if each == leader or not separations[each].cannot_beat(separations[leader])
+                }
+    return leader, finalists, done
 
-    def __init__(self, embedder: ImageEmbedder, pixels: np.ndarray, people: np.ndarray) -> None:
-        self.embedder = embedder
-        self.pixels = pixels
-        self.people = people
-        self.embeddings = {each: torch.empty(0) for each in embedder.formats}
-        self.separations: dict[PixelFormat, _Separation] = {}
-        self.faces = 0
-        self.leader = embedder.formats[0]
-        self.beats_chance = False
 
-    def run(self) -> None:
-        """Add faces until one format is left or the faces run out."""
-        for faces in sorted({min(faces, len(self.people)) for faces in _ROUNDS}):
-            if len(self.embeddings) == 1:
-                break
-            for each in list(self.finalists())[_MAX_EMBEDDINGS // faces :]:
-                self.embeddings.pop(each, None)
-            self._embed_up_to(faces)
-            if min(_pair_counts(self.people[:faces])) >= _MIN_PAIRS:
-                self._judge()
-
-    def finalists(self) -> dict[PixelFormat, float]:
-        """Return the separation of each format in the last round, the best first."""
-        return dict(sorted(((each, s.value) for each, s in self.separations.items()), key=lambda item: -item[1]))
-
-    def _embed_up_to(self, faces: int) -> None:
-        inputs = to_inputs(torch.from_numpy(self.pixels[self.faces : faces]))
-        for each in track(list(self.embeddings), len(self.embeddings), "Trying pixel formats"):
-            new = self.embedder.fed_as(each).embed(inputs.to(self.embedder.device)).cpu()
-            self.embeddings[each] = torch.cat([self.embeddings[each], new])
-        self.faces = faces
-
-    def _judge(self) -> None:
-        """Find the leader, and drop the formats that cannot beat it by a useful amount."""
-        self.separations = {
-            each: _Separation(rows, self.people[: self.faces]) for each, rows in self.embeddings.items()
-        }
-        best = max(self.separations, key=lambda each: self.separations[each].value)
-        likeliest = next(iter(self.separations))
-        lead, error = self.separations[best].lead_over(self.separations[likeliest])
-        self.leader = best if lead > _ERRORS_TO_OVERRULE * error else likeliest
-        leading = self.separations[self.leader]
-        self.beats_chance = self.separations[best].beats_chance()
-        if not self.beats_chance:
-            return
-        for each, separation in self.separations.items():
-            lead, error = separation.lead_over(leading)
-            if each != self.leader and lead + _STANDARD_ERRORS * error < _NEGLIGIBLE * leading.value:
-                del self.embeddings[each]
+def _leader(separations: "dict[PixelFormat, _Separation]", best: PixelFormat) -> PixelFormat | None:
+    """Return the `best` format if it clearly leads the likeliest, and otherwise the likeliest. None means no format."""
+    if not separations[best].beats_chance():
+        return None
+    likeliest = next(iter(separations))
+    lead, error = separations[best].lead_over(separations[likeliest])
+    return best if lead > _ERRORS_TO_OVERRULE * error else likeliest
 
 
 class _Separation:
@@ -213,6 +197,11 @@ class _Separation:
         """Return the difference of the two values, and its standard error. Both must come from the same faces."""
         differences = self.without_each - other.without_each
         return self.value - other.value, math.sqrt((len(differences) - 1) * differences.var())
+
+    def cannot_beat(self, other: "_Separation") -> bool:
+        """Return whether more faces are unlikely to put this value above the `other` by a useful amount."""
+        lead, error = self.lead_over(other)
+        return lead + _STANDARD_ERRORS * error < _NEGLIGIBLE * other.value
 
     def beats_chance(self) -> bool:
         """Return whether the AUC is significantly over 0.5, by the Mann-Whitney test."""

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -14,38 +15,7 @@ _CHUNK = 1 << 15  # The number of rows read at once. At 512 numbers a row, they 
 _CPU_CHUNK = 1 << 12  # A CPU reads fewer rows at once, so that they stay in its cache.
 
 
-class _File:
-    """A temporary file of fp16 rows. It has no name, so it vanishes however the process ends."""
-
-    def __init__(self, folder: Path | None) -> None:
-        self.folder = folder
-        self.file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        self.count = 0
-        self.width = 0
-
-    def append(self, rows: Tensor) -> None:
-        self.file.write(rows.numpy().tobytes())
-        self.count += len(rows)
-        self.width = rows.shape[1]
-
-    def as_array(self) -> np.ndarray:
-        if not self.count:  # An empty file cannot be mapped.
-            return np.empty((0, self.width), np.float16)
-        self.file.flush()
-        return np.memmap(self.file, np.float16, "r", shape=(self.count, self.width))
-
-    def read(self, places: slice | np.ndarray) -> np.ndarray:
-        if not isinstance(places, slice):
-            return np.asarray(self.as_array()).take(places, axis=0)
-        # A slice is read directly. After one pass through a map, all its pages would count as this process's memory.
-        count = places.stop - places.start
-        block = np.empty(count * self.width, np.float16)
-        self.file.seek(places.start * self.width * block.itemsize)
-        self.file.readinto(block.data)
-        return block.reshape(count, self.width)
-
-
-class EmbeddingStore:
+class EmbeddingStore(AbstractContextManager["EmbeddingStore"]):
     """N rows of d numbers, divided among the ranks. Each rank keeps its rows on disk in fp16, and reads them in fp32.
 
     Create a store, `append` all the rows, and then read them. A `with` block frees the file. Every rank must make the
@@ -54,6 +24,7 @@ class EmbeddingStore:
     Attributes:
         count: N, which is also the store's `len`.
         device: The device on which rows are returned.
+        width: The size d of a row, or 0 until rows have been appended.
     """
 
     def __init__(self, kept: Tensor, folder: Path | None = None) -> None:
@@ -65,7 +36,10 @@ class EmbeddingStore:
         """
         self.count = len(kept)
         self.device = kept.device
-        self._table = _File(folder)
+        self.width = 0
+        self._folder = folder
+        # The file has no name, so it vanishes however the process ends.
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._chunk = _CHUNK if kept.is_cuda else min(_CHUNK, _CPU_CHUNK)
         self._kept = kept.cpu()
         self._own_positions = kept.nonzero()[:, 0]
@@ -80,28 +54,20 @@ class EmbeddingStore:
     def __len__(self) -> int:
         return self.count
 
-    def __enter__(self) -> "EmbeddingStore":
-        return self
-
     def __exit__(self, *_: object) -> None:
-        self._table.file.close()
-
-    @property
-    def width(self) -> int:
-        """The size d of a row, or 0 until rows have been appended."""
-        return self._table.width
+        self._file.close()
 
     def append(self, rows: Tensor) -> None:
         """Add the next (n, d) rows. Every rank passes the same rows, and keeps its share."""
         kept = self._kept[self._appended : self._appended + len(rows)]
-        self._table.append(rows.detach().half().cpu()[kept])
+        self._write(rows.detach().half().cpu()[kept])
         self._appended += len(rows)
 
     def transformed(self, function: Callable[[Tensor], Tensor]) -> "EmbeddingStore":
         """Return a new store in the same folder, in which each (n, d) chunk of rows is replaced by `function(rows)`."""
-        result = EmbeddingStore(self._kept.to(self.device), self._table.folder)
+        result = EmbeddingStore(self._kept.to(self.device), self._folder)
         for _, rows in self.own_chunks():
-            result._table.append(function(rows).half().cpu())
+            result._write(function(rows).half().cpu())
         return result
 
     # These methods read any rows, and return the same result on every rank.
@@ -153,7 +119,7 @@ class EmbeddingStore:
 
     def own_chunks(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yield (positions, rows) for this rank's rows, in order. A rank with no rows yields one empty chunk."""
-        for places in _spans(self._table.count, self._chunk):
+        for places in _spans(len(self._own_positions), self._chunk):
             yield self._own_positions[places], self._read(places)
 
     def own_groups(self, groups: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -168,12 +134,27 @@ class EmbeddingStore:
 
     def own_array(self) -> np.ndarray:
         """Return this rank's rows in fp16, as a memory map that outlives the store."""
-        return self._table.as_array()
+        shape = (len(self._own_positions), self.width)
+        if not shape[0]:  # An empty file cannot be mapped.
+            return np.empty(shape, np.float16)
+        self._file.flush()
+        return np.memmap(self._file, np.float16, "r", shape=shape)
 
     # A *position* is an index among all N rows. A *place* is an index among the rows that this rank keeps.
 
+    def _write(self, own_rows: Tensor) -> None:
+        self._file.write(own_rows.numpy().tobytes())
+        self.width = own_rows.shape[1]
+
     def _read(self, places: slice | np.ndarray) -> Tensor:
-        return torch.from_numpy(self._table.read(places)).to(self.device).float()
+        if isinstance(places, slice):
+            # A slice is read directly. After a pass through a map, all its pages would count as this process's memory.
+            rows = np.empty((places.stop - places.start, self.width), np.float16)
+            self._file.seek(places.start * self.width * rows.itemsize)
+            self._file.readinto(rows.ravel().data)
+        else:
+            rows = np.asarray(self.own_array()).take(places, axis=0)
+        return torch.from_numpy(rows).to(self.device).float()
 
     def _from_all_ranks(self, count: int, offsets: Tensor, own_rows: Tensor) -> Tensor:
         """Return `count` rows, to which each rank contributes its `own_rows` at its `offsets`."""

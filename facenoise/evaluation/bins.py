@@ -1,6 +1,5 @@
 """Reads and writes InsightFace's .bin benchmarks. Each is a pickle of (2P encoded images, P booleans)."""
 
-import hashlib
 import pickle
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from facenoise.data.formats.pickles import plain, unpickle
 from facenoise.data.images import MemoryImages
 from facenoise.errors import UserError, require
 from facenoise.evaluation.pair_set import PairSet, assign_folds
-from facenoise.files import staged
+from facenoise.files import sha256_of, staged
 
 
 def read_bin(path: Path) -> PairSet:
@@ -20,8 +19,6 @@ def read_bin(path: Path) -> PairSet:
         UserError: If the file is damaged, holds anything else, or has too few pairs for ten folds.
     """
     with path.open("rb") as file:
-        sha256 = hashlib.file_digest(file, "sha256").hexdigest()
-        file.seek(0)
         try:
             items, flags = unpickle(file)
             encoded = [memoryview(plain(item)).tobytes() for item in items]
@@ -35,12 +32,10 @@ def read_bin(path: Path) -> PairSet:
         f"{path} has {len(encoded)} images for {len(same)} pairs, and needs two for each. Get another copy.",
     )
     # The official files repeat an image for each pair that it is in.
-    positions: dict[bytes, int] = {}
-    for image in encoded:
-        positions.setdefault(image, len(positions))
+    positions = {image: position for position, image in enumerate(dict.fromkeys(encoded))}
     pairs = np.array([positions[image] for image in encoded]).reshape(-1, 2)
     distinct_images = MemoryImages(list(positions))
-    return PairSet(path.stem, distinct_images, pairs, same, assign_folds(same, path), sha256)
+    return PairSet(path.stem, distinct_images, pairs, same, assign_folds(same, path), sha256_of(path))
 
 
 def write_bin(pair_set: PairSet, path: Path) -> None:

@@ -49,23 +49,22 @@ def embed_pair_set(embedder: Embedder, pair_set: PairSet, *, cached: bool = Fals
 def _embed_templates(embedder: Embedder, pair_set: PairSet, templates: Templates, *, cached: bool) -> np.ndarray:
     """Return (templates, d) weighted sums. The embeddings keep their lengths, so a poor image counts for less."""
     images = pair_set.images
-    device = CPU
-    problem = "cannot be read. Check its permissions, or restore it if it is damaged."
-    if not isinstance(embedder, ImageEmbedder):
-        embedder = embedder.matched_by_path() if embedder else None
-        problem = "has only zeros in the .npz. Embed that image too."
-    elif cached:
-        device = pick_device()
-        # The cache reads every file for its checksum anyway, so a broken file is reported before hours of embedding.
-        broken = gather_json(np.flatnonzero(images.contents.sizes == 0)[:1].tolist() if is_main() else None)[0]
-        if broken:
-            raise UserError(f"{pair_set.name}: {images.name(broken[0])} {problem}")
+    if isinstance(embedder, ImageEmbedder):
+        problem = "cannot be read. Check its permissions, or restore it if it is damaged."
+        if cached:
+            # The cache reads every file for its checksum, so a broken file is reported before hours of embedding.
+            broken = gather_json(np.flatnonzero(images.contents.sizes == 0)[:1].tolist() if is_main() else None)[0]
+            if broken:
+                raise UserError(f"{pair_set.name}: {images.name(broken[0])} {problem}")
+        device = pick_device() if cached else embedder.device
+        batches = embed_batches(embedder, images, device, unit=False, cached=cached)
     else:
-        device = embedder.device
+        problem = "has only zeros in the .npz. Embed that image too."
+        batches = unit_batches(embedder.rows_by_path(images) if embedder else None, CPU, unit=False)
 
     sums = torch.empty(0)
     done = 0
-    for rows in embed_batches(embedder, images, device, unit=False, cached=cached):
+    for rows in batches:
         rows = rows.cpu().float()
         if not rows.any(1).all():
             raise UserError(f"{pair_set.name}: {images.name(done + int(rows.any(1).int().argmin()))} {problem}")

@@ -52,12 +52,11 @@ def _is_benchmark(path: Path) -> bool:
         )
     if not path.is_file() or path.suffix.lower() in (".rec", ".idx") or find_shards(path):
         return False
-    return path.suffix.lower() in (".bin", ".mat") or text.images_in_first_row(path) != 1 or _is_one_a_line(path)
-
-
-def _is_one_a_line(path: Path) -> bool:
-    """Return whether `path` is named like a benchmark. CALFW's and CPLFW's lines look like a training list's."""
-    return path in protocol_files(path.parent)
+    return (
+        path.suffix.lower() in (".bin", ".mat")
+        or text.images_in_first_row(path) != 1
+        or path in protocol_files(path.parent)  # CALFW's and CPLFW's lines look like a training list's.
+    )
 
 
 def _pooled(pair_sets: Sequence[PairSet], path: Path) -> tuple[Images, np.ndarray, np.ndarray]:

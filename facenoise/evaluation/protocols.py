@@ -61,27 +61,19 @@ def read_image_list(path: Path) -> PairSet:
     With no labels at all, as in SLLFW, a pair shows one person if its images are in one folder.
     """
     images, labels = _read_images_and_labels(path)
+    pairs = list(zip(images[::2], images[1::2], strict=False))
     if not labels:
-        return _by_folder(path, images)
-    one_image_a_line = len(images) == len(labels)
-    if one_image_a_line:
-        labels = _one_label_a_pair(path, labels)
-        highest_label = FOLDS  # CALFW labels a same-person pair with its fold.
-        name = path.stem.lower().removeprefix("pairs_")
-    else:
-        highest_label = 1
-        name = path.stem.removesuffix("_ann")
-    same = [_is_same(path, number, label, highest_label) for number, label in labels]
-    pairs = list(zip(images[::2], images[1::2], strict=True))
-    return from_paths(name, path, pairs, same)
-
-
-def _by_folder(path: Path, images: list[str]) -> PairSet:
-    require(len(images) % 2 == 0, f"{path} has no labels, and an odd number of images, so it lists no pairs.")
-    pairs = list(zip(images[::2], images[1::2], strict=True))
-    same = [first.rpartition("/")[0] == second.rpartition("/")[0] for first, second in pairs]
-    log.info("%s has no labels, so the %s pairs within one folder are taken for one person.", path, f"{sum(same):,}")
-    return from_paths(path.stem, path, pairs, same)
+        require(len(images) % 2 == 0, f"{path} has no labels, and an odd number of images, so it lists no pairs.")
+        same = [first.rpartition("/")[0] == second.rpartition("/")[0] for first, second in pairs]
+        log.info(
+            "%s has no labels, so the %s pairs within one folder are taken for one person.", path, f"{sum(same):,}"
+        )
+        return from_paths(path.stem, path, pairs, same)
+    if len(images) == len(labels):  # Each line has one image. CALFW labels a same-person pair with its fold.
+        same = [_is_same(path, number, label, highest=FOLDS) for number, label in _one_label_a_pair(path, labels)]
+        return from_paths(path.stem.lower().removeprefix("pairs_"), path, pairs, same)
+    same = [_is_same(path, number, label, highest=1) for number, label in labels]
+    return from_paths(path.stem.removesuffix("_ann"), path, pairs, same)
 
 
 def _read_images_and_labels(path: Path) -> tuple[list[str], list[_Label]]:

@@ -1,11 +1,13 @@
 """Makes an fp16 or int8 copy of an ONNX embedder, and measures it against the original."""
 
 import logging
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from statistics import median
+from timeit import timeit
 from typing import NamedTuple
 
 import torch
@@ -21,19 +23,11 @@ _INT8_OPERATORS = ["Conv", "Gemm", "MatMul"]
 
 
 class Comparison(NamedTuple):
-    """The measurements of a converted copy against its original. In each pair, the original's number comes first."""
+    """The measurements of a converted copy against its original."""
 
     difference: float  # The largest distance between their embeddings, relative to the original's length.
     mean_cosine: float
-    lowest_cosine: float
-    megabytes: tuple[float, float]
-    milliseconds: tuple[float, float]  # The time to embed one image on this CPU.
-
-    def describe(self) -> str:
-        cosines = f"{self.mean_cosine:.4f} on average, and {self.lowest_cosine:.4f} at worst"
-        sizes = f"{self.megabytes[1]:.1f} MB (fp32: {self.megabytes[0]:.1f})"
-        times = f"{self.milliseconds[1]:.1f} ms an image (fp32: {self.milliseconds[0]:.1f})"
-        return f"Its embeddings have a cosine to fp32's of {cosines}. The file takes {sizes}, and on this CPU {times}."
+    description: str  # Two sentences for the user, which also give the sizes and the speeds.
 
 
 def write_fp16(original: Path, path: Path) -> None:
@@ -94,20 +88,19 @@ def compare(original: OnnxEmbedder, copy: OnnxEmbedder, images: Tensor) -> Compa
     """Measure the `copy` against the `original` on (n, 3, 112, 112) `images`."""
     expected, found = (torch.cat([each.forward(batch) for batch in images.split(_BATCH)]) for each in (original, copy))
     cosines = torch.cosine_similarity(expected, found)
+    agreement = f"{cosines.mean():.4f} on average, and {cosines.min():.4f} at worst"
+    sizes = f"{copy.path.stat().st_size / 1e6:.1f} MB (fp32: {original.path.stat().st_size / 1e6:.1f})"
+    times = f"{_milliseconds(copy, images):.1f} ms an image (fp32: {_milliseconds(original, images):.1f})"
     return Comparison(
         difference=float(((found - expected).norm(dim=1) / expected.norm(dim=1)).max()),
         mean_cosine=float(cosines.mean()),
-        lowest_cosine=float(cosines.min()),
-        megabytes=(original.path.stat().st_size / 1e6, copy.path.stat().st_size / 1e6),
-        milliseconds=(_milliseconds(original, images), _milliseconds(copy, images)),
+        description=(
+            f"Its embeddings have a cosine to fp32's of {agreement}. The file takes {sizes}, and on this CPU {times}."
+        ),
     )
 
 
 def _milliseconds(embedder: OnnxEmbedder, images: Tensor) -> float:
     """Return the median time to embed one image."""
-    times = []
-    for image in images[:_TIMED_IMAGES].split(1):
-        start = time.perf_counter()
-        embedder.forward(image)
-        times.append(time.perf_counter() - start)
-    return 1000 * sorted(times)[len(times) // 2]
+    seconds = [timeit(partial(embedder.forward, image), number=1) for image in images[:_TIMED_IMAGES].split(1)]
+    return 1000 * median(seconds)
