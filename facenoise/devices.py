@@ -7,7 +7,6 @@ import subprocess
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -118,32 +117,34 @@ def gains_from_bf16(device: torch.device) -> bool:
 
 
 @contextmanager
+def overriding(owner: object, attribute: str, value: object) -> Iterator[None]:
+    """Set an attribute to `value` in this context, and then restore its earlier value."""
+    before = getattr(owner, attribute)
+    setattr(owner, attribute, value)
+    try:
+        yield
+    finally:
+        setattr(owner, attribute, before)
+
+
+@contextmanager
 def tensor_float_32(allowed: bool) -> Iterator[None]:
     """Allow or forbid TF32, which rounds fp32 products on a GPU to 10 bits.
 
     PyTorch's convolutions use it by default.
     """
-    backends: tuple[Any, ...] = (torch.backends.cudnn, torch.backends.cuda.matmul)
-    before = [backend.allow_tf32 for backend in backends]
-    for backend in backends:
-        backend.allow_tf32 = allowed
-    try:
+    with (
+        overriding(torch.backends.cudnn, "allow_tf32", allowed),
+        overriding(torch.backends.cuda.matmul, "allow_tf32", allowed),
+    ):
         yield
-    finally:
-        for backend, setting in zip(backends, before, strict=True):
-            backend.allow_tf32 = setting
 
 
 @contextmanager
 def fast_kernels(*, tf32: bool) -> Iterator[None]:
     """Let cuDNN time its kernels and keep the fastest. This suits training steps, whose shapes never change."""
-    before = torch.backends.cudnn.benchmark
-    torch.backends.cudnn.benchmark = True
-    try:
-        with tensor_float_32(tf32):
-            yield
-    finally:
-        torch.backends.cudnn.benchmark = before
+    with overriding(torch.backends.cudnn, "benchmark", True), tensor_float_32(tf32):
+        yield
 
 
 def send(values: np.ndarray | float, device: torch.device) -> Tensor:

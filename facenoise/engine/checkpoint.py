@@ -6,6 +6,7 @@
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,24 +37,13 @@ class Shard:
     classes: int
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """A copy in host memory of the data that this rank writes. Training cannot change the copy."""
-
-    shards: list[dict[str, Any]]
-    state: dict[str, Any] | None  # Only rank 0 has the state.
-
-
-class CheckpointWriter:
+class CheckpointWriter(AbstractContextManager["CheckpointWriter"]):
     """A writer that pauses training only to copy its state. A thread then writes one checkpoint at a time."""
 
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder = folder
         self.keep = keep
         self._pending: Future[None] | None = None
-
-    def __enter__(self) -> "CheckpointWriter":
-        return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         """Finish the last checkpoint. If the run has already failed, an error from writing must not hide the cause."""
@@ -97,7 +87,9 @@ def _map(tree: Any, convert: Callable[[Any], Any]) -> Any:
     return tree
 
 
-def _snapshot(content: dict[str, Any], unchanging: Iterable[Tensor]) -> Snapshot:
+def _snapshot(content: dict[str, Any], unchanging: Iterable[Tensor]) -> dict[str, Any]:
+    """Return the content of each file that this rank writes, by its name. Training cannot change this copy."""
+
     def identity(tensor: Tensor) -> tuple[object, ...]:
         return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
@@ -117,11 +109,11 @@ def _snapshot(content: dict[str, Any], unchanging: Iterable[Tensor]) -> Snapshot
         return copy(value) if isinstance(value, Tensor) and is_main() else value
 
     state = {"format": CHECKPOINT_FORMAT, "shards": world_size(), **_map(content, convert)}
-    return Snapshot(shards, state if is_main() else None)
+    return {shard_name(rank()): shards} | ({STATE: state} if is_main() else {})
 
 
-def write_checkpoint(folder: Path, snapshot: Snapshot, keep: int) -> None:
-    """Write a checkpoint, and then remove all but the latest `keep` checkpoints.
+def write_checkpoint(folder: Path, files: dict[str, Any], keep: int) -> None:
+    """Write this rank's `files` of a checkpoint, and then remove all but the latest `keep` checkpoints.
 
     All ranks write into a scratch folder, which rank 0 renames when they have all succeeded.
     """
@@ -132,9 +124,8 @@ def write_checkpoint(folder: Path, snapshot: Snapshot, keep: int) -> None:
     failed = True
     try:
         scratch.mkdir(parents=True, exist_ok=True)
-        _write(scratch / shard_name(rank()), snapshot.shards)
-        if snapshot.state:
-            _write(scratch / STATE, snapshot.state)
+        for name, content in files.items():
+            _write(scratch / name, content)
         failed = False
     finally:
         # The rank that failed raises the error, which ends the job. The disk may be full, so the partial checkpoint is

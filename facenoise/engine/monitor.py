@@ -5,6 +5,7 @@ The log has a few figures that a person can act on. TensorBoard and metrics.json
 
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -61,7 +62,7 @@ def describe_figures(figures: dict[str, float], estimate: NoiseEstimate | None) 
     return sentences
 
 
-class Monitor:
+class Monitor(AbstractContextManager["Monitor"]):
     """The writer of a run's log lines, TensorBoard events and metrics.json.
 
     Args:
@@ -82,9 +83,6 @@ class Monitor:
 
     def _steps_done(self) -> int:
         return sum(record["steps"] for record in self.history)
-
-    def __enter__(self) -> "Monitor":
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self.writer:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from typing import Literal, NamedTuple
 
+from facenoise.devices import overriding
 from facenoise.errors import describe
 from facenoise.progress import log
 
@@ -38,15 +39,8 @@ def held_log() -> Iterator[list[logging.LogRecord]]:
     holder = BufferingHandler(_MOST_RECORDS)
     errors = logging.StreamHandler()
     errors.setLevel(logging.ERROR)
-    handlers = log.handlers
-    propagate = log.propagate
-    log.handlers = [holder, errors]
-    log.propagate = False
-    try:
+    with overriding(log, "handlers", [holder, errors]), overriding(log, "propagate", False):
         yield holder.buffer
-    finally:
-        log.handlers = handlers
-        log.propagate = propagate
 
 
 def merge(ranks: list[dict[str, Finding]]) -> dict[str, Finding]:

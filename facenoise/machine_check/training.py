@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -64,13 +64,7 @@ def _collectives(device: torch.device) -> Finding:
             "skipped",
             "There is only one process. To check several, start doctor under torchrun, as you will start train.",
         )
-    with _deadline():
-        return _try_collectives(device)
-
-
-@contextmanager
-def _deadline() -> Iterator[None]:
-    """End the process if the context takes too long. NCCL most often fails by hanging, which raises no exception."""
+    # NCCL most often fails by hanging, which raises no exception. A timer therefore ends the process.
     message = (
         f"The collectives have hung for {_HANG_SECONDS:g} s. Run again with NCCL_DEBUG=INFO to see where, and "
         "try NCCL_P2P_DISABLE=1, or NCCL_SOCKET_IFNAME across machines (docs/gpus.md)."
@@ -78,7 +72,7 @@ def _deadline() -> Iterator[None]:
     timer = threading.Timer(_HANG_SECONDS, abort, [message])
     timer.start()
     try:
-        yield
+        return _try_collectives(device)
     finally:
         timer.cancel()
 

@@ -2,12 +2,13 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval
 
+from facenoise.devices import overriding
 from facenoise.networks.layers import Layers
 from facenoise.networks.net import nets_of
 
@@ -28,11 +29,7 @@ def folded_copy(backbone: nn.Module) -> nn.Module:
 @contextmanager
 def folding(method: nn.Module) -> Iterator[None]:
     """Make every network of the method embed with a folded copy inside this block, where no weight may change."""
-    nets = nets_of(method)
-    for net in nets:
-        net.folded = folded_copy(net.backbone).forward
-    try:
+    with ExitStack() as stack:
+        for net in nets_of(method):
+            stack.enter_context(overriding(net, "folded", folded_copy(net.backbone).forward))
         yield
-    finally:
-        for net in nets:
-            net.folded = None

@@ -1,15 +1,14 @@
 """The head turns embeddings into logits. Each rank holds the centres of one contiguous shard of the classes."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from facenoise.devices import send
+from facenoise.devices import overriding, send
 from facenoise.distributed import all_sum, own_span, world_size
 from facenoise.errors import require
 from facenoise.networks.logits import ABSENT, Columns, Head, Logits
@@ -108,14 +107,9 @@ class ShardedHead(nn.Module):
             block = scaled @ F.normalize(rows, eps=1e-6).T
         return block if self.options.sub_centres == 1 else block.view(len(block), len(centres), -1).amax(2)
 
-    @contextmanager
-    def using(self, sample: Sample | None) -> Iterator[None]:
+    def using(self, sample: Sample | None) -> AbstractContextManager[None]:
         """Limit the training logits to the classes in `sample`. The loop wraps each step in this, for Partial FC."""
-        self._sample = sample
-        try:
-            yield
-        finally:
-            self._sample = None
+        return overriding(self, "_sample", sample)
 
     def draw(self, labels: Tensor, seed: int) -> Sample | None:
         """Draw Partial FC's classes for one step, or return None if the head uses every class.

@@ -5,6 +5,7 @@ import sys
 import traceback
 from collections.abc import Collection, Iterable
 from dataclasses import fields, is_dataclass, replace
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 
@@ -148,7 +149,4 @@ def _groups(group: type) -> list[type]:
     """Return `group` and every dataclass that it can contain, including each kind of method options."""
     inner = [field.type for field in fields(group) if isinstance(field.type, type) and is_dataclass(field.type)]
     variants = group.__subclasses__() if issubclass(group, MethodOptions) else []
-    found = [group]
-    for other in (*inner, *variants):
-        found += _groups(other)
-    return found
+    return [group, *chain.from_iterable(map(_groups, [*inner, *variants]))]

@@ -139,8 +139,8 @@ def _figure_urls(recipes: _Recipes, benchmark: str) -> dict[str, str]:
 
 def _rows(recipes: _Recipes, setting: str, benchmark: str) -> list[_Row]:
     """Return a row for each recipe that was tested on `benchmark`."""
-    rows = []
-    reference = None
+    rows: list[_Row] = []
+    reference: list[float] = []
     for name, runs in recipes.items():
         if benchmark != _MEAN_OF_ALL and benchmark not in runs[0].metrics["accuracy"]:
             continue
@@ -149,11 +149,8 @@ def _rows(recipes: _Recipes, setting: str, benchmark: str) -> list[_Row]:
         for measure, values in measures.items():
             row[measure] = mean(values) if values else None
             row[f"{measure}_std"] = stdev(values) if len(values) > 1 else None
-        if reference is None:
-            reference = measures["last"]
-            row["p_value"] = None
-        else:
-            row["p_value"] = _p_value(measures["last"], reference)
+        reference = reference or measures["last"]  # The first row is the reference for the t-tests.
+        row["p_value"] = _p_value(measures["last"], reference) if rows else None
         row["minutes"] = mean(run.seconds() for run in runs) / 60
         rows.append(row)
     return rows

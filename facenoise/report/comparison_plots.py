@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from facenoise.data.noise_types import NOISE_TYPES
 from facenoise.report.html import COLOURS, OTHER_COLOURS
+from facenoise.report.plots import draw_histograms
 
 _PAGE_INCHES = 11
 _PANELS_ACROSS = 4
@@ -90,11 +91,8 @@ def _accuracy(curves: dict[str, list[Curve]]) -> Figure:
 def _losses(runs: dict[str, Arrays]) -> Figure:
     figure = Figure(layout="constrained")
     for axes, arrays in _panels(figure, runs):
-        losses = arrays["losses"]
-        edges = np.histogram_bin_edges(losses, bins=50)
-        for noise_type, label in enumerate(NOISE_TYPES):
-            counts, _ = np.histogram(losses[arrays["kinds"] == noise_type], edges)
-            axes.stairs(counts, edges, fill=True, alpha=0.5, color=COLOURS[label], label=label)
+        by_type = {name: arrays["losses"][arrays["kinds"] == kind] for kind, name in enumerate(NOISE_TYPES)}
+        draw_histograms(axes, by_type)
     figure.axes[0].legend(frameon=False, fontsize="small")
     return figure
 

@@ -88,9 +88,14 @@ def _mark_stages(axes: Axes, history: Sequence[dict[str, Any]]) -> None:
 def trust_figure(groups: Mapping[str, np.ndarray], unit: str) -> Figure:
     """Plot a histogram of the scores in each group, which is a noise type or "all". No group may be empty."""
     figure, axes = _axes("Trust in each label", unit, "images")
-    edges = np.histogram_bin_edges(np.concatenate(list(groups.values())), bins=50)
-    for label, scores in groups.items():
-        counts, _ = np.histogram(scores, edges)
-        axes.stairs(counts, edges, fill=True, alpha=0.5, label=label, color=COLOURS.get(label, OTHER_COLOURS[0]))
+    draw_histograms(axes, groups)
     _legend(axes)
     return figure
+
+
+def draw_histograms(axes: Axes, groups: Mapping[str, np.ndarray]) -> None:
+    """Draw a histogram of each group's values over the same bins. A noise type's group has that type's colour."""
+    edges = np.histogram_bin_edges(np.concatenate(list(groups.values())), bins=50)
+    for label, values in groups.items():
+        counts, _ = np.histogram(values, edges)
+        axes.stairs(counts, edges, fill=True, alpha=0.5, label=label, color=COLOURS.get(label, OTHER_COLOURS[0]))

@@ -73,24 +73,22 @@ class Experiment:
         )
         if recipe.head.init and not list_checkpoints(folder.checkpoints):
             keep_known_centres(self.method, train, Path(recipe.head.init), are_faces=recipe.model.is_for_faces)
-        self.summary = {"recipe": recipe.as_dict(), "data": self._describe_data(), "stages": self._describe_stages()}
+        self.summary = {
+            "recipe": recipe.as_dict(),
+            "data": {
+                "images": len(train),
+                "classes": len(train.classes),
+                "validation_images": len(self.run_data.validation or ()),
+                "benchmarks": [pair_set.name for pair_set in self.run_data.pair_sets],
+            },
+            "stages": [
+                {"stage": stage, "epochs": len({round_.epoch for round_ in rounds if round_.loss})}
+                for stage, rounds in groupby(self.method.plan(), lambda round_: round_.stage)
+            ],
+        }
         self.results: list[Verification] = []
         self.feeds: dict[str, Feed] = {}
         self._warn_if_meant_for_gpus()
-
-    def _describe_data(self) -> dict[str, Any]:
-        return {
-            "images": len(self.run_data.train),
-            "classes": len(self.run_data.train.classes),
-            "validation_images": len(self.run_data.validation or ()),
-            "benchmarks": [pair_set.name for pair_set in self.run_data.pair_sets],
-        }
-
-    def _describe_stages(self) -> list[dict[str, Any]]:
-        return [
-            {"stage": stage, "epochs": len({round_.epoch for round_ in rounds if round_.loss})}
-            for stage, rounds in groupby(self.method.plan(), lambda round_: round_.stage)
-        ]
 
     def _warn_if_meant_for_gpus(self) -> None:
         model = self.recipe.model

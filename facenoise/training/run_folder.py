@@ -12,7 +12,7 @@ from facenoise.data.dataset import Dataset
 from facenoise.data.formats.records import LABEL_MAP, write_label_map
 from facenoise.distributed import barrier, gather_json, is_main, own_span
 from facenoise.engine.outputs import Outputs
-from facenoise.errors import UserError, require
+from facenoise.errors import require
 from facenoise.files import is_unused, locked, read_json, remove_partials, write_json
 from facenoise.methods import ExtendedT, Triage
 from facenoise.recipe import Recipe
@@ -81,11 +81,11 @@ class RunFolder(Outputs):
             for name, value in self.read_record(recipe).settings.items()
             if requested.get(name, value) != value and not name.startswith(_FREE_TO_CHANGE)
         ]
-        if changes:
-            raise UserError(
-                f"{self.path} holds a run of another recipe: {'; '.join(changes[:_MAX_LISTED_CHANGES])}. "
-                f"To resume that run, give the values that it has. {self._how_to_start_another()}"
-            )
+        require(
+            not changes,
+            f"{self.path} holds a run of another recipe: {'; '.join(changes[:_MAX_LISTED_CHANGES])}. "
+            f"To resume that run, give the values that it has. {self._how_to_start_another()}",
+        )
 
     def check_data(self, data: Dataset) -> None:
         """Raise `UserError` if the folder holds a run on other training data."""
