@@ -23,7 +23,7 @@ from torch import Tensor
 from facenoise.distributed.faults import explain_collective
 from facenoise.errors import require
 
-# The side channel may wait for hours. The watchdog, and not this timeout, detects a dead process.
+# The side channel may wait for hours. Our watchdog.py, and not this timeout, detects a dead process.
 _SIDE_TIMEOUT = timedelta(days=1)
 _side_groups: list[dist.ProcessGroup] = []
 _alone = threading.Event()
@@ -127,7 +127,7 @@ _find_counts: ContextVar[Callable[[int], list[int]]] = ContextVar("find_counts",
 class RowCounts:
     """A cache of how many rows each rank contributes to each gather in the steps of one round.
 
-    The ranks exchange their counts until two consecutive steps have the same counts. Later steps save that message.
+    The ranks exchange their counts until two consecutive steps have the same counts. Later steps skip the exchange.
     """
 
     def __init__(self) -> None:
@@ -188,7 +188,7 @@ def gather_rows(rows: Tensor, total: int | None = None) -> Tensor:
 
     Args:
         rows: This rank's rows. The ranks may have different numbers of rows.
-        total: The number of rows over all ranks, if each rank has its `own_span` of them. This saves a message.
+        total: The number of rows over all ranks, if each rank has its `own_span` of them. This avoids a message.
     """
     if world_size() == 1:
         return rows

@@ -35,6 +35,7 @@ _FACES_PER_TURN = 4  # Four faces give six pairs, some of them genuine even if h
 _MIN_PAIRS = 10  # The trial needs this many genuine pairs, and this many impostor pairs.
 _MIN_PAIRS_TO_REFUSE = 100  # It takes this many genuine pairs to call a model useless.
 _STANDARD_ERRORS = 3  # A difference of this many standard errors is not due to chance.
+# The first of the formats is the likeliest before any trial.
 # The likeliest format stays unless another leads it by this many standard errors. This matters only on a few dozen
 # faces, where the best score alone would often be an accident.
 _ERRORS_TO_OVERRULE = 0.5
@@ -115,7 +116,9 @@ def _choose(embedder: ImageEmbedder, pixels: np.ndarray, people: np.ndarray) -> 
     leader, finalists, faces = _race(embedder, pixels, people)
     if leader:
         scores = ", ".join(f"{each} {score:.2f}" for each, score in finalists.items())
-        return Choice(leader, f"The separation of people on {faces} of these faces was: {scores}.", has_pairs)
+        return Choice(
+            leader, f"On {faces} faces, the separation of people (higher is better) was: {scores}.", has_pairs
+        )
     is_scaling_given = len({each.scaling for each in embedder.formats}) == 1
     is_certain = _pair_counts(people[:faces])[0] >= _MIN_PAIRS_TO_REFUSE or not any(finalists.values())
     require(

@@ -16,7 +16,7 @@ from facenoise.errors import first_line
 from facenoise.progress import log
 
 T = TypeVar("T")
-Terms = dict[str, Tensor]
+Terms = dict[str, Tensor]  # The named scalars that a loss function returns.
 # This many steps run before a capture. They compile, let cuDNN choose its kernels, and allocate the optimiser's state.
 EAGER_STEPS = 3
 

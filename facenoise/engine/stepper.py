@@ -85,7 +85,7 @@ class Stepper:
         self._optimisers = {name: optimiser for name, optimiser in self._optimisers.items() if name in names}
 
     def step(self, round_: Round, parts: Sequence[Batch], lr: float, seed: int) -> dict[str, Tensor]:
-        """Train on one batch, given in `parts`, and return the loss terms. The next step may overwrite them."""
+        """Train on the micro-batches `parts`, and return the loss's scalars. The next step may overwrite them."""
         assert round_.optim and round_.loss
         optimiser = self._optimisers[round_.optim.name]
         loss = self.compiler.loss(round_.loss, parts[0])
@@ -97,21 +97,21 @@ class Stepper:
                 group["capturable"] = bool(graph)
         torch.manual_seed(seed + rank())  # This seeds dropout.
         labels = parts[0].labels if len(parts) == 1 else torch.cat([part.labels for part in parts])
-        samples = [head.draw(labels, seed) for head in self.replicas.heads.values()]
+        class_samples = [head.draw(labels, seed) for head in self.replicas.heads.values()]
 
         step = partial(self._step, loss, optimiser)
         with fast_kernels(tf32=self.method.net.precision != "fp32"):
             if graph:
-                return graph.run((loss, round_.optim.name), step, (parts, samples))
-            return step((parts, samples))
+                return graph.run((loss, round_.optim.name), step, (parts, class_samples))
+            return step((parts, class_samples))
 
     def _step(
         self, loss: Loss, optimiser: torch.optim.Optimizer, inputs: tuple[Sequence[Batch], list[Sample | None]]
     ) -> dict[str, Tensor]:
-        parts, samples = inputs
+        parts, class_samples = inputs
         try:
             with self._row_counts.step(), ExitStack() as stack:
-                for head, sample in zip(self.replicas.heads.values(), samples, strict=True):
+                for head, sample in zip(self.replicas.heads.values(), class_samples, strict=True):
                     stack.enter_context(head.using(sample))
                 terms = self._backpropagate(loss, parts)
             self._update(optimiser)

@@ -38,7 +38,8 @@ from facenoise.plugin.maths import MIN_CLASS_SIZE, EmbeddingStore, LabelEstimate
 log = logging.getLogger("facenoise")
 
 MAX_CLUSTERS = 16  # The paper uses up to 3 clusters. Each further cluster leaves fewer samples to estimate each matrix.
-SCAN_INTERVAL = 2  # β is recomputed after this many epochs. Scanning before every epoch gained at most 0.2 points.
+# β is recomputed after this many epochs. Scanning before every epoch gained at most 0.2 points of accuracy.
+SCAN_INTERVAL = 2
 _CALIBRATION_SAMPLES = 2048  # This is enough to fit two numbers.
 _LOGITS_BATCH = 256  # Outside a step, logits are computed for this many samples at a time.
 # Calibration tries each of these inverse temperatures.
@@ -61,7 +62,7 @@ class ExtendedT(MethodOptions):
 
     - The warm-up is the start of the schedule, and not a separate full training.
     - T* is sparse, and is counted from the noise model's probabilities instead of from anchor points.
-    - Step 2 repeats until the estimate is reliable.
+    - Step 2 repeats until the estimate is final, as the option `settle` defines.
     - The meta class is one calibrated logit, and the noise model finds its samples.
     - g has a fitted temperature and no margin, and β weights the margin loss.
     - By default, β decides how often a sample is drawn, instead of multiplying its loss.
@@ -108,6 +109,7 @@ class ExtendedTMethod(Method):
         beta: (N,) the weights by which samples are drawn. This buffer exists only with `resample`.
     """
 
+    # Checkpoints of format 1 have these buffers under their former names.
     former_names: ClassVar = {"kinds": "probabilities", "sharpness": "inverse_temperature"}
 
     def __init__(self, setup: Setup, options: ExtendedT) -> None:

@@ -76,6 +76,7 @@ class TriageMethod(Method):
         settled: Whether the last scan told right labels from wrong well enough to be relied on.
     """
 
+    # Checkpoints of format 1 have these buffers under their former names.
     former_names: ClassVar = {"kinds": "probabilities", "rivals": "nearest_other"}
 
     def __init__(self, setup: Setup, options: Triage) -> None:
@@ -135,7 +136,7 @@ class TriageMethod(Method):
         latest = estimate.probabilities
         other_class, p_other_class = _better_label(estimate, given_labels)
 
-        # Training on a new label would confirm it, so a sample that stays moved keeps its probabilities.
+        # A relabelled sample's probabilities are frozen, because training on its new label biases later scans.
         stays_moved = (self.targets != given_labels) & (self.targets == other_class) & (p_other_class > _UNDO_THRESHOLD)
         memory = self.options.memory * self.scanned  # The first scan has nothing to remember.
         averaged = torch.lerp(latest, self.probabilities, memory)

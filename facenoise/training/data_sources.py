@@ -23,7 +23,7 @@ from facenoise.recipe import Data, Recipe
 
 _SYNTHETIC_EACH = 20  # The number of pictures drawn of each training identity.
 _SYNTHETIC_UNSEEN_EACH = 4  # The number of pictures drawn of each verification identity.
-# These three numbers define noisy-LFW's protocol, which docs/recipes.md describes.
+# These three numbers define noisy-LFW's protocol, which docs/injected-noise.md describes.
 _LFW_MIN_PHOTOS = 5
 _LFW_MAX_PHOTOS = 60
 _LFW_IMPOSTOR_PAIRS = 20_000
@@ -55,7 +55,7 @@ def open_source(recipe: Recipe) -> SourceData:
     require(
         options.is_cifar != recipe.model.is_for_faces,
         f"model.backbone={recipe.model.backbone} does not take the images of data.source={options.source}. "
-        "docs/recipes.md lists the backbones for each.",
+        "docs/networks.md and docs/cifar.md list the backbones.",
     )
     if options.is_cifar:
         return _cifar(recipe)
@@ -81,7 +81,7 @@ def _noisy_lfw(recipe: Recipe) -> SourceData:
     """Split LFW's people by their number of photos: 5 or more train, 2 to 4 verify, and 1 are strangers."""
     lfw = _given_data(recipe)
     if not recipe.data.exclude:
-        log.warning("data.exclude is not set, so the people who are also in CFP are not left out. See docs/recipes.md.")
+        log.warning("data.exclude is not set, so CFP's people are not left out. See docs/injected-noise.md.")
     photos = np.where(_excluded(lfw, recipe.data), 0, lfw.class_sizes())[lfw.labels]
     trains = photos >= _LFW_MIN_PHOTOS
     verifies = (photos >= 2) & ~trains

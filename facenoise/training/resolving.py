@@ -1,9 +1,9 @@
 """Decides which settings a run trains with: the command's recipe, with the defaults that the run began with.
 
 A release may change a default, which is the value of a field in facenoise's classes or in a shipped recipe. The command
-that started a run must still resume it, so recipe.json records the defaults beside the settings. A field keeps its
-stored value if it had the default then, has the default now, and is not given by the user. Any other difference from
-the stored recipe is the user's change, and `RunFolder.check_recipe` refuses it.
+that started a run must still resume it, so recipe.json records the defaults beside the settings. If the user has never
+set a field, and its default has changed, a resumed run keeps the old default. Any other difference from the stored
+recipe is the user's change, and `RunFolder.check_recipe` refuses it.
 """
 
 import os

@@ -10,7 +10,7 @@ from facenoise.data.images import Selection
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.seeding import generator
 
-# These constants define the noise that docs/injected-noise.md describes, so changing any of them changes every result on it.
+# These constants define the noise that docs/injected-noise.md describes. Changing any of them changes every result.
 _LOOK_ALIKES = 5  # A label is flipped to one of this many nearest people.
 # Each identity's noise rate has a Beta distribution with this concentration. At a mean of 0.4, its deviation is 0.19.
 _CONCENTRATION = 6.0
