@@ -68,7 +68,7 @@ def test_sigterm_on_one_machine_saves_and_stops_all(faces, tmp_path, unbroken):
 def test_torchrun_restarts_two_machines_unaided(faces, tmp_path, unbroken):
     results = machines(2, *command(faces, tmp_path / "run"), restarts=2, FAULT="killed once", MARK=tmp_path / "mark")
     assert_succeeded(results)
-    assert "Resuming reweight" in results[0][1]
+    assert "(reweight): Resuming" in results[0][1]
     assert_same(final(tmp_path / "run"), unbroken)
 
 
