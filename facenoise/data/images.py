@@ -195,11 +195,19 @@ class Images(ABC):
 
         The same pass fills in `contents`, so that the set is read only once.
         """
-        is_crop = np.zeros(len(self), bool)
+        is_crop = np.ones(len(self), bool)
+        # Crops from one encoder share their JPEG header, and comparing it is much faster than parsing it.
+        known_header: tuple[bytes, ...] = ()
 
         def look(position: int, encoded: bytes) -> None:
+            nonlocal known_header
+            if encoded.startswith(known_header):
+                return
             header = read_header(encoded, _CROP_FORMATS)
-            is_crop[position] = header is not None and header.size == (CROP, CROP)
+            if header is None or header.size != (CROP, CROP):
+                is_crop[position] = False
+            elif header.format == "JPEG" and header.fp:
+                known_header = (encoded[: header.fp.tell()],)
 
         self.contents = self._read_all(look)
         return is_crop

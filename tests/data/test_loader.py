@@ -64,3 +64,10 @@ def test_draws_by_id_are_uniform_and_uncorrelated():
     draws = uniform_by_id(7, np.arange(20_000), 4)
     assert np.histogram(draws, 10, (0, 1))[0] == pytest.approx(8000, rel=0.05)
     assert np.corrcoef(draws.T) == pytest.approx(np.eye(4), abs=0.03)
+
+
+def test_crops_are_told_from_other_images_that_the_same_encoder_wrote():
+    sizes = [112, 112, 250, 112, 113, 112]
+    images = [picture((40 * number, 0, 0), size) for number, size in enumerate(sizes)]
+    found = MemoryImages([*images, images[0][:100], b""]).find_crops()
+    assert found.tolist() == [size == 112 for size in sizes] + [False, False]
