@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from facenoise.progress import track, warn_once
 
@@ -66,7 +66,7 @@ def require_read(data: bytes) -> None:
         raise CannotOpen(data.cause)
 
 
-def read_header(data: bytes, formats: tuple[str, ...] | None = None) -> Image.Image | None:
+def read_header(data: bytes, formats: tuple[str, ...] | None = None) -> ImageFile.ImageFile | None:
     """Open an encoded image without decoding its pixels. Return None unless it is in one of Pillow's `formats`."""
     try:
         return Image.open(io.BytesIO(data), formats=formats)
