@@ -57,7 +57,7 @@ def shrunk(photo: np.ndarray) -> np.ndarray:
 def misplaced(photos: list[np.ndarray], detector: RetinaFace, rng: np.random.Generator) -> Kinds:
     """Return the faces of `photos` in each of the `POSES`."""
     faces = zip(photos, find_faces(detector, photos), strict=True)
-    warps = [(photo, np.vstack([similarity(face.landmarks), [0, 0, 1]])) for photo, face in faces if face]
+    warps = [(photo, np.vstack([similarity(found[0].landmarks), [0, 0, 1]])) for photo, found in faces if found]
     kinds: Kinds = {name: [] for name in POSES}
     for name, ranges in POSES.items():
         for photo, warp in warps * VIEWS:

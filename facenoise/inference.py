@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from facenoise.alignment.aligned_photos import align_images, result_of
 from facenoise.alignment.crop_cache import Result
 from facenoise.alignment.locator import listed_names
-from facenoise.alignment.on_demand import AlignOptions, align_images, as_crops, has_misplaced_faces, result_of
+from facenoise.alignment.on_demand import AlignOptions, as_crops, has_misplaced_faces
 from facenoise.caching import cache_job
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.opening import open_photos

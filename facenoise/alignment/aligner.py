@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path
 
@@ -29,15 +29,15 @@ _HELD_BYTES = 3 * 16_000_000  # A thread detects and crops as soon as it holds m
 
 @dataclass
 class Photo:
-    """One job for the aligner, which fills in either `crop` or `problem`.
+    """One job for the aligner, which fills in either `crops` or `problem`.
 
     Attributes:
         name: The photo's name in the list of rejects.
         source: The photo's file, or its bytes.
         target: The crop's path in the output folder, or its class name in records.
         position: The position at which the stream of photos resumes once this photo is stored.
-        face: The face to crop, from a landmark file or from the detector.
-        crop: The encoded 112×112 crop.
+        faces: The photo's faces, from a landmark file or from the detector. The main face is the first.
+        crops: The encoded 112×112 crop of the main face, or of each face.
         problem: The reason why there is no crop, worded to follow `name`, as in "is not an image".
     """
 
@@ -45,9 +45,14 @@ class Photo:
     source: Path | bytes
     target: str = ""
     position: int = 0
-    face: Face | None = None
-    crop: bytes | None = None
+    faces: list[Face] = field(default_factory=list)
+    crops: list[bytes] = field(default_factory=list)
     problem: str | None = None
+
+    @property
+    def crop(self) -> bytes | None:
+        """The crop of the main face."""
+        return self.crops[0] if self.crops else None
 
 
 def is_temporary(problem: str | None) -> bool:
@@ -60,14 +65,16 @@ class Aligner:
     """A pipeline that turns photos into aligned crops.
 
     Attributes:
-        detector: The face detector, or None if every photo already has its `face` or its `problem`.
+        detector: The face detector, or None if every photo already has its `faces` or its `problem`.
         lossless: Whether to encode crops as PNG in place of JPEG.
         min_score: The detector's score that a face must exceed.
+        every_face: Whether to crop every usable face, and not only the main face.
     """
 
     detector: Detector | None
     lossless: bool = False
     min_score: float = MIN_SCORE
+    every_face: bool = False
 
     def each(self, photos: Iterable[Photo]) -> Iterator[Photo]:
         """Yield `photos` in their order, each with its crop or its problem filled in."""
@@ -111,22 +118,26 @@ class Aligner:
     def _detect(self, held: list[tuple[Photo, np.ndarray]]) -> None:
         if not self.detector:
             return
-        faces = find_faces(self.detector, [pixels for _, pixels in held], self.min_score)
-        for (photo, _), face in zip(held, faces, strict=True):
+        found = find_faces(self.detector, [pixels for _, pixels in held], self.min_score, every_face=self.every_face)
+        for (photo, _), faces in zip(held, found, strict=True):
             # landmarks.csv stores two decimals. Rounding here lets that file reproduce the same crops.
-            photo.face = face._replace(landmarks=face.landmarks.round(2)) if face else None
+            photo.faces = [face._replace(landmarks=face.landmarks.round(2)) for face in faces]
 
     def _crop(self, held: list[tuple[Photo, np.ndarray]]) -> None:
+        encode = encode_png if self.lossless else encode_jpeg
         for photo, pixels in held:
-            if not photo.face:
-                photo.problem = NO_FACE
-                continue
-            try:
-                crop = crop_face(pixels, photo.face.landmarks)
-            except BadImage as error:
-                photo.problem = str(error)
-            else:
-                photo.crop = encode_png(crop) if self.lossless else encode_jpeg(crop)
+            problem = NO_FACE
+            cropped = []
+            for face in photo.faces if self.every_face else photo.faces[:1]:
+                try:
+                    photo.crops.append(encode(crop_face(pixels, face.landmarks)))
+                    cropped.append(face)
+                except BadImage as error:
+                    problem = str(error)
+            if self.every_face:
+                photo.faces = cropped
+            if not cropped:
+                photo.problem = problem
 
 
 def committing(chunks: Iterable[list[Photo]], commit: Callable[[], None], seconds: float) -> Iterator[list[Photo]]:

@@ -1,5 +1,6 @@
 """Aligns a folder of photos into a folder of crops with the same layout."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
@@ -162,13 +163,14 @@ def _size(path: Path) -> int:
 def _save(photo: Photo, source: Path, destination: Path) -> Entry:
     """Write the photo's crop, if it has one, and return its entry for the journal."""
     entry = Entry(photo.name, _size(source / photo.name), photo.target, photo.problem)
-    if not (photo.crop and photo.face):
+    if not photo.crop:
         return entry
     path = destination / photo.target
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(photo.crop)
-    face = photo.face
-    return entry._replace(landmarks=face.landmarks.ravel().tolist(), score=round(face.score, 4), others=face.others)
+    face, *others = photo.faces
+    score = 1.0 if math.isnan(face.score) else round(face.score, 4)  # JSON cannot hold a landmark file's NaN.
+    return entry._replace(landmarks=face.landmarks.ravel().tolist(), score=score, others=len(others))
 
 
 def write_lists(journal: Journal, destination: Path, *, bom: bool = False) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Chooses the source of landmarks: the built-in RetinaFace, an InsightFace pack, or a landmark file."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -13,6 +14,7 @@ from facenoise.alignment.insightface_pack import InsightFacePack
 from facenoise.alignment.landmarks import LandmarkTable
 from facenoise.alignment.retinaface import RetinaFace
 from facenoise.alignment.search import Face
+from facenoise.alignment.warp import box_around
 from facenoise.alignment.weights import load_weights
 from facenoise.data.formats.text import printable
 from facenoise.devices import pick_device
@@ -49,7 +51,7 @@ class Locator:
             if points is None:
                 photo.problem = NOT_LISTED
             else:
-                photo.face = Face(points, score=1.0, others=0)
+                photo.faces = [Face(points, box_around(points), score=math.nan)]
         return photo
 
     def require_match(self, names: Iterable[str], place: Path | str) -> None:

@@ -8,33 +8,27 @@ that an aligned set needs no detector:
 3. If it finds faces in the wrong place, it checks every image. An image whose face is in place is not changed.
 """
 
-from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-import cv2
 import numpy as np
 import torch
 
-from facenoise.alignment.aligner import Aligner, Photo, is_temporary
-from facenoise.alignment.crop_cache import CropCache, Result
-from facenoise.alignment.locator import Locator, listed_names, open_locator
+from facenoise.alignment.aligned_photos import AlignedPhotos, align_images, is_misplaced, source_of
+from facenoise.alignment.locator import Locator, open_locator
+from facenoise.alignment.photo_faces import PhotoFaces
 from facenoise.alignment.photos import read_photo
-from facenoise.alignment.warp import misplacement
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.opening import require_readable
-from facenoise.data.images import CROP, BadImage, Images, PhotoCrops, checksum_of, encode_jpeg
+from facenoise.data.images import CROP, BadImage, Images, PhotoCrops
 from facenoise.data.placement import ASSUME_ALIGNED, Placement, clearly_exceeds, is_assumed_aligned, sample_placement
 from facenoise.distributed import barrier, gather_rows, is_main, own_span, world_size
 from facenoise.errors import UserError, require
 from facenoise.files import StrPath
-from facenoise.progress import log, track
+from facenoise.progress import log
 
-# A crop is aligned again if its landmarks are more than this many pixels from their aligned positions. The distance is
-# up to about 2 for real aligned crops, up to 6 for profiles, and about 10 for a face at 0.7 of the right size.
-_MOST_MISPLACEMENT = 7
 # Even in an aligned set of masked faces, up to this share of the images fail both the placement score and the detector.
 _USUAL_MISPLACED_SHARE = 0.02
 _NO_CHOICE = np.empty((0, 3), np.int64)
@@ -86,78 +80,15 @@ class AlignOptions:
         return locator
 
 
-class AlignedPhotos(PhotoCrops[Images]):
-    """The aligned crop of each of `photos`, under the photo's name. A photo without a crop reads as empty bytes.
-
-    Args:
-        photos: Raw photos, crops, or both.
-        locator: The source of landmarks.
-        choice: (n, 3) the images that may need aligning, from `_choose`. All other images are read unchanged.
-    """
-
-    def __init__(self, photos: Images, locator: Locator, choice: np.ndarray) -> None:
-        super().__init__(photos)
-        self.cache = CropCache(locator.identity)
-        self.chosen, checksums, self._is_crop = np.ascontiguousarray(choice.T)
-        # A key is a checksum of the photo's bytes, so a photo that moves keeps its crop.
-        self._keys = checksums.view(np.uint64)
-        # A landmark file may select different faces in two copies of a photo, so the name counts too.
-        if locator.table:
-            digests = (checksum_of(photos.source_name(int(position)).encode()) for position in self.chosen)
-            self._keys = self._keys ^ np.fromiter(digests, "S8", len(choice)).view(np.uint64)
-
-    def read(self, positions: np.ndarray) -> list[bytes]:
-        results = [self._result(position) for position in positions]
-        # An empty result means that the original image is aligned already.
-        is_unchanged = np.array([result == Result() for result in results], bool)
-        originals = iter(self.photos.read(positions[is_unchanged]))
-        return [next(originals) if result == Result() else result.crop for result in results]
-
-    def previews(self, positions: np.ndarray) -> list[bytes]:
-        return [crop or self._shrunk(position) for position, crop in self.stream(positions)]
-
-    def problem(self, position: int) -> str | None:
-        """Return the reason why the photo has no crop, as in `Photo.problem`, or None."""
-        return self._result(position).problem or None
-
-    def align(self, locator: Locator, part: slice) -> None:
-        """Align the images in this `part` of `chosen`, unless the cache already has an intact result for them.
-
-        Raises:
-            UserError: If a photo has become unreadable. That failure is not cached.
-        """
-        rows = np.arange(len(self.chosen))[part]
-        new = rows[np.fromiter((self.cache.get(self._keys[row]) is None for row in rows), bool, len(rows))]
-        if not len(new):
-            return
-        log.info("Images to align: %s. Their crops are kept in %s", f"{len(new):,}", self.cache.folder)
-        for photo in align_images(self.photos, track(self.chosen[new], len(new), "Aligning"), locator):
-            if is_temporary(photo.problem):
-                raise UserError(f"{photo.name} {photo.problem}. Run the command again to resume.")
-            row = np.searchsorted(self.chosen, photo.position)
-            self.cache.put(self._keys[row], result_of(photo, is_crop=self._is_crop[row]))
-
-    def _result(self, position: int) -> Result:
-        row = np.searchsorted(self.chosen, position)
-        if row == len(self.chosen) or self.chosen[row] != position:
-            return Result()
-        result = self.cache.get(self._keys[row])
-        if result is None:
-            raise UserError(f"A crop in {self.cache.folder} was lost while in use. Run the command again.")
-        return result
-
-    def _shrunk(self, position: int) -> bytes:
-        try:
-            pixels = read_photo(_source(self.photos, position))
-        except BadImage:
-            return b""
-        return encode_jpeg(cv2.resize(pixels, (CROP, CROP), interpolation=cv2.INTER_AREA))
-
-
-def as_crops(data: Dataset, options: AlignOptions) -> Dataset:
+def as_crops(data: Dataset, options: AlignOptions, faces: PhotoFaces | None = None) -> Dataset:
     """Return `data` itself if it is aligned, and otherwise the same set with its raw photos aligned.
 
     Every rank must call this function, and the ranks share the work.
+
+    Args:
+        data: Raw photos, crops, or both.
+        options: The source of landmarks.
+        faces: An audit's choice of a face in each photo. By default, each photo's main face is cropped.
 
     Raises:
         UserError: If many images are unreadable, the source of landmarks cannot be used, or no photo gives a crop.
@@ -181,11 +112,11 @@ def as_crops(data: Dataset, options: AlignOptions) -> Dataset:
     if world_size() > 1:
         crops.align(locator, slice(None))  # This has no work to do, unless each machine has a separate cache.
     has_a_crop = any(encoded for _, encoded in crops.stream(np.arange(len(crops))))
-    first = int(crops.chosen[0])
+    first = int(crops.aligned[0])
     require(has_a_crop, f"No photo could be aligned: {crops.source_name(first)} {crops.problem(first)}.")
-    if locator.table and (placement := sample_placement(crops, crops.chosen)).is_doubtful:
+    if locator.table and (placement := sample_placement(crops, crops.aligned)).is_doubtful:
         log.warning("%s Check that %s was made for these photos.", placement.describe(crops), locator.table.path)
-    return replace(data, images=crops)
+    return replace(data, images=crops.showing(faces))
 
 
 def _choose(images: Images, options: AlignOptions) -> np.ndarray:
@@ -241,7 +172,7 @@ def _first_photo(images: Images, positions: np.ndarray) -> int | None:
     """Return the first of `positions` that the aligner can read, so that a damaged file loads no detector."""
     for position in map(int, positions):
         with suppress(BadImage):
-            read_photo(_source(images, position))
+            read_photo(source_of(images, position))
             return position
     return None
 
@@ -252,7 +183,7 @@ def has_misplaced_faces(images: Images, placement: Placement, options: AlignOpti
     if not len(placement.suspects) or (options.landmarks and not placement.is_doubtful):
         return False
     photos = align_images(images, placement.suspects, options.locator)
-    misplaced = sum(_is_misplaced(photo) for photo in photos if photo.face and photo.face.is_sure)
+    misplaced = sum(is_misplaced(photo) for photo in photos if photo.faces and photo.faces[0].is_sure)
     sampled = len(placement.scores)
     if misplaced > sampled / 2 or clearly_exceeds(misplaced, sampled, _USUAL_MISPLACED_SHARE):
         log.info("Faces are out of place in %d of %d sampled %d×%d images.", misplaced, sampled, CROP, CROP)
@@ -262,26 +193,3 @@ def has_misplaced_faces(images: Images, placement: Placement, options: AlignOpti
             "%s Few faces were found out of place, so the images are used as they are.", placement.describe(images)
         )
     return False
-
-
-def _is_misplaced(photo: Photo) -> bool:
-    """Return whether the face found in a 112×112 image is too far from its aligned position."""
-    return bool(photo.crop and photo.face and misplacement(photo.face.landmarks) > _MOST_MISPLACEMENT)
-
-
-def result_of(photo: Photo, *, is_crop: bool) -> Result:
-    """Return the result for a photo from `align_images`. A 112×112 image is kept unless its face is out of place."""
-    return Result() if is_crop and not _is_misplaced(photo) else Result(photo.crop or b"", photo.problem or "")
-
-
-def align_images(
-    images: Images, positions: Iterable[int], locator: Locator, names_of: Callable[[str], Iterable[str]] = listed_names
-) -> Iterator[Photo]:
-    """Yield the images at `positions` as aligned photos. `names_of` gives an image's names in a landmark file."""
-    photos = (Photo(images.source_name(at), _source(images, at), position=at) for at in map(int, positions))
-    return Aligner(locator.detector).each(locator.look_up(photo, *names_of(photo.name)) for photo in photos)
-
-
-def _source(images: Images, position: int) -> Path | bytes:
-    """Return the image's file, which the aligner's threads can read in parallel, or else its bytes."""
-    return images.file(position) or images.read(np.array([position]))[0]

@@ -15,7 +15,8 @@ from facenoise.data.images import BadImage, CannotOpen, require_read
 MAX_PIXELS = 120_000_000  # A photo of this size takes 360 MB once decoded, and every thread may hold such a photo.
 MAX_SIDE = 32_000  # OpenCV cannot warp a larger image.
 MIN_SIDE = 16  # This is the side of the detector's smallest anchor.
-_TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} million pixels, or {MAX_SIDE:,} a side"
+TOO_SMALL = f"is under {MIN_SIDE} pixels a side"
+TOO_LARGE = f"is over the limit of {MAX_PIXELS // 10**6} million pixels, or {MAX_SIDE:,} a side"
 
 
 @cache
@@ -45,7 +46,7 @@ def read_photo(source: Path | bytes) -> np.ndarray:
     except BadImage:
         raise
     except Image.DecompressionBombError:
-        raise BadImage(_TOO_LARGE) from None
+        raise BadImage(TOO_LARGE) from None
     except UnidentifiedImageError:
         raise BadImage("is not an image") from None
     except MemoryError:
@@ -60,9 +61,9 @@ def read_photo(source: Path | bytes) -> np.ndarray:
 
 def _check_size(photo: Image.Image) -> None:
     if photo.width * photo.height > MAX_PIXELS or max(photo.size) > MAX_SIDE:
-        raise BadImage(_TOO_LARGE)
+        raise BadImage(TOO_LARGE)
     if min(photo.size) < MIN_SIDE:
-        raise BadImage(f"is under {MIN_SIDE} pixels a side")
+        raise BadImage(TOO_SMALL)
 
 
 def _upright_rgb(photo: Image.Image) -> np.ndarray:

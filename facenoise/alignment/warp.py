@@ -10,6 +10,9 @@ from facenoise.data.images import CROP, BadImage
 TEMPLATE = np.array(
     [(38.2946, 51.6963), (73.5318, 51.5014), (56.0252, 71.7366), (41.5493, 92.3655), (70.7299, 92.2041)], np.float32
 )
+_TEMPLATE_BOX = np.array([18, 8, 94, 114])  # A detector's usual box around a face that is in the template's position.
+ON_ONE_POINT = "has landmarks that all lie on one point"
+OUTSIDE = "has landmarks outside the photo"
 
 
 def similarity(landmarks: np.ndarray) -> np.ndarray:
@@ -27,10 +30,16 @@ def similarity(landmarks: np.ndarray) -> np.ndarray:
     centred_source = source - source.mean()
     spread = np.vdot(centred_source, centred_source).real
     if not spread > 1:  # This form also rejects NaN.
-        raise BadImage("has landmarks that all lie on one point")
+        raise BadImage(ON_ONE_POINT)
     gain = np.vdot(centred_source, centred_target) / spread
     shift = _as_complex(template_mean) - gain * source.mean()
     return np.array([[gain.real, -gain.imag, shift.real], [gain.imag, gain.real, shift.imag]])
+
+
+def box_around(landmarks: np.ndarray) -> np.ndarray:
+    """Return the (4,) box that a detector would typically draw around a face with these (5, 2) landmarks."""
+    spread = np.linalg.norm(landmarks.std(0)) / np.linalg.norm(TEMPLATE.std(0))
+    return np.tile(landmarks.mean(0), 2) + spread * (_TEMPLATE_BOX - np.tile(TEMPLATE.mean(0), 2))
 
 
 def misplacement(landmarks: np.ndarray) -> float:
@@ -63,5 +72,5 @@ def crop_face(photo: np.ndarray, landmarks: np.ndarray, *, anywhere: bool = Fals
     height, width = photo.shape[:2]
     x, y = landmarks.mean(0)
     if not (anywhere or (0 <= x <= width and 0 <= y <= height)):
-        raise BadImage("has landmarks outside the photo")
+        raise BadImage(OUTSIDE)
     return cv2.warpAffine(photo, similarity(landmarks), (CROP, CROP))

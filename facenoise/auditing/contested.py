@@ -23,7 +23,7 @@ from facenoise.distributed import all_sum, from_main
 from facenoise.noise.estimate import Estimator
 from facenoise.noise.groups import FaceGroups
 from facenoise.noise.scores import Centroids, class_totals
-from facenoise.noise.split_identities import ClassNeighbours, is_comparable
+from facenoise.noise.split_identities import is_comparable
 
 _MOST_CLUSTERED = 4096  # Clustering compares all pairs, so a larger folder is clustered in parts of this size.
 # On a scale where a random pair's cosine is 0 and one person's mean cosine is 1, faces form a group above this level.
@@ -48,7 +48,7 @@ def keep_second_people(audit: Audit, estimator: Estimator) -> Audit:
 
     centroids = _centroids_with(estimator, labels, audit.listed + len(found_in))
     scores = centroids.cosines(estimator.faces.rows(moved), labels[moved, None])[:, 0]
-    near_miss, similarity = ClassNeighbours.of(centroids, estimator.mixture).near_misses()
+    near_miss, similarity = estimator.compare(centroids).near_misses()
     ids, new_labels, new_scores, folders, new_near_miss, new_similarity = (
         values.cpu().numpy()
         for values in (moved, labels[moved], scores, found_in, near_miss[audit.listed :], similarity[audit.listed :])
@@ -185,7 +185,7 @@ def _one_identity_for_each_person(
     centroids = _centroids_with(estimator, labels, classes + len(folder_of_group))
     is_listed = torch.arange(centroids.classes, device=labels.device) < classes
     precedence = centroids.sizes + is_listed * centroids.sizes.max()
-    person = from_main(ClassNeighbours.of(centroids, estimator.mixture).same_face_groups(precedence))[classes:]
+    person = from_main(estimator.compare(centroids).same_face_groups(precedence))[classes:]
 
     # A group that is mostly judged closed-set gets no new identity, because its person probably has a folder already.
     is_member = labels != NOBODY

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from facenoise.alignment.photo_faces import PhotoFaces
 from facenoise.auditing.contested import with_new_labels
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
@@ -19,7 +20,7 @@ from facenoise.errors import UserError
 
 FINDINGS = "baseline.npz"
 _IN_STAMP = ("overlap", "unreliable_because")  # These fields of an `Audit` are stored in audit.json.
-_ARRAYS = [field.name for field in fields(Audit) if field.name not in ("classes", *_IN_STAMP)]
+_ARRAYS = [field.name for field in fields(Audit) if field.name not in ("classes", "faces", *_IN_STAMP)]
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ def write_findings(folder: Path, audit: Audit, data: Dataset) -> None:
         name_checksums=name_checksums(data.classes),
         second_person=audit.second_person,
         **{name: getattr(audit, name) for name in _ARRAYS},
+        **(audit.faces.as_arrays() if audit.faces else {}),
     )
 
 
@@ -68,6 +70,7 @@ def read_findings(folder: Path, stamp: dict[str, Any], data: Dataset) -> StoredA
         with (folder / FINDINGS).open("rb") as file, np.load(file) as npz:
             stored = {"found_in": np.empty(0, np.int64), **npz}  # Format 1 has no new identities.
         arrays = {name: stored[name] for name in _ARRAYS}
+        faces = PhotoFaces.from_arrays(stored)
         checksums, names, second_person = (
             stored[key] for key in ("image_checksums", "name_checksums", "second_person")
         )
@@ -83,7 +86,7 @@ def read_findings(folder: Path, stamp: dict[str, Any], data: Dataset) -> StoredA
     _require_unchanged((arrays["given"] != data.labels) | is_renamed[data.labels], "the label", folder, data)
 
     classes = with_new_labels(data.classes, arrays["found_in"])
-    audit = Audit(classes, **arrays, **{name: stamp[name] for name in _IN_STAMP})
+    audit = Audit(classes, **arrays, **{name: stamp[name] for name in _IN_STAMP}, faces=faces)
     return StoredAudit(folder, stamp, audit, checksums, second_person)
 
 

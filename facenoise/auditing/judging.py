@@ -1,6 +1,7 @@
 """Turns embeddings and labels into an `Audit`, by adding junk, duplicates and new identities to the noise model."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from facenoise.auditing.memorising import OwnTraining, allow_for_memorising
 from facenoise.auditing.reasons import JUNK, Reason
 from facenoise.auditing.verdicts import NOBODY, Audit
 from facenoise.data.dataset import distinct
+from facenoise.data.images import Images
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.devices import pick_device
 from facenoise.distributed import alone
@@ -24,13 +26,33 @@ from facenoise.errors import require
 from facenoise.noise.estimate import MAX_OVERLAP, MIN_CLASS_SIZE, Estimator
 from facenoise.noise.label_estimate import LabelEstimate
 from facenoise.noise.scores import class_totals
-from facenoise.noise.split_identities import ClassNeighbours
 from facenoise.noise.whitening import whitened
 from facenoise.progress import log
 from facenoise.seeding import generator
 
 # A picture that cannot be checked is junk if it has this many names. With two names, one of them may still be right.
 _MANY_NAMES = 3
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What may be known about N images, beyond their embeddings and labels.
+
+    Attributes:
+        without_face: (n, d) the embeddings of pictures that contain no face.
+        training: How the model was trained on these images, if it was.
+        crops: The crops that were embedded. Their pixels confirm near-duplicates.
+        sharpness: (N,) the sharpness of each crop, which decides the best of several copies.
+        faces_tried: (N,) the number of faces in each photo from which the embedded face was chosen.
+        is_owner: (N,) `Known.is_owner`.
+    """
+
+    without_face: Tensor | None = None
+    training: OwnTraining | None = None
+    crops: Images | None = None
+    sharpness: np.ndarray | None = None
+    faces_tried: np.ndarray | None = None
+    is_owner: np.ndarray | None = None
 
 
 def audit_embeddings(embeddings: Any, labels: Any) -> Audit:
@@ -80,8 +102,7 @@ def audit_store(
     embeddings: EmbeddingStore,
     given: np.ndarray,
     classes: np.ndarray,
-    without_face: Tensor | None = None,
-    training: OwnTraining | None = None,
+    extras: Extras | None = None,
 ) -> Audit:
     """Audit N images. Every rank must call this, and all get the same result.
 
@@ -89,23 +110,27 @@ def audit_store(
         embeddings: The store that `stored` returned.
         given: (N,) the labels, as positions in `classes`.
         classes: (c,) the names of the labels.
-        without_face: (n, d) the embeddings of pictures that contain no face, if any are known.
-        training: How the model was trained on these images, if it was.
+        extras: Whatever else is known about the images.
     """
+    extras = extras or Extras()
     labels = torch.from_numpy(given.astype(np.int64)).to(embeddings.device)
     has_no_embedding = _has_no_embedding(embeddings, labels)
     no_face = torch.zeros_like(labels, dtype=torch.float)
-    if without_face is not None:
-        no_face = likeness_to_no_face(embeddings, without_face)
+    if extras.without_face is not None:
+        no_face = likeness_to_no_face(embeddings, extras.without_face)
 
     log.info("Judging the labels.")
     rng = generator(0, "audit")
     with whitened(embeddings, labels, len(classes), rng) as faces:
-        estimator = Estimator(faces, labels, len(classes), rng, silenced=has_no_embedding | (no_face > 0))
+        faces_tried, is_owner = (
+            None if array is None else torch.from_numpy(array).to(labels.device)
+            for array in (extras.faces_tried, extras.is_owner)
+        )
+        estimator = Estimator(faces, labels, len(classes), rng, has_no_embedding | (no_face > 0), faces_tried, is_owner)
         estimate = estimator.run()
         doubt = _weakness(estimate)
-        if training:
-            estimate, memorising = allow_for_memorising(estimate, training)
+        if extras.training:
+            estimate, memorising = allow_for_memorising(estimate, extras.training)
             doubt = doubt or memorising
 
         log.info("Looking for near-duplicates.")
@@ -113,7 +138,7 @@ def audit_store(
         reasons = _reasons(estimate, duplicate_of, no_face, estimator).where(~has_no_embedding, Reason.NO_EMBEDDING)
         arrays = _findings(estimate, reasons, estimator) | {"given": labels, "duplicate_of": duplicate_of}
         on_host = {name: tensor.cpu().numpy() for name, tensor in arrays.items()}
-        audit = Audit(classes=classes, overlap=estimate.overlap, unreliable_because=doubt, **on_host)
+        audit = Audit(classes=classes, overlap=estimate.overlap, unreliable_because=doubt, faces=None, **on_host)
 
         log.info("Looking for folders that hold several people.")
         return keep_second_people(audit, estimator)
@@ -127,7 +152,7 @@ def _findings(estimate: LabelEstimate, reasons: Tensor, estimator: Estimator) ->
     noise_types = estimate.noise_types.where(~is_junk, OPEN)
     strangers = estimator.strangers * ~is_junk
     is_second_name = estimate.main_class != torch.arange(classes, device=labels.device)
-    near_miss, similarity = ClassNeighbours.of(estimator.centroids(), estimator.mixture).near_misses()
+    near_miss, similarity = estimator.compare(estimator.centroids()).near_misses()
     return {
         "found_in": labels[:0],
         "same_as": estimate.main_class.where(is_second_name, NOBODY),

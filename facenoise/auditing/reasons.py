@@ -19,6 +19,12 @@ class Reason(IntEnum):
     UNREADABLE = 10
     NO_LANDMARKS = 11
     SECOND_PERSON = 12
+    TOO_SMALL = 13
+    TOO_LARGE = 14
+    BAD_LANDMARKS = 15
+    RECURRING_STRANGER = 16
+    UNLABELLED_MATCH = 17
+    UNLABELLED_NEW = 18
 
     @property
     def text(self) -> str:
@@ -39,6 +45,22 @@ _TEXTS = {
     Reason.UNREADABLE: "unreadable",
     Reason.NO_LANDMARKS: "not in the landmark file",
     Reason.SECOND_PERSON: "second person of a contested folder",
+    Reason.TOO_SMALL: "too small",
+    Reason.TOO_LARGE: "too large",
+    Reason.BAD_LANDMARKS: "impossible landmarks",
+    Reason.RECURRING_STRANGER: "a stranger who recurs in the set",
+    Reason.UNLABELLED_MATCH: "has no label, and matches a listed identity",
+    Reason.UNLABELLED_NEW: "has no label, and shows a new person",
 }
 # An image with one of these reasons is of no use under any label.
-JUNK = (Reason.MANY_NAMES, Reason.NO_FACE, Reason.BLANK, Reason.NO_EMBEDDING, Reason.UNREADABLE, Reason.NO_LANDMARKS)
+JUNK = (
+    Reason.MANY_NAMES,
+    Reason.NO_FACE,
+    Reason.BLANK,
+    Reason.NO_EMBEDDING,
+    Reason.UNREADABLE,
+    Reason.NO_LANDMARKS,
+    Reason.TOO_SMALL,
+    Reason.TOO_LARGE,
+    Reason.BAD_LANDMARKS,
+)

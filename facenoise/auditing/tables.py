@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from facenoise.alignment.photo_faces import PhotoFaces
 from facenoise.auditing.findings import FINDINGS, write_findings
 from facenoise.auditing.reasons import Reason
 from facenoise.auditing.verdicts import Audit
@@ -24,7 +25,8 @@ DUPLICATES = "duplicates.csv"
 COLUMNS: dict[str, dict[str, type]] = {
     SAMPLES: {"id": int, "path": str, "label": str, "verdict": str, "suggested_label": str}
     | {"p_clean": float, "p_closed": float, "p_open": float}
-    | {"own_cosine": float, "nearest_other": str, "nearest_cosine": float, "reason": str, "borderline": bool},
+    | {"own_cosine": float, "nearest_other": str, "nearest_cosine": float, "reason": str, "borderline": bool}
+    | {"faces": int, "box": str, "face_size": float, "sharpness": float, "detector_score": float},
     IDENTITIES: {"label": str, "images": int, "clean": int, "closed": int, "open": int, "noise_rate": float}
     | {"second_person": bool, "same_as": str, "drop": bool}
     | {"note": str, "similarity": float, "near_miss": str, "contested": bool},
@@ -86,13 +88,27 @@ def _samples(audit: Audit, data: Dataset, prefix: str) -> Iterator[str]:
             audit.borderline[ids].tolist(),
             strict=True,
         )
-        for i, path, label, noise_type, nearest_other, p_clean, p_closed, p_open, own, other, reason, is_unsure in rows:
+        for row, about_face in zip(rows, _face_cells(audit.faces, ids), strict=True):
+            i, path, label, noise_type, nearest_other, p_clean, p_closed, p_open, own, other, reason, is_unsure = row
             suggested = class_cells[nearest_other] if noise_type == CLOSED else ""
             yield (
                 f"{i},{csv_cell(prefix + path)},{class_cells[label]},{NOISE_TYPES[noise_type]},{suggested},"
                 f"{p_clean:.4f},{p_closed:.4f},{p_open:.4f},{own:.3f},{class_cells[nearest_other]},{other:.3f},"
-                f"{reason_cells[reason]},{'yes' if is_unsure else 'no'}\n"
+                f"{reason_cells[reason]},{'yes' if is_unsure else 'no'},{about_face}\n"
             )
+
+
+def _face_cells(faces: PhotoFaces | None, ids: np.ndarray) -> list[str]:
+    """Return the cells from `faces` to `detector_score` for each of the images `ids`. An unknown value is empty."""
+    if faces is None:
+        return [",,,,"] * len(ids)
+    columns = (faces.counts, faces.chosen_boxes, faces.chosen_sizes, faces.chosen_sharpness, faces.chosen_scores)
+    return [
+        f"{count},{' '.join(map(str, box)) if any(box) else ''},{size:.0f},{sharpness:.1f},{score:.3f}".replace(
+            "nan", ""
+        )
+        for count, box, size, sharpness, score in zip(*(column[ids].tolist() for column in columns), strict=True)
+    ]
 
 
 def _identities(audit: Audit) -> Iterator[str]:

@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from facenoise.alignment.photo_faces import PhotoFaces
 from facenoise.auditing.reasons import JUNK, Reason
+from facenoise.data.dataset import unlabelled_class
 from facenoise.data.images import TEXT
 from facenoise.data.noise_types import CLEAN, CLOSED, NOISE_TYPES, OPEN, noise_rates
 
@@ -23,7 +25,7 @@ class Audit:
 
     Attributes:
         classes: (c,) the distinct given labels, followed by the labels of the m new identities.
-        found_in: (m,) the contested identity in which each new identity was found.
+        found_in: (m,) the listed class that holds the most photos of each new identity.
         same_as: (c,) the position in `classes` of the identity that each identity is merged into, or −1.
         near_miss: (c,) for an identity that is not merged, another identity that is unusually similar, or −1.
         similarity: (c,) the similarity to `same_as` or `near_miss`. It is near 1 for one person, and near 0 for two.
@@ -38,10 +40,11 @@ class Audit:
         nearest_other: (N,) the position in `classes` of the nearest other person.
         other_scores: (N,) the cosine to that person's images.
         shows_stranger: (N,) whether the image is open-set, and shows its identity's most frequent unlisted person.
-        duplicate_of: (N,) the first image that the image is a near-duplicate of, or −1.
+        duplicate_of: (N,) the best copy of the picture, if the image is a worse copy of it, and otherwise −1.
         overlap: The score overlap, which is the share of right labels that score like wrong ones.
         unreliable_because: Why the verdicts should not be acted on, and what to do instead. It is None if they are
             reliable.
+        faces: The faces in each image, and which of them was judged. It is None if that is not known.
     """
 
     classes: np.ndarray
@@ -62,6 +65,7 @@ class Audit:
     duplicate_of: np.ndarray
     overlap: float
     unreliable_because: str | None
+    faces: PhotoFaces | None = None
 
     @property
     def reliable(self) -> bool:
@@ -72,6 +76,18 @@ class Audit:
     def listed(self) -> int:
         """Return the number of identities that the data itself has. The new identities are numbered from here."""
         return len(self.classes) - len(self.found_in)
+
+    @cached_property
+    def unlabelled(self) -> int:
+        """Return the position in `classes` of the class of images that have no label, or −1 if there are none."""
+        return unlabelled_class(self.classes)
+
+    @cached_property
+    def origins(self) -> np.ndarray:
+        """Return (m,) the `Reason` why each new identity was made."""
+        origins = np.full(len(self.classes), Reason.RECURRING_STRANGER, np.uint8)
+        origins[self.nearest_other[self.reasons == Reason.SECOND_PERSON]] = Reason.SECOND_PERSON
+        return np.where(self.found_in == self.unlabelled, Reason.UNLABELLED_NEW, origins[self.listed :])
 
     @cached_property
     def contested(self) -> np.ndarray:
@@ -130,7 +146,8 @@ class Audit:
         flips = self.given[is_closed] * classes + self.nearest_other[is_closed]
         flips, repeats = np.unique(np.unique(np.stack([flips, pictures]), axis=1)[0], return_counts=True)
         has_listed_person = np.isin(np.arange(classes), flips[repeats > 1] // classes)
-        has_stranger = np.minimum(self.stranger_images, self.counts[:, OPEN]) > _TWO_OR_MORE
+        shown = np.bincount(self.given[self.shows_stranger], minlength=classes)
+        has_stranger = np.minimum(self.stranger_images, shown) > _TWO_OR_MORE
         return self.checked & (has_listed_person | has_stranger)
 
     def summary(self) -> dict[str, Any]:

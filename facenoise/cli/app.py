@@ -173,7 +173,8 @@ def pack(
     drop_duplicates: Annotated[bool, Option("--drop-duplicates", help="Also drop near-duplicate images.")] = False,
     force: Annotated[bool, Option("--force", help="Apply --audit or --overlap even if it is unreliable.")] = False,
     layout: Annotated[
-        str, Option(help="The output: records (RecordIO), folders (copies of the images) or list (a CSV file).")
+        str,
+        Option(help="The output: records (RecordIO), crops (class folders of crops), folders (copies) or list (CSV)."),
     ] = "records",
     overlap: Annotated[
         Path | None, Option(help="The folder that `overlap` wrote. People who are also in the other set are left out.")

@@ -75,7 +75,7 @@ def audit(
         get_crops = cache(lambda: as_crops(photos, align_options))
         embedder = open_embedder(model, device, get_crops, ModelOptions(channels, scaling, embedding))
         crops = get_crops()
-        batches = embed_batches(embedder, crops.images, device, cached=True)
+        batches = embed_batches(embedder, crops.images, device, cached=True, mirror=False)
         training = own_training(Path(model), crops)
         result = audit_set(embedder, batches, crops, device, scratch, training)
         summary: dict[str, Any] = gather_json(result.summary() if result else None)[0]

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
-from facenoise.auditing.judging import audit_store, stored
 from facenoise.auditing.memorising import own_training
 from facenoise.auditing.verdicts import Audit
-from facenoise.auditing.whole_set import examples_without_face
+from facenoise.auditing.whole_set import audited, with_chosen_faces
 from facenoise.data.dataset import Dataset
 from facenoise.devices import pick_device
 from facenoise.distributed import is_main
@@ -20,7 +19,7 @@ from facenoise.embedding.shared_job import scratch_beside, shared_job
 from facenoise.evaluation.people import open_people
 from facenoise.files import StrPath, staged
 from facenoise.overlaps.matching import AuditedSet, Overlap, find_overlap
-from facenoise.overlaps.tables import SIDES, digest, write_overlap_tables
+from facenoise.overlaps.tables import SIDES, digest, write_chosen_faces, write_overlap_tables
 from facenoise.report.overlap_report import PicturedSet, write_overlap_report
 from facenoise.weights.pretrained import DEFAULT_PACK
 
@@ -75,24 +74,27 @@ def overlap(
         options = ModelOptions(channels, scaling, embedding)
         embedder = open_embedder(model, device, lambda: max(get_crops(), key=_images_per_class), options)
         crops = get_crops()
-        audited = []
+        sides = []
         for data in crops:
-            batches = embed_batches(embedder, data.images, device, cached=True)
-            embeddings = stores.enter_context(stored(batches, data.labels, len(data.classes), device, scratch))
-            without_face = examples_without_face(embedder, embeddings, data.images)
-            audit = audit_store(embeddings, data.labels, data.classes, without_face, own_training(Path(model), data))
-            audited.append(AuditedSet(embeddings, audit))
-        found = find_overlap(audited[0], audited[1], scratch)
+            batches = embed_batches(embedder, data.images, device, cached=True, mirror=False)
+            auditing = audited(embedder, batches, data, device, scratch, own_training(Path(model), data))
+            sides.append(AuditedSet(*stores.enter_context(auditing)))
+        found = find_overlap(sides[0], sides[1], scratch)
         writes = is_main()
 
-    audits = [side.audit for side in audited]
+    audits = [side.audit for side in sides]
     summary = _summary(found, paths, audits)
     if writes:
         with staged(Path(out)) as folder:
             folder.mkdir()
             stamp = summary | _ties_to_data(summary, photos, crops, align_options)
             write_overlap_tables(folder, found, photos[0], photos[1], stamp, bom=bom)
-            pictured_a, pictured_b = map(PicturedSet, crops, audits)
+            for side, audit in zip(SIDES, audits, strict=True):
+                write_chosen_faces(folder, side, audit.faces)
+            pictured_a, pictured_b = (
+                PicturedSet(with_chosen_faces(data, audit.faces), audit)
+                for data, audit in zip(crops, audits, strict=True)
+            )
             write_overlap_report(folder / "report.html", found, pictured_a, pictured_b, summary)
     return summary
 

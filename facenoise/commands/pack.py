@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from facenoise.data.formats.opening import open_crops, open_photos
-from facenoise.data.formats.writing import LAYOUTS, write_set
+from facenoise.data.formats.writing import CROP_LAYOUTS, LAYOUTS, write_set
 from facenoise.errors import require
 from facenoise.evaluation.benchmark_files import open_for_bin
 from facenoise.evaluation.bins import write_bin
@@ -39,8 +39,8 @@ def pack(
         drop_duplicates: Whether to also drop the near-duplicates that the audit lists, and near-duplicates between
             merged sets.
         force: Whether to apply an audit or an overlap that is marked as unreliable.
-        layout: "records" for RecordIO crops, "folders" for class folders with copies of the source's images, or "list"
-            for a CSV file of their paths.
+        layout: "records" for RecordIO crops, "crops" for class folders of crops, "folders" for class folders with
+            copies of the source's images, or "list" for a CSV file of their paths.
         overlap: The folder that `overlap` wrote for this set and another set, edited or not. The people and pictures
             that the sets share are left out.
         merge: The other set of `overlap`. The two sets are then joined with one label for each person, and nobody is
@@ -75,7 +75,7 @@ def pack(
         log.warning("%s will be a folder. For a list, give --layout list.", destination)
 
     if not (audit or overlap):
-        data = open_crops(source) if layout == "records" else open_photos(source)
+        data = open_crops(source) if layout in CROP_LAYOUTS else open_photos(source)
         return write_set(data, destination, layout, bom=bom)
     from facenoise.cleaning.packing import Orders, pack_changed  # This loads PyTorch, which a plain copy does not need.
 

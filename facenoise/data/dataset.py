@@ -9,6 +9,7 @@ from facenoise.data.images import TEXT, Images, Selection
 
 # This many images are quick to read. Runs and audits store fingerprints, so the number must never change.
 _FINGERPRINTED_IMAGES = 64
+NO_LABEL = "(no label)"  # The name of the class that holds the images which have no label. Only an audit accepts them.
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,12 @@ class Dataset:
         for encoded in self.images.read(self.images.spread(_FINGERPRINTED_IMAGES)):
             digest.update(encoded)
         return digest.hexdigest()
+
+
+def unlabelled_class(classes: np.ndarray) -> int:
+    """Return the position of `NO_LABEL` in the (c,) `classes`, or -1 if it is absent."""
+    positions = np.flatnonzero(classes.astype(TEXT) == NO_LABEL)
+    return int(positions[0]) if len(positions) else -1
 
 
 def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -100,13 +100,22 @@ def decode(data: bytes, size: tuple[int, int] = (CROP, CROP)) -> np.ndarray:
         WrongSize: If its (width, height) is not `size`. Resizing an unaligned photo would silently cost accuracy.
         BadImage: If it cannot be decoded.
     """
+    return cv2.cvtColor(_decode(data, size, cv2.IMREAD_COLOR), cv2.COLOR_BGR2RGB)
+
+
+def decode_grey(data: bytes) -> np.ndarray:
+    """Decode a crop to (112, 112) uint8 grey levels. It raises the same errors as `decode`."""
+    return _decode(data, (CROP, CROP), cv2.IMREAD_GRAYSCALE)
+
+
+def _decode(data: bytes, size: tuple[int, int], mode: int) -> np.ndarray:
     found = size_of(data)
     if found != size:
         raise WrongSize(found, size)
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), mode | cv2.IMREAD_IGNORE_ORIENTATION)
     if pixels is None:
         raise BadImage("is damaged or cut short")
-    return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB)
+    return pixels
 
 
 def decoding_error(data: bytes) -> BadImage | None:

@@ -26,18 +26,25 @@ _ROWS_PER_BROADCAST = 1 << 12
 
 
 def embed_batches(
-    embedder: Embedder, images: Images, device: torch.device, *, unit: bool = True, cached: bool = False
+    embedder: Embedder,
+    images: Images,
+    device: torch.device,
+    *,
+    unit: bool = True,
+    cached: bool = False,
+    mirror: bool = True,
 ) -> Iterator[Tensor]:
     """Yield the (n, d) embeddings of all the images in order, a batch at a time. An unreadable image's row is zero.
 
     Every rank calls this. The ranks share the work, and each gets every batch.
 
     Args:
-        embedder: A model, which adds each image's embedding to its mirror image's, or precomputed embeddings.
+        embedder: A model, or precomputed embeddings.
         images: The aligned crops.
         device: The device that the job runs on.
         unit: Whether to normalise the embeddings to unit length.
         cached: Whether to keep a model's embeddings in the cache, and compute only the missing ones.
+        mirror: Whether a model adds each image's embedding to its mirror image's, which takes twice as long.
 
     Raises:
         UserError: If too many images are unreadable, or if precomputed embeddings lack an image.
@@ -45,11 +52,11 @@ def embed_batches(
     if not isinstance(embedder, ImageEmbedder):
         yield from unit_batches(embedder.rows_of(images) if embedder else None, device, unit=unit)
     elif cached and any_rank(is_main() and is_writable(cache_folder()))[0]:
-        yield from unit_batches(_update_cache(embedder, images, device, unit=unit), device, unit=unit)
+        yield from unit_batches(_update_cache(embedder, images, device, unit=unit, mirror=mirror), device, unit=unit)
     else:
         if cached:
             log.warning("Cannot write to %s, so embeddings are not kept. Set FACENOISE_CACHE.", cache_folder())
-        yield from _run_model(embedder, images, np.arange(len(images)), device, unit=unit)
+        yield from _run_model(embedder, images, np.arange(len(images)), device, unit=unit, mirror=mirror)
 
 
 def unit_batches(
@@ -71,7 +78,7 @@ def unit_batches(
 
 
 def _run_model(
-    embedder: ImageEmbedder, images: Images, ids: np.ndarray, device: torch.device, *, unit: bool
+    embedder: ImageEmbedder, images: Images, ids: np.ndarray, device: torch.device, *, unit: bool, mirror: bool
 ) -> Iterator[Tensor]:
     """Yield the embeddings of the images at `ids`. Each rank embeds a part of every batch, and gets the whole."""
     # The ranks must agree on the batch size, so it depends on the job's device and not on the embedder. Each embedder
@@ -83,14 +90,16 @@ def _run_model(
 
     loaded = ImageLoader(images, embedder.device, default_workers(device)).load(own_parts)
     for number, (loaded_ids, inputs) in enumerate(track(loaded, len(batches), "Embedding")):
-        rows = embedder.mirrored(inputs)
+        rows = embedder.mirrored(inputs) if mirror else embedder.embed(inputs)
         rows = F.normalize(rows) if unit else rows
         # The loader replaces an unreadable image with the next good one.
         is_readable = torch.from_numpy(loaded_ids == own_parts[number]).to(rows.device)
         yield gather_rows(rows * is_readable[:, None], len(padded[number]))[: len(batches[number])]
 
 
-def _update_cache(embedder: ImageEmbedder, images: Images, device: torch.device, *, unit: bool) -> ChosenRows | None:
+def _update_cache(
+    embedder: ImageEmbedder, images: Images, device: torch.device, *, unit: bool, mirror: bool
+) -> ChosenRows | None:
     """Embed the images that the cache lacks, and return the (N, d) cached rows of all the images.
 
     Rank 0 keeps the cache and gets the rows. The other ranks share the work and get None.
@@ -99,14 +108,15 @@ def _update_cache(embedder: ImageEmbedder, images: Images, device: torch.device,
     new_ids = np.empty(0, np.int64)
     if is_main():
         # Unit vectors fit in fp16. Embeddings that keep their lengths need fp32, and so a separate cache.
-        folder = cache_subfolder("embeddings", embedder.fingerprint() + ("" if unit else "-raw"))
+        variant = ("" if unit else "-raw") + ("" if mirror else "-unmirrored")
+        folder = cache_subfolder("embeddings", embedder.fingerprint() + variant)
         cache = EmbeddingCache(folder, embedder.width(), "<f2" if unit else "<f4")
         new_ids = _not_yet_embedded(images, cache)
         log.info("Embedding %s of %s images. The cache is %s", f"{len(new_ids):,}", f"{len(images):,}", cache.folder)
     new_ids = gather_rows(torch.from_numpy(new_ids)).numpy()
 
     done = 0
-    for rows in _run_model(embedder, images, new_ids, device, unit=unit):
+    for rows in _run_model(embedder, images, new_ids, device, unit=unit, mirror=mirror):
         require(rows.isfinite().all(), NOT_FINITE)
         if cache is not None:
             on_host = rows.cpu().numpy()

@@ -70,6 +70,14 @@ class EmbeddingStore(AbstractContextManager["EmbeddingStore"]):
             result._write(function(rows).half().cpu())
         return result
 
+    def select(self, positions: Tensor) -> "EmbeddingStore":
+        """Return a new store in the same folder, with the rows at the (n,) `positions`. Each stays on its rank."""
+        result = EmbeddingStore(self._kept[positions.cpu()].to(self.device), self._folder)
+        places = torch.searchsorted(self._own_positions, positions[result._own_positions]).cpu().numpy()
+        for span in _spans(len(places), self._chunk):
+            result._write(self._read(places[span]).half().cpu())
+        return result
+
     # These methods read any rows, and return the same result on every rank.
 
     def chunks(self, size: int = _CHUNK) -> Iterator[tuple[slice, Tensor]]:

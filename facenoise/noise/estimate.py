@@ -90,6 +90,8 @@ class Estimator:
         classes: The number of classes, c.
         rng: A generator that is in the same state on every rank.
         silenced: (N,) bool, the images that get a verdict but must not influence any centroid, such as blank ones.
+        faces_tried: (N,) the number of faces in each photo from which the embedded face was chosen.
+        is_owner: (N,) 1 if a user has said that the image shows its class's person, −1 if somebody else, and else 0.
 
     Attributes:
         votes: (N,) 1 for an ordinary image, 1/k for each of k copies in a class, and 0 for a silenced image.
@@ -117,11 +119,17 @@ class Estimator:
         classes: int,
         rng: np.random.Generator,
         silenced: Tensor | None = None,
+        faces_tried: Tensor | None = None,
+        is_owner: Tensor | None = None,
     ) -> None:
         self.faces = faces
         self.given_labels = labels
         self.classes = classes
         self.rng = rng
+        self.faces_tried = (
+            torch.ones(1, device=labels.device).expand(len(labels)) if faces_tried is None else faces_tried
+        )
+        self.is_owner = is_owner
         self.labels = labels
         self.main_class = torch.arange(classes, device=labels.device)
         self.merge_similarity = torch.zeros(classes, device=labels.device)
@@ -173,6 +181,10 @@ class Estimator:
         """Return the class centroids under the current beliefs."""
         return Centroids(self.faces, self.labels, self.classes, self.beliefs, self.votes)
 
+    def compare(self, centroids: Centroids) -> ClassNeighbours:
+        """Return the nearest classes of each of the `centroids`, as the current mixture judges them."""
+        return ClassNeighbours.of(centroids, self.mixture.same_person, self.mixture.impostor.deviation)
+
     def totals(self, values: Tensor) -> Tensor:
         """Return (c,) the sum of the (N,) `values` in each main class, with copies counted once."""
         return class_totals(self.labels, values * self.votes, self.classes)
@@ -183,7 +195,7 @@ class Estimator:
 
     def _find_main_faces(self, allowed: Tensor) -> None:
         """Start the beliefs from each class's largest group of the images that are (N,) `allowed`."""
-        self.beliefs = self.groups.largest(allowed, self.photo_weights)
+        self.beliefs = self.groups.largest(allowed, self.photo_weights, self.is_owner)
         self.is_in_foreign_group = self.groups.foreign_group(self.beliefs, allowed, self.photo_weights)
 
     def _can_judge(self) -> bool:
@@ -216,7 +228,9 @@ class Estimator:
 
         unclaimed = 1 - self.p_closed
         rivals = (self.totals(unclaimed)[self.labels] - unclaimed).clamp(min=0)
-        evidence = Evidence(self.scores, self.shifts, rivals, self.is_in_foreign_group | self.is_evicted)
+        evidence = Evidence(
+            self.scores, self.shifts, rivals, self.is_in_foreign_group | self.is_evicted, self.faces_tried
+        )
         sampled = evidence.select(ids)
         self.mixture = self.mixture.fit(sampled, impostor_scores, self.beliefs[ids], weights)
         self.posterior = self.mixture.posterior(evidence)
@@ -244,7 +258,7 @@ class Estimator:
         """
         centroids = self.centroids()
         sizes = centroids.sizes
-        neighbours = ClassNeighbours.of(centroids, self.mixture)
+        neighbours = self.compare(centroids)
         group = from_main(neighbours.same_face_groups(sizes))
         shares_a_face = group.bincount(minlength=self.classes)[group] > 1
         if not shares_a_face.any():

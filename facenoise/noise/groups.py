@@ -42,6 +42,9 @@ _FRAME_LEVEL = 0.4
 _OTHER_PERSON_LEVEL = 0.3
 # The least soft count of photos in a second group. Two hard photos of the main person can be alike by chance.
 _MIN_SECOND_GROUP = 2.5
+# A photo that a user has confirmed adds this many photos to its group, and one of somebody else takes as many away.
+# With more, confirming two hard photos would hand them the folder.
+KNOWN_WEIGHT = 4
 _COHERENT_DEVIATIONS = 3  # A second group's mean cosine must also be this many deviations above that of random pairs.
 
 
@@ -98,21 +101,24 @@ class FaceGroups:
             photo_weights[ids] = own_votes / (1 + redundancy.clamp(min=0))
         return all_sum(votes), all_sum(photo_weights)
 
-    def largest(self, allowed: Tensor, photo_weights: Tensor) -> Tensor:
+    def largest(self, allowed: Tensor, photo_weights: Tensor, is_owner: Tensor | None = None) -> Tensor:
         """Return how far each image belongs to the largest group of like faces in its class.
 
         Args:
             allowed: (N,) from 0 to 1, how far each image may be in a group.
             photo_weights: (N,) how much each image counts towards a group's size.
+            is_owner: (N,) 1 if the image is known to show its class's person, −1 if it is known not to, and else 0.
 
         Returns:
             (N,) from 0 to `allowed`. If the embedder cannot recognise people, it is nearly uniform within a class.
         """
         membership = torch.zeros_like(allowed)
+        pull = photo_weights if is_owner is None else photo_weights * (1 + KNOWN_WEIGHT * is_owner)
         for ids, cosines, same_piece in self._windows(allowed):
             links = self._links(cosines, same_piece)
             say = allowed[ids] * photo_weights[ids]
-            best_linked = (same_piece * (allowed[ids] * (links @ say) + 1e-9)).argmax(1)
+            support = allowed[ids] * (links @ (allowed[ids] * pull[ids])).clamp(min=0)
+            best_linked = (same_piece * (support + 1e-9)).argmax(1)
             group = say * links.gather(1, best_linked[:, None])[:, 0]
             # One link may be chance, so membership goes by the share of the group that a face links to.
             membership[ids] = allowed[ids] * (links @ group) / (same_piece.float() @ group).clamp(min=1e-6)

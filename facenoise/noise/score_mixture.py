@@ -74,16 +74,19 @@ class Evidence:
         shift: (N,) how much higher than usual each face is expected to score against its own person.
         rivals: (N,) the number of other pictures in the class that do not belong to another class.
         is_in_foreign_group: (N,) whether the image is in a group of faces that is clearly not its class's main person.
+        faces_tried: (N,) the number of faces in the photo from which the best was chosen.
     """
 
     scores: Scores
     shift: Tensor
     rivals: Tensor
     is_in_foreign_group: Tensor
+    faces_tried: Tensor
 
     def select(self, ids: Tensor) -> "Evidence":
         """Return the evidence on the images `ids`."""
-        return Evidence(self.scores.select(ids), self.shift[ids], self.rivals[ids], self.is_in_foreign_group[ids])
+        per_image = (self.shift, self.rivals, self.is_in_foreign_group, self.faces_tried)
+        return Evidence(self.scores.select(ids), *(values[ids] for values in per_image))
 
 
 @dataclass(frozen=True)
@@ -200,6 +203,9 @@ class Mixture:
         own = self._own_excess(scores)
         lead = (self.lead(self._images_if_supported(scores)) + evidence.shift).clamp(min=0)
         supported = scores.support.log() + self._over_impostor(own, Moments(lead, self.spread))
+        # Any of a photo's k faces may be the owner, so its likelihood ratio is the mean of theirs. The best face
+        # dominates that mean, which makes it 1/k of the best face's ratio.
+        supported = supported - evidence.faces_tried.log()
         # `support` is the probability that another image in the class shows its owner. If none does, then this image or
         # any of its rivals may be the owner's only photo, and the scores cannot tell which.
         odds_of_rivals = evidence.rivals * (log_shares[0] - log_shares[3]).exp()

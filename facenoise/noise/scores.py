@@ -100,6 +100,12 @@ class Centroids:
         cosines, classes = index(self.directions, _NEIGHBOURS)(self.directions[own_span(self.classes)])
         return gather_rows(cosines, self.classes), gather_rows(classes, self.classes)
 
+    def same_person(self) -> Tensor:
+        """Return the mean cosine between two pictures of a class's person, with every picture weighted alike."""
+        pairs = (self.sizes.square() - self.squares).clamp(min=0)
+        weights = (pairs > 0.5) * self.sizes / pairs.clamp(min=0.5)
+        return (weights @ (self.lengths.square() - self.squares) / (weights @ pairs).clamp(min=1e-6)).clamp(0.01, 1)
+
     def cosines(self, rows: Tensor, classes: Tensor) -> Tensor:
         """Return (n, k) the cosine of each of the (n, d) `rows` to the classes in its row of the (n, k) `classes`."""
         return torch.stack([(self.directions.index_select(0, column) * rows).sum(1) for column in classes.T], dim=1)

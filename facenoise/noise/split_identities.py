@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from facenoise.noise.score_mixture import Mixture
 from facenoise.noise.scores import Centroids
 
 _MIN_SIZE = 1.2  # A soft count above this stands for more than one photo.
@@ -50,12 +49,18 @@ class ClassNeighbours:
     level: Tensor
 
     @classmethod
-    def of(cls, centroids: Centroids, mixture: Mixture) -> "ClassNeighbours":
-        """Compare the `centroids` with each other. Every rank must call this."""
+    def of(cls, centroids: Centroids, same_person: Tensor | float, deviation: Tensor | float) -> "ClassNeighbours":
+        """Compare the `centroids` with each other. Every rank must call this.
+
+        Args:
+            centroids: The classes.
+            same_person: The mean cosine between two photos of a person.
+            deviation: The standard deviation of the cosines between different people.
+        """
         cosines, neighbours = centroids.neighbours
-        fidelities = fidelity(centroids, mixture.same_person)
+        fidelities = fidelity(centroids, same_person)
         if_one_person = fidelities[:, None] * fidelities[neighbours]
-        similarity, surely = similarities(cosines, if_one_person, mixture.impostor.deviation)
+        similarity, surely = similarities(cosines, if_one_person, deviation)
 
         is_large = centroids.sizes > _MIN_SIZE
         is_pair = is_large[:, None] & is_large[neighbours] & (neighbours != _all(neighbours)[:, None])

@@ -1,6 +1,7 @@
 """Writes an overlap's tables, and reads them back after a user has edited them."""
 
 import hashlib
+import zipfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from facenoise.alignment.photo_faces import PhotoFaces
 from facenoise.auditing.cells import ANSWERS, Names, image_id, read_rows
 from facenoise.auditing.findings import name_checksums
 from facenoise.data.dataset import Dataset
@@ -21,6 +23,7 @@ _FORMAT = 2  # Format 1 has no table of strays, and gives its near misses the an
 PEOPLE = "people.csv"
 DUPLICATES = "duplicates.csv"
 STRAYS = "strays.csv"
+_FACES = "faces_{side}.npz"  # This file exists only if a photo is represented by another face than its main face.
 _MAYBE = "maybe"  # The answer of a near miss in the column `same`.
 _DELETION = "the deletion of a row"
 SIDES = ("a", "b")
@@ -61,6 +64,12 @@ def write_overlap_tables(
     write_json(folder / STAMP, {"format": _FORMAT} | stamp)
 
 
+def write_chosen_faces(folder: Path, side: str, faces: PhotoFaces | None) -> None:
+    """Store the faces that were compared, so that `pack` writes the same crops."""
+    if faces and faces.chosen.any():
+        np.savez(folder / _FACES.format(side=side), **faces.as_arrays())
+
+
 @dataclass(frozen=True)
 class OverlapFolder:
     """The folder that `facenoise overlap` wrote, with any edits that a user has made."""
@@ -84,6 +93,17 @@ class OverlapFolder:
                 return side
         compared = " or ".join(self.stamp[side]["path"] for side in sides)
         raise UserError(f"{source} is not {compared} as {self.path} compared it. Run `facenoise overlap` on this data.")
+
+    def chosen_faces(self, side: str) -> PhotoFaces | None:
+        """Return the faces that were compared in the set `side`, or None if they were the photos' main faces."""
+        path = self.path / _FACES.format(side=side)
+        if not path.exists():
+            return None
+        try:
+            with path.open("rb") as file, np.load(file) as arrays:
+                return PhotoFaces.from_arrays(arrays)
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile):
+            raise UserError(f"{path} is damaged. Restore it, or run `facenoise overlap` again.") from None
 
     def matched_labels(self, side: str, data: Dataset) -> tuple[np.ndarray, np.ndarray]:
         """Return the labels in `data`, which is the set `side`, of the sure matches and of the near misses.

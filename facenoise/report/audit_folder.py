@@ -4,9 +4,11 @@ import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from facenoise.alignment.on_demand import AlignedPhotos, AlignOptions
+from facenoise.alignment.aligned_photos import AlignedPhotos
+from facenoise.alignment.on_demand import AlignOptions
 from facenoise.auditing.tables import write_tables
 from facenoise.auditing.verdicts import Audit
+from facenoise.auditing.whole_set import with_chosen_faces
 from facenoise.cleaning.decisions import DECISIONS, Decisions
 from facenoise.cleaning.opening import open_audit
 from facenoise.data.dataset import Dataset
@@ -53,7 +55,7 @@ def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin, *, 
     with staged(folder) as scratch:
         scratch.mkdir()
         stamp = write_tables(scratch, result, data, prefix, facts, bom=bom)
-        write_audit_report(scratch, name_of_set(source), result, crops, stamp)
+        write_audit_report(scratch, name_of_set(source), result, with_chosen_faces(crops, result.faces), stamp)
         if origin.decisions:
             shutil.copyfile(origin.decisions, scratch / DECISIONS)
     if origin.decisions:

@@ -45,7 +45,7 @@ def test_landmarks_do_not_depend_on_the_photos_size(unpacked, weights):
 
     def landmarks(side):
         faces = find_faces(detector, [cv2.resize(photo, (side, side)) for photo in photos])
-        return (np.array([face.landmarks for face in faces]) + 0.5) * 250 / side
+        return (np.array([found[0].landmarks for found in faces]) + 0.5) * 250 / side
 
     assert np.linalg.norm(landmarks(250) - landmarks(640), axis=2).mean(1).max() < 1.5
 
@@ -68,10 +68,10 @@ def test_sizes_crowds_and_blanks(unpacked, weights):
     ]
     blanks = [np.full((200, 300, 3), shade, np.uint8) for shade in (0, 128, 255)]
     faces = find_faces(RetinaFace(load_weights(weights), torch.device("cpu")), [case[0] for case in cases] + blanks)
-    for face, (_, scale, shift) in zip(faces, cases, strict=False):
+    for (face, *_), (_, scale, shift) in zip(faces, cases, strict=False):
         assert np.linalg.norm((face.landmarks - shift) / scale - points, axis=1).mean() < 6
-    assert faces[3].others >= 1
-    assert faces[5:] == [None] * 3
+    assert len(faces[3]) >= 2
+    assert faces[5:] == [[]] * 3
 
 
 class Scripted:
@@ -87,15 +87,15 @@ class Scripted:
 
 def test_a_miss_is_retried_with_padding_and_mapped_back():
     detector = Scripted({210: [(0.4, 53, 66, 150, 150)]})
-    (face,) = find_faces(detector, [np.zeros((260, 260, 3), np.uint8)])
+    ((face,),) = find_faces(detector, [np.zeros((260, 260, 3), np.uint8)])
     assert detector.seen == [260, 210]
     assert face.landmarks[0].tolist() == [26, 52]
 
 
 def test_a_central_face_beats_a_larger_one_at_the_edge_and_a_doubtful_one():
     detector = Scripted({400: [(0.99, 0, 0, 120, 120), (0.95, 160, 160, 240, 240), (0.4, 50, 50, 350, 350)]})
-    (face,) = find_faces(detector, [np.zeros((400, 400, 3), np.uint8)])
-    assert (face.landmarks[0].tolist(), face.others, detector.seen) == ([160, 160], 1, [400])
+    ((face, other),) = find_faces(detector, [np.zeros((400, 400, 3), np.uint8)])
+    assert (face.landmarks[0].tolist(), other.size, detector.seen) == ([160, 160], 120, [400])
 
 
 def test_the_detector_runs_without_tf32_and_the_setting_comes_back():

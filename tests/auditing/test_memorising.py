@@ -8,7 +8,7 @@ import torch
 from helpers import noisy_vectors, write, write_folders
 
 import facenoise
-from facenoise.auditing.judging import audit_store, stored
+from facenoise.auditing.judging import Extras, audit_store, stored
 from facenoise.auditing.memorising import OwnTraining
 from facenoise.auditing.tables import read_stamp
 from facenoise.cli import output
@@ -25,7 +25,7 @@ TRAINED = np.flatnonzero(np.arange(len(GIVEN)) % 5 > 0)
 
 def audit_of(vectors, training):
     with stored([vectors], GIVEN.numpy(), 100, CPU) as store:
-        return audit_store(store, GIVEN.numpy(), np.arange(100), training=training)
+        return audit_store(store, GIVEN.numpy(), np.arange(100), Extras(training=training))
 
 
 def memorised():

@@ -35,6 +35,7 @@ def test_the_tables_hold_what_was_planted(audited):
         "nearest_cosine",
         "reason",
         "borderline",
+        *("faces", "box", "face_size", "sharpness", "detector_score"),
     ]
     flagged = {row["path"]: (row["verdict"], row["suggested_label"]) for row in rows if row["verdict"] != "clean"}
     assert len(flagged) == 12

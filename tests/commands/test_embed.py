@@ -74,8 +74,8 @@ def test_a_stopped_job_resumes_and_a_second_embeds_only_what_changed(data, reade
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(OnnxEmbedder, "mirrored", stop_at_second_batch)
-        facenoise.audit(data, model=reader, out=tmp_path / "audit")
-    assert not (tmp_path / "audit").exists()
+        facenoise.embed(data, tmp_path / "stopped.npz", model=reader)
+    assert not (tmp_path / "stopped.npz").exists()
     (table,) = cache_folder().glob("embeddings/*/embeddings")
     write(table, table.read_bytes() + b"half a row")  # A killed job can leave half a row.
 
@@ -83,7 +83,7 @@ def test_a_stopped_job_resumes_and_a_second_embeds_only_what_changed(data, reade
     assert embedded[0] < sum(embedded) == IMAGES
     renamed_model = shutil.copy(reader, tmp_path / "renamed.onnx")
     write(data / "p00/0.png", photo(0, 99))
-    facenoise.audit(data, model=renamed_model, out=tmp_path / "audit")
+    facenoise.embed(data, tmp_path / "changed.npz", model=renamed_model)
     assert sum(embedded) == IMAGES + 1
 
     write(data / "p00/0.png", photo(0, 0))

@@ -20,8 +20,10 @@ from facenoise.progress import log, track
 _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|]|^\.|[. ]$')
 
 
-def write_class_folders(root: Path, data: Dataset) -> None:
+def write_class_folders(root: Path, data: Dataset, *, are_crops: bool = False) -> None:
     """Copy each image into the new folder `root`, as CLASS/FILE with its original file name.
+
+    If the images `are_crops`, a crop of a photo in another format gets the suffix of its own format.
 
     Raises:
         UserError: If an image cannot be read. The caller must leave out the images that it knows to be unreadable.
@@ -40,6 +42,8 @@ def write_class_folders(root: Path, data: Dataset) -> None:
         name = PurePosixPath(data.images.source_name(position)).name
         if not name.lower().endswith(PHOTO_SUFFIXES):  # An image from records is named by its key, which has no suffix.
             name += suffix_of(encoded)
+        elif are_crops and data.images.file(position) is None:
+            name = PurePosixPath(name).stem + suffix_of(encoded)
         _unused(folders[label] / _safe(name)).write_bytes(encoded)
 
 

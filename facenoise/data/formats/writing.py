@@ -17,7 +17,8 @@ from facenoise.errors import UserError, require
 from facenoise.files import require_new, staged, write_json
 from facenoise.progress import log, track
 
-LAYOUTS = ("records", "folders", "list")
+LAYOUTS = ("records", "crops", "folders", "list")
+CROP_LAYOUTS = ("records", "crops")  # These hold aligned crops. The other layouts keep the source's images as they are.
 _SKIPPED = "skipped.txt"
 _EMPTY = "is empty, or gave no crop"
 
@@ -50,12 +51,12 @@ def write_set(
         if layout == "records":
             write_records(scratch, _decodable_samples(data, is_skipped))
         else:
-            is_skipped = _lacks_bytes(data.images)
+            is_skipped = _is_no_crop(data.images) if layout == "crops" else _lacks_bytes(data.images)
             if is_skipped.all():
                 raise UserError(f"No image can be packed: {_skipped_line(data.images, 0).strip()}.")
             readable = data.select(np.flatnonzero(~is_skipped))
-            if layout == "folders":
-                write_class_folders(scratch, readable)
+            if layout != "list":
+                write_class_folders(scratch, readable, are_crops=layout == "crops")
                 if _is_inside_a_source(destination):
                     write_json(scratch / PACKED_MARK, {})
             else:
@@ -95,6 +96,12 @@ def _decodable_samples(data: Dataset, is_skipped: np.ndarray) -> Iterator[tuple[
             is_skipped[position] = True
         else:
             yield encoded, data.classes[data.labels[position]], data.images.source_name(position)
+
+
+def _is_no_crop(images: Images) -> np.ndarray:
+    """Return (N,) whether each image cannot be decoded as a 112×112 crop."""
+    stream = track(images.stream(np.arange(len(images))), len(images), "Checking crops")
+    return np.fromiter((decoding_error(encoded) is not None for _, encoded in stream), bool, len(images))
 
 
 def _lacks_bytes(images: Images) -> np.ndarray:

@@ -1,0 +1,154 @@
+"""Chooses the face that stands for each group photo, before the labels are judged.
+
+A folder's person is the one who appears in the most different photos. A photo is represented by the face that is most
+like that person, or by its main face if none of its faces resembles them.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from facenoise.data.dataset import rank_in_class
+from facenoise.distributed import all_sum, from_main
+from facenoise.embedding.store import EmbeddingStore
+from facenoise.noise.groups import KNOWN_WEIGHT, FaceGroups
+from facenoise.noise.scores import Centroids, class_totals
+from facenoise.noise.split_identities import ClassNeighbours, best_in_group
+from facenoise.noise.whitening import whitened
+from facenoise.seeding import generator
+
+_COMPARED_FACES = 1024  # All pairs are compared, so a larger folder's person is found from a sample of its photos.
+# The next three constants are in standard deviations of the cosines between different people.
+_LINK_DEVIATIONS = 4  # Two faces are linked above this cosine.
+_LINK_SOFTNESS = 0.5  # The width of the step from no link to a full link.
+_PLAUSIBLE_DEVIATIONS = 2.5  # A face replaces the main face only if it is at least this similar to the folder's person.
+# Of two people who appear in equally many photos, the one who is more often the main face gains up to this many photos.
+_MAIN_FACE_BONUS = 0.5
+# If a folder's commonest person also leads another folder, a runner-up with this share of their photos takes over.
+_RUNNER_UP_SHARE = 0.5
+_MIN_RUNNER_UP_PHOTOS = 1.5
+_COPY_COSINE = 0.9  # Faces above this cosine come from copies of one photo, which count once.
+
+
+@dataclass(frozen=True)
+class EveryFace:
+    """The F faces of N photos. The first N rows are the photos' main faces, in order.
+
+    Attributes:
+        embeddings: F unit vectors, with each class on one rank.
+        photos: (F,) the photo that each face is in.
+        labels: (F,) the label of that photo.
+        is_usable: (F,) whether the row shows a face, and may be chosen.
+        is_owner: (F,) `Known.is_owner` of that photo.
+    """
+
+    embeddings: EmbeddingStore
+    photos: Tensor
+    labels: Tensor
+    is_usable: Tensor
+    is_owner: Tensor
+
+    @property
+    def is_main(self) -> Tensor:
+        return self.photos == torch.arange(len(self.photos), device=self.photos.device)
+
+
+def choose_faces(every: EveryFace, classes: int) -> Tensor:
+    """Return (N,) the row of the face that stands for each photo. Every rank must call this."""
+    rng = generator(0, "choosing")
+    with whitened(every.embeddings, every.labels, classes, rng) as faces:
+        groups = FaceGroups(faces, every.labels, rng)
+        leaders, runners_up = _commonest_people(faces, every, groups, rng)
+        members = _without_borrowed_faces(faces, every.labels, classes, leaders, runners_up, groups.deviation)
+        sums = faces.sums(every.labels, members, classes)
+
+        def cosines_to_the_rest(ids: Tensor, rows: Tensor) -> Tensor:
+            rest = sums[every.labels[ids]] - members[ids, None] * rows
+            return (rows * F.normalize(rest, eps=0.1)).sum(1)  # The floor silences a centroid of almost no faces.
+
+        deviations = (faces.for_each_row(cosines_to_the_rest) - groups.random_cosine) / groups.deviation
+    merit = deviations.clamp(min=_PLAUSIBLE_DEVIATIONS).where(every.is_main, deviations)
+    return from_main(_best_in_each_photo(merit.where(every.is_usable, -torch.inf), every.photos))
+
+
+def _best_in_each_photo(merit: Tensor, photos: Tensor) -> Tensor:
+    """Return (N,) the position of each photo's face with the highest (F,) `merit`. A tie goes to the first face."""
+    by_merit = merit.argsort(descending=True, stable=True)
+    first = photos.new_full((int(photos.max()) + 1,), len(photos))
+    return by_merit[first.scatter_reduce_(0, photos, by_merit.argsort(), "amin")]
+
+
+def _commonest_people(
+    faces: EmbeddingStore, every: EveryFace, groups: FaceGroups, rng: np.random.Generator
+) -> tuple[Tensor, Tensor]:
+    """Return (F,) how far each face shows its folder's commonest person, and (F,) the same for the runner-up."""
+    labels = every.labels
+    random_key = torch.from_numpy(rng.random(int(every.photos.max()) + 1)).to(labels.device)
+    shuffled = random_key[every.photos].argsort(stable=True)
+    is_compared = torch.empty_like(every.is_usable)
+    is_compared[shuffled] = torch.from_numpy(rank_in_class(labels[shuffled].cpu().numpy()) < _COMPARED_FACES).to(
+        labels.device
+    )
+
+    def link(cosines: Tensor) -> Tensor:
+        return (((cosines - groups.random_cosine) / groups.deviation - _LINK_DEVIATIONS) / _LINK_SOFTNESS).sigmoid()
+
+    is_main = every.is_main
+    members = torch.zeros(2, len(labels), device=labels.device)
+    for ids, rows in faces.own_groups(labels.where(is_compared & every.is_usable, -1)):
+        photos = every.photos[ids].unique(return_inverse=True)[1]
+        cosines = rows @ rows.T
+        is_copy = cosines > _COPY_COSINE
+        votes = 1 / is_copy.sum(1).clamp(min=1)
+        # Two faces in one photo are never the same person, and a copy is no further photo.
+        links = link(cosines) * ~is_copy * (photos[:, None] != photos)
+        weights = votes * (1 + KNOWN_WEIGHT * every.is_owner[ids])
+        is_free = torch.ones_like(votes)
+        for place in range(2):
+            person = _commonest_person(links * is_free * is_free[:, None], photos, weights, is_main[ids])
+            members[place, ids] = person * votes
+            is_free = is_free * (link(rows @ F.normalize(person @ rows, dim=0)) < 0.5)
+    leaders, runners_up = all_sum(members)
+    return leaders, runners_up
+
+
+def _commonest_person(links: Tensor, photos: Tensor, weights: Tensor, is_main: Tensor) -> Tensor:
+    """Return (n,) how far each face shows the person who is in the most photos. A photo gives at most one face.
+
+    Args:
+        links: (n, n) the probability that two faces show one person.
+        photos: (n,) the photo of each face, numbered from 0.
+        weights: (n,) how much each face's photo counts.
+        is_main: (n,) whether each face is the main face of its photo.
+    """
+    strongest = links.new_zeros(len(links), int(photos.max()) + 1)
+    strongest.scatter_reduce_(1, photos.expand_as(links), links, "amax")
+    links = links * (links == strongest[:, photos])
+    has_partner = links.amax(1)
+    appearances = links @ weights + has_partner * weights
+    share_as_main = (links @ is_main.float() + has_partner * is_main) / (links.sum(1) + has_partner).clamp(min=1)
+    seed = (appearances + _MAIN_FACE_BONUS * share_as_main).argmax()
+    person = links[seed].clone()
+    person[seed] = has_partner[seed]
+    return person
+
+
+def _without_borrowed_faces(
+    faces: EmbeddingStore, labels: Tensor, classes: int, leaders: Tensor, runners_up: Tensor, deviation: float
+) -> Tensor:
+    """Return (F,) how far each face shows its folder's person.
+
+    A famous companion may be in all the photos of a folder. If one person leads several folders, they keep the folder
+    that has the weakest runner-up, and each of the others goes to its runner-up if that is nearly as frequent.
+    """
+    centroids = Centroids(faces, labels, classes, leaders, (leaders > 0).float())
+    neighbours = ClassNeighbours.of(centroids, centroids.same_person(), deviation)
+    runner_up_photos = class_totals(labels, runners_up, classes)
+    share = runner_up_photos / centroids.sizes.clamp(min=1)
+    keeper = best_in_group(from_main(neighbours.same_face_groups(centroids.sizes)), -share)
+    has_rival = (share > _RUNNER_UP_SHARE) & (runner_up_photos > _MIN_RUNNER_UP_PHOTOS)
+    gives_way = has_rival & (keeper != torch.arange(classes, device=labels.device))
+    return runners_up.where(gives_way[labels], leaders)
