@@ -214,7 +214,7 @@ def plan(result: dict[str, Any]) -> None:
 
 
 def run(metrics: dict[str, Any]) -> None:
-    """Print a finished run's accuracy, its noise rates and the paths of its outputs."""
+    """Print a finished run's accuracy, its noise rates, whether it worked, and the paths of its outputs."""
     if metrics["verification"]:
         verification(metrics["verification"])
     else:
@@ -231,6 +231,8 @@ def run(metrics: dict[str, Any]) -> None:
             if not rates.get("settled", True):
                 weak = "The model cannot yet tell hard faces from wrong labels."
                 print("  This estimate is unreliable.", rates.get("unreliable_because") or weak)
+    if outcome := metrics["outcome"]:
+        print("", *outcome["scores"], f"Did it work? {outcome['summary']}", outcome["advice"], "", sep="\n")
     for title, name in (("Report:", "report.html"), ("Audit: ", "audit/report.html"), ("Model: ", "model.onnx")):
         if (path := Path(metrics["folder"], name)).exists():
             print(title, path)

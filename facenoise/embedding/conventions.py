@@ -4,59 +4,26 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.data.images import CROP
 from facenoise.errors import UserError, require, suggest
+from facenoise.networks.inputs import CHANNELS, NARROW, SCALINGS, USUAL_SCALING, InputAdapter, PixelFormat, is_narrow
+from facenoise.networks.inputs import USUAL_FORMAT as USUAL_FORMAT
 
 METADATA_KEY = "facenoise.input"
-CHANNELS = ("rgb", "bgr")
-# For each scaling: the mean and the standard deviation that normalise each channel's levels, which run from 0 to 255.
-SCALINGS = {
-    "-1..1": ((127.5, 127.5, 127.5), (127.5, 127.5, 127.5)),
-    "0..1": ((0, 0, 0), (255, 255, 255)),
-    "0..255": ((0, 0, 0), (1, 1, 1)),
-    "imagenet": ((123.675, 116.28, 103.53), (58.395, 57.12, 57.375)),
-}
-USUAL_SCALING = "-1..1"
 _TYPES = {
     "tensor(float)": "float32",
     "tensor(float16)": "float16",
     "tensor(double)": "float64",
     "tensor(uint8)": "uint8",
 }
-_NARROW = 96  # The width of the older 96×112 template, which is the middle of a 112×112 crop.
-_GREY = (0.299, 0.587, 0.114)  # The luma weights of ITU-R BT.601.
 _FIRST_NODES = 8  # InsightFace looks at this many nodes to tell how a model scales its pixels.
 _EMBEDDING_WORDS = ("emb", "feat", "fc1")
 _MIN_WIDTH = 16  # Among several outputs, a narrower one is taken for a norm or a quality score.
-
-
-class PixelFormat(NamedTuple):
-    """A channel order, which is one of `CHANNELS` or "grey", and a scaling, which is one of `SCALINGS`."""
-
-    channels: str
-    scaling: str
-
-    def __str__(self) -> str:
-        return f"{self.channels.upper()} {self.scaling}"
-
-    def convert(self, images: Tensor) -> Tensor:
-        """Return (B, 3, H, W) RGB images in [-1, 1] in this format."""
-        if self.scaling != USUAL_SCALING:
-            mean, deviation = (images.new_tensor(values)[:, None, None] for values in SCALINGS[self.scaling])
-            images = (images * 127.5 + 127.5 - mean) / deviation
-        if self.channels == "grey":
-            return torch.einsum("bchw,c->bhw", images, images.new_tensor(_GREY))[:, None]
-        return images.flip(1) if self.channels == "bgr" else images
-
-
-USUAL_FORMAT = PixelFormat("rgb", USUAL_SCALING)
 
 
 def possible_formats(channels: str | None, scaling: str | None, likeliest: str = USUAL_SCALING) -> list[PixelFormat]:
@@ -111,30 +78,18 @@ class Convention:
 
     def prepare(self, images: Tensor, pixels: PixelFormat) -> np.ndarray:
         """Return the model's input for (B, 3, H, W) RGB in [-1, 1]. The images are crops, or have the model's size."""
-        images = pixels.convert(self._fitted(images))
+        images = InputAdapter(pixels, self.size, self.channels_last)(images)
         if self.number_type == "uint8":
             images = images.round().clamp(0, 255)
-        if self.channels_last:
-            images = images.permute(0, 2, 3, 1)
         return np.ascontiguousarray(images.numpy(), self.number_type)
 
     def describe(self) -> str:
         """Return a clause that names the embedding, and says how crops are fitted to the input."""
         width, height = self.size
         clause = f"its embedding is '{self.output}'"
-        if _is_narrow(self.size):
-            clause += f". It sees the middle {_NARROW} of a crop's {CROP} columns"
+        if is_narrow(self.size):
+            clause += f". It sees the middle {NARROW} of a crop's {CROP} columns"
         return clause if height == CROP else f"{clause}. Crops are resized to {width}×{height}"
-
-    def _fitted(self, images: Tensor) -> Tensor:
-        """Return the images at the model's size, without their sides if it takes the narrow template."""
-        height_and_width = self.size[::-1]
-        if images.shape[2:] != height_and_width and _is_narrow(self.size):
-            margin = (CROP - _NARROW) // 2
-            images = images[..., margin:-margin]
-        if images.shape[2:] == height_and_width:
-            return images
-        return F.interpolate(images, height_and_width, mode="bilinear", antialias=True)
 
 
 def own_metadata(input_name: str) -> dict[str, str]:
@@ -159,8 +114,8 @@ def read_convention(path: Path, session: Any, node_names: Sequence[str], options
     require(colours in (None, 1, 3), no_embedder)
     size = (width or height or CROP, height or width or CROP)
     require(
-        size[0] == size[1] or _is_narrow(size),
-        f"{path} takes images of {size[0]}×{size[1]}, but crops are square, or {_NARROW}×{CROP} without their sides.",
+        size[0] == size[1] or is_narrow(size),
+        f"{path} takes images of {size[0]}×{size[1]}, but crops are square, or {NARROW}×{CROP} without their sides.",
     )
 
     stated = _stated(session, images.name)
@@ -193,10 +148,6 @@ def choose_output(path: Path, outputs: dict[str, Any], named: str | None) -> str
             return candidates[0]
     listed = ", ".join(f"'{name}' of shape {np.shape(value)}" for name, value in outputs.items())
     raise UserError(f"{path} has the outputs {listed}. If one is a face's embedding, name it with --embedding.")
-
-
-def _is_narrow(size: tuple[int, int]) -> bool:
-    return size[0] * CROP == size[1] * _NARROW
 
 
 def _stated(session: Any, input_name: str) -> dict[str, str]:

@@ -170,13 +170,20 @@ def _why_not_loaded(error: Exception) -> str:
     return f"is not a usable ONNX file ({reason}). {cure}"
 
 
+def session_options() -> Any:
+    """Return onnxruntime's options for a new session."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _SILENT
+    return options
+
+
 def _open_session(path: Path, *, gpu: bool) -> Any:
     import onnxruntime
 
     providers: list[object] = ["CPUExecutionProvider"]
     if gpu:
         providers.insert(0, (CUDA_PROVIDER, {"device_id": torch.cuda.current_device(), "use_tf32": 0}))
-    settings = onnxruntime.SessionOptions()
-    settings.log_severity_level = _SILENT
     # onnxruntime's own fallback to the CPU prints to standard output, and does not cover a kernel that fails.
-    return onnxruntime.InferenceSession(path, settings, providers=providers, enable_fallback=0)
+    return onnxruntime.InferenceSession(path, session_options(), providers=providers, enable_fallback=0)

@@ -16,6 +16,7 @@ from facenoise.data.loading.loader import Loader, pad_for_ranks
 from facenoise.devices import send
 from facenoise.distributed import gather_rows, own_span, rank, rank_spans, world_size
 from facenoise.embedding.store import EmbeddingStore
+from facenoise.engine.teacher import Teacher
 from facenoise.errors import require
 from facenoise.networks.small import Shrink
 from facenoise.plugin import Batch, Stream
@@ -29,6 +30,7 @@ class _Loaded(NamedTuple):
     ids: Tensor  # (B,) the ids of the global batch, on the device
     own_ids: np.ndarray  # (b,) the ids of this rank's images
     images: Tensor  # (b, 3, H, W)
+    requested: np.ndarray  # (B,) the ids that were asked for
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,7 @@ class Feed:
     batch_size: int  # This is the global batch size, over all ranks.
     augment: Augment | None = None
     shrink: Shrink | None = None
+    teacher: Teacher | None = None
 
     def steps(self, streams: Sequence[Stream]) -> int:
         """Return the number of steps in a round with these streams. An incomplete last batch is dropped."""
@@ -101,7 +104,9 @@ class Feed:
             for view in range(stream.views)
         )
         labels = self.labels if stream.labels is None else stream.labels
-        return Batch(views=views, ids=loaded.ids, labels=labels[loaded.ids])
+        # The teacher's row for an unreadable image is zero, so the image that replaces it adds no distillation loss.
+        teacher = self.teacher.rows(loaded.requested) if self.teacher else None
+        return Batch(views=views, ids=loaded.ids, labels=labels[loaded.ids], teacher=teacher)
 
     def _load(self, steps: Sequence[Sequence[np.ndarray]]) -> Generator[list[_Loaded], None, None]:
         """Yield the loaded batches of each step. A step's batches of ids go through the loader together."""
@@ -114,7 +119,7 @@ class Feed:
             for batch in step:
                 part = slice(start, start + len(batch[own_span(len(batch))]))
                 all_ids = gather_rows(send(ids[part], self.labels.device), total=len(batch))
-                loaded.append(_Loaded(all_ids, ids[part], images[part]))
+                loaded.append(_Loaded(all_ids, ids[part], images[part], batch))
                 start = part.stop
             yield loaded
 
@@ -197,6 +202,7 @@ def split_batch(batch: Batch, parts: int) -> list[Batch]:
                 views=tuple(view[own] for view in batch.views),
                 ids=torch.cat([batch.ids[piece] for piece in pieces]),
                 labels=torch.cat([batch.labels[piece] for piece in pieces]),
+                teacher=None if batch.teacher is None else torch.cat([batch.teacher[piece] for piece in pieces]),
                 others=tuple(split[part] for split in others),
             )
         )

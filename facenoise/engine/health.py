@@ -84,7 +84,7 @@ def diagnose(history: Sequence[dict[str, Any]], recipe: Recipe, classes: int) ->
             f"The embeddings have collapsed: they use {measured[-1]['figures']['directions']:.1f} of {width} "
             f"directions, too few to tell people apart. The scale is too high for these labels. {cure} in a new run."
         )
-    if _persists(measured, lambda figures: figures["label_auc"] < _CHANCE_UNDER):
+    if _persists(measured, lambda figures: figures.get("label_auc", 1) < _CHANCE_UNDER):
         return (
             "The network is learning nothing: it scores an image's own label no higher than other labels. Check with "
             "`facenoise inspect` that the labels go with the images. If they do, change schedule.lr in a new run."

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.devices import send, tensor_float_32
@@ -20,11 +21,14 @@ from facenoise.engine.health import diagnose, measure_health
 from facenoise.engine.monitor import CostMeter, Monitor, round_title
 from facenoise.engine.outputs import Outputs
 from facenoise.engine.pacing import LOGGED_EVERY, Pauses, SaveTimer, Sigterm
+from facenoise.engine.priming import fit_imitation, start_at_centroids
 from facenoise.engine.state import State
 from facenoise.engine.stepper import Stepper
 from facenoise.errors import Stopped, UserError
 from facenoise.networks.folding import folding
 from facenoise.networks.net import Net, nets_of
+from facenoise.noise.estimate import estimate_labels
+from facenoise.noise.label_estimate import LabelEstimate
 from facenoise.plugin import Batch, Method, NoiseEstimate, Round
 from facenoise.progress import log, shows_bars, track
 from facenoise.recipe import Recipe
@@ -68,6 +72,8 @@ class Trainer:
         self.checkpoints = CheckpointWriter(folder.checkpoints, recipe.runtime.keep_checkpoints)
         if checkpoint := latest_whole(folder.checkpoints):
             self._resume(checkpoint)
+        self._is_new = checkpoint is None
+        self._first_estimate: LabelEstimate | None = None  # This holds until the first step changes the networks.
         self._save_timer = SaveTimer(recipe.runtime.checkpoint_minutes)
         self._cost_meter = CostMeter(train.labels.device)
         self._timed_at = time.monotonic()
@@ -77,10 +83,13 @@ class Trainer:
         state = self.state
         monitor = Monitor(self.folder, state.history, self.rounds, state.step)
         with Sigterm() as sigterm, self.checkpoints, monitor, tensor_float_32(False):
+            if self._is_new and self.method.setup.can_judge_at_once:
+                self._prime()
             for round_ in self.rounds[state.round :]:
                 # SIGTERM may interrupt a preparation or an evaluation, because a checkpoint comes just before each.
                 if round_.prepare and not state.prepared:
                     self._prepare(round_.prepare)
+                self._first_estimate = None
                 if round_.loss:
                     with sigterm.deferred():
                         self._take_steps(round_, monitor, sigterm)
@@ -91,6 +100,23 @@ class Trainer:
                 monitor.warn(diagnose(state.history, self.recipe, self.method.setup.classes))
         barrier()
         return state.history
+
+    def _prime(self) -> None:
+        """Start a pretrained network's class centres at their centroids, and fit the map from a teacher's space."""
+        method = self.method.eval()
+        setup = method.setup
+        teacher = self.train.teacher
+        rng = generator(self.recipe.seed, "prime")
+        with self._unit_embeddings(method.net) if setup.is_warm else nullcontext() as faces:
+            if faces:
+                estimate = teacher.estimate if teacher else estimate_labels(faces, setup.labels, setup.classes, rng)
+                self._first_estimate = estimate
+                log.info("Before training, %.0f%% of the labels seem wrong.", 100 * estimate.noise_rate)
+                for net in nets_of(method):
+                    start_at_centroids(net.head, faces, setup.labels, estimate.p_clean)
+            if teacher and method.net.imitation:
+                fit_imitation(method.net.imitation, teacher, faces, rng)
+        self.stepper.replicas.after_prepare()
 
     def _latest_estimate(self) -> NoiseEstimate | None:
         """Return the method's noise estimate if it logged a noise rate in this epoch. All ranks must call this."""
@@ -148,6 +174,7 @@ class Trainer:
                 )
         terms = self.stepper.step(round_, parts, lr, seed)
         state.totals = {name: state.totals.get(name, 0) + term for name, term in terms.items()}
+        state.trains_head = self.stepper.trains_head
         state.step += 1
         self._cost_meter.count_step()
         return terms
@@ -182,6 +209,8 @@ class Trainer:
         self.method.eval()
         if trained_net:
             figures |= measure_health(trained_net, self.train, self.recipe.seed)
+            if not state.trains_head:  # An untrained head says nothing about what the backbone has learned.
+                del figures["label_auc"]
         following = self.rounds[state.round + 1 :]
         ends_epoch = not following or following[0].epoch != round_.epoch
         if self.validation and ends_epoch:
@@ -266,6 +295,21 @@ class Trainer:
     def scan(self, function: Callable[[Tensor], Tensor], ids: np.ndarray | None = None) -> EmbeddingStore:
         with folding(self.method):
             return self.train.scan(function, ids, self.method.setup.classes, self.folder.path)
+
+    def _unit_embeddings(self, net: Net) -> EmbeddingStore:
+        return self.scan(lambda images: F.normalize(net.embed(images)))
+
+    def judge(self, net: Net) -> LabelEstimate:
+        if self.train.teacher:
+            return self.train.teacher.estimate
+        if self._first_estimate:
+            return self._first_estimate
+        with self._unit_embeddings(net) as faces:
+            return estimate_labels(faces, self.method.setup.labels, self.method.setup.classes, self.rng)
+
+    @property
+    def teacher_embeddings(self) -> EmbeddingStore | None:
+        return self.train.teacher.embeddings if self.train.teacher else None
 
     def score(
         self, function: Callable[[Batch], Tensor], ids: np.ndarray | None = None, *, validation: bool = False

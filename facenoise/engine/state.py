@@ -17,6 +17,7 @@ class State:
     history: list[dict[str, Any]] = field(default_factory=list)  # There is one record for each finished round.
     figures: dict[str, float] = field(default_factory=dict)  # This round's `prepare` logged these figures.
     totals: dict[str, Tensor] = field(default_factory=dict)  # Each loss term is summed over this round's steps.
+    trains_head: bool = True  # This is false if the round's loss leaves out the class centres.
     seconds: float = 0.0  # This is the time spent on this round so far.
     # The best epoch of the latest stage with `keep_best`: the stage's name, the accuracy and the weights.
     best: dict[str, Any] | None = None

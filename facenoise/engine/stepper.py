@@ -34,6 +34,7 @@ class Stepper:
     def __init__(self, method: Method, recipe: Recipe) -> None:
         self.method = method
         self.clip = recipe.schedule.clip
+        self.trains_head = True  # Whether the latest step gave any class centres a gradient.
         self.replicas = Replicas(method)
         self._gradients = GradientSums(method, self.replicas.sharded)
         self._row_counts = RowCounts()
@@ -114,6 +115,7 @@ class Stepper:
                 for head, sample in zip(self.replicas.heads.values(), class_samples, strict=True):
                     stack.enter_context(head.using(sample))
                 terms = self._backpropagate(loss, parts)
+            self.trains_head = any(head.centres.grad is not None for head in self.replicas.heads.values())
             self._update(optimiser)
         finally:
             self.method.zero_grad()

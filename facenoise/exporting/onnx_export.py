@@ -9,12 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from facenoise.data.images import CROP, decode
-from facenoise.data.loading.augment import to_inputs
-from facenoise.data.synthetic import synthetic_faces
+from facenoise.data.images import CROP
 from facenoise.embedding.conventions import own_metadata
 from facenoise.embedding.embedders import TorchEmbedder
 from facenoise.embedding.onnx_embedder import OnnxEmbedder, has_onnxruntime
+from facenoise.embedding.onnx_import import synthetic_inputs
 from facenoise.errors import require
 from facenoise.files import staged
 from facenoise.weights.provenance import TrainedOn
@@ -72,9 +71,7 @@ def _write_onnx(backbone: nn.Module, path: Path, metadata: dict[str, str]) -> No
 
 def _difference(backbone: nn.Module, path: Path) -> float:
     """Return the largest distance between the file's and the backbone's embeddings, over the shortest length."""
-    faces = synthetic_faces(max(_CHECKED_BATCHES), 1, seed=0).images
-    pixels = np.stack([decode(encoded) for encoded in faces.read(np.arange(len(faces)))])
-    images = to_inputs(torch.from_numpy(pixels))
+    images = synthetic_inputs(max(_CHECKED_BATCHES))
     expected = TorchEmbedder(backbone).forward(images).numpy()
     distances = [np.linalg.norm(found - expected[: len(found)], axis=1).max() for found in _run_onnx(path, images)]
     shortest = np.linalg.norm(expected, axis=1).min()

@@ -12,6 +12,7 @@ class CE(OneLoss):
     """Cross entropy, with the head's margin if it has one."""
 
     noise_aware = False
+    takes_teacher = True
 
     def loss(self, net: Net, batch: Batch) -> dict[str, Tensor]:
         return plain_loss(net, batch)

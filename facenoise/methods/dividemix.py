@@ -53,7 +53,7 @@ class DivideMixMethod(Method):
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        warmup_epochs = schedule.part(self.options.warmup)
+        warmup_epochs = self.setup.warmup_epochs(self.options.warmup)
         warm_up_net, mix_net = self._rounds_of(0, self.net, other=self.peer)
         warm_up_peer, mix_peer = self._rounds_of(1, self.peer, other=self.net)
 

@@ -7,7 +7,6 @@ from typing import ClassVar, Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from facenoise.methods.mixmatch import MixMatch, MixMatchStep
@@ -26,8 +25,9 @@ from facenoise.plugin import (
     Stream,
     plain_loss,
     weighted_mean,
+    with_teacher,
 )
-from facenoise.plugin.maths import CLEAN, CLOSED, OPEN, estimate_labels
+from facenoise.plugin.maths import CLEAN, CLOSED, OPEN
 
 log = logging.getLogger("facenoise")
 
@@ -49,6 +49,9 @@ class EvidentialMix(MixMatch):
     NetD is evaluated and exported. The options `split` and `scaling` offer departures from the paper for faces.
     `MixMatch` describes step 2 and the other options.
 
+    A teacher takes the place of NetS, so only step 2 remains. Each step then also draws from all faces, on which NetD
+    learns to match the teacher.
+
     Attributes:
         warmup: The share of the schedule in which NetD trains on the given labels. The paper has 10 epochs of 210.
         ramp: The share of the schedule over which λ_u rises from 0. The authors' code has 16 epochs.
@@ -63,6 +66,8 @@ class EvidentialMix(MixMatch):
         clean_under: A component of the mixture is clean if its mean is at most this.
         closed_over: A component is closed-set if its mean is at least this. The remaining components are open-set.
     """
+
+    takes_teacher = True
 
     warmup: Share = 10 / 210
     ramp: Share = 16 / 210
@@ -118,14 +123,18 @@ class EvidentialMixMethod(Method):
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        warmup_epochs = schedule.part(self.options.warmup)
         step = MixMatchStep(self.setup, self.options, self.net, self.probabilities[:, CLEAN])
+        warmup_epochs = step.warmup_epochs
+        train_net_d = partial(Round, optim=schedule.optim(self.net))
+        mix_match = partial(train_net_d, stage="mix", draw=step.draw, streams=partial(self.net_d_streams, step))
+        loss = partial(self.taught_loss, step) if self.net.imitation else step.loss
+        if self.setup.has_teacher:
+            return [mix_match(epoch=epoch, prepare=self.divide, loss=loss) for epoch in range(schedule.epochs)]
+
         # Checkpoints store the optimiser under this name.
         net_s_optim = self._net_s_schedule().optim(self.net_s, name="judge")
         train_net_s = partial(Round, optim=net_s_optim, loss=self.net_s_loss)
-        train_net_d = partial(Round, optim=schedule.optim(self.net))
         warm_up_net_d = partial(train_net_d, stage="warm-up", loss=partial(plain_loss, self.net))
-        mix_match = partial(train_net_d, loss=step.loss, draw=step.draw, streams=partial(self.net_d_streams, step))
 
         rounds = []
         for epoch in range(warmup_epochs):
@@ -133,7 +142,7 @@ class EvidentialMixMethod(Method):
                 rounds.append(train_net_s(stage="warm-up", epoch=epoch))
             rounds.append(warm_up_net_d(epoch=epoch))
         for epoch in range(warmup_epochs, schedule.epochs):
-            rounds.append(mix_match(stage="mix", epoch=epoch, prepare=self.divide))
+            rounds.append(mix_match(epoch=epoch, prepare=self.divide, loss=loss))
             rounds.append(train_net_s(stage="mix", epoch=epoch, prepare=self.relabel, streams=self.net_s_streams))
         return rounds
 
@@ -145,13 +154,14 @@ class EvidentialMixMethod(Method):
 
     def divide(self, run: Run) -> None:
         """Split the samples (step 1). The split always judges the given labels, and never the labels of step 3."""
-        split = self._split_by_cosines if self.options.split == "cosines" else self._split_by_evidence
+        by_cosines = self.options.split == "cosines" or self.setup.has_teacher
+        split = self._split_by_cosines if by_cosines else self._split_by_evidence
         self.probabilities.copy_(split(run))
         noise_types = self.probabilities.argmax(1)
         _, closed_rate, open_rate = (noise_types.bincount(minlength=3) / len(noise_types)).tolist()
         noise_rate = closed_rate + open_rate
         run.log({"noise_rate": noise_rate, "closed_rate": closed_rate, "open_rate": open_rate})
-        if self.options.split != "cosines" and self.options.scaling == "range" and noise_rate > _IMPLAUSIBLE_NOISE_RATE:
+        if not by_cosines and self.options.scaling == "range" and noise_rate > _IMPLAUSIBLE_NOISE_RATE:
             log.warning(
                 f"EvidentialMix finds under {1 - _IMPLAUSIBLE_NOISE_RATE:.0%} of the labels clean, which leaves "
                 "little to learn from. The network that splits the data (NetS) is probably too weak. "
@@ -170,6 +180,8 @@ class EvidentialMixMethod(Method):
         return split_losses(losses, _COMPONENTS, noise_type_of, groups=3, rng=run.rng)
 
     def sample_loss(self, batch: Batch) -> Tensor:
+        if self.setup.has_teacher:
+            return super().sample_loss(batch)
         return evidential_loss(self.net_s(batch.images), batch.labels, exponential=self.options.split != "relu")
 
     def _split_by_cosines(self, run: Run) -> Tensor:
@@ -178,17 +190,23 @@ class EvidentialMixMethod(Method):
         A face is clean if it is near its given class, closed-set if it is near only another class, and otherwise
         open-set.
         """
-        with run.scan(lambda images: F.normalize(self.net_s.embed(images))) as embeddings:
-            estimate = estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng)
+        estimate = run.judge(self.net_s)
         # A closed-set face whose true class is unknown counts as open-set. Otherwise NetS would learn it under a wrong
         # label.
         p_unplaced = (1 - estimate.p_clean - estimate.p_nearest).clamp(min=0)
         return torch.stack([estimate.p_clean, estimate.p_nearest, p_unplaced], dim=1)
 
     def net_d_streams(self, step: MixMatchStep) -> list[Stream]:
-        """Return the labelled and unlabelled streams of step 2."""
+        """Return the labelled and unlabelled streams of step 2, and last any stream for distillation."""
         noise_types = self.probabilities.argmax(1)
-        return step.streams(labelled=noise_types == CLEAN, unlabelled=noise_types == CLOSED)
+        streams = step.streams(labelled=noise_types == CLEAN, unlabelled=noise_types == CLOSED)
+        return [*streams, Stream(share=0.5)] if self.net.imitation else streams
+
+    def taught_loss(self, step: MixMatchStep, batch: Batch) -> dict[str, Tensor]:
+        """Return the loss of step 2, plus the distillation loss on the last stream."""
+        *unlabelled, any_faces = batch.others
+        terms = step.loss(replace(batch, others=tuple(unlabelled)))
+        return with_teacher(terms, self.net, self.net.features(any_faces.images), any_faces)
 
     def relabel(self, run: Run) -> None:
         """Relabel the samples (step 3).

@@ -32,6 +32,7 @@ from facenoise.plugin import (
     plain_loss,
     require,
     weighted_mean,
+    with_teacher,
 )
 from facenoise.plugin.maths import MIN_CLASS_SIZE, EmbeddingStore, LabelEstimate, cluster, estimate_labels
 
@@ -40,6 +41,7 @@ log = logging.getLogger("facenoise")
 MAX_CLUSTERS = 16  # The paper uses up to 3 clusters. Each further cluster leaves fewer samples to estimate each matrix.
 # β is recomputed after this many epochs. Scanning before every epoch gained at most 0.2 points of accuracy.
 SCAN_INTERVAL = 2
+_LEAST_DIAGONAL = 0.1  # This limits β to 10 in a class whose images nearly all have other labels.
 _CALIBRATION_SAMPLES = 2048  # This is enough to fit two numbers.
 _LOGITS_BATCH = 256  # Outside a step, logits are computed for this many samples at a time.
 # Calibration tries each of these inverse temperatures.
@@ -66,10 +68,13 @@ class ExtendedT(MethodOptions):
     - The meta class is one calibrated logit, and the noise model finds its samples.
     - g has a fitted temperature and no margin, and β weights the margin loss.
     - By default, β decides how often a sample is drawn, instead of multiplying its loss.
+    - With a teacher, steps 2 and 3 use the teacher's embeddings. Every face is then drawn equally often, so that the
+      student can match the teacher on it, and β multiplies the margin loss.
 
     Attributes:
         clusters: The number of matrices, which is the k in "Extended T-k".
-        warmup: The share of the schedule that trains on the given labels. It lasts at least one epoch.
+        warmup: The share of the schedule that trains on the given labels. It lasts at least one epoch, but a
+            pretrained start or a teacher skips it.
         settle: The estimate of step 2 becomes final when less than this share of the right labels score like wrong
             labels, and the noise rate is under 0.6. From then on the matrices are not estimated again.
         resample: If true, β comes from a scan every second epoch, and decides how often a sample is drawn. If false, β
@@ -77,6 +82,8 @@ class ExtendedT(MethodOptions):
         revise_epochs: The number of epochs in step 4. They come after the schedule.
         revise_lr: Adam's learning rate in step 4. The default is the paper's.
     """
+
+    takes_teacher = True
 
     clusters: int = 1
     warmup: float = 0.15
@@ -106,7 +113,7 @@ class ExtendedTMethod(Method):
         rates: (2,) the estimated rates of closed-set and open-set noise.
         estimated: Whether there has been an estimate.
         settled: Whether the estimate is final.
-        beta: (N,) the weights by which samples are drawn. This buffer exists only with `resample`.
+        beta: (N,) the weights by which samples are drawn. This buffer exists only with `resample` or a teacher.
     """
 
     # Checkpoints of format 1 have these buffers under their former names.
@@ -126,20 +133,24 @@ class ExtendedTMethod(Method):
         self.settled = nn.Buffer(torch.tensor(False))
         self.inverse_temperature = nn.Buffer(torch.tensor(1.0))
         self.meta_logit = nn.Buffer(torch.tensor(NO_META))
-        if options.resample:
+        if options.resample or setup.has_teacher:
             self.beta = nn.Buffer(torch.ones(samples))
 
     def plan(self) -> list[Round]:
         options = self.options
         schedule = self.setup.schedule
-        warmup_epochs = max(schedule.part(options.warmup), 1)
+        warmup_epochs = 0 if self.setup.can_judge_at_once else max(schedule.part(options.warmup), 1)
         main = schedule.optim(self.net)
         unweighted_loss = partial(plain_loss, self.net)
         warm_up = stage("warm-up", range(warmup_epochs), optim=main, loss=unweighted_loss)
 
         later_epochs = range(warmup_epochs, schedule.epochs)
         train = partial(stage, "reweight", later_epochs, optim=main, keep_best=options.revise_epochs > 0)
-        if options.resample:
+        if self.net.imitation:
+            reweight = train(prepare=self.ask_teacher, loss=self.taught_loss)
+        elif self.setup.has_teacher:
+            reweight = train(prepare=self.ask_teacher, streams=self.streams, loss=unweighted_loss)
+        elif options.resample:
             scan = partial(self.refresh, weigh=True)
             reweight = train(prepare=scan, every=SCAN_INTERVAL, streams=self.streams, loss=unweighted_loss)
         else:
@@ -163,10 +174,32 @@ class ExtendedTMethod(Method):
 
     def reweighted_loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
         """Return Σ β·ArcFace / Σ β, after Eq. 7. Gradients flow through β only during revision."""
-        logits = self.net(batch.images)
+        features = self.net.features(batch.images)
+        logits = self.net.head(features)
         with torch.set_grad_enabled(revising):
             beta = self.weights(logits, batch.labels, self.cluster[batch.ids].long())
-        return {"loss": weighted_mean(logits.margin_loss(batch.labels), beta), "weight": beta.mean()}
+        terms = {"loss": weighted_mean(logits.margin_loss(batch.labels), beta), "weight": beta.mean()}
+        return with_teacher(terms, self.net, features, batch)
+
+    def taught_loss(self, batch: Batch) -> dict[str, Tensor]:
+        """Return Σ β·ArcFace / Σ β with the teacher's β, plus the distillation loss."""
+        features = self.net.features(batch.images)
+        loss = weighted_mean(self.net.head(features).margin_loss(batch.labels), self.beta[batch.ids])
+        return with_teacher({"loss": loss}, self.net, features, batch)
+
+    @torch.no_grad()
+    def ask_teacher(self, run: Run) -> None:
+        """Estimate the matrices from the teacher's embeddings, and store each sample's β.
+
+        By Bayes' rule P(clean) = T_yy·g_y / (T*ᵀg)_y, so β is the teacher's P(clean) divided by T_yy.
+        """
+        assert run.teacher_embeddings
+        estimate = run.judge(self.net)
+        self.estimate(run, run.teacher_embeddings, estimate)
+        self.settled.fill_(estimate.reliable)
+        diagonal = self.matrices.entries().diagonal[self.cluster.long(), self.setup.labels]
+        self.beta.copy_(estimate.p_clean / diagonal.clamp(min=_LEAST_DIAGONAL))
+        run.log({"noise_rate": float(self.rates.sum()), "weight": float(self.beta.mean())})
 
     def weights(self, logits: Logits, labels: Tensor, clusters: Tensor) -> Tensor:
         """Return the (B,) weights β = g_y / (T*ᵀg)_y.
@@ -187,7 +220,9 @@ class ExtendedTMethod(Method):
             return
         with run.scan(self.unit_embeddings) as embeddings:
             if not self.settled:
-                self.estimate(run, embeddings)
+                self.estimate(
+                    run, embeddings, estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng)
+                )
             self.calibrate(run, lowest)
             if weigh:
                 self.store_weights(run, embeddings)
@@ -201,19 +236,19 @@ class ExtendedTMethod(Method):
 
     def begin_revision(self, run: Run) -> None:
         run.restore_best("reweight")
+        if self.setup.has_teacher:
+            self.calibrate(run, 0)
+            return
         if self.settled:  # The matrices are final, but the fully trained network ranks the labels better.
-            with run.scan(self.unit_embeddings) as embeddings:
-                estimate = estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng)
-            self.trust.copy_(_trust(estimate))
+            self.trust.copy_(_trust(run.judge(self.net)))
         self.refresh(run)
 
     def unit_embeddings(self, images: Tensor) -> Tensor:
         return F.normalize(self.net.embed(images))
 
-    def estimate(self, run: Run, embeddings: EmbeddingStore) -> None:
+    def estimate(self, run: Run, embeddings: EmbeddingStore, estimate: LabelEstimate) -> None:
         """Cluster the embeddings, and count an extended matrix in each cluster (Algorithm 1)."""
         labels = self.setup.labels
-        estimate = estimate_labels(embeddings, labels, self.setup.classes, run.rng)
         clusters = cluster(embeddings, self.options.clusters, run.rng)
         if not estimate.checked.any():
             log.warning("No class has %d images, so no label can be judged and all are trusted.", MIN_CLASS_SIZE)

@@ -92,7 +92,7 @@ class ForwardMethod(Method):
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        warmup_epochs = schedule.part(self.options.warmup)
+        warmup_epochs = self.setup.warmup_epochs(self.options.warmup)
         train = partial(stage, optim=schedule.optim(self.net), keep_best=True)
         warm_up = train("warm-up", range(warmup_epochs), loss=partial(plain_loss, self.net))
         correct = train("correct", range(warmup_epochs, schedule.epochs), prepare=self.estimate, loss=self.loss)

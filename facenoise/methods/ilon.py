@@ -106,7 +106,7 @@ class ILONMethod(Method):
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
-        warmup_epochs = schedule.part(self.options.warmup)
+        warmup_epochs = self.setup.warmup_epochs(self.options.warmup)
         optim = schedule.optim(self.net)
         warm_up = stage("warm-up", range(warmup_epochs), optim=optim, loss=partial(plain_loss, self.net))
         iterate = stage(

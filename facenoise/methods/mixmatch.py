@@ -60,6 +60,7 @@ class MixMatchStep:
 
     Attributes:
         trust: (N,) each sample's P(clean). This tensor shares its memory with one of the method's buffers.
+        warmup_epochs: The length of the method's warm-up, after which λ_u starts to rise.
         peer: An optional second network, which helps to guess the classes of the unlabelled samples.
     """
 
@@ -70,6 +71,7 @@ class MixMatchStep:
         self.net = net
         self.trust = trust
         self.peer = peer
+        self.warmup_epochs = 0 if setup.has_teacher else setup.warmup_epochs(options.warmup)
 
     def streams(self, labelled: Tensor, unlabelled: Tensor) -> list[Stream]:
         """Return a stream of half a batch for each of the two (N,) masks.
@@ -89,7 +91,7 @@ class MixMatchStep:
         options = self.options
         schedule = self.setup.schedule
         share = rng.beta(options.mixing, options.mixing) if options.mixing else 1.0
-        epochs_since_warmup = epoch - schedule.part(options.warmup)
+        epochs_since_warmup = epoch - self.warmup_epochs
         ramp = min(epochs_since_warmup / max(options.ramp * schedule.epochs, 1e-9), 1.0)
         return {
             "share": max(share, 1 - share),

@@ -23,12 +23,14 @@ from facenoise.plugin import (
     Stream,
     require,
     weighted_mean,
+    with_teacher,
 )
-from facenoise.plugin.maths import CLEAN, LabelEstimate, estimate_labels
+from facenoise.plugin.maths import CLEAN, LabelEstimate
 
 # A moved label is moved back if its probability falls to this threshold. Training pulls a face towards its new label,
 # so a new label that is still no likelier than not was wrong.
 _UNDO_THRESHOLD = 0.5
+_SURE_AT_ONCE = 0.9  # Above this probability, a pretrained model's or a teacher's first verdict moves a label.
 _MASKED = -1e4  # This logit adds nothing to a softmax. It is finite, so that no gradient is NaN.
 
 
@@ -36,12 +38,15 @@ _MASKED = -1e4  # This logit adds nothing to a softmax. It is finite, so that no
 class Triage(MethodOptions):
     """Triage trains one network with a margin head in one run. It does not need to know the noise rate.
 
-    1. Warm up, treating every label as correct.
+    1. Warm up, treating every label as correct. A pretrained start or a teacher makes this unnecessary.
     2. Every few epochs, scan the set and estimate each sample's P(clean), P(closed-set) and P(open-set).
     3. Move a label when the face is probably another class's, or is under a person's second name, and two
        consecutive scans name that class. Move it back if a later scan no longer finds that likely.
     4. Draw each sample in proportion to its weight: P(clean)², or 1 if its label has moved.
     5. Add the batch's faces with other labels to the softmax, as further classes.
+
+    A teacher replaces the scans. Every face then has something to teach, so all are drawn equally often, and the
+    weights multiply the margin loss.
 
     Attributes:
         warmup: The share of the schedule for step 1. None means one epoch, however long the schedule is.
@@ -52,6 +57,8 @@ class Triage(MethodOptions):
         resample: Whether the weights decide how often a sample is drawn. If not, they multiply its loss.
         negatives: The weight of each in-batch negative in the softmax denominator. With 0, step 5 is skipped.
     """
+
+    takes_teacher = True
 
     warmup: Share | None = None
     interval: Count = 2
@@ -83,6 +90,7 @@ class TriageMethod(Method):
         super().__init__(setup)
         require(not self.net.is_linear, "Triage needs a margin head. Set head.kind=arcface.")
         self.options = options
+        self.resample = options.resample and not self.net.imitation
         self.probabilities = nn.Buffer(torch.eye(3)[CLEAN].repeat(len(setup.labels), 1))
         self.targets = nn.Buffer(setup.labels.clone())
         self.nearest_other = nn.Buffer(setup.labels.clone())
@@ -93,6 +101,8 @@ class TriageMethod(Method):
         schedule = self.setup.schedule
         # One epoch is enough, because each scan measures how well the network separates faces and allows for that.
         warmup_epochs = 1 if self.options.warmup is None else schedule.part(self.options.warmup)
+        if self.setup.can_judge_at_once:
+            warmup_epochs = 0
         train = partial(Round, optim=schedule.optim(self.net), loss=self.loss)
 
         rounds = [train(stage="warm-up", epoch=epoch) for epoch in range(warmup_epochs)]
@@ -104,7 +114,7 @@ class TriageMethod(Method):
 
     def streams(self) -> list[Stream]:
         """Return the stream of step 4. Sampling by weight saves the batch's places for samples that teach something."""
-        weights = self.weights(slice(None)) if self.options.resample else None
+        weights = self.weights(slice(None)) if self.resample else None
         return [Stream(labels=self.targets, weights=weights)]
 
     def weights(self, ids: Tensor | slice) -> Tensor:
@@ -125,14 +135,13 @@ class TriageMethod(Method):
         losses = log_partition - logits.take(labels)
 
         weights = self.weights(batch.ids)
-        loss = losses.mean() if self.options.resample else weighted_mean(losses, weights)
-        return {"loss": loss, "weight": weights.mean()}
+        loss = losses.mean() if self.resample else weighted_mean(losses, weights)
+        return with_teacher({"loss": loss, "weight": weights.mean()}, self.net, features, batch)
 
     def update_labels(self, run: Run) -> None:
-        """Scan the training set, update the probabilities, and move labels (steps 2 and 3)."""
+        """Judge the labels, update the probabilities, and move labels (steps 2 and 3)."""
         given_labels = self.setup.labels
-        with run.scan(lambda images: F.normalize(self.net.embed(images))) as embeddings:
-            estimate = estimate_labels(embeddings, given_labels, self.setup.classes, run.rng)
+        estimate = run.judge(self.net)
         latest = estimate.probabilities
         other_class, p_other_class = _better_label(estimate, given_labels)
 
@@ -141,6 +150,8 @@ class TriageMethod(Method):
         memory = self.options.memory * self.scanned  # The first scan has nothing to remember.
         averaged = torch.lerp(latest, self.probabilities, memory)
         scans_agree = other_class == self.nearest_other
+        if self.setup.can_judge_at_once and estimate.reliable and not self.scanned:
+            scans_agree = p_other_class > _SURE_AT_ONCE
         moves = ~stays_moved & (p_other_class > self.options.relabel) & scans_agree
         self.probabilities[~stays_moved] = torch.where(moves[:, None], latest, averaged)[~stays_moved]
         self.targets.copy_(torch.where(stays_moved | moves, other_class, given_labels))

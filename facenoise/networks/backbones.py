@@ -32,6 +32,7 @@ BACKBONES: dict[str, _Builder] = {
     **_FOR_CIFAR,
 }
 TIMM = "timm:"
+ONNX = "onnx"  # The backbone is the graph of the ONNX file that the run started from.
 FUNCTION = "function:"  # A stored recipe has this prefix and a function's name, but not the function's code.
 _LARGE = ("iresnet200", "vit_b", "vit_l")  # These use activation checkpointing by default.
 
@@ -47,7 +48,17 @@ class Model:
             CIFAR it is "preact18", "preact18_stem" or "small32".
         embedding_size: The size of an embedding, at least 2. The two "preact18" backbones need 512.
         dropout: The dropout rate just before the embedding, from 0 to under 1.
-        init: A run folder, checkpoint or InsightFace model.pt to fine-tune from. Only its backbone is used.
+        init: The model to fine-tune: an ONNX embedder, an InsightFace pack's name, a run folder, a checkpoint or
+            another trainer's weights. It supplies `backbone` and `embedding_size`.
+        channels: The channel order of `init`, if that is another trainer's model. By default a trial finds it.
+        scaling: Its pixel scaling. By default a trial finds it.
+        output: The name of its embedding, if it is an ONNX file with several outputs that could be the embedding.
+        warm_start: Whether a run with `init` judges the labels before its first step, skips the warm-up, and starts
+            each class centre at the centroid of its trusted faces.
+        freeze: The share of the backbone's layers, counted from the input, that are not trained. If it is above 0, all
+            batch norms also keep their statistics.
+        teacher: Any model that `audit` takes. It judges the labels, and the backbone learns to match its embeddings.
+        distillation: The weight of the loss that matches the teacher's embeddings. With 0, the teacher only judges.
         pretrained: Whether a timm backbone starts from timm's weights, which are downloaded.
         checkpointing: Whether to save memory by recomputing each IResNet or ViT block in the backward pass. By
             default, only "iresnet200", "vit_b" and "vit_l" do so.
@@ -60,6 +71,13 @@ class Model:
     embedding_size: int = 512
     dropout: float = 0.0
     init: str | None = None
+    channels: str | None = None
+    scaling: str | None = None
+    output: str | None = None
+    warm_start: bool = True
+    freeze: float = 0.0
+    teacher: str | None = None
+    distillation: float = 30.0
     pretrained: bool = False
     checkpointing: bool | None = None
 
@@ -69,7 +87,7 @@ class Model:
             not isinstance(self.backbone, nn.Module), "model.backbone must be a function that makes a module, not one."
         )
         require(
-            name in BACKBONES or name.startswith((TIMM, FUNCTION)),
+            name in (*BACKBONES, ONNX) or name.startswith((TIMM, FUNCTION)),
             f"model.backbone '{name}' is unknown. {suggest(name, BACKBONES)}",
         )
         require(name.startswith(TIMM) or not self.pretrained, "model.pretrained is for timm:NAME. Use model.init.")
@@ -77,11 +95,20 @@ class Model:
         require(can_recompute or not self.checkpointing, "model.checkpointing is for the IResNets and the ViTs.")
         require(self.embedding_size >= 2, "model.embedding_size must be at least 2.")
         require(0 <= self.dropout < 1, "model.dropout must be from 0 to under 1.")
+        require(0 <= self.freeze < 1, "model.freeze is a share of the layers, from 0 to under 1.")
+        require(self.distillation >= 0, "model.distillation cannot be negative.")
+        require(self.is_for_faces or not self.teacher, "model.teacher is for faces only.")
+        require(name != ONNX or not self.dropout, "model.dropout cannot be added to an ONNX model.")
 
     @property
     def is_for_faces(self) -> bool:
         """Whether the backbone takes 112×112 crops, not CIFAR's images."""
         return self.backbone not in _FOR_CIFAR
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether the run starts from a face embedder that can judge the labels at once."""
+        return bool(self.init) and self.warm_start and self.is_for_faces
 
     @property
     def resolution(self) -> int:
@@ -97,6 +124,7 @@ class Model:
             return from_function(name, self.embedding_size, self.dropout)
         if name.startswith(FUNCTION):
             raise UserError(f"The backbone is the {name}, and no stored file holds its code. Use the run's model.onnx.")
+        require(name != ONNX, f"model.backbone={ONNX} needs an ONNX file as model.init.")
         if name.startswith(TIMM):
             return from_timm(name.removeprefix(TIMM), self.embedding_size, self.dropout, pretrained=pretrained)
         backbone = BACKBONES[name](self.embedding_size, self.dropout)

@@ -31,9 +31,11 @@ class ShardedHead(nn.Module):
         centres: A row for each owned class. A row holds the class's sub-centres side by side. In a linear head, the
             last number of a row is the bias.
         scale_logit: The logit of s / `options.scale` if s is learned, and otherwise None.
+        is_inherited: Whether each owned class has taken its centre from an earlier run, or None if no class has.
     """
 
-    def __init__(self, options: Head, classes: int, embedding_size: int) -> None:
+    def __init__(self, options: Head, classes: int, embedding_size: int, *, is_warm: bool = False) -> None:
+        """Create random centres. If the backbone `is_warm`, a learned scale starts higher."""
         super().__init__()
         require(
             classes >= world_size(),
@@ -47,8 +49,9 @@ class ShardedHead(nn.Module):
         # As a parameter, the scale is saved, summed over ranks and reset with the rest of its network.
         self.scale_logit: nn.Parameter | None = None
         if options.learn_scale and options.kind != "linear":
-            first_share = min(_INITIAL_SCALE / options.scale, 0.5)
+            first_share = 0.5 if is_warm else min(_INITIAL_SCALE / options.scale, 0.5)
             self.scale_logit = nn.Parameter(torch.tensor(first_share).logit())
+        self.is_inherited: Tensor | None = None
         self._sample: Sample | None = None
 
     @property

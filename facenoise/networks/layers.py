@@ -43,7 +43,7 @@ class Layers(nn.Sequential):
             if isinstance(layer, nn.BatchNorm2d) and isinstance(following, nn.PReLU) and layer.training and can_fuse(x):
                 x = norm_prelu(x, layer, following.weight)
                 fused_prelu = following
-            elif _is_slow_in_bf16(layer, x):
+            elif isinstance(layer, nn.Conv2d) and is_slow_in_bf16(x, layer.groups, layer.stride):
                 with torch.autocast("cpu", enabled=False):
                     x = layer(x.float()).bfloat16()
             else:
@@ -51,9 +51,9 @@ class Layers(nn.Sequential):
         return x
 
 
-def _is_slow_in_bf16(layer: nn.Module, x: Tensor) -> bool:
-    """Return whether this is a strided depthwise convolution on a CPU, whose bf16 gradient is over ten times slower."""
-    is_strided_depthwise = isinstance(layer, nn.Conv2d) and layer.groups > 1 and layer.stride != (1, 1)
+def is_slow_in_bf16(x: Tensor, groups: int, stride: tuple[int, ...]) -> bool:
+    """Return whether `x` enters a strided depthwise convolution on a CPU, whose bf16 gradient is ten times slower."""
+    is_strided_depthwise = groups > 1 and stride != (1, 1)
     return (
         is_strided_depthwise
         and x.is_cpu

@@ -1,6 +1,7 @@
 """A backbone with its head."""
 
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from facenoise.distributed import gather_rows
 from facenoise.networks.cifar import Staged
 from facenoise.networks.head import ShardedHead
+from facenoise.networks.imitation import Imitation
 from facenoise.networks.logits import Logits
 
 
@@ -20,6 +22,7 @@ class Net(nn.Module):
             `head.scale` is the s in those logits: a scalar tensor if it is learned.
         bf16: Whether the backbone runs in bf16. The head is always fp32.
         fp16: Whether the backbone runs in fp16.
+        imitation: The loss that matches a teacher's embeddings, or None if the run has no such loss.
     """
 
     def __init__(self, backbone: nn.Module, head: ShardedHead, *, bf16: bool = False, fp16: bool = False) -> None:
@@ -28,10 +31,27 @@ class Net(nn.Module):
         self.head = head
         self.bf16 = bf16
         self.fp16 = fp16
+        self.imitation: Imitation | None = None
+        self._fixed_norms: list[nn.Module] = []
         # The training loop may supply faster equivalents of the backbone. `tuned` is compiled or uses CUDA graphs, and
         # is for training. `folded` has its batch norms folded into the convolutions, and is for scans.
         self.tuned: Callable[[Tensor], Tensor] | None = None
         self.folded: Callable[[Tensor], Tensor] | None = None
+
+    def freeze(self, share: float) -> None:
+        """Stop training the first `share` of the backbone's layers, and keep the statistics of all its batch norms."""
+        parameters = list(self.backbone.parameters())
+        # A layer is a kernel or a matrix, with the biases and scales that follow it.
+        layer_starts = [index for index, parameter in enumerate(parameters) if parameter.squeeze().dim() > 1]
+        for parameter in parameters[: layer_starts[int(share * len(layer_starts))]]:
+            parameter.requires_grad_(False)
+        self._fixed_norms = [module for module in self.backbone.modules() if hasattr(module, "running_mean")]
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for norm in self._fixed_norms:
+            norm.eval()
+        return self
 
     @property
     def is_linear(self) -> bool:

@@ -14,7 +14,7 @@ from facenoise.errors import require
 from facenoise.networks.logits import Logits
 from facenoise.networks.net import Net
 from facenoise.plugin.method import Method, MethodOptions, NoiseEstimate, Setup
-from facenoise.plugin.one_loss import OneLoss, plain_loss, weighted_mean
+from facenoise.plugin.one_loss import OneLoss, plain_loss, weighted_mean, with_teacher
 from facenoise.plugin.ranges import Count, NonNegative, Share
 from facenoise.plugin.rounds import Batch, Round, Run, Stream
 from facenoise.plugin.schedule import Optim, Schedule
@@ -39,4 +39,5 @@ __all__ = [
     "plain_loss",
     "require",
     "weighted_mean",
+    "with_teacher",
 ]

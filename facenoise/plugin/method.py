@@ -33,6 +33,8 @@ class Setup:
         new_net: A function that returns a new `Net` with the recipe's backbone. It takes an optional other `Head`.
         has_validation: Whether the run holds out noisy validation data, which `Run.validate` needs.
         told_noise_rate: The recipe's `data.noise_rate`, for the baselines that assume a known noise rate.
+        is_warm: Whether the networks start pretrained, with each class centre at the centroid of its trusted faces.
+        has_teacher: Whether a teacher judges the labels.
     """
 
     labels: Tensor
@@ -41,6 +43,17 @@ class Setup:
     new_net: NetFactory
     has_validation: bool = False
     told_noise_rate: float = 0.0
+    is_warm: bool = False
+    has_teacher: bool = False
+
+    @property
+    def can_judge_at_once(self) -> bool:
+        """Whether `Run.judge` gives useful verdicts before the first step."""
+        return self.is_warm or self.has_teacher
+
+    def warmup_epochs(self, share: float) -> int:
+        """Return the length of a warm-up that takes `share` of the schedule. A pretrained network needs none."""
+        return 0 if self.is_warm else self.schedule.part(share)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,10 +128,13 @@ class Method(nn.Module, ABC):
         return None
 
     def reset(self, *nets: Net) -> None:
-        """Give each of `nets` new weights, in place. Call it in a round's `prepare`."""
+        """Give each of `nets` its initial weights again, or new random ones. Call it in a round's `prepare`."""
         for net in nets:
             fresh = self.setup.new_net(net.head.options)
-            net.load_state_dict(fresh.state_dict())
+            if self.setup.is_warm:  # The head stays, because random centres would harm a pretrained backbone.
+                net.backbone.load_state_dict(fresh.backbone.state_dict())
+            else:
+                net.load_state_dict(fresh.state_dict())
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Load the state as `nn.Module` does, but also accept the `former_names`."""
@@ -140,12 +156,15 @@ class MethodOptions(ABC):
 
     Attributes:
         noise_aware: Whether a run on faces ends with an audit. This is a class attribute, not a field.
+        takes_teacher: Whether the method's losses call `with_teacher`, so that a recipe may set `model.teacher`. This
+            is a class attribute too.
 
     Raises:
         UserError: If a field is outside the range of its annotation.
     """
 
     noise_aware: ClassVar[bool] = True
+    takes_teacher: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         for name, allowed in annotated_ranges(type(self)):

@@ -20,9 +20,25 @@ def plain_loss(net: Net, batch: Batch) -> dict[str, Tensor]:
         batch: The batch, whose first view and labels are used.
 
     Returns:
-        The mean over the global batch, under the key "loss".
+        The mean over the global batch, under the key "loss". It includes the teacher's loss, if the run has one.
     """
-    return {"loss": net(batch.images).margin_loss(batch.labels).mean()}
+    features = net.features(batch.images)
+    return with_teacher({"loss": net.head(features).margin_loss(batch.labels).mean()}, net, features, batch)
+
+
+def with_teacher(terms: dict[str, Tensor], net: Net, features: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """Return a step's `terms` with the distillation loss added, or unchanged if the run has no such loss.
+
+    Args:
+        terms: The scalars of a loss. Without a "loss" among them, only the distillation loss is trained.
+        net: The student.
+        features: (B, d) its `features` of the batch's images.
+        batch: The batch. Its labels are not used, so a face with a wrong label teaches as much as any other.
+    """
+    if not net.imitation:
+        return terms
+    distillation = net.imitation(features, batch.teacher)
+    return terms | {"loss": terms.get("loss", 0) + net.imitation.weight * distillation, "distillation": distillation}
 
 
 def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
@@ -73,7 +89,7 @@ class _OneLossMethod(Method):
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
         optim = schedule.optim(self.net)
-        warmup_epochs = schedule.part(self.options.warmup)
+        warmup_epochs = self.setup.warmup_epochs(self.options.warmup)
         # Each stage's rounds share one loss object, so that the engine compiles and captures it only once.
         warm_up = partial(Round, stage="warm-up", optim=optim, loss=partial(plain_loss, self.net))
         train = partial(Round, stage="train", optim=optim, loss=partial(self.options.loss, self.net))

@@ -8,6 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from facenoise.embedding.store import EmbeddingStore
+from facenoise.networks.net import Net
+from facenoise.noise.label_estimate import LabelEstimate
 from facenoise.plugin.schedule import Optim
 
 
@@ -44,6 +46,7 @@ class Batch:
         labels: (B,) the given labels, or the stream's `labels`.
         others: A batch from each of the round's further streams.
         drawn: The values that the round's `draw` returned for this step, as tensors on the device.
+        teacher: (B, d) the teacher's unit embeddings, if the run has a teacher.
     """
 
     views: tuple[Tensor, ...]
@@ -51,6 +54,7 @@ class Batch:
     labels: Tensor
     others: tuple["Batch", ...] = ()
     drawn: Mapping[str, Tensor] = field(default_factory=dict)
+    teacher: Tensor | None = None
 
     @property
     def images(self) -> Tensor:
@@ -79,6 +83,15 @@ class Run(Protocol):
             A store of the vectors in the order of `ids`. Use it in a `with` block, which frees its file, and read it
             with `chunks`, `rows` or `sample`.
         """
+        ...
+
+    def judge(self, net: Net) -> LabelEstimate:
+        """Estimate whether each label is right: from the teacher if the run has one, and else from a scan of `net`."""
+        ...
+
+    @property
+    def teacher_embeddings(self) -> EmbeddingStore | None:
+        """The teacher's unit embeddings of all samples, or None if the run has no teacher."""
         ...
 
     def score(

@@ -12,7 +12,6 @@ from facenoise.data.dataset import Dataset
 from facenoise.data.images import BadImage, decode, encode_jpeg, size_of
 from facenoise.data.noise_types import CLEAN, NOISE_TYPES
 from facenoise.evaluation.metrics import Verification
-from facenoise.evaluation.pair_set import FOLDS
 from facenoise.plugin import NoiseEstimate
 from facenoise.progress import duration
 from facenoise.recipe.settings import flatten
@@ -64,27 +63,10 @@ def write_report(
         figures={title: figure_url(figure) for title, figure in figures.items() if figure},
         gallery=gallery,
         trust_unit=trust_unit,
-        outcome=_outcome(metrics),
         has_model=(path.parent / RUN_ONNX).exists(),
         has_audit=has_audit,
         recipe=flatten(metrics["recipe"]),
     )
-
-
-def _outcome(metrics: dict[str, Any]) -> str:
-    """Return whether training worked: "faulty", "untested", "tested", "better" or "no better".
-
-    "tested" means that there is an accuracy, but no accuracy from before training to compare it with.
-    """
-    if metrics["warning"]:
-        return "faulty"
-    before = metrics.get("accuracy_before")
-    if not before:
-        return "tested" if metrics["accuracy"] else "untested"
-    gain = np.mean([metrics["accuracy"][name] - before[name] for name in before])
-    # An accuracy's standard error is the standard deviation over the folds, divided by the root of their number.
-    error = np.mean([row["std"] for row in metrics["verification"]]) / np.sqrt(FOLDS)
-    return "better" if gain > 2 * error else "no better"
 
 
 def _unit_of_trust(estimate: NoiseEstimate, metrics: dict[str, Any]) -> str:

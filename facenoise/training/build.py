@@ -1,6 +1,6 @@
 """Builds the method and the feeds that a recipe describes."""
 
-from pathlib import Path
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -15,14 +15,15 @@ from facenoise.distributed import world_size
 from facenoise.engine.feed import Feed
 from facenoise.errors import require
 from facenoise.networks.head import ShardedHead
+from facenoise.networks.imitation import Imitation
 from facenoise.networks.net import Net
 from facenoise.networks.outside_backbones import Outside
 from facenoise.networks.small import Shrink
 from facenoise.plugin import Method, Setup
 from facenoise.progress import rank_log
-from facenoise.recipe import Head, Model, Recipe
+from facenoise.recipe import Head, Recipe
 from facenoise.seeding import derive
-from facenoise.weights.backbone_files import initialise_backbone
+from facenoise.training.starting import Backbones
 
 
 def build_method(
@@ -31,8 +32,9 @@ def build_method(
     classes: int,
     device: torch.device,
     *,
-    fresh: bool = True,
+    backbones: Backbones | None = None,
     has_validation: bool = False,
+    teacher_size: int = 0,
 ) -> Method:
     """Return the recipe's method with its initial weights.
 
@@ -41,9 +43,9 @@ def build_method(
         labels: (N,) the given label of each training image.
         classes: The number of classes.
         device: The device to train on.
-        fresh: Whether the run starts now. A resumed run gets its weights from its checkpoint, so `model.init` is not
-            read and need no longer exist.
+        backbones: The source of the backbones. By default they are random, which is enough to time a step.
         has_validation: Whether the run holds out a validation split.
+        teacher_size: The size of the teacher's embeddings, or 0 if the run has no teacher.
     """
     smallest = min(recipe.schedule.batch_size, len(labels))
     require(
@@ -53,14 +55,21 @@ def build_method(
     )
     precision = recipe.runtime.precision
     bf16 = gains_from_bf16(device) if precision == "auto" else precision == "bf16"
-    initialise = fresh
+    model = recipe.model
+    is_warm = model.is_warm and recipe.head.kind != "linear"
+    new_backbone: Callable[[], nn.Module] = backbones.to_train if backbones else model.build
 
     def new_net(head: Head | None = None) -> Net:
-        backbone = first_backbone(recipe.model) if initialise else recipe.model.build()
+        backbone = new_backbone()
         if not isinstance(backbone, Outside):
             backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload, unused-ignore]
-        sharded_head = ShardedHead(head or recipe.head, classes, recipe.model.embedding_size)
-        return Net(backbone, sharded_head, bf16=bf16, fp16=precision == "fp16").to(device)
+        sharded_head = ShardedHead(head or recipe.head, classes, model.embedding_size, is_warm=is_warm)
+        net = Net(backbone, sharded_head, bf16=bf16, fp16=precision == "fp16")
+        if model.freeze:
+            net.freeze(model.freeze)
+        if teacher_size and model.distillation:
+            net.imitation = Imitation(teacher_size, model.embedding_size, model.distillation)
+        return net.to(device)
 
     torch.manual_seed(derive(recipe.seed, "weights"))
     setup = Setup(
@@ -70,18 +79,13 @@ def build_method(
         new_net=new_net,
         has_validation=has_validation,
         told_noise_rate=recipe.data.noise_rate,
+        is_warm=is_warm,
+        has_teacher=teacher_size > 0,
     )
     method = recipe.method.build(setup).to(device)
-    initialise = True  # A network that the method resets later must be initialised in the same way as in a fresh run.
+    if backbones:  # A network that the method resets later must start as it would in a run that never stopped.
+        new_backbone = backbones.first
     return method
-
-
-def first_backbone(model: Model) -> nn.Module:
-    """Return a backbone with its initial weights, which come from `model.init`, from timm, or are random."""
-    backbone = model.build(pretrained=model.pretrained and not model.init)
-    if model.init:
-        initialise_backbone(backbone, Path(model.init))
-    return backbone
 
 
 def pick_loader(recipe: Recipe, device: torch.device) -> type[ImageLoader]:

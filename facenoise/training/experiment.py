@@ -1,37 +1,44 @@
 """Opens a recipe's data, builds its method, trains it, and evaluates the result."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from facenoise.data.dataset import Dataset
 from facenoise.data.loading.loader import ImageLoader, explain_dead_workers
 from facenoise.data.noise_types import noise_rates
 from facenoise.devices import reuse_freed_memory
 from facenoise.distributed import world_size
-from facenoise.embedding.embedders import TorchEmbedder
+from facenoise.embedding.embedded_set import Embedder, embed_batches
+from facenoise.embedding.embedders import ImageEmbedder, TorchEmbedder
+from facenoise.embedding.opening import open_embedder
 from facenoise.engine.feed import Feed
 from facenoise.engine.health import diagnose
 from facenoise.engine.loop import Trainer
-from facenoise.errors import UserError, explain_memory
+from facenoise.engine.teacher import Teacher
+from facenoise.errors import UserError, explain_memory, require
 from facenoise.evaluation.embedding import embed_pair_set
 from facenoise.evaluation.metrics import Verification, score
 from facenoise.progress import log
 from facenoise.recipe import Recipe
 from facenoise.seeding import derive
-from facenoise.training.build import build_feed, build_method, first_backbone, pick_loader
+from facenoise.training.build import build_feed, build_method, pick_loader
 from facenoise.training.extending import keep_known_centres
+from facenoise.training.outcome import describe_outcome
 from facenoise.training.run_data import open_run_data, through_records
 from facenoise.training.run_folder import RunFolder
+from facenoise.training.starting import Backbones
 from facenoise.weights.checkpoint_files import list_checkpoints
 
 _ACCURACY = "accuracy/"  # The name of each test accuracy in the history starts with this.
 _CPU_BACKBONES = ("small", "tiny", "small32")
+_LARGEST_CPU_BATCH = 64  # Fine-tuning with a batch up to this size suits a CPU.
 _MEMORY_CURE = (
     "With many classes, set head.sample_rate=0.1. Otherwise lower schedule.batch_size, raise "
     "schedule.accumulate, or choose a smaller model.backbone. Each of these changes needs a new run. To resume "
@@ -63,13 +70,16 @@ class Experiment:
         self.run_data = open_run_data(recipe)
         train = self.run_data.train
         folder.check_data(train)
+        self.backbones = Backbones(recipe.model, lambda: train, folder.checkpoints)
+        self.teacher = self._open_teacher()
         self.method = build_method(
             recipe,
             train.labels,
             len(train.classes),
             device,
-            fresh=not list_checkpoints(folder.checkpoints),
+            backbones=self.backbones,
             has_validation=self.run_data.validation is not None,
+            teacher_size=self._teacher_size(),
         )
         if recipe.head.init and not list_checkpoints(folder.checkpoints):
             keep_known_centres(self.method, train, Path(recipe.head.init), are_faces=recipe.model.is_for_faces)
@@ -90,9 +100,34 @@ class Experiment:
         self.feeds: dict[str, Feed] = {}
         self._warn_if_meant_for_gpus()
 
+    def _open_teacher(self) -> Embedder:
+        teacher = self.recipe.model.teacher
+        if not teacher:
+            return None
+        require(
+            self.recipe.method.takes_teacher,
+            f"{type(self.recipe.method).__name__} takes no model.teacher. ArcFace, Triage, Extended T and "
+            "EvidentialMix do.",
+        )
+        return open_embedder(teacher, self.device, lambda: self.run_data.train)
+
+    def _teacher_size(self) -> int:
+        """Return the size of the teacher's embeddings, or 0 if the run has no teacher."""
+        if not self.recipe.model.teacher:
+            return 0
+        if isinstance(self.teacher, ImageEmbedder):
+            return self.teacher.width()
+        return next(self.taught(self.run_data.train)).shape[1]
+
+    def taught(self, data: Dataset) -> Iterator[Tensor]:
+        """Yield the teacher's unit embeddings of `data`, through the cache."""
+        return embed_batches(self.teacher, data.images, self.device, cached=True)
+
     def _warn_if_meant_for_gpus(self) -> None:
         model = self.recipe.model
         if self.device.type != "cpu" or model.backbone in _CPU_BACKBONES or not isinstance(model.backbone, str):
+            return
+        if self.recipe.schedule.batch_size <= _LARGEST_CPU_BATCH and model.init:
             return
         suited = "the recipe cpu_triage" if model.is_for_faces else "--set model.backbone=small32"
         log.warning(
@@ -112,12 +147,21 @@ class Experiment:
         self.feeds = feeds = {
             name: build_feed(data, self.recipe, self.device, self.loader_kind) for name, data in parts.items() if data
         }
-        trainer = Trainer(self.method, self.recipe, self.folder, feeds["train"], feeds.get("validation"), self.evaluate)
-        history = trainer.run()
+        with self._teacher(feeds["train"].labels) as teacher:
+            taught = replace(feeds["train"], teacher=teacher)
+            history = Trainer(
+                self.method, self.recipe, self.folder, taught, feeds.get("validation"), self.evaluate
+            ).run()
         self.method.eval()
         # A run that was finished earlier is verified again, because --eval may have changed.
         figures = history[-1]["figures"] if self.results or "test" in feeds else self.evaluate()
         return self._metrics(history, figures)
+
+    def _teacher(self, labels: Tensor) -> AbstractContextManager[Teacher | None]:
+        if not self.recipe.model.teacher:
+            return nullcontext()
+        train = self.run_data.train
+        return Teacher(self.taught(train), labels, len(train.classes), self.folder.path, self.recipe.seed)
 
     def _log_start(self) -> None:
         data = self.run_data.train
@@ -133,15 +177,13 @@ class Experiment:
         self.results, accuracies = self._verify(self.method.net.backbone)
         return {_ACCURACY + name: accuracy for name, accuracy in accuracies.items()}
 
-    def accuracy_before_training(self) -> dict[str, float]:
-        """Return the initial backbone's accuracy on each pair set, or nothing if that backbone cannot be rebuilt."""
-        if not self.run_data.pair_sets:
-            return {}
-        torch.manual_seed(derive(self.recipe.seed, "weights"))
-        try:
-            return self._verify(first_backbone(self.recipe.model).to(self.device))[1]
-        except UserError:  # `model.init` has gone, or a deep untrained network overflows.
-            return {}
+    def _verify_first_backbone(self) -> tuple[list[Verification], dict[str, float]]:
+        """Return `_verify` of the backbone before training, or nothing if that backbone cannot be rebuilt."""
+        if self.run_data.pair_sets:
+            torch.manual_seed(derive(self.recipe.seed, "weights"))
+            with suppress(UserError):  # `model.init` has gone, or a deep untrained network overflows.
+                return self._verify(self.backbones.first().to(self.device))
+        return [], {}
 
     def _verify(self, backbone: nn.Module) -> tuple[list[Verification], dict[str, float]]:
         """Return the result on each pair set, and each accuracy by the pair set's name."""
@@ -160,16 +202,24 @@ class Experiment:
         truth = self.run_data.truth
         accuracies = {name: value for name, value in figures.items() if name.startswith(_ACCURACY)}
         loaders = [feed.loader for feed in self.feeds.values() if isinstance(feed.loader, ImageLoader)]
+        before, accuracy_before = self._verify_first_backbone()
+        verification = [result.as_dict() for result in self.results]
+        verification_before = [result.as_dict() for result in before]
+        warning = diagnose(history, self.recipe, len(self.run_data.train.classes))
+        outcome = describe_outcome(verification_before, verification, start=self.recipe.model.init, fault=warning)
         return {
             "finished": True,
             "folder": str(self.folder.path),
             **self.summary,
             "accuracy": {name.removeprefix(_ACCURACY): value for name, value in accuracies.items()},
-            "verification": [result.as_dict() for result in self.results],
+            "verification": verification,
+            "accuracy_before": accuracy_before,
+            "verification_before": verification_before,
+            "outcome": outcome if self.recipe.model.is_for_faces else None,
             "method_noise": method_noise,
             "estimated_noise": method_noise,  # `train` replaces this if it audits the labels.
             "injected_noise": truth.rates() if truth else None,
-            "warning": diagnose(history, self.recipe, len(self.run_data.train.classes)),
+            "warning": warning,
             "skipped_images": sum(loader.bad.count for loader in loaders),
             "history": history,
         }

@@ -68,7 +68,8 @@ def keep_known_centres(method: nn.Module, data: Dataset, run: Path, *, are_faces
     for head in (net.head for net in nets):
         is_kept = is_known[head.owned]
         device = head.centres.device
-        head.centres[is_kept.to(device)] = read_centres(earlier[head.owned][is_kept]).to(device)
+        head.is_inherited = is_kept.to(device)
+        head.centres[head.is_inherited] = read_centres(earlier[head.owned][is_kept]).to(device)
         if head.scale_logit is not None and _SCALE in weights:
             head.scale_logit.copy_(weights[_SCALE])
     kept = int(is_known.sum())

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from facenoise.auditing.memorising import OwnTraining
+from facenoise.auditing.memorising import OwnTraining, own_training
 from facenoise.auditing.verdicts import Audit
 from facenoise.auditing.whole_set import audit_set
 from facenoise.data.noise_types import noise_rates
@@ -39,7 +39,6 @@ def run_to_the_end(recipe: Recipe, folder: RunFolder, *, dry_run: bool) -> dict[
             metrics = experiment.run()
             if is_main():
                 _export(experiment)  # The export comes first, so that a failing audit cannot cost the model.
-            metrics["accuracy_before"] = experiment.accuracy_before_training()
             audit = _final_audit(experiment)
             noise = _estimated_noise(audit, folder, metrics["method_noise"]) if is_main() else None
             metrics["estimated_noise"] = gather_json(noise)[0]
@@ -48,8 +47,9 @@ def run_to_the_end(recipe: Recipe, folder: RunFolder, *, dry_run: bool) -> dict[
     # Only rank 0 holds the audit. It writes the files after the job, so that no other rank has to wait for that.
     if audit:
         with locked(folder.path):
-            model = f"the run {folder.path.resolve().name}"
-            origin = Origin(Path(recipe.data.path or folder.path), model, is_own_model=True)
+            teacher = recipe.model.teacher
+            model = Path(teacher).name if teacher else f"the run {folder.path.resolve().name}"
+            origin = Origin(Path(recipe.data.path or folder.path), model, is_own_model=not teacher)
             write_audit(folder.audit, audit, experiment.run_data.whole, origin)
     return metrics
 
@@ -65,7 +65,8 @@ def _export(experiment: Experiment) -> None:
 def _final_audit(experiment: Experiment) -> Audit | None:
     """Audit every image, and return the audit on rank 0. Return None if the run needs no audit or already has one.
 
-    If the finished model has memorised the labels, the audit uses the method's probabilities from during training.
+    A teacher's embeddings are used if there are any. Otherwise the finished model judges, or, if it has memorised the
+    labels, the method's probabilities from during training do.
     """
     recipe = experiment.recipe
     method = experiment.method
@@ -73,11 +74,16 @@ def _final_audit(experiment: Experiment) -> Audit | None:
     if exists or not (recipe.model.is_for_faces and recipe.method.noise_aware):
         return None
     log.info("Auditing the labels.")
+    data = experiment.run_data.whole
+    if teacher := recipe.model.teacher:
+        seen = own_training(Path(teacher), data)
+        return audit_set(
+            experiment.teacher, experiment.taught(data), data, experiment.device, experiment.folder.path, seen
+        )
     training = OwnTraining(experiment.run_data.trained)
     if estimate := method.noise_estimate():
         training = OwnTraining(experiment.run_data.trained, estimate.kinds, estimate.settled)
     embedder = TorchEmbedder(method.net.backbone)
-    data = experiment.run_data.whole
     batches = embed_batches(embedder, data.images, experiment.device)
     return audit_set(embedder, batches, data, experiment.device, experiment.folder.path, training)
 

@@ -11,10 +11,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from facenoise.errors import require
 from facenoise.files import StrPath
+from facenoise.networks.backbones import ONNX
 from facenoise.recipe import Recipe
 from facenoise.recipe.loading import load_recipe, with_settings
 from facenoise.training.run_folder import RunFolder
+from facenoise.training.starting import architecture_of
 
 
 class ChangedDefault(NamedTuple):
@@ -59,7 +62,7 @@ def resolve_recipe(
         recipe = replace(recipe, data=replace(recipe.data, path=os.fspath(data)))
     if benchmarks:
         recipe = replace(recipe, eval=tuple(os.fspath(path) for path in benchmarks))
-    recipe = with_settings(recipe, settings)
+    recipe = _with_architecture(with_settings(recipe, settings), folder)
 
     requested = recipe.as_flat_dict()
     changed = _changed_defaults(recipe, folder) if folder.has_run else inherited
@@ -69,6 +72,31 @@ def resolve_recipe(
     recipe = replace(with_settings(recipe, [item.setting for item in kept]), origin=origin)
     folder.check_recipe(recipe)
     return recipe, kept
+
+
+def _with_architecture(recipe: Recipe, folder: RunFolder) -> Recipe:
+    """Return `recipe` with the backbone and the embedding size of its `model.init`.
+
+    Raises:
+        UserError: If the user has set either of them to another value.
+    """
+    model = recipe.model
+    if not (model.init and isinstance(model.backbone, str)):
+        return recipe
+    stored = folder.read_record(recipe).settings if folder.has_run else {}
+    if stored.get("model.init") == model.init:  # A run resumes even if its starting model has gone.
+        architecture: tuple[str, int] | None = stored["model.backbone"], stored["model.embedding_size"]
+    elif not (architecture := architecture_of(model)):
+        return recipe
+    found: dict[str, Any] = dict(zip(("backbone", "embedding_size"), architecture, strict=True))
+    if found["backbone"] == ONNX:
+        found["dropout"] = 0.0
+    for name, value in found.items():
+        require(
+            f"model.{name}" not in recipe.origin.given or getattr(model, name) == value,
+            f"{model.init} has model.{name}={value}, not {getattr(model, name)}. Leave that setting out.",
+        )
+    return replace(recipe, model=replace(model, **found))
 
 
 def _changed_defaults(recipe: Recipe, folder: RunFolder) -> list[ChangedDefault]:

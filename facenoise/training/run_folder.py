@@ -68,6 +68,8 @@ class RunFolder(Outputs):
             record = _upgraded(settings, recipe)
         # A field that is newer than the run has its class's default, which must train as the code did without it.
         newer_fields = recipe.class_defaults()
+        if settings.get("model.init"):  # This is the exception: such a run began with a random head and a warm-up.
+            newer_fields["model.warm_start"] = False
         return RunRecord(newer_fields | record.settings, newer_fields | record.defaults, record.based_on)
 
     def check_recipe(self, recipe: Recipe) -> None:

@@ -8,6 +8,7 @@ from torch import nn
 from facenoise.errors import UserError, require
 from facenoise.files import check_format, read_json
 from facenoise.networks.backbones import FUNCTION, Model
+from facenoise.networks.imported import Imported, is_imported, rebuild
 from facenoise.progress import log
 from facenoise.weights.checkpoint_files import CHECKPOINT_FORMAT, CHECKPOINTS, STATE, latest_whole
 from facenoise.weights.foreign_weights import load_matching, recognise
@@ -36,7 +37,11 @@ def load_backbone(model: Path) -> nn.Module:
     weights, options = _read(model)
     if not options:
         raise UserError(f"{model} holds none of the backbones that facenoise knows. {CONVERT}")
+    if is_foreign(model):
+        log.info("%s holds %s, with %d dimensions.", model, options.backbone, options.embedding_size)
     require(options.is_for_faces, f"{model} is a CIFAR classifier, and this command needs a face embedder.")
+    if is_imported(weights):
+        return rebuild(weights, options.build).eval()
     backbone = options.build()
     require(
         load_matching(backbone, weights),
@@ -44,6 +49,20 @@ def load_backbone(model: Path) -> nn.Module:
         "that trained it, or give its model.onnx.",
     )
     return backbone.eval()
+
+
+def load_imported(model: Path) -> Imported | None:
+    """Return the backbone of a run or a checkpoint if it started as another trainer's model, and otherwise None."""
+    weights, options = _read(model)
+    return rebuild(weights, options.build) if options and is_imported(weights) else None
+
+
+def read_architecture(model: Path) -> tuple[str, int] | None:
+    """Return the name and the embedding size of the backbone in `model`, or None if facenoise cannot build it."""
+    _, options = _read(model)
+    if not options or str(options.backbone).startswith(FUNCTION):
+        return None
+    return str(options.backbone), options.embedding_size
 
 
 def is_foreign(model: Path) -> bool:
@@ -76,8 +95,7 @@ def _read(model: Path) -> tuple[Any, Model | None]:
     """Return the object that holds the backbone's weights, and the backbone's options if it is a known one."""
     require(
         model.suffix.lower() not in (".onnx", ".npz") and (model.exists() or str(model).lower() not in PACKS),
-        f"{model} has no PyTorch weights, so it cannot be trained or exported. "
-        "Give a run folder, a checkpoint, or a model.pt from arcface_torch.",
+        f"{model} has no PyTorch weights. Give a run folder, a checkpoint, or a model.pt from arcface_torch.",
     )
     path = _find(model)
     content = read_weights(path)
@@ -89,5 +107,4 @@ def _read(model: Path) -> tuple[Any, Model | None]:
     if not recognised:
         return content, None
     options, weights = recognised
-    log.info("%s holds %s, with %d dimensions.", path, options.backbone, options.embedding_size)
     return weights, options
