@@ -53,7 +53,9 @@ def test_arcface_torchs_recipes_have_its_settings_and_a_triage_variant(name):
     assert load_recipe(f"{name}_triage") == variant
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_recipes() if not name.startswith((*THEIRS, "cpu_finetune"))])
+@pytest.mark.parametrize(
+    "name", [name for name in shipped_recipes() if not name.startswith((*THEIRS, "cpu_finetune", "finetune"))]
+)
 def test_every_recipe_loads_without_data_and_is_what_its_name_says(name):
     recipe = load_recipe(name)
     full_name = "demo_extended_t3" if name == "demo" else name

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.alignment.photo_faces import PhotoFaces
 from facenoise.auditing.tables import read_stamp
-from facenoise.auditing.verdicts import NOBODY
+from facenoise.auditing.verdicts import NOBODY, Audit
 from facenoise.cleaning.applying import apply_audit
 from facenoise.cleaning.changes import CHANGES, Changes
 from facenoise.cleaning.merging import joined, leave_out, merge
@@ -19,6 +21,7 @@ from facenoise.data.formats.writing import CROP_LAYOUTS, write_set
 from facenoise.data.placement import is_assumed_aligned, sample_placement
 from facenoise.distributed import alone
 from facenoise.errors import require
+from facenoise.evaluation.holding_out import write_with_hold_out
 from facenoise.overlaps.tables import SIDES, OverlapFolder
 from facenoise.progress import log
 
@@ -35,6 +38,7 @@ class Orders:
     drop_duplicates: bool
     force: bool
     bom: bool
+    hold_out: int
 
 
 @dataclass
@@ -64,10 +68,13 @@ def pack_changed(source: Path, destination: Path, layout: str, orders: Orders) -
     stamp = read_stamp(orders.audit) if orders.audit else {}
     overlap = OverlapFolder.open(orders.overlap) if orders.overlap else None
     first = _Part(Changes(open_photos(source, _image_counts(stamp, overlap))))
+    audit = None
     if orders.audit:
         apply_audit(first.changes, orders.audit, drop_duplicates=orders.drop_duplicates, force=orders.force)
         first.aligned_with = stamp.get("aligned_with")
-        first.faces = open_audit(orders.audit, first.changes.source).audit.faces if first.aligned_with else None
+        if first.aligned_with or orders.hold_out:
+            audit = open_audit(orders.audit, first.changes.source).audit
+            first.faces = audit.faces
     second = _apply_overlap(first, source, overlap, orders) if overlap else None
 
     data = first.kept(layout)
@@ -77,7 +84,21 @@ def pack_changed(source: Path, destination: Path, layout: str, orders: Orders) -
         data = joined(data, second.kept(layout))
         notes[_SECOND_CHANGES] = second.changes.lines()
         counts.update(second.changes.counts())
-    return write_set(data, destination, layout, notes, bom=orders.bom) | counts
+    if not orders.hold_out:
+        return write_set(data, destination, layout, notes, bom=orders.bom) | counts
+    is_usable = np.ones(len(data), bool)
+    if audit:
+        of_first = _suits_a_benchmark(audit, first.changes)
+        is_usable[: len(of_first)] = of_first
+    return write_with_hold_out(data, destination, orders.hold_out, is_usable, notes, bom=orders.bom) | counts
+
+
+def _suits_a_benchmark(audit: Audit, changes: Changes) -> np.ndarray:
+    """Return, for each image that stays, whether it is no near-duplicate and its person surely has only one label."""
+    doubtful = np.flatnonzero(audit.near_miss != NOBODY)
+    doubtful = changes.person[np.concatenate([doubtful, audit.near_miss[doubtful]])]
+    suits = (audit.duplicate_of == NOBODY) & ~np.isin(changes.labels, doubtful)
+    return suits[changes.labels != NOBODY]
 
 
 def _image_counts(audit_stamp: dict[str, Any], overlap: OverlapFolder | None) -> list[int]:

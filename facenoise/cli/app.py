@@ -183,6 +183,9 @@ def pack(
         Path | None,
         Option(help="The other set of --overlap. The two sets are then joined, with one label for each person."),
     ] = None,
+    hold_out: Annotated[
+        int, Option(help="Leave out this many people, and write them as a benchmark that `train` tests on.")
+    ] = 0,
     bom: Bom = False,
 ) -> None:
     """Write a cleaned, merged or converted copy of a data set.
@@ -198,6 +201,7 @@ def pack(
         layout=layout,
         overlap=overlap,
         merge=merge,
+        hold_out=hold_out,
         bom=bom,
     )
     output.written(destination, counts)

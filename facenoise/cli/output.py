@@ -30,7 +30,11 @@ def _counted(count: int, plural: str) -> str:
 
 def written(destination: Path, counts: dict[str, int]) -> None:
     """Print where a command wrote its result, and each count that is not 0."""
-    parts = [_counted(count, name.replace("_", " ")) for name, count in counts.items() if count]
+    parts = [
+        _counted(count, name.replace("held_out", "held-out").replace("_", " "))
+        for name, count in counts.items()
+        if count
+    ]
     print(f"Wrote {destination}: {', '.join(parts)}.")
     if counts.get("rejected"):
         print(f"{destination / 'rejects.csv'} gives the reason for each rejected photo.")

@@ -20,8 +20,13 @@ def read_bin(path: Path) -> PairSet:
     """
     with path.open("rb") as file:
         try:
-            items, flags = unpickle(file)
-            encoded = [memoryview(plain(item)).tobytes() for item in items]
+            images, flags = unpickle(file)
+            items = list(images)
+            # Many pairs may share one object, which is then converted only once.
+            converted = {
+                key: memoryview(plain(item)).tobytes() for key, item in {id(each): each for each in items}.items()
+            }
+            encoded = [converted[id(item)] for item in items]
             same = np.array(plain(flags), np.int64).ravel() > 0
         except Exception as error:  # A damaged pickle can raise nearly anything.
             raise UserError(
@@ -41,6 +46,8 @@ def read_bin(path: Path) -> PairSet:
 def write_bin(pair_set: PairSet, path: Path) -> None:
     """Write a .bin file. The pairs are ordered by fold, because every reader of a .bin assumes contiguous folds."""
     order = np.argsort(pair_set.folds, kind="stable")
-    encoded = pair_set.images.read(pair_set.pairs[order].ravel())
+    # The pickle stores a repeated object once, so each image takes space once however many pairs it is in.
+    images = pair_set.images.read(np.arange(len(pair_set.images)))
+    encoded = [images[position] for position in pair_set.pairs[order].ravel()]
     with staged(path) as scratch, scratch.open("wb") as file:
         pickle.dump((encoded, pair_set.same[order].tolist()), file, protocol=4)

@@ -220,9 +220,8 @@ class ExtendedTMethod(Method):
             return
         with run.scan(self.unit_embeddings) as embeddings:
             if not self.settled:
-                self.estimate(
-                    run, embeddings, estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng)
-                )
+                estimate = estimate_labels(embeddings, self.setup.labels, self.setup.classes, run.rng)
+                self.estimate(run, embeddings, estimate)
             self.calibrate(run, lowest)
             if weigh:
                 self.store_weights(run, embeddings)

@@ -112,11 +112,8 @@ class NLNLMethod(Method):
         above_chance = partial(self.select, above=1 / self.setup.classes)
         above_threshold = partial(self.select, above=options.threshold)
         # The stages follow each other, and each gets its range of epochs.
-        lengths = [
-            self.setup.warmup_epochs(options.warmup),
-            *[schedule.part(options.search)] * 3,
-            *[schedule.epochs] * 2,
-        ]
+        warmup_epochs = self.setup.warmup_epochs(options.warmup)
+        lengths = [warmup_epochs, *[schedule.part(options.search)] * 3, *[schedule.epochs] * 2]
         warm_up, negative, selective_negative, selective_positive, clean, soft = (
             range(start, stop) for start, stop in pairwise(accumulate(lengths, initial=0))
         )

@@ -92,7 +92,7 @@ def _expand(x: Tensor, *, shape: list[int]) -> Tensor:
 def _concat(*parts: Tensor, axis: int) -> Tensor:
     """Concatenate the parts. A constant, such as a transformer's class token, is repeated for each image."""
     if axis % parts[0].dim():
-        images = reduce(torch.sym_max, [part.shape[0] for part in parts])
+        images = torch.broadcast_shapes(*(part.shape[:1] for part in parts))[0]
         parts = tuple(part.expand(images, *part.shape[1:]) for part in parts)
     return torch.cat(parts, axis)
 

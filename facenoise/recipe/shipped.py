@@ -24,6 +24,7 @@ _ARCFACE_TORCH = (
 
 # From each variant's name to its base recipe, followed by its settings.
 VARIANTS: dict[str, tuple[str, ...]] = {
+    "cpu_finetune": ("finetune",),
     # The Extended T paper trains on VGGFace2 (8,631 people, 3.1 million images) with its settings for MS1MV0.
     **{f"vggface2_{method}": (f"ms1mv0_{method}",) for method in ("arcface", *_LEADING_METHODS)},
     **{

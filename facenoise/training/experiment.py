@@ -149,9 +149,8 @@ class Experiment:
         }
         with self._teacher(feeds["train"].labels) as teacher:
             taught = replace(feeds["train"], teacher=teacher)
-            history = Trainer(
-                self.method, self.recipe, self.folder, taught, feeds.get("validation"), self.evaluate
-            ).run()
+            trainer = Trainer(self.method, self.recipe, self.folder, taught, feeds.get("validation"), self.evaluate)
+            history = trainer.run()
         self.method.eval()
         # A run that was finished earlier is verified again, because --eval may have changed.
         figures = history[-1]["figures"] if self.results or "test" in feeds else self.evaluate()

@@ -76,15 +76,15 @@ def _final_audit(experiment: Experiment) -> Audit | None:
     log.info("Auditing the labels.")
     data = experiment.run_data.whole
     if teacher := recipe.model.teacher:
-        seen = own_training(Path(teacher), data)
-        return audit_set(
-            experiment.teacher, experiment.taught(data), data, experiment.device, experiment.folder.path, seen
-        )
-    training = OwnTraining(experiment.run_data.trained)
-    if estimate := method.noise_estimate():
-        training = OwnTraining(experiment.run_data.trained, estimate.kinds, estimate.settled)
-    embedder = TorchEmbedder(method.net.backbone)
-    batches = embed_batches(embedder, data.images, experiment.device)
+        embedder = experiment.teacher
+        batches = experiment.taught(data)
+        training = own_training(Path(teacher), data)
+    else:
+        embedder = TorchEmbedder(method.net.backbone)
+        batches = embed_batches(embedder, data.images, experiment.device)
+        training = OwnTraining(experiment.run_data.trained)
+        if estimate := method.noise_estimate():
+            training = OwnTraining(experiment.run_data.trained, estimate.kinds, estimate.settled)
     return audit_set(embedder, batches, data, experiment.device, experiment.folder.path, training)
 
 

@@ -25,19 +25,16 @@ def describe_outcome(
         fault: The run's warning about collapse or about learning nothing, if it has one.
 
     Returns:
-        `verdict` is "faulty", "untested", "tested", "better", "mixed", "worse" or "no better". "tested" means that there
-        is no result from before training. `scores` has a sentence for each benchmark, and `summary` and `advice` are
-        sentences for the user. `use_it` is whether the new model should be used.
+        `verdict` is "faulty", "untested", "tested", "better", "mixed", "worse" or "no better". "tested" means that
+        there is no result from before training. `scores` has a sentence for each benchmark, and `summary` and `advice`
+        are sentences for the user. `use_it` is whether the new model should be used.
     """
     earlier = {result["name"]: result for result in before}
     changes = {change for result in after if before for change in _clear_changes(earlier[result["name"]], result)}
     if fault:
         verdict, summary = "faulty", f"No. {fault}"
     elif not after:
-        verdict, summary = (
-            "untested",
-            "Training finished, and showed no fault. Only a benchmark can show how good it is.",
-        )
+        verdict, summary = "untested", "Training showed no fault, but only a benchmark can tell."
     elif not before:
         verdict, summary = "tested", "Training finished, and showed no fault."
     elif changes == {1}:
@@ -97,12 +94,9 @@ def _clear_changes(before: Result, after: Result) -> set[int]:
 
 def _scores(before: Result | None, after: Result) -> str:
     far = _far_of(after)
-    figures = {
-        "balanced accuracy": lambda r: r["balanced_accuracy"],
-        f"TAR at FAR {far}": lambda r: r["tar_at_far"][far],
-    }
-    parts = [
-        f"{title} {read(before):.2f}% before, {read(after):.2f}% after" if before else f"{title} {read(after):.2f}%"
-        for title, read in figures.items()
-    ]
-    return f"{after['name']}: {'; '.join(parts)}."
+
+    def figures(result: Result) -> str:
+        return f"balanced accuracy {result['balanced_accuracy']:.2f}%, TAR {result['tar_at_far'][far]:.2f}%"
+
+    start = f"{figures(before)} before training; " if before else ""
+    return f"{after['name']}, at FAR {far}: {start}{figures(after)} after training."

@@ -85,10 +85,11 @@ def _with_architecture(recipe: Recipe, folder: RunFolder) -> Recipe:
         return recipe
     stored = folder.read_record(recipe).settings if folder.has_run else {}
     if stored.get("model.init") == model.init:  # A run resumes even if its starting model has gone.
-        architecture: tuple[str, int] | None = stored["model.backbone"], stored["model.embedding_size"]
-    elif not (architecture := architecture_of(model)):
+        found = {name: stored[f"model.{name}"] for name in ("backbone", "embedding_size")}
+    elif architecture := architecture_of(model):
+        found = {"backbone": architecture[0], "embedding_size": architecture[1]}
+    else:
         return recipe
-    found: dict[str, Any] = dict(zip(("backbone", "embedding_size"), architecture, strict=True))
     if found["backbone"] == ONNX:
         found["dropout"] = 0.0
     for name, value in found.items():

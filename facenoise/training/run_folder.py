@@ -25,6 +25,20 @@ _FREE_TO_CHANGE = (
     "eval",
     *(f"data.{name}" for name in ("path", "outside", "exclude", "human_labels", "look_alikes")),
 )
+# The recipe cpu_finetune had these values in the releases that recorded no defaults.
+_FIRST_FINETUNE = {
+    "method.interval": 1,
+    "model.freeze": 0.0,
+    "head.scale": 32.0,
+    "head.margin": 0.5,
+    "schedule.epochs": 5,
+    "schedule.batch_size": 64,
+    "schedule.optimiser": "sgd",
+    "schedule.lr": 0.005,
+    "schedule.ramp": 0.2,
+    "schedule.weight_decay": 5e-4,
+    "data.augment.erase": 0.0,
+}
 _MAX_LISTED_CHANGES = 4  # A longer list would bury the cure at the end of the message.
 
 
@@ -158,6 +172,8 @@ def _upgraded(settings: dict[str, Any], recipe: Recipe) -> RunRecord:
         old_defaults["method.resample"] = False
     if isinstance(recipe.method, Triage):
         old_defaults["method.warmup"] = 0.15
+    if recipe.origin.based_on == "cpu_finetune":
+        old_defaults |= _FIRST_FINETUNE
     return RunRecord(old_defaults | settings, recipe.defaults() | old_defaults, recipe.origin.based_on)
 
 

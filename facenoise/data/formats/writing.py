@@ -1,6 +1,6 @@
 """Writes a data set in any layout, so that it appears whole or not at all."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -30,6 +30,7 @@ def write_set(
     notes: Mapping[str, Iterable[str]] | None = None,
     *,
     bom: bool = False,
+    add_files: Callable[[Path], None] | None = None,
 ) -> dict[str, int]:
     """Write the usable images of `data`, and list the others in skipped.txt.
 
@@ -39,6 +40,7 @@ def write_set(
         layout: One of `LAYOUTS`.
         notes: The lines of each extra file, by its name. `note_path` gives each file's location.
         bom: Whether to start the CSV files with a byte-order mark.
+        add_files: A function that writes further files into the given folder, before that becomes `destination`.
 
     Returns:
         The numbers of `images`, `classes` and `skipped` images.
@@ -61,6 +63,8 @@ def write_set(
                     write_json(scratch / PACKED_MARK, {})
             else:
                 write_list(scratch, readable, bom=bom)
+        if add_files:
+            add_files(scratch)
         if is_skipped.any():
             skipped_ids = map(int, np.flatnonzero(is_skipped))
             notes[_SKIPPED] = (_skipped_line(data.images, position) for position in skipped_ids)

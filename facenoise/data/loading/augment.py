@@ -10,10 +10,14 @@ from torch import Tensor
 
 from facenoise.devices import send
 from facenoise.errors import require
-from facenoise.seeding import uniform_by_id
+from facenoise.seeding import derive, uniform_by_id
 
 # Each image needs these random values: mirror, angle, zoom, two shifts, contrast, brightness and three tints.
 _DRAWS = 10
+_COVER_DRAWS = (
+    10  # Covering a face needs these values: whether, which shape, two shifts, two sizes, a grey and three tints.
+)
+_GLASSES_SHARE = 0.7  # The other covers are masks.
 
 
 def to_inputs(pixels: Tensor) -> Tensor:
@@ -32,6 +36,7 @@ class Augment:
         shift: The largest shift, as a share of the side.
         colour: The largest change of contrast and of brightness. Each channel's tint changes by up to a quarter of it.
         crop: The largest shift of CIFAR's random crop, in whole pixels. The uncovered edge is black.
+        erase: The share of the aligned faces that get the eyes or the mouth painted over, as by sunglasses or a mask.
     """
 
     flip: bool = True
@@ -40,10 +45,12 @@ class Augment:
     shift: float = 0.0
     colour: float = 0.0
     crop: int = 0
+    erase: float = 0.0
 
     def __post_init__(self) -> None:
         sound = 0 <= self.rotate <= 180 and all(0 <= value < 1 for value in (self.zoom, self.shift, self.colour))
         require(sound, "data.augment: rotate must be from 0 to 180, and zoom, shift and colour from 0 to under 1.")
+        require(0 <= self.erase <= 1, "data.augment.erase is a share of the images, from 0 to 1.")
         require(0 <= self.crop <= 16, "data.augment.crop must be from 0 to 16 pixels.")
         require(
             not self.crop or not (self.rotate or self.zoom or self.shift),
@@ -52,6 +59,10 @@ class Augment:
 
     def apply(self, images: Tensor, ids: np.ndarray, seed: int) -> Tensor:
         """Augment (B, 3, H, W) `images` in [-1, 1]. A sample's view depends only on the seed and the sample's id."""
+        if self.erase:
+            images = _covered(
+                images, send(uniform_by_id(derive(seed, "erase"), ids, _COVER_DRAWS), images.device), self.erase
+            )
         draws = send(2 * uniform_by_id(seed, ids, _DRAWS) - 1, images.device)
         side, angle, zoom, right, down, contrast, brightness = draws.T[:7]
         tint = draws[:, 7:]
@@ -99,6 +110,26 @@ class Augment:
         positions = padded_side * rows[:, :, None] + columns[:, None, :]
         pixels = padded.reshape(-1, 3).index_select(0, positions.flatten())
         return pixels.view(count, side, side, 3).permute(0, 3, 1, 2)
+
+
+def _covered(images: Tensor, draws: Tensor, share: float) -> Tensor:
+    """Paint a flat shape over the eyes or the mouth of a `share` of the faces. The (B, 10) `draws` are from 0 to 1.
+
+    The shapes follow the alignment template. Their places and sizes are shares of the crop's side.
+    """
+    chance, shape, down, right, height, width, grey = draws.T[:7, :, None, None, None]
+    x = torch.linspace(0, 1, images.shape[3], device=images.device)
+    y = torch.linspace(0, 1, images.shape[2], device=images.device)[:, None]
+
+    from_eye_level = (y - 0.45 - 0.04 * down) / (0.075 + 0.05 * height)
+    from_nearer_eye = ((x - 0.48 - 0.04 * right).abs() - 0.175) / (0.13 + 0.05 * width)
+    lenses = from_eye_level.abs() ** 3 + from_nearer_eye.abs() ** 3 < 1
+    mask = ((y - 0.86) / (0.25 + 0.1 * height)) ** 2 + ((x - 0.5) / (0.33 + 0.12 * width)) ** 2 < 1
+
+    is_glasses = shape < _GLASSES_SHARE
+    level = torch.where(is_glasses, 1.5 * grey**3 - 0.85, 1.8 * grey - 0.9)  # Most lenses are dark.
+    colour = (level + 0.4 * draws[:, 7:, None, None] - 0.2).clamp(-1, 1)
+    return torch.where(torch.where(is_glasses, lenses, mask) & (chance < share), colour, images)
 
 
 def _affine_grid(matrices: Tensor, height: int, width: int) -> Tensor:
