@@ -176,8 +176,8 @@ def test_what_cannot_be_loaded_gets_advice_that_fits(tiny, tmp_path, case):
     assert ("Restore" in str(error.value)) == message.startswith("cut")
 
 
-def test_an_onnx_file_cannot_be_trained(tiny, tmp_path):
-    with pytest.raises(UserError, match="cannot be trained"):
+def test_an_onnx_file_gives_no_pytorch_weights(tiny, tmp_path):
+    with pytest.raises(UserError, match="has no PyTorch weights"):
         initialise_backbone(tiny, write(tmp_path / "m.onnx", ""))
 
 
