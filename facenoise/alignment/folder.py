@@ -176,6 +176,7 @@ def _save(photo: Photo, source: Path, destination: Path) -> Entry:
 def write_lists(journal: Journal, destination: Path, *, bom: bool = False) -> dict[str, int]:
     """Write landmarks.csv and rejects.csv, and return their numbers of rows as `aligned` and `rejected`."""
     counts = {"aligned": 0, "rejected": 0}
+    with_several_faces = 0
     with (
         staged(destination / "landmarks.csv") as landmarks_path,
         staged(destination / "rejects.csv") as rejects_path,
@@ -189,7 +190,15 @@ def write_lists(journal: Journal, destination: Path, *, bom: bool = False) -> di
                 without_suffix = entry.crop.rpartition(".")[0]
                 landmarks.write(csv_line([without_suffix, *entry.landmarks]))
                 counts["aligned"] += 1
+                with_several_faces += bool(entry.others)
             else:
                 rejects.write(csv_line([entry.source, entry.problem]))
                 counts["rejected"] += 1
+    if with_several_faces:
+        log.warning(
+            "Photos with several faces: %s of %s. Each gave its largest and most central face, which may be the wrong "
+            "person. `facenoise audit` on the photos finds each folder's person, and `pack --audit` writes the crops.",
+            f"{with_several_faces:,}",
+            f"{counts['aligned']:,}",
+        )
     return counts

@@ -1,9 +1,11 @@
 """Chooses the face that stands for each group photo, before the labels are judged.
 
 A folder's person is the one who appears in the most different photos. A photo is represented by the face that is most
-like that person, or by its main face if none of its faces resembles them.
+like that person, or by its main face if none of its faces resembles them. A photo without a label is represented by
+the first of its faces that recurs in the set.
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,7 +17,9 @@ from facenoise.data.dataset import rank_in_class
 from facenoise.distributed import all_sum, from_main
 from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.groups import KNOWN_WEIGHT, FaceGroups
+from facenoise.noise.people import NEIGHBOURS, stranger_cosines
 from facenoise.noise.scores import Centroids, class_totals
+from facenoise.noise.search import nearest_others
 from facenoise.noise.split_identities import ClassNeighbours, best_in_group
 from facenoise.noise.whitening import whitened
 from facenoise.seeding import generator
@@ -56,12 +60,19 @@ class EveryFace:
         return self.photos == torch.arange(len(self.photos), device=self.photos.device)
 
 
-def choose_faces(every: EveryFace, classes: int) -> Tensor:
-    """Return (N,) the row of the face that stands for each photo. Every rank must call this."""
+def choose_faces(every: EveryFace, classes: int, unlabelled: int) -> Tensor:
+    """Return (N,) the row of the face that stands for each photo. Every rank must call this.
+
+    Args:
+        every: The faces.
+        classes: The number of classes.
+        unlabelled: The class of the photos that have no label, or −1.
+    """
     rng = generator(0, "choosing")
     with whitened(every.embeddings, every.labels, classes, rng) as faces:
         groups = FaceGroups(faces, every.labels, rng)
-        leaders, runners_up = _commonest_people(faces, every, groups, rng)
+        is_loose = every.labels == unlabelled
+        leaders, runners_up = _commonest_people(faces, every, every.is_usable & ~is_loose, groups, rng)
         members = _without_borrowed_faces(faces, every.labels, classes, leaders, runners_up, groups.deviation)
         sums = faces.sums(every.labels, members, classes)
 
@@ -71,7 +82,31 @@ def choose_faces(every: EveryFace, classes: int) -> Tensor:
 
         deviations = (faces.for_each_row(cosines_to_the_rest) - groups.random_cosine) / groups.deviation
     merit = deviations.clamp(min=_PLAUSIBLE_DEVIATIONS).where(every.is_main, deviations)
+    if (is_loose & ~every.is_main).any():
+        merit = _recurs(every, is_loose & every.is_usable, members, classes).float().where(is_loose, merit)
     return from_main(_best_in_each_photo(merit.where(every.is_usable, -torch.inf), every.photos))
+
+
+def _recurs(every: EveryFace, is_loose: Tensor, members: Tensor, classes: int) -> Tensor:
+    """Return (F,) whether each face that `is_loose` matches a loose face in another photo, or a class's `members`."""
+    ids = is_loose.nonzero()[:, 0]
+    recurs = torch.zeros_like(is_loose)
+    if len(ids) < 2:
+        return recurs
+    loose = every.embeddings.half_rows(ids)
+    listed = F.normalize(every.embeddings.sums(every.labels, members, classes)).half()
+    cosines, neighbours = nearest_others(
+        torch.cat([loose, listed]), NEIGHBOURS, loose, torch.arange(len(ids), device=ids.device)
+    )
+    in_same_photo = F.pad(every.photos[ids], (0, classes), value=-1)[neighbours] == every.photos[ids, None]
+    best = cosines.where(~in_same_photo & (cosines < _COPY_COSINE), -1).amax(1)
+
+    sample = loose[:: len(ids) // _COMPARED_FACES + 1].float()
+    mean, deviation = stranger_cosines(torch.pdist(sample).square().div(-2).add(1))
+    # The best of n Gaussian scores lies about √(2 ln n) deviations above their mean.
+    by_chance = math.sqrt(2 * math.log(len(ids) + classes))
+    recurs[ids] = best > mean + (by_chance + 1) * deviation
+    return recurs
 
 
 def _best_in_each_photo(merit: Tensor, photos: Tensor) -> Tensor:
@@ -82,7 +117,7 @@ def _best_in_each_photo(merit: Tensor, photos: Tensor) -> Tensor:
 
 
 def _commonest_people(
-    faces: EmbeddingStore, every: EveryFace, groups: FaceGroups, rng: np.random.Generator
+    faces: EmbeddingStore, every: EveryFace, is_allowed: Tensor, groups: FaceGroups, rng: np.random.Generator
 ) -> tuple[Tensor, Tensor]:
     """Return (F,) how far each face shows its folder's commonest person, and (F,) the same for the runner-up."""
     labels = every.labels
@@ -98,7 +133,7 @@ def _commonest_people(
 
     is_main = every.is_main
     members = torch.zeros(2, len(labels), device=labels.device)
-    for ids, rows in faces.own_groups(labels.where(is_compared & every.is_usable, -1)):
+    for ids, rows in faces.own_groups(labels.where(is_compared & is_allowed, -1)):
         photos = every.photos[ids].unique(return_inverse=True)[1]
         cosines = rows @ rows.T
         is_copy = cosines > _COPY_COSINE

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from facenoise.alignment.photo_faces import PhotoFaces
-from facenoise.auditing.contested import with_new_labels
+from facenoise.auditing.names import with_new_labels
 from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import folded, printable

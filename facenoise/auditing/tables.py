@@ -32,6 +32,11 @@ COLUMNS: dict[str, dict[str, type]] = {
     | {"note": str, "similarity": float, "near_miss": str, "contested": bool},
     DUPLICATES: {"id": int, "path": str, "label": str, "original_id": int, "original_path": str, "original_label": str},
 }
+_ORIGINS = {
+    Reason.SECOND_PERSON: "a second person in {}",
+    Reason.RECURRING_STRANGER: "a recurring stranger, found mostly in {}",
+    Reason.UNLABELLED_NEW: "found among the images that have no label",
+}
 _CHUNK = 1 << 14  # Only this many rows exist as Python objects at any time.
 
 
@@ -116,7 +121,8 @@ def _identities(audit: Audit) -> Iterator[str]:
         if label >= audit.listed:
             noise_rate = None
             second_person = None
-            note = f"new identity: a second person in {audit.classes[audit.found_in[label - audit.listed]]}"
+            new = label - audit.listed
+            note = "new identity: " + _ORIGINS[audit.origins[new]].format(audit.classes[audit.found_in[new]])
         elif audit.checked[label]:
             noise_rate = round(float(audit.noise_rate[label]), 4)
             second_person = "yes" if audit.second_person[label] else "no"
@@ -124,7 +130,7 @@ def _identities(audit: Audit) -> Iterator[str]:
         else:
             noise_rate = None
             second_person = None
-            note = Reason.TOO_FEW.text
+            note = "images that have no label" if label == audit.unlabelled else Reason.TOO_FEW.text
         main_label = audit.same_as[label]
         same_as = audit.classes[main_label] if main_label >= 0 else None
         drop = "no"  # This column exists for the user to edit.

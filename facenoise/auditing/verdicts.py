@@ -67,6 +67,31 @@ class Audit:
     unreliable_because: str | None
     faces: PhotoFaces | None = None
 
+    @classmethod
+    def unjudged(cls, classes: np.ndarray, given: np.ndarray) -> "Audit":
+        """Return an audit that accepts every label unchecked, and in which an image without a label is open-set."""
+        noise_types = np.where(given == unlabelled_class(classes), OPEN, CLEAN).astype(np.uint8)
+        return cls(
+            classes=classes,
+            found_in=np.empty(0, np.int64),
+            same_as=np.full(len(classes), NOBODY),
+            near_miss=np.full(len(classes), NOBODY),
+            similarity=np.zeros(len(classes), np.float32),
+            checked=np.zeros(len(classes), bool),
+            stranger_images=np.zeros(len(classes), np.float32),
+            given=given.astype(np.int64),
+            noise_types=noise_types,
+            reasons=np.full(len(given), Reason.TOO_FEW, np.uint8),
+            probabilities=np.eye(len(NOISE_TYPES), dtype=np.float32)[noise_types],
+            own_scores=np.zeros(len(given), np.float32),
+            nearest_other=given.astype(np.int64),
+            other_scores=np.zeros(len(given), np.float32),
+            shows_stranger=np.zeros(len(given), bool),
+            duplicate_of=np.full(len(given), NOBODY),
+            overlap=1,
+            unreliable_because=None,
+        )
+
     @property
     def reliable(self) -> bool:
         """Return whether the verdicts can be acted on."""
@@ -151,19 +176,28 @@ class Audit:
         return self.checked & (has_listed_person | has_stranger)
 
     def summary(self) -> dict[str, Any]:
-        """Return the counts and rates of the whole set, as audit.json stores them."""
+        """Return the counts and rates of the whole set, as audit.json stores them.
+
+        The counts of verdicts and the noise rates cover only the images that have a label.
+        """
         images = len(self.given)
-        totals = self.counts.sum(0).tolist()
+        has_name = np.arange(len(self.classes)) != self.unlabelled
+        totals = self.counts[has_name].sum(0).tolist()
+        labelled = max(sum(totals), 1)
         return {
             "images": images,
-            "classes": self.listed,
+            "classes": int(has_name[: self.listed].sum()),
             **dict(zip(NOISE_TYPES, totals, strict=True)),
-            **noise_rates(totals[CLOSED] / images, totals[OPEN] / images),
+            **noise_rates(totals[CLOSED] / labelled, totals[OPEN] / labelled),
+            "unlabelled": images - sum(totals),
+            "unlabelled_matched": int((self.reasons == Reason.UNLABELLED_MATCH).sum()),
+            "unlabelled_clustered": int((self.reasons == Reason.UNLABELLED_NEW).sum()),
+            "several_faces": int((self.faces.counts > 1).sum()) if self.faces else 0,
             "with_second_person": int(self.second_person.sum()),
             "contested": int(self.contested.sum()),
             "new_identities": len(self.found_in),
             "same_as_another": int((self.same_as >= 0).sum()),
-            "too_few_to_judge": int((~self.checked).sum()),
+            "too_few_to_judge": int((~self.checked & has_name).sum()),
             "duplicates": int((self.duplicate_of >= 0).sum()),
             "near_misses": int((self.near_miss >= 0).sum()),
             "borderline": int(self.borderline.sum()),

@@ -17,6 +17,7 @@ from facenoise.alignment.photo_faces import PhotoFaces
 from facenoise.alignment.photos import TOO_LARGE, TOO_SMALL, read_photo
 from facenoise.alignment.warp import ON_ONE_POINT, OUTSIDE
 from facenoise.auditing.choosing import EveryFace, choose_faces
+from facenoise.auditing.duplicates import best_copies
 from facenoise.auditing.judging import Extras, audit_store, stored
 from facenoise.auditing.junk import describe, embed_blanks, embed_patterns, likeness_to_no_face
 from facenoise.auditing.known import Known
@@ -24,8 +25,9 @@ from facenoise.auditing.memorising import OwnTraining
 from facenoise.auditing.quality import measure_sharpness
 from facenoise.auditing.reasons import JUNK, Reason
 from facenoise.auditing.verdicts import Audit
-from facenoise.data.dataset import Dataset
+from facenoise.data.dataset import Dataset, unlabelled_class
 from facenoise.data.images import BadImage, Images
+from facenoise.data.noise_types import OPEN
 from facenoise.distributed import gather_rows, is_main
 from facenoise.embedding.embedded_set import Embedder, embed_batches
 from facenoise.embedding.embedders import ImageEmbedder
@@ -67,7 +69,11 @@ def audit_set(
         if not is_main():
             return None
     _refine_junk_reasons(audit.reasons, data.images)
-    return audit
+    assert audit.faces
+    photos = data.images.photos if isinstance(data.images, AlignedPhotos) else data.images
+    is_kept = audit.noise_types != OPEN
+    best = best_copies(audit.duplicate_of, audit.faces.chosen_sharpness, photos.contents.sizes, is_kept)
+    return replace(audit, duplicate_of=best)
 
 
 @contextmanager
@@ -104,12 +110,12 @@ def audited(
             about_photos = (photo_of_row, data.labels[photo_of_row].astype(np.int64), known.is_owner[photo_of_row])
             photo_ids, labels, is_owner = (torch.from_numpy(array).to(device) for array in about_photos)
             every = EveryFace(every_embedding, photo_ids, labels, is_usable, is_owner)
-            rows = choose_faces(every, len(data.classes))
+            rows = choose_faces(every, len(data.classes), unlabelled_class(data.classes))
             embeddings = every_embedding.select(rows)
         faces = replace(faces, chosen=number_of_row[rows.cpu().numpy()])
 
     crops = with_chosen_faces(data, faces).images
-    extras = Extras(without_face, training, crops, faces.chosen_sharpness, tried, known.is_owner)
+    extras = Extras(without_face, training, crops, tried, known.is_owner)
     with embeddings:
         yield embeddings, replace(audit_store(embeddings, data.labels, data.classes, extras), faces=faces)
 

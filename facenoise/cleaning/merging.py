@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from facenoise.auditing.contested import numbered_names
+from facenoise.auditing.names import numbered_names
 from facenoise.auditing.verdicts import NOBODY
 from facenoise.cleaning.changes import Change, Changes
-from facenoise.data.dataset import Dataset
+from facenoise.data.dataset import NO_LABEL, Dataset, unlabelled_class
 from facenoise.data.formats.text import folded
 from facenoise.data.images import TEXT, Selection
 from facenoise.evaluation.pair_set import linked_people
@@ -22,6 +22,7 @@ def leave_out(changes: Changes, overlap: OverlapFolder, side: str) -> None:
     few images. So the near misses go too.
     """
     data = changes.source
+    _drop_unlabelled(changes)
     shared, near_misses = (changes.person[labels] for labels in overlap.matched_labels(side, data))
     changes.drop(np.isin(changes.labels, shared), "the person is in the other set")
     changes.drop(np.isin(changes.labels, near_misses), "the person may be in the other set")
@@ -54,6 +55,8 @@ def merge(
         drop_duplicates: Whether to drop the second set's copy of a picture that the first set keeps under the same
             label.
     """
+    for changes in (first, second):
+        _drop_unlabelled(changes)
     offset = len(first.classes)
     in_first = first.person[overlap.matched_labels(sides[0], first.source)[0]]
     in_second = overlap.matched_labels(sides[1], second.source)[0] + offset
@@ -73,6 +76,12 @@ def merge(
         second.drop(np.isin(np.arange(len(second.source)), copies), "near-duplicate")
 
 
+def _drop_unlabelled(changes: Changes) -> None:
+    """Drop the images that an overlap compared, but that no audit has given a label."""
+    if (label := unlabelled_class(changes.classes)) >= 0:
+        changes.drop(changes.labels == label, "it has no label")
+
+
 def joined(first: Dataset, second: Dataset) -> Dataset:
     """Return the concatenation of two sets that have the same classes."""
     images = Selection([first.images, second.images], np.arange(len(first) + len(second)))
@@ -88,7 +97,7 @@ def _lowest_linked(starts: np.ndarray, ends: np.ndarray, count: int) -> np.ndarr
 def _distinct_names(first: np.ndarray, second: np.ndarray, person: np.ndarray) -> np.ndarray:
     """Return the names of both sets. A name that the second set uses for somebody else gets a suffix like " (2)"."""
     names = np.concatenate([first, second]).astype(TEXT)
-    in_first = set(map(folded, first))
+    in_first = set(map(folded, first)) - {NO_LABEL}
     clashing = [i for i in range(len(first), len(names)) if person[i] == i and folded(names[i]) in in_first]
     renamed = numbered_names(names[clashing].tolist(), names)
     names[clashing] = renamed

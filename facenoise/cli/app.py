@@ -38,7 +38,7 @@ _DATA = (
 _PHOTOS = f"{_DATA} Raw photos are aligned automatically."
 _MODEL = (
     "The model: a run folder, a checkpoint, arcface_torch weights, an ONNX embedder, an .npz file from `embed`, "
-    "or the name of an InsightFace pack."
+    "an InsightFace pack's name, or auraface."
 )
 _DEFAULT_MODEL = Path("buffalo_l")  # This repeats weights/pretrained.py, because importing that would load PyTorch.
 Benchmarks = Annotated[list[Path] | None, Option("--eval", help="One or more benchmarks to test the model on.")]
@@ -60,9 +60,7 @@ Landmarks = Annotated[
 Detector = Annotated[
     str | None, Option(help="The name or folder of an InsightFace pack, whose face detector replaces RetinaFace.")
 ]
-Model = Annotated[
-    Path, Option(help=f"{_MODEL} The default is downloaded once, and is for non-commercial research only.")
-]
+Model = Annotated[Path, Option(help=f"{_MODEL} The default is for non-commercial research only, unlike auraface.")]
 Channels = Annotated[
     str | None, Option(help="The colour order that the model expects: rgb or bgr. By default both are tried.")
 ]
@@ -107,7 +105,7 @@ def _resumable() -> Iterator[None]:
 @_clean_command()
 @_resumable()
 def audit(
-    data: Annotated[Path, Argument(help=_PHOTOS)],
+    data: Annotated[Path, Argument(help=f"{_PHOTOS} Photos in no class folder are sorted into people.")],
     out: Annotated[Path, Option(help="A new folder for the verdicts and the report.")],
     model: Model = _DEFAULT_MODEL,
     channels: Channels = None,

@@ -151,6 +151,11 @@ def cache(result: dict[str, Any]) -> None:
 def audit(summary: dict[str, Any], folder: Path) -> None:
     """Print an audit's findings, whether they can be trusted, and what to do next."""
     print(_counted(summary["images"], "images"), "of", _counted(summary["classes"], "identities"))
+    if summary["unlabelled"]:
+        print(
+            "Images with no label: {unlabelled:,}. Of these, {unlabelled_matched:,} join a listed identity, and "
+            "{unlabelled_clustered:,} go to new identities. The rest are junk or in doubt.".format(**summary)
+        )
     print(f"Wrong labels: {summary['noise_rate']:.1%}")
     _counts(
         summary,
@@ -158,9 +163,14 @@ def audit(summary: dict[str, Any], folder: Path) -> None:
         open="  Images of nobody in the set (open-set)",
     )
     if summary["junk"]:
-        print("    Junk among these:", ", ".join(f"{reason} {count:,}" for reason, count in summary["junk"].items()))
+        print(
+            "    Junk, with or without a label:",
+            ", ".join(f"{reason} {count:,}" for reason, count in summary["junk"].items()),
+        )
     _counts(
         summary,
+        several_faces="Photos with several faces",
+        new_identities="New identities",
         with_second_person="Identities that hold a second person",
         same_as_another="Identities that are the same person as another",
         too_few_to_judge="Identities with too few images to judge",
@@ -171,7 +181,7 @@ def audit(summary: dict[str, Any], folder: Path) -> None:
     if summary["contested"]:
         print(
             "Contested folders: {contested:,}. Each holds several people who could be its owner, so each of them is "
-            "kept as a separate identity ({new_identities:,} new). Look at these folders first.".format(**summary)
+            "kept as a separate identity. Look at these folders first.".format(**summary)
         )
     if summary["reliable"]:
         print(

@@ -71,7 +71,7 @@ def audit(
     with shared_job(device, distributed=distributed):
         earlier = _earlier_decisions(decisions, Path(out), source) if is_main() else None
         scratch = scratch_beside(Path(out))
-        photos = open_photos(source)
+        photos = open_photos(source, loose=True)
         get_crops = cache(lambda: as_crops(photos, align_options))
         embedder = open_embedder(model, device, get_crops, ModelOptions(channels, scaling, embedding))
         crops = get_crops()

@@ -78,7 +78,8 @@ def overlap(
         for data in crops:
             batches = embed_batches(embedder, data.images, device, cached=True, mirror=False)
             auditing = audited(embedder, batches, data, device, scratch, own_training(Path(model), data))
-            sides.append(AuditedSet(*stores.enter_context(auditing)))
+            embeddings, audit = stores.enter_context(auditing)
+            sides.append(AuditedSet(embeddings, audit, with_chosen_faces(data, audit.faces).images))
         found = find_overlap(sides[0], sides[1], scratch)
         writes = is_main()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from facenoise.data.images import TEXT, Images, Selection
+from facenoise.data.images import TEXT, FileImages, Images, Selection
 
 # This many images are quick to read. Runs and audits store fingerprints, so the number must never change.
 _FINGERPRINTED_IMAGES = 64
@@ -38,6 +38,20 @@ class Dataset:
     def select(self, positions: np.ndarray) -> "Dataset":
         """Return the samples at `positions`, with the same classes."""
         return replace(self, images=Selection([self.images], positions), labels=self.labels[positions])
+
+    def labelled_part(self) -> "Dataset":
+        """Return the set without the class `NO_LABEL` and its images."""
+        label = unlabelled_class(self.classes)
+        if label < 0:
+            return self
+        kept = np.flatnonzero(self.labels != label)
+        part = self.select(kept)
+        images = (
+            FileImages(self.images.root, self.images.paths[kept])
+            if isinstance(self.images, FileImages)
+            else part.images
+        )
+        return Dataset(images, part.labels - (part.labels > label), np.delete(self.classes, label), self.faults)
 
     def without_empty_classes(self) -> "Dataset":
         """Return the same samples without the empty classes. The remaining classes are renumbered from 0."""

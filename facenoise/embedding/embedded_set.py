@@ -1,5 +1,6 @@
 """Embeds a whole set of images, a batch at a time, on every rank of a job."""
 
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,12 +18,15 @@ from facenoise.embedding.embedders import BATCH_SIZES, ImageEmbedder
 from facenoise.embedding.precomputed import PrecomputedEmbeddings
 from facenoise.errors import require
 from facenoise.files import is_writable
-from facenoise.progress import log, track
+from facenoise.progress import duration, log, track
+from facenoise.weights.pretrained import FASTER_MODEL
 
 # Only rank 0 opens a file of precomputed embeddings. None stands for that file on the other ranks.
 Embedder = ImageEmbedder | PrecomputedEmbeddings | None
 NOT_FINITE = "Some embeddings are not finite. Check the model."
 _ROWS_PER_BROADCAST = 1 << 12
+_LONG_JOB_SECONDS = 120
+_SLOW_SECONDS_PER_IMAGE = 0.015  # A MobileFaceNet is faster than this on one core, and a ResNet-50 slower on several.
 
 
 def embed_batches(
@@ -90,11 +94,21 @@ def _run_model(
 
     loaded = ImageLoader(images, embedder.device, default_workers(device)).load(own_parts)
     for number, (loaded_ids, inputs) in enumerate(track(loaded, len(batches), "Embedding")):
+        start = time.perf_counter()
         rows = embedder.mirrored(inputs) if mirror else embedder.embed(inputs)
+        if number == 1 and device.type == "cpu":  # The first batch is slow, and a GPU's progress is soon shown.
+            _announce_long_job(time.perf_counter() - start, len(inputs), len(batches))
         rows = F.normalize(rows) if unit else rows
         # The loader replaces an unreadable image with the next good one.
         is_readable = torch.from_numpy(loaded_ids == own_parts[number]).to(rows.device)
         yield gather_rows(rows * is_readable[:, None], len(padded[number]))[: len(batches[number])]
+
+
+def _announce_long_job(seconds: float, images: int, batches: int) -> None:
+    """Log how long all the `batches` will take if that is long, given that one batch of `images` took `seconds`."""
+    if seconds * batches > _LONG_JOB_SECONDS:
+        advice = FASTER_MODEL if seconds / images > _SLOW_SECONDS_PER_IMAGE else ""
+        log.info("%s", f"Embedding will take about {duration(seconds * batches)}. {advice}".strip())
 
 
 def _update_cache(

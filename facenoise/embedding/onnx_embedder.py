@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from facenoise.embedding.conventions import Convention, ModelOptions, choose_output, read_convention
-from facenoise.embedding.embedders import BATCH_SIZES, FINGERPRINT_DIGITS, ImageEmbedder
+from facenoise.embedding.embedders import FINGERPRINT_DIGITS, ImageEmbedder
 from facenoise.errors import UserError, first_line, is_out_of_memory, require
 from facenoise.packages import warn_of_clash
 from facenoise.progress import log, rank_log
@@ -28,6 +28,7 @@ _SILENT = 4  # At a lower log level, onnxruntime prints each error before it rai
 _SAME_RESULT = 0.02
 # onnxruntime never gives its GPU memory back to PyTorch, and 512 images would take about 9 GiB in a ResNet-50.
 _GPU_BATCH_SIZE = 128
+_CPU_BATCH_SIZE = 8  # The activations of a larger batch do not fit in a CPU's cache.
 # onnxruntime reports a lack of memory with one of these messages, on either device.
 _ARENA_IS_FULL = ("Failed to allocate memory", "is smaller than requested bytes")
 
@@ -91,7 +92,7 @@ class OnnxEmbedder(ImageEmbedder):
             self.session = _open_session(self.path, gpu=self.uses_gpu)
             nodes = onnx.load(self.path, load_external_data=False).graph.node
         self.uses_gpu = CUDA_PROVIDER in self.session.get_providers()  # The provider is dropped if CUDA is missing.
-        self.batch_size = _GPU_BATCH_SIZE if self.uses_gpu else BATCH_SIZES["cpu"]
+        self.batch_size = _GPU_BATCH_SIZE if self.uses_gpu else _CPU_BATCH_SIZE
 
         self.convention = read_convention(self.path, self.session, [node.name for node in nodes], options)
         self.size = self.convention.size
@@ -176,6 +177,7 @@ def session_options() -> Any:
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = _SILENT
+    options.intra_op_num_threads = torch.get_num_threads()  # This obeys OMP_NUM_THREADS, which onnxruntime ignores.
     return options
 
 

@@ -19,7 +19,7 @@ from facenoise.files import StrPath
 from facenoise.networks.folding import folded_copy
 from facenoise.progress import log
 from facenoise.weights.backbone_files import export_of_own_backbone, is_foreign, load_backbone
-from facenoise.weights.pretrained import PACKS, find_model, is_pretrained
+from facenoise.weights.pretrained import MODEL_NAMES, find_model, is_pretrained
 
 
 def open_embedder(
@@ -72,7 +72,7 @@ def _load(model: Path, device: torch.device, options: ModelOptions) -> Embedder:
     """Return the embedder in `model`, with every pixel format that its file and the `options` leave possible."""
     if is_precomputed(model) and not is_main():
         return None
-    kinds = f"a run folder, checkpoint, .onnx or .npz, or one of {', '.join(PACKS)}"
+    kinds = f"a run folder, checkpoint, .onnx or .npz, or one of {', '.join(MODEL_NAMES)}"
     require(model.exists(), f"The model {model} does not exist. Give {kinds}.")
     if model.suffix.lower() == ".onnx":
         if is_pretrained(model):

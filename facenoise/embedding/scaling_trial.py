@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from sklearn.metrics import roc_auc_score
 
 from facenoise.caching import cache_subfolder
-from facenoise.data.dataset import Dataset, rank_in_class
+from facenoise.data.dataset import Dataset, rank_in_class, unlabelled_class
 from facenoise.data.images import BadImage, Images, decode
 from facenoise.data.loading.augment import to_inputs
 from facenoise.distributed import gather_json, is_main
@@ -69,7 +69,10 @@ def find_pixel_format(embedder: ImageEmbedder, data: Dataset) -> Choice:
 
 def _cached_choice(embedder: ImageEmbedder, data: Dataset) -> Choice:
     """Return the result of `_choose`. It is cached, because a large model's trial takes a minute on a CPU."""
-    pixels, people = _sample(data.images, data.labels, embedder.size_for(data.images))
+    # Each image without a label counts as a person of its own.
+    is_loose = data.labels == unlabelled_class(data.classes)
+    labels = np.where(is_loose, len(data.classes) + is_loose.cumsum(), data.labels)
+    pixels, people = _sample(data.images, labels, embedder.size_for(data.images))
     digest = hashlib.sha256(f"{embedder.fingerprint()} {embedder.formats} {Choice._fields}".encode())
     digest.update(pixels.tobytes() + people.tobytes())
     with suppress(UserError, OSError):

@@ -95,6 +95,13 @@ class EmbeddingStore(AbstractContextManager["EmbeddingStore"]):
         places = torch.searchsorted(self._own_positions, positions[offsets])
         return self._from_all_ranks(len(positions), offsets, self._read(places.cpu().numpy()))
 
+    def half_rows(self, positions: Tensor) -> Tensor:
+        """Like `rows`, but in fp16, for so many rows that fp32 would take too much memory."""
+        rows = torch.empty(len(positions), self.width, dtype=torch.half, device=self.device)
+        for span in _spans(len(positions), self._chunk):
+            rows[span] = self.rows(positions[span])
+        return rows
+
     def sample(self, count: int, rng: np.random.Generator) -> tuple[Tensor, Tensor]:
         """Return up to `count` distinct random positions, sorted, and their rows. `rng` must agree across ranks."""
         drawn = rng.choice(self.count, min(count, self.count), replace=False)

@@ -29,7 +29,7 @@ def open_people(path: Path) -> Dataset:
         UserError: If it is neither, or holds several benchmarks that do not share their images.
     """
     if not _is_benchmark(path):
-        return open_photos(path)
+        return open_photos(path, loose=True)
     pair_sets = open_pair_sets([path])
     if len(pair_sets) == 1 and pair_sets[0].templates:
         return pair_sets[0].as_dataset()

@@ -48,6 +48,11 @@ KNOWN_WEIGHT = 4
 _COHERENT_DEVIATIONS = 3  # A second group's mean cosine must also be this many deviations above that of random pairs.
 
 
+def copy_cosine(usual_cosine: float) -> float:
+    """Return the cosine above which two images are one picture, given the mean cosine between a person's photos."""
+    return max(1 - _COPY_DISTANCE * (1 - usual_cosine), _MIN_COPY_COSINE)
+
+
 class FaceGroups:
     """Finds groups of similar faces within the given classes. What counts as similar is measured on the set itself.
 
@@ -62,6 +67,7 @@ class FaceGroups:
         same_person: The mean cosine between two photos of a person, minus `random_cosine`.
         signal: The z-score by which within-class pairs are more alike than other pairs. It is near 0 if the embeddings
             are unrelated to the labels, even when groups form by chance.
+        usual_cosine: The mean cosine between two photos of a person.
         copy_cosine: The threshold above which two images are the same picture.
     """
 
@@ -73,9 +79,9 @@ class FaceGroups:
         self._pieces = _cut_into_pieces(labels, by_class)
         measured = _measure_pairs(*_sample_pairs(faces, labels, by_class, rng))
         self.random_cosine, self.deviation, self.same_person, self.signal = from_main(measured).tolist()
-        photo_distance = max(1 - self.random_cosine - self.same_person, 0.01)
-        self.copy_cosine = max(1 - _COPY_DISTANCE * photo_distance, _MIN_COPY_COSINE)
-        self._frame_cosine = 1 - (1 - _FRAME_LEVEL) * photo_distance
+        self.usual_cosine = min(self.random_cosine + self.same_person, 0.99)
+        self.copy_cosine = copy_cosine(self.usual_cosine)
+        self._frame_cosine = 1 - (1 - _FRAME_LEVEL) * (1 - self.usual_cosine)
 
     def weigh(self, allowed: Tensor) -> tuple[Tensor, Tensor]:
         """Weigh the images so that repeating a picture, or filming a face, does not multiply its influence.

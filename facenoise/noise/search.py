@@ -1,13 +1,17 @@
 """Finds nearest neighbours by inner product, with faiss on a CPU if it is installed, and otherwise with PyTorch."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from facenoise.packages import warn_of_clash
+from facenoise.progress import track
 
 # Scores are computed in tiles of 128 MB. The base is split so that a tile has at least 1,024 queries, because with
 # fewer, reading the base from memory would take longer than the products.
@@ -20,6 +24,12 @@ _SHORTLIST = 4  # The shortlist has this many rows for each neighbour that is re
 # The steps that fit the 16 values of each code. faiss's default of 25 often takes longer than the search.
 _KMEANS_STEPS = 5
 _MOST_CODES = 128  # The most codes in a row. Each code stands for 2 dimensions, or for more in a longer row.
+
+# From this many pairs, `nearest_others` compares each query with only a share of the base, in an inverted file.
+_INVERTED_FROM = 1e10
+_PROBED_SHARE = 1 / 16
+_TRAINING_ROWS_PER_LIST = 64
+_QUERIES_AT_ONCE = 1 << 12
 
 # A search maps (n, d) queries to their k best scores and to the base rows that have them. Both are (n, k), best first.
 Search = Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -73,5 +83,61 @@ def index(base: Tensor, k: int) -> Search:
     def search(queries: Tensor) -> tuple[Tensor, Tensor]:
         scores, rows = searched.search(queries.numpy(), min(k, count))
         return torch.from_numpy(scores), torch.from_numpy(rows)
+
+    return search
+
+
+def nearest_others(
+    base: Tensor, k: int, queries: Tensor | None = None, own_rows: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return each query's k best scores in `base` and the rows that have them, leaving out the query's own row.
+
+    Args:
+        base: (m, d) unit vectors, which may be in half precision.
+        k: The number of neighbours. A shorter base gives fewer. A neighbour that was not found has the score −1.
+        queries: (n, d) unit vectors. By default, they are the base.
+        own_rows: (n,) each query's row in the base, or −1.
+    """
+    if queries is None or own_rows is None:
+        queries, own_rows = base, torch.arange(len(base), device=base.device)
+    is_large = len(base) * len(queries) > _INVERTED_FROM and not base.is_cuda and has_faiss()
+    search = _inverted_file(base, k + 1) if is_large else index(base.float(), k + 1)
+    parts = list(zip(queries.split(_QUERIES_AT_ONCE), own_rows.split(_QUERIES_AT_ONCE), strict=True))
+    all_scores = []
+    all_rows = []
+    for part, own in track(parts, len(parts), "Searching"):
+        scores, rows = search(part.float())
+        scores, order = scores.where((rows != own[:, None]) & (rows >= 0), -1).topk(min(k, rows.shape[1]))
+        all_scores.append(scores)
+        all_rows.append(rows.gather(1, order).clamp(min=0))
+    return torch.cat(all_scores), torch.cat(all_rows)
+
+
+def _inverted_file(base: Tensor, k: int) -> Search:
+    """Return an approximate search that keeps only 4-bit codes of `base`, and scores a shortlist exactly."""
+    warn_of_clash("faiss")
+    import faiss
+
+    count, width = base.shape
+    codes = min(-(-width // 2), _MOST_CODES)
+
+    def padded(rows: Tensor) -> np.ndarray:  # The codes must divide the width.
+        return F.pad(rows.float(), (0, -width % codes)).numpy()
+
+    lists = round(math.sqrt(count))
+    full_width = width + -width % codes
+    centres = faiss.IndexFlatIP(full_width)
+    coded = faiss.IndexIVFPQFastScan(centres, full_width, lists, codes, 4, faiss.METRIC_INNER_PRODUCT)
+    for settings in (coded.cp, coded.pq.cp):
+        settings.niter = _KMEANS_STEPS
+        settings.min_points_per_centroid = 1
+    coded.nprobe = math.ceil(_PROBED_SHARE * lists)
+    coded.train(padded(base[:: max(count // (_TRAINING_ROWS_PER_LIST * lists), 1)]))
+    for rows in base.split(_TILE_BASE_ROWS):
+        coded.add(padded(rows))
+
+    def search(queries: Tensor) -> tuple[Tensor, Tensor]:
+        rows = torch.from_numpy(coded.search(padded(queries), _SHORTLIST * k)[1])
+        return torch.stack([(base[column].float() * queries).sum(1) for column in rows.T], dim=1), rows
 
     return search

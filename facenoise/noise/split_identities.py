@@ -29,7 +29,7 @@ _RARE_STRANGERS = 0.1
 # A stranger's size is similar from this fraction of the runner-up's size. Both sizes are relative to the main face.
 _SIMILAR_STRANGER = 0.5
 
-_Positions = TypeVar("_Positions", Tensor, np.ndarray)
+_Array = TypeVar("_Array", Tensor, np.ndarray)
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def is_split_identity(here: Tensor, elsewhere: Tensor, purity: Tensor, flip_odds
     return here / elsewhere * purity > (_FLIP_MARGIN * flip_odds).clamp(max=_MAX_NEEDED_RATIO)
 
 
-def is_comparable(second: Tensor, main: Tensor) -> Tensor:
+def is_comparable(second: _Array, main: _Array) -> _Array:
     """Return whether a `second` person has enough photos in a class, beside its `main` person's, to own it.
 
     Any stranger's face forms a group of one, so only the photos beyond `_MIN_SIZE` count.
@@ -157,7 +157,7 @@ def best_in_group(groups: Tensor, scores: Tensor) -> Tensor:
     return by_score[best_rank[groups]]
 
 
-def follow_to_roots(parents: _Positions) -> _Positions:
+def follow_to_roots(parents: _Array) -> _Array:
     """Return the end of the chain from each position, where position i points to `parents[i]`.
 
     The end of a chain points to itself. A chain that runs into a loop ends somewhere in that loop. `parents` may be a

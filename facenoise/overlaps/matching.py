@@ -11,6 +11,7 @@ from torch import Tensor
 from facenoise.auditing.duplicates import find_duplicates
 from facenoise.auditing.reasons import JUNK
 from facenoise.auditing.verdicts import Audit
+from facenoise.data.images import Images, Selection
 from facenoise.data.noise_types import CLEAN
 from facenoise.distributed import from_main, gather_rows, own_span
 from facenoise.embedding.store import EmbeddingStore
@@ -31,6 +32,7 @@ _LEAST_SIZE = 0.5  # A class with fewer expected pictures of its own person than
 class AuditedSet(NamedTuple):
     embeddings: EmbeddingStore
     audit: Audit
+    crops: Images | None = None  # Their pixels confirm that two images are the same picture.
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,8 @@ def find_overlap(a: AuditedSet, b: AuditedSet, scratch: Path | None = None) -> O
         pairs, similarity, level = _match_people(centroids, groups, classes_of_a)
         strays = _match_strays(centroids, groups, classes_of_a, torch.from_numpy(is_mislabelled).to(device))
         candidates = nearest_classes(centroids, wanted=beliefs < SURE)
-        duplicate_of = find_duplicates(faces, candidates, groups.copy_cosine).cpu().numpy()
+        crops = Selection([a.crops, b.crops], np.arange(len(labels))) if a.crops and b.crops else None
+        duplicate_of = find_duplicates(faces, candidates, groups.usual_cosine, crops).cpu().numpy()
 
     people, row_of_pair = _under_every_name(pairs, person)
     is_in_a = strays[:, 0] < images_of_a

@@ -13,7 +13,7 @@ from facenoise.progress import log
 from facenoise.weights.checkpoint_files import CHECKPOINT_FORMAT, CHECKPOINTS, STATE, latest_whole
 from facenoise.weights.foreign_weights import load_matching, recognise
 from facenoise.weights.model_files import CONVERT, read_weights
-from facenoise.weights.pretrained import PACKS
+from facenoise.weights.pretrained import MODEL_NAMES
 from facenoise.weights.provenance import RECIPE, RUN_ONNX
 
 
@@ -94,7 +94,7 @@ def initialise_backbone(backbone: nn.Module, source: Path) -> None:
 def _read(model: Path) -> tuple[Any, Model | None]:
     """Return the object that holds the backbone's weights, and the backbone's options if it is a known one."""
     require(
-        model.suffix.lower() not in (".onnx", ".npz") and (model.exists() or str(model).lower() not in PACKS),
+        model.suffix.lower() not in (".onnx", ".npz") and (model.exists() or str(model).lower() not in MODEL_NAMES),
         f"{model} has no PyTorch weights. Give a run folder, a checkpoint, or a model.pt from arcface_torch.",
     )
     path = _find(model)

@@ -1,4 +1,4 @@
-"""Finds or downloads the embedder and the detector of an InsightFace model pack, given the pack's name."""
+"""Finds or downloads a pretrained model by its name: an InsightFace pack's embedder or detector, or AuraFace."""
 
 import os
 import shutil
@@ -49,19 +49,36 @@ PACKS = {
     "buffalo_sc": Pack(_MOBILE, _SCRFD_500M),
     "antelopev2": Pack(_RESNET_100, _SCRFD_10G._replace(file="scrfd_10g_bnkps.onnx")),
 }
+AURAFACE = "auraface"
+AURAFACE_URL = "https://huggingface.co/fal/AuraFace-v1/resolve/af6d057c9b0ec4071d4c49c80e3539258798b609/glintr100.onnx"
+# It is stored under another name, because antelopev2's embedder is also called glintr100.onnx.
+AURAFACE_MODEL = Pretrained("auraface.onnx", "a7933ea5330113b01c9b60351d8f4c33003f145d8470ac5f0e52ee2effe25c60")
+MODEL_NAMES = (*PACKS, AURAFACE)
+FASTER_MODEL = (
+    "--model buffalo_s is many times faster on a CPU, but it is less accurate, especially on East Asian faces, and is "
+    "for non-commercial research only."
+)
 
 
 def find_model(model: StrPath) -> Path:
-    """Return the embedder's file if `model` is the name or the folder of one of the `PACKS`, and otherwise `model`.
+    """Return the embedder's file if `model` is one of the `MODEL_NAMES` or a pack's folder, and otherwise `model`.
 
     Raises:
-        UserError: If the pack cannot be downloaded.
+        UserError: If the model cannot be downloaded.
     """
     path = Path(model)
     name = str(model).lower()
     if name in PACKS and not path.exists():
-        log.info("The model is InsightFace's %s. Its licence allows non-commercial research only.", name)
+        log.info(
+            "The model is InsightFace's %s. Its licence allows non-commercial research only. "
+            "For commercial use, see --model %s.",
+            name,
+            AURAFACE,
+        )
         return _fetch(name, PACKS[name].embedder)
+    if name == AURAFACE and not path.exists():
+        log.info("The model is fal's AuraFace. Its licence is Apache 2.0, which allows commercial use.")
+        return _fetch_auraface()
     in_folder = (file for pack in PACKS.values() for file in _places_in(path, pack.embedder))
     return next((file for file in in_folder if file.is_file()), path)
 
@@ -77,8 +94,8 @@ def pack_detector(name: str) -> Path:
 
 
 def is_pretrained(path: Path) -> bool:
-    """Return whether the file is a pack's embedder. All of the packs' embedders take RGB from -1 to 1."""
-    return any(embedder.is_at(path) for embedder in {pack.embedder for pack in PACKS.values()})
+    """Return whether the file is the embedder of one of the `MODEL_NAMES`. They all take RGB from -1 to 1."""
+    return any(embedder.is_at(path) for embedder in {AURAFACE_MODEL, *(pack.embedder for pack in PACKS.values())})
 
 
 def _places_in(folder: Path, model: Pretrained) -> list[Path]:
@@ -96,6 +113,15 @@ def _fetch(name: str, model: Pretrained) -> Path:
         with download_lock(path.with_name(name)):
             if not model.is_at(path):  # Another process may have downloaded it while this one waited.
                 _download_pack(name, model, path.parent)
+    return path
+
+
+def _fetch_auraface() -> Path:
+    """Return the path of AuraFace in the cache. It is downloaded if missing or damaged."""
+    path = cache_subfolder("models") / AURAFACE_MODEL.file
+    with download_lock(path):
+        if not AURAFACE_MODEL.is_at(path):
+            download(AURAFACE_URL, path, f"Get it another way, and save it as {path}.", AURAFACE_MODEL.sha256)
     return path
 
 

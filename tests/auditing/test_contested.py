@@ -12,7 +12,7 @@ from simulated_cuda import simulated_cuda
 
 import facenoise
 from facenoise import audit_embeddings
-from facenoise.auditing.contested import with_new_labels
+from facenoise.auditing.names import with_new_labels
 from facenoise.cleaning.decisions import Decision
 from facenoise.cleaning.reviewing import Review
 

@@ -51,6 +51,25 @@ def test_an_audit_needs_no_model_and_downloads_one_once(serve, tmp_path, caplog)
     assert facenoise.audit(data, out=tmp_path / "second") == first
 
 
+def test_auraface_is_downloaded_once_checked_and_needs_no_trial(reader, tmp_path, tmp_url, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "facenoise")
+    monkeypatch.setattr(pretrained, "AURAFACE_URL", f"{tmp_url}/glintr100.onnx")
+    monkeypatch.setattr(pretrained, "AURAFACE_MODEL", Pretrained("auraface.onnx", sha256_of(reader)))
+    monkeypatch.setattr("facenoise.data.downloads.RETRIES", 0)
+    served = write(tmp_path / "glintr100.onnx", "another file")
+    with pytest.raises(UserError, match=r"invalid hash.*auraface\.onnx"):
+        find_model("auraface")
+    assert kept_models() == []
+
+    write(served, reader.read_bytes())
+    data = write_people(tmp_path / "data", {f"p{i}": i for i in range(12)})
+    assert facenoise.audit(data, model="AuraFace", out=tmp_path / "audit")["reliable"]
+    assert "allows commercial use" in caplog.text
+    assert "Trying" not in caplog.text
+    served.unlink()
+    assert find_model("auraface").read_bytes() == reader.read_bytes()
+
+
 def test_verify_takes_a_packs_name(serve, reader, pair_list):
     serve("buffalo_l/w600k_r50.onnx")
     assert facenoise.verify("Buffalo_L", pair_list)[0].auc == facenoise.verify(reader, pair_list)[0].auc

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from facenoise.caching import LEDGER
-from facenoise.data.dataset import Dataset
+from facenoise.data.dataset import NO_LABEL, Dataset
 from facenoise.data.images import CROP, PHOTO_SUFFIXES, SUFFIXES, TEXT, FileImages, read_header
 from facenoise.errors import UserError, require
 from facenoise.files import is_own_json
@@ -121,18 +121,19 @@ def _count_images(names: list[str]) -> int:
     return sum(name.lower().endswith(PHOTO_SUFFIXES) for name in names)
 
 
-def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
+def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES, *, loose: bool = False) -> Dataset:
     """Open a data set in which each folder in `root` is a class, with all the images below that folder.
 
     Args:
         root: The folder of class folders, or a folder that wraps it.
         suffixes: The suffixes of the files that count as images.
+        loose: Whether to include the images that are directly in `root`, in the class `NO_LABEL`.
 
     Raises:
         UserError: If no folder has an image, a folder cannot be read, or a name is not UTF-8.
     """
     root = unwrap(root)
-    classes = []
+    classes: list[str] = []
     paths_by_class = []
     empty_folders = []
     other_files = 0
@@ -147,13 +148,21 @@ def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Data
             if len(outputs) == earlier_outputs:
                 empty_folders.append(folder.name)
             continue
-        try:
-            paths_by_class.append(np.array(paths, TEXT))
-        except (UnicodeError, TypeError):
-            raise UserError(f"A name in {str(folder)!a} is not valid UTF-8. Rename it.") from None
+        paths_by_class.append(_as_text(paths, folder))
         classes.append(folder.name)
+    loose_paths = [name for name in listing.files if name.lower().endswith(suffixes) and (root / name).exists()]
+    if loose and loose_paths:
+        if NO_LABEL not in classes:
+            classes.append(NO_LABEL)
+            paths_by_class.append(np.empty(0, TEXT))
+        label = classes.index(NO_LABEL)
+        paths_by_class[label] = np.concatenate([paths_by_class[label], _as_text(loose_paths, root)])
     if not classes:
         cure = f"Give a folder inside it, such as {outputs[0]}." if outputs else "Make one folder for each person."
+        if loose_paths:
+            cure += (
+                " `facenoise audit` sorts loose photos into people, and `facenoise pack --audit` writes the folders."
+            )
         raise UserError(f"{root} holds neither a .rec file nor folders of images, and no shards. {cure}")
     if outputs:
         log.info("Folders that facenoise wrote are not part of the data: %s, such as %s.", len(outputs), outputs[0])
@@ -164,10 +173,17 @@ def open_class_folders(root: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Data
     faults = (
         *_left_out("Links whose target is missing", len(dead_links), dead_links),
         *_left_out("Folders with no image", len(empty_folders), empty_folders),
-        *_left_out("Images outside any class folder", _count_images(listing.files)),
+        *_left_out("Images outside any class folder", 0 if loose else _count_images(listing.files)),
         *_left_out("Files that are not images", other_files),
     )
     return Dataset(images, labels, np.array(classes, TEXT), faults)
+
+
+def _as_text(paths: list[str], folder: Path) -> np.ndarray:
+    try:
+        return np.array(paths, TEXT)
+    except (UnicodeError, TypeError):
+        raise UserError(f"A name in {str(folder)!a} is not valid UTF-8. Rename it.") from None
 
 
 def _left_out(kind: str, count: int, names: Sequence[str] = ()) -> list[str]:

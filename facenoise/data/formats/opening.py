@@ -1,6 +1,6 @@
 """Recognises the format of a data set, opens it, and checks that its images can be used."""
 
-from collections.abc import Container
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import chain, islice
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from facenoise.caching import note_data_set
-from facenoise.data.dataset import Dataset
+from facenoise.data.dataset import NO_LABEL, Dataset, unlabelled_class
 from facenoise.data.formats.folders import folders_of_images, open_class_folders, subfolders
 from facenoise.data.formats.labels import COLUMN_MARK, split_column
 from facenoise.data.formats.lists import open_list
@@ -43,22 +43,28 @@ _MOST_BAD_SHARE = 0.25
 _STRAY_PHOTOS = 3
 
 
-def open_dataset(path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> Dataset:
+def open_dataset(path: Path, suffixes: tuple[str, ...] = SUFFIXES, *, loose: bool = False) -> Dataset:
     """Open the data set at `path`, without checking its images.
 
     Args:
         path: A RecordIO folder, a .rec or .idx file, a folder of class folders, a list file, or WebDataset or
             Parquet shards. For a list or shards, `::` and the name of the label column may follow.
         suffixes: The suffixes of the files that count as images in class folders.
+        loose: Whether to include the images that lie beside class folders, or in a flat folder, as `NO_LABEL`.
 
     Raises:
         UserError: If `path` is none of these forms, is damaged, or could be read in two ways.
     """
-    data = _open_by_format(path, suffixes)
-    return replace(data, faults=data.faults + oddities(data))
+    data = _open_by_format(path, suffixes, loose=loose)
+    faults = data.faults + oddities(data)
+    if not loose and (label := unlabelled_class(data.classes)) >= 0:
+        faults += (f"Images in the class {NO_LABEL}, left out: {np.sum(data.labels == label)}.",)
+        data = data.labelled_part()
+        require(len(data), f"No image in {path} has a label. `facenoise audit` sorts such images into people.")
+    return replace(data, faults=faults)
 
 
-def _open_by_format(path: Path, suffixes: tuple[str, ...]) -> Dataset:
+def _open_by_format(path: Path, suffixes: tuple[str, ...], *, loose: bool) -> Dataset:
     """Open a data set with the reader for its format. A folder that could be read in two ways is refused."""
     path, column = split_column(path)
     require(path.exists(), f"{path} does not exist. {_FORMS}")
@@ -72,7 +78,7 @@ def _open_by_format(path: Path, suffixes: tuple[str, ...]) -> Dataset:
     require(
         column is None, f"Only lists and shards have columns, and {path} is neither. Leave out {COLUMN_MARK}{column}."
     )
-    return open_records(files[0]) if files else open_class_folders(path, suffixes)
+    return open_records(files[0]) if files else open_class_folders(path, suffixes, loose=loose)
 
 
 def _chosen_files(folder: Path) -> list[Path]:
@@ -128,19 +134,23 @@ def open_crops(path: Path) -> Dataset:
     return _checked(path, open_dataset(path), needs_crops=True)
 
 
-def open_photos(path: Path, audited_counts: Container[int] = ()) -> Dataset:
+def open_photos(path: Path, audited_counts: Collection[int] = (), *, loose: bool = False) -> Dataset:
     """Open a data set as `open_crops` does, but also accept raw photos in any format that the aligner reads.
 
     Args:
         path: The data set.
-        audited_counts: The numbers of images that a stored audit or overlap found in the set. A training run's audit
-            leaves out the formats that only the aligner reads, such as HEIC. Those formats are left out here too, if
-            that gives a matching count.
+        audited_counts: The numbers of images that a stored audit or overlap found in the set. Class folders are read in
+            the way that gives a matching count. A training run's audit leaves out loose photos, and also the formats
+            that only the aligner reads, such as HEIC.
+        loose: Whether to include the photos that have no label, if there are no `audited_counts`.
     """
-    data = open_dataset(path, PHOTO_SUFFIXES)
+    data = open_dataset(path, PHOTO_SUFFIXES, loose=loose or bool(audited_counts))
     if audited_counts and len(data) not in audited_counts and isinstance(data.images, FileImages):
-        in_crop_formats = sum(name.lower().endswith(SUFFIXES) for name in data.images.paths)
-        data = open_dataset(path) if in_crop_formats in audited_counts else data
+        labelled = data.images.paths[data.labels != unlabelled_class(data.classes)]
+        if len(labelled) in audited_counts:
+            data = open_dataset(path, PHOTO_SUFFIXES)
+        elif sum(name.lower().endswith(SUFFIXES) for name in labelled) in audited_counts:
+            data = open_dataset(path)
     return _checked(path, data, needs_crops=False)
 
 

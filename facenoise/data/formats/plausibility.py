@@ -35,7 +35,8 @@ def misreading(data: Dataset) -> str | None:
             f"{root / copy} could be one person, or another copy of the set: its folders are named like the other "
             f"people. Give {root / copy}, or move it out of {root}."
         )
-    if len(data.classes) > _FEW_CLASSES or not all((root / name).is_dir() for name in data.classes):
+    data = data.labelled_part()
+    if not 0 < len(data.classes) <= _FEW_CLASSES or not all((root / name).is_dir() for name in data.classes):
         return None
     folders = _folders_per_class(data)
     is_split = [name.lower() in _SPLITS for name in data.classes]
@@ -71,11 +72,12 @@ def _class_that_holds_the_others(paths: np.ndarray, classes: np.ndarray) -> str 
 
 def oddities(data: Dataset) -> tuple[str, ...]:
     """Return a sentence for each sign that the labels do not identify people."""
+    data = data.labelled_part()
     images = len(data)
     classes = len(data.classes)
     advice = "If those are not people, give the folder that has the people's folders, or a column as DATA::COLUMN."
     found = []
-    if classes <= _FEW_CLASSES:
+    if 0 < classes <= _FEW_CLASSES:
         names = ", ".join(data.classes)
         folders = _folders_per_class(data)
         if folders >= _ODD_FOLDERS:
