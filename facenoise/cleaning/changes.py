@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from facenoise.alignment.photo_faces import PhotoFaces
 from facenoise.auditing.verdicts import NOBODY
-from facenoise.data.dataset import Dataset
+from facenoise.data.dataset import Dataset, unlabelled_class
 from facenoise.data.formats.text import csv_line
 from facenoise.progress import log
 
@@ -30,6 +31,7 @@ class Changes:
         classes: (c,) the data's identities, followed by any that were added.
         labels: (N,) each image's new position in `classes`, or `NOBODY` if the image is dropped.
         person: (c,) the identity that each identity has been merged into, or the identity itself.
+        faces: The face that stands for each photo, if an audit or an overlap has chosen them.
     """
 
     def __init__(self, data: Dataset) -> None:
@@ -37,6 +39,7 @@ class Changes:
         self.classes = data.classes
         self.labels = data.labels.astype(np.int64)
         self.person = np.arange(len(data.classes))
+        self.faces: PhotoFaces | None = None
         self._changes: list[Change] = []
         self._change_of = np.full(len(data), _UNCHANGED, np.int8)
 
@@ -79,14 +82,17 @@ class Changes:
         log.info("%s changes %s of %s images.", cause, f"{tally.total():,}", f"{images:,}")
         for (action, reason), count in sorted(tally.items()):
             log.info("  %s %s: %s", action, f"{count:,}", reason)
-        if tally.total() > images / 2:
-            share = f"{tally.total() / images:.0%}"
+        has_label = self.source.labels != unlabelled_class(self.source.classes)  # The other images always change.
+        changed = np.sum(has_label & (self._change_of != _UNCHANGED))
+        if changed > has_label.sum() / 2:
+            share = f"{changed / has_label.sum():.0%}"
             log.warning("%s changes %s of the set. Look at its report before you train on the result.", cause, share)
 
     def warn_of_emptied(self, dropped: np.ndarray) -> None:
         """Warn of identities that are (c,) `dropped`, or that have no image left even after the merges."""
         sizes = np.bincount(self.labels[self.labels != NOBODY], minlength=len(self.classes))
         had_images = np.bincount(self.source.labels, minlength=len(self.classes)) > 0
+        had_images &= np.arange(len(self.classes)) != unlabelled_class(self.source.classes)
         emptied = np.flatnonzero(had_images & (dropped | (sizes[self.person] == 0)))
         if len(emptied):
             share = f"{len(emptied):,} of {len(self.source.classes):,}"

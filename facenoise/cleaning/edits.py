@@ -1,7 +1,5 @@
-"""Reads an audit's tables back after a user has edited them. Every edit is either obeyed or refused, never ignored."""
+"""Turns a user's edits of an audit's tables into decisions. Every edit is either obeyed or refused, never ignored."""
 
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,50 +9,13 @@ from facenoise.auditing.cells import ANSWERS, Names, image_id, read_rows, requir
 from facenoise.auditing.findings import StoredAudit
 from facenoise.auditing.tables import DUPLICATES, IDENTITIES, SAMPLES
 from facenoise.auditing.verdicts import NOBODY
-from facenoise.cleaning.sample_edits import SampleEdits, read_samples
+from facenoise.cleaning.decisions import IDENTITY, IMAGE, Decision, Step
+from facenoise.cleaning.outcome import Outcome
+from facenoise.cleaning.sample_edits import read_samples
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import from_cell, line_error
-from facenoise.data.images import TEXT
-from facenoise.errors import UserError, require
+from facenoise.errors import UserError
 from facenoise.noise.split_identities import follow_to_roots
-
-
-@dataclass(frozen=True)
-class Edits:
-    """What an audit's tables say about N images and c identities.
-
-    Attributes:
-        classes: (c,) the data's identities, then the audit's new identities, then any that the user added.
-        samples: The label of each image, before identities are merged or dropped.
-        same_as: (c,) the identity that each identity is merged into, or `NOBODY`.
-        merged_by_hand: (c,) whether a user typed the identity's `same_as`.
-        dropped: (c,) whether the whole identity is dropped.
-        originals: (N,) the image that each image is a copy of, if copies are to be dropped. Otherwise it is `NOBODY`.
-        copy_by_hand: (N,) whether a user named the image's original.
-    """
-
-    classes: np.ndarray
-    samples: SampleEdits
-    same_as: np.ndarray
-    merged_by_hand: np.ndarray
-    dropped: np.ndarray
-    originals: np.ndarray
-    copy_by_hand: np.ndarray
-
-    @cached_property
-    def person(self) -> np.ndarray:
-        """Return (c,) the identity that each identity ends up in, after any chain of merges."""
-        every_label = np.arange(len(self.same_as))
-        parents = np.where(self.same_as == NOBODY, every_label, self.same_as)
-        while True:
-            ends = follow_to_roots(parents)
-            in_loop = np.unique(ends[parents[ends] != ends])
-            if not len(in_loop):
-                return ends
-            # "A is B" together with "B is A" is a loop. Undo one of its merges, and preferably one of the audit's.
-            by_audit = in_loop[~self.merged_by_hand[in_loop]]
-            undone = (by_audit if len(by_audit) else in_loop)[-1]
-            parents[undone] = undone
 
 
 class IdentityRow(NamedTuple):
@@ -66,8 +27,8 @@ class IdentityRow(NamedTuple):
     second_person: str
 
 
-def read_edits(stored: StoredAudit, data: Dataset, *, drop_duplicates: bool) -> Edits:
-    """Read the tables of an audit of `data`. The table of duplicates takes effect only with `drop_duplicates`.
+def read_edits(stored: StoredAudit, data: Dataset) -> Step:
+    """Return the decisions that a user made by editing the tables of an audit of `data`.
 
     Raises:
         UserError: If a table is missing, or an edit cannot be obeyed.
@@ -78,23 +39,30 @@ def read_edits(stored: StoredAudit, data: Dataset, *, drop_duplicates: bool) -> 
     rows = read_identities(path, names)
     _require_same_second_person(path, rows, stored.second_person)
 
-    written = np.pad(audit.same_as, (0, len(names.classes) - len(audit.classes)), constant_values=NOBODY)
-    same_as = np.full(len(names.classes), NOBODY)
-    for label, row in rows.items():
-        same_as[label] = names.find_edited(row.same_as, int(written[label]), path, row.line)
+    added = range(len(audit.classes), len(names.classes))
+    edits = [Decision(IDENTITY, label, "create", name=names.classes[label]) for label in added]
+    edits += _merges(path, rows, names, np.pad(audit.same_as, (0, len(added)), constant_values=NOBODY))
+    edits += [Decision(IDENTITY, label, "drop") for label, row in rows.items() if row.dropped]
+    edits += read_samples(stored, data, names)
+    _require_added_are_used(path, rows, names, unused=set(added) - {edit.other for edit in edits})
+    edits += _copies(stored, data, names)
+    if edits:
+        _require_edits_hold(stored.folder, data, Outcome(audit, edits))
+    return edits
 
-    samples = read_samples(stored, data, names)
-    _require_added_are_used(path, rows, names, len(audit.classes), used=np.concatenate([samples.labels, same_as]))
-    originals, copy_by_hand = _copies(stored, data, names, drop_duplicates=drop_duplicates)
-    return Edits(
-        classes=np.array(names.classes, TEXT),
-        samples=samples,
-        same_as=same_as,
-        merged_by_hand=(same_as != NOBODY) & (same_as != written),
-        dropped=np.array([rows[label].dropped for label in range(len(names.classes))], bool),
-        originals=originals,
-        copy_by_hand=copy_by_hand,
-    )
+
+def _merges(path: Path, rows: dict[int, IdentityRow], names: Names, written: np.ndarray) -> Step:
+    """Return the decisions for the edits of the column same_as, in which the audit wrote the (c,) labels `written`."""
+    undone = []
+    made = []
+    for label, row in sorted(rows.items()):
+        before = int(written[label])
+        after = names.find_edited(row.same_as, before, path, row.line)
+        if before not in (after, NOBODY):
+            undone.append(Decision(IDENTITY, label, "separate", before))
+        if after not in (before, label, NOBODY):
+            made.append(Decision(IDENTITY, label, "same_as", after))
+    return undone + made
 
 
 def read_identities(path: Path, names: Names) -> dict[int, IdentityRow]:
@@ -127,29 +95,48 @@ def _require_same_second_person(path: Path, rows: dict[int, IdentityRow], writte
             raise line_error(path, row.line, problem)
 
 
-def _require_added_are_used(
-    path: Path, rows: dict[int, IdentityRow], names: Names, audited_classes: int, used: np.ndarray
-) -> None:
+def _require_added_are_used(path: Path, rows: dict[int, IdentityRow], names: Names, unused: set[int]) -> None:
     """Refuse an added row that drops or merges an identity with no images, because its name is probably mistyped."""
-    added = np.arange(audited_classes, len(names.classes))
-    for label in added[~np.isin(added, used)].tolist():
+    for label in sorted(unused):
         row = rows[label]
         if row.dropped or row.same_as.strip():
             raise line_error(path, row.line, f"'{names.classes[label]}' has no images to drop or merge. Check the name")
 
 
-def _copies(
-    stored: StoredAudit, data: Dataset, names: Names, *, drop_duplicates: bool
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return `Edits.originals` and `Edits.copy_by_hand`. Without `drop_duplicates`, an edited table is refused."""
+def _require_edits_hold(folder: Path, data: Dataset, edited: Outcome) -> None:
+    """Refuse an edit in one table that another table would undo."""
+    stays = edited.labels != NOBODY
+    kept_in_vain = edited.by_hand & (edited.placed != NOBODY) & edited.is_dropped[edited.placed]
+    if kept_in_vain.any():
+        name = data.images.source_name(int(kept_in_vain.argmax()))
+        raise UserError(
+            f"{folder / SAMPLES} was edited to keep {name}, but {IDENTITIES} drops the identity that it would be in. "
+            "Make its verdict drop, move it, or keep the identity."
+        )
+    has_no_label = (
+        edited.by_hand & (edited.placed != NOBODY) & (edited.person[edited.placed] == edited.audit.unlabelled)
+    )
+    if has_no_label.any():
+        name = data.images.source_name(int(has_no_label.argmax()))
+        raise UserError(f"{folder / SAMPLES} was edited to keep {name}, which has no label. Give it a suggested_label.")
+    listed_in_vain = edited.copy_by_hand & stays
+    if listed_in_vain.any():
+        name = data.images.source_name(int(listed_in_vain.argmax()))
+        raise UserError(
+            f"{folder / DUPLICATES} was edited to drop {name}, but its original does not stay under the same label. "
+            f"Delete that row. To drop the image all the same, make its verdict drop in {SAMPLES}."
+        )
+
+
+def _copies(stored: StoredAudit, data: Dataset, names: Names) -> Step:
+    """Return the decisions for the rows of duplicates.csv that were deleted, and then for those added or changed."""
     path = stored.folder / DUPLICATES
-    no_copies = np.full(len(data), NOBODY)
-    originals = read_duplicates(path, data, names) if drop_duplicates or path.is_file() else no_copies
-    by_hand = (originals != NOBODY) & (originals != stored.audit.duplicate_of)
-    if drop_duplicates:
-        return originals, by_hand
-    require(not by_hand.any(), f"{path} has added or changed rows, which count only with --drop-duplicates. Give that.")
-    return no_copies, by_hand
+    if not path.is_file():
+        return []
+    originals = read_duplicates(path, data, names)
+    edited = np.flatnonzero(originals != stored.audit.duplicate_of).tolist()
+    deleted = [Decision(IMAGE, i, "distinct") for i in edited if stored.audit.duplicate_of[i] != NOBODY]
+    return deleted + [Decision(IMAGE, i, "copy", int(originals[i])) for i in edited if originals[i] != NOBODY]
 
 
 def read_duplicates(path: Path, data: Dataset, names: Names) -> np.ndarray:

@@ -28,7 +28,12 @@ def open_audit(folder: Path, data: Dataset) -> StoredAudit:
         UserError: If a file is missing or damaged, or `data` has other labels than the audited set.
     """
     stamp = read_stamp(folder)
-    return read_findings(folder, stamp, data) if "baseline" in stamp else _upgraded(folder, stamp, data)
+    if "baseline" in stamp:
+        return read_findings(folder, stamp, data)
+    if stamp.get("fingerprint") != data.fingerprint():
+        raise other_data_error(folder, "some images or labels differ")
+    log.warning("This older audit has no checksums. Every path and label is checked, but only some images' bytes.")
+    return rebuild_findings(folder, stamp, data)
 
 
 def check_reliable(kind: str, folder: Path, stamp: dict[str, Any], *, force: bool) -> None:
@@ -41,15 +46,11 @@ def check_reliable(kind: str, folder: Path, stamp: dict[str, Any], *, force: boo
     log.warning("%s It is applied because of --force.", problem)
 
 
-def _upgraded(folder: Path, stamp: dict[str, Any], data: Dataset) -> StoredAudit:
+def rebuild_findings(folder: Path, stamp: dict[str, Any], data: Dataset) -> StoredAudit:
     """Rebuild the findings of an audit from the first release, which stored only its tables.
 
     The user's edits cannot all be told from the original verdicts, so the tables as they stand become the verdicts.
     """
-    if stamp.get("fingerprint") != data.fingerprint():
-        raise other_data_error(folder, "some images or labels differ")
-    log.warning("This older audit has no checksums. Every path and label is checked, but only some images' bytes.")
-
     names = Names(data.classes)
     rows = read_identities(folder / IDENTITIES, names)
     identities = [rows[label] for label in range(len(names.classes))]

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
-from facenoise.alignment.photo_faces import PhotoFaces
 from facenoise.auditing.tables import read_stamp
 from facenoise.auditing.verdicts import NOBODY, Audit
 from facenoise.cleaning.applying import apply_audit
@@ -47,14 +46,13 @@ class _Part:
 
     changes: Changes
     aligned_with: dict[str, str] | None = None  # The stored `AlignOptions`, if any of its images had to be aligned.
-    faces: PhotoFaces | None = None  # The face that was checked in each photo.
 
     def kept(self, layout: str) -> Dataset:
         """Return the images that stay, under their new labels. In the `CROP_LAYOUTS`, they are crops."""
         data = self.changes.source
         if layout in CROP_LAYOUTS and self.aligned_with is not None:
             with alone():
-                data = as_crops(data, AlignOptions(**self.aligned_with), self.faces)
+                data = as_crops(data, AlignOptions(**self.aligned_with), self.changes.faces)
         elif layout in CROP_LAYOUTS and not is_assumed_aligned():
             # These are the very images that were checked, so doubt is no reason to refuse them now.
             placement = sample_placement(data.images)
@@ -72,9 +70,8 @@ def pack_changed(source: Path, destination: Path, layout: str, orders: Orders) -
     if orders.audit:
         apply_audit(first.changes, orders.audit, drop_duplicates=orders.drop_duplicates, force=orders.force)
         first.aligned_with = stamp.get("aligned_with")
-        if first.aligned_with or orders.hold_out:
+        if orders.hold_out:
             audit = open_audit(orders.audit, first.changes.source).audit
-            first.faces = audit.faces
     second = _apply_overlap(first, source, overlap, orders) if overlap else None
 
     data = first.kept(layout)
@@ -113,7 +110,7 @@ def _apply_overlap(first: _Part, source: Path, overlap: OverlapFolder, orders: O
     side = overlap.side_of(first.changes.source, source)
     if first.aligned_with is None:
         first.aligned_with = overlap.stamp[side]["aligned_with"]
-        first.faces = overlap.chosen_faces(side)
+        first.changes.faces = overlap.chosen_faces(side)
     cause = "With the audit, the overlap" if orders.audit else "The overlap"
     if not orders.merge:
         leave_out(first.changes, overlap, side)
@@ -123,7 +120,8 @@ def _apply_overlap(first: _Part, source: Path, overlap: OverlapFolder, orders: O
 
     other = open_photos(orders.merge, _image_counts({}, overlap))
     other_side = overlap.side_of(other, orders.merge, tuple(each for each in SIDES if each != side))
-    second = _Part(Changes(other), overlap.stamp[other_side]["aligned_with"], overlap.chosen_faces(other_side))
+    second = _Part(Changes(other), overlap.stamp[other_side]["aligned_with"])
+    second.changes.faces = overlap.chosen_faces(other_side)
     merge(first.changes, second.changes, overlap, (side, other_side), drop_duplicates=orders.drop_duplicates)
     first.changes.announce(f"In {source}, {cause.lower()}")
     second.changes.announce(f"In {orders.merge}, the overlap")

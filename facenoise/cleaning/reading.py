@@ -59,13 +59,14 @@ def read_audit(folder: StrPath) -> AuditTables:
         UserError: If the folder holds no audit, or one of its tables is missing.
     """
     folder = Path(folder)
-    return AuditTables(read_stamp(folder), *(_read_table(folder / name) for name in (SAMPLES, IDENTITIES, DUPLICATES)))
+    return AuditTables(read_stamp(folder), *(read_table(folder / name) for name in (SAMPLES, IDENTITIES, DUPLICATES)))
 
 
-def _read_table(path: Path) -> Table:
+def read_table(path: Path, *only: str) -> Table:
+    """Return the columns of one of an audit's tables. If some are named in `only`, return those and the first."""
     require_table(path)
-    types = COLUMNS[path.name]
     key = _KEYS[path.name]
+    types = {heading: kind for heading, kind in COLUMNS[path.name].items() if not only or heading in (key, *only)}
     headings = (key, *(heading for heading in types if heading != key))
     rows = (cells for _, cells in read_columns(path, key, optional=headings[1:]))
 

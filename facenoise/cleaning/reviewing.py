@@ -1,25 +1,31 @@
 """An audit that is open for review: its findings, its data, and what `pack` would do with it now."""
 
-import shlex
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from facenoise.alignment.on_demand import AlignOptions, as_crops
+from facenoise.auditing.reasons import JUNK
 from facenoise.auditing.tables import read_stamp
 from facenoise.auditing.verdicts import NOBODY
-from facenoise.cleaning.applying import record_edits
+from facenoise.auditing.whole_set import with_chosen_faces
+from facenoise.cleaning.applying import record_outcome
 from facenoise.cleaning.changes import Changes
-from facenoise.cleaning.decisions import Decision, Decisions
+from facenoise.cleaning.decisions import Step
 from facenoise.cleaning.edits import read_edits
 from facenoise.cleaning.opening import open_audit
+from facenoise.cleaning.outcome import Outcome
+from facenoise.cleaning.record import Record
+from facenoise.data.dataset import NO_LABEL
 from facenoise.data.formats.labels import split_column
 from facenoise.data.formats.opening import open_photos
-from facenoise.data.images import checksum_of
+from facenoise.data.formats.text import folded, printable
+from facenoise.data.images import checksum_of, decoding_error
 from facenoise.distributed import alone
 from facenoise.errors import UserError, require
+
+_LONGEST_NAME = 200  # In bytes. A name may become a folder's, and file systems allow 255.
 
 
 class Review:
@@ -31,10 +37,12 @@ class Review:
 
     Attributes:
         stamp: The content of audit.json.
-        crops: The data as the model saw it, after any alignment.
+        crops: The data as `pack` would write it: aligned, and with the chosen face of each photo.
         audit: The verdicts, before any edit or decision.
-        edits: The tables as they stand, overruled by the `decisions`.
-        changes: What `pack` would do.
+        record: The decisions so far.
+        outcome: What becomes of each image and identity.
+        changes: What `pack` would list in changes.csv.
+        without_crop: The ids of the images that were kept, but that `pack` must skip because they have no crop.
 
     Raises:
         UserError: If the data is missing or has changed, or if a table has an edit that `pack` would refuse.
@@ -57,20 +65,27 @@ class Review:
         stored = open_audit(folder, self.data)
         self.audit = stored.audit
         self._checksums = stored.checksums
-        tables = read_edits(stored, self.data, drop_duplicates=True)
-        self.drops_duplicates = bool(tables.copy_by_hand.any())  # `pack` then requires --drop-duplicates.
-        self._tables = tables if self.drops_duplicates else replace(tables, originals=np.full(len(self.data), NOBODY))
-        self.decisions = Decisions(stored, self.data)
+        self.record = Record(stored, self.data, read_edits(stored, self.data))
+        self.record.warn_of_lost()
         self._update()
 
-    def decide(self, step: list[Decision]) -> None:
-        """Save one step of decisions. Raise `UserError` if one of them is invalid."""
-        self.decisions.add(step)
+    def decide(self, step: Step) -> None:
+        """Save one step of decisions, unless it only repeats the last step, as a double click does.
+
+        Raises:
+            UserError: If a decision is invalid, or gives a name that cannot be used.
+        """
+        if self.record.steps[-1:] == [step]:
+            return
+        for decision in step:
+            if decision.action in ("create", "rename"):
+                self._require_usable(decision.name, is_new=decision.action == "create")
+        self.record.add(step)
         self._update()
 
     def undo(self) -> None:
         """Take back the last step."""
-        self.decisions.undo()
+        self.record.undo()
         self._update()
 
     def is_as_audited(self, i: int) -> bool:
@@ -78,28 +93,21 @@ class Review:
         audited = int(self._checksums[i]).to_bytes(8, "little")
         return checksum_of(self.data.images.read(np.array([i]))[0]) == audited
 
-    def pack_command(self) -> str:
-        """Return the shell command that applies the audit as it now stands."""
-        source = self.source.resolve()
-        location, _ = split_column(source)
-        words = [
-            "facenoise",
-            "pack",
-            source,
-            location.with_name(f"{location.stem}-cleaned"),
-            "--audit",
-            self.folder.resolve(),
-        ]
-        if self.drops_duplicates:
-            words.append("--drop-duplicates")
-        if not self.audit.reliable:
-            words.append("--force")
-        return shlex.join(map(str, words))
+    def _require_usable(self, name: str, *, is_new: bool) -> None:
+        is_plain = name == printable(name).strip() and 0 < len(name.encode()) <= _LONGEST_NAME
+        require(is_plain, f"A name needs 1 to {_LONGEST_NAME} bytes, on one line and without a backslash.")
+        is_taken = folded(name) in self.outcome.label_of or self.record.label_of(name) != NOBODY
+        require(folded(name) != NO_LABEL, f"The name {NO_LABEL} is reserved for the photos that have none.")
+        require(not (is_new and is_taken), f"An identity is or was called {name}. Choose another name.")
 
     def _update(self) -> None:
-        self.edits = self.decisions.applied_to(self._tables)
+        self.outcome = Outcome(self.audit, self.record.decisions)
         self.changes = Changes(self.data)
-        record_edits(self.changes, self.audit, self.edits)
+        record_outcome(self.changes, self.outcome)
+        self.crops = with_chosen_faces(self.crops, self.outcome.faces)
+        stays = np.flatnonzero(self.outcome.by_hand & (self.outcome.labels != NOBODY))
+        kept_junk = stays[np.isin(self.audit.reasons[stays], JUNK)]
+        self.without_crop = {i for i, encoded in self.crops.images.stream(kept_junk) if decoding_error(encoded)}
 
 
 def _recorded_source(folder: Path, stamp: dict[str, Any]) -> Path:

@@ -1,7 +1,6 @@
-"""Reads samples.csv back, to find each image's final label and whether the audit or a user chose it."""
+"""Turns a user's edits of samples.csv into decisions."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from facenoise.auditing.cells import (
 from facenoise.auditing.findings import StoredAudit
 from facenoise.auditing.tables import SAMPLES
 from facenoise.auditing.verdicts import NOBODY
+from facenoise.cleaning.decisions import IMAGE, Decision, Step
 from facenoise.data.dataset import Dataset
 from facenoise.data.formats.text import line_error
 from facenoise.data.noise_types import CLEAN, CLOSED, NOISE_TYPES, OPEN
@@ -33,19 +33,6 @@ PROBABILITIES = tuple(f"p_{name}" for name in NOISE_TYPES)
 _ROUNDING = 0.051  # A spreadsheet saves a number as it displays it, which may be with only one decimal.
 
 
-@dataclass(frozen=True)
-class SampleEdits:
-    """What samples.csv says about N images.
-
-    Attributes:
-        labels: (N,) the class that each image shows, or `NOBODY` if the image is to be dropped.
-        by_hand: (N,) whether a user has overruled the audit.
-    """
-
-    labels: np.ndarray
-    by_hand: np.ndarray
-
-
 class SampleRow(NamedTuple):
     """The cells of a row that decide what happens to the image."""
 
@@ -54,20 +41,20 @@ class SampleRow(NamedTuple):
     suggested: int  # It is NOBODY if the cell is empty.
 
 
-def read_samples(stored: StoredAudit, data: Dataset, names: Names) -> SampleEdits:
-    """Read the samples.csv of an audit of `data`. `names` holds the identities, including any that the user added.
+def read_samples(stored: StoredAudit, data: Dataset, names: Names) -> Step:
+    """Return a decision for each edited row. `names` holds the identities, including any that the user added.
 
     Raises:
         UserError: If a row is missing, cannot be understood, or has edits that contradict each other.
     """
     path = stored.folder / SAMPLES
     audit = stored.audit
-    labels = audit.final_labels.copy()
-    by_hand = np.zeros(len(data), bool)
+    labels = audit.final_labels
     require_table(path)
     if sha256_of(path) == stored.stamp["samples_sha256"]:  # Parsing millions of unedited rows would take minutes.
-        return SampleEdits(labels, by_hand)
+        return []
 
+    decisions = []
     for i, line, cells in sample_rows(path, data):
         noise_type = int(audit.noise_types[i])
         written = SampleRow(int(data.labels[i]), noise_type, int(labels[i]) if noise_type == CLOSED else NOBODY)
@@ -75,11 +62,14 @@ def read_samples(stored: StoredAudit, data: Dataset, names: Names) -> SampleEdit
         if row == written:
             _require_same_probabilities(cells, audit.probabilities[i].tolist(), path, line)
             continue
-        by_hand[i] = True
-        labels[i] = destination(row, written, path, line)
-        if row.noise_type == CLOSED and labels[i] == NOBODY:  # This could mean either "leave it" or "drop it".
+        label = destination(row, written, path, line)
+        if row.noise_type == CLOSED and label == NOBODY:  # This could mean either "leave it" or "drop it".
             raise line_error(path, line, "a closed image needs a suggested_label. Or make its verdict clean, or drop")
-    return SampleEdits(labels, by_hand)
+        if label == written.label:
+            decisions.append(Decision(IMAGE, i, "keep"))
+        else:
+            decisions.append(Decision(IMAGE, i, "drop" if label == NOBODY else "move", label))
+    return decisions
 
 
 def sample_rows(path: Path, data: Dataset) -> Iterator[tuple[int, int, dict[str, str]]]:

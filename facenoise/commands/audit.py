@@ -9,7 +9,8 @@ from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.auditing.memorising import own_training
 from facenoise.auditing.tables import read_stamp
 from facenoise.auditing.whole_set import audit_set
-from facenoise.cleaning.decisions import DECISIONS, read_steps
+from facenoise.cleaning.carrying import EarlierReview
+from facenoise.cleaning.record import DECISIONS
 from facenoise.data.formats.opening import open_photos
 from facenoise.devices import pick_device
 from facenoise.distributed import gather_json, is_main
@@ -54,7 +55,8 @@ def audit(
         weights: A copy of RetinaFace's weights, for aligning raw photos. By default they are downloaded once.
         landmarks: A landmark file to use instead of a detector.
         detector: The name or folder of an InsightFace pack, whose detector is used instead of RetinaFace.
-        decisions: An earlier audit's folder. The decisions from its `review` are carried over.
+        decisions: An earlier audit's folder. The decisions from its `review`, and the edits of its tables, are
+            carried over. They also tell the new audit who owns each folder.
         bom: Whether to start the CSV files with a byte-order mark, without which Excel garbles accents.
         distributed: Whether torchrun's processes share the work. Every process must then make this call.
 
@@ -69,15 +71,17 @@ def audit(
     align_options = AlignOptions(weights, landmarks, detector)
     device = pick_device()
     with shared_job(device, distributed=distributed):
-        earlier = _earlier_decisions(decisions, Path(out), source) if is_main() else None
+        if is_main() and not decisions:
+            _warn_of_earlier_review(Path(out), source)
         scratch = scratch_beside(Path(out))
         photos = open_photos(source, loose=True)
+        earlier = EarlierReview(Path(decisions), photos) if decisions else None
         get_crops = cache(lambda: as_crops(photos, align_options))
         embedder = open_embedder(model, device, get_crops, ModelOptions(channels, scaling, embedding))
         crops = get_crops()
         batches = embed_batches(embedder, crops.images, device, cached=True, mirror=False)
         training = own_training(Path(model), crops)
-        result = audit_set(embedder, batches, crops, device, scratch, training)
+        result = audit_set(embedder, batches, crops, device, scratch, training, earlier.evidence() if earlier else None)
         summary: dict[str, Any] = gather_json(result.summary() if result else None)[0]
     if result:  # Only rank 0 has the result. It writes after the job ends, so the other ranks need not wait.
         origin = Origin(source, Path(model).resolve().name, training is not None, align_options, earlier)
@@ -85,13 +89,8 @@ def audit(
     return summary
 
 
-def _earlier_decisions(folder: StrPath | None, out: Path, source: Path) -> Path | None:
-    """Return the checked decisions file in `folder`. With no `folder`, warn if a review would be left behind."""
-    if folder:
-        path = Path(folder) if Path(folder).name == DECISIONS else Path(folder, DECISIONS)
-        require(path.is_file(), f"{folder} has no {DECISIONS}. Give an audit that has been reviewed.")
-        read_steps(path)
-        return path
+def _warn_of_earlier_review(out: Path, source: Path) -> None:
+    """Warn if an audit of the same data has a review that would be left behind."""
     require(
         not (out / DECISIONS).exists(),
         f"{out} already exists, with the decisions of a review. Choose another --out, and give --decisions {out}.",
@@ -100,4 +99,3 @@ def _earlier_decisions(folder: StrPath | None, out: Path, source: Path) -> Path 
         with suppress(UserError):
             if read_stamp(path.parent).get("source") == str(source.resolve()):
                 log.warning("%s has a review of this data. To carry it over, give it with --decisions.", path.parent)
-    return None

@@ -1,6 +1,5 @@
 """Writes an audit's folder with its tables and its report, for `audit` and at the end of a run."""
 
-import shutil
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -9,14 +8,14 @@ from facenoise.alignment.on_demand import AlignOptions
 from facenoise.auditing.tables import write_tables
 from facenoise.auditing.verdicts import Audit
 from facenoise.auditing.whole_set import with_chosen_faces
-from facenoise.cleaning.decisions import DECISIONS, Decisions
+from facenoise.cleaning.carrying import EarlierReview
 from facenoise.cleaning.opening import open_audit
+from facenoise.cleaning.record import Record
 from facenoise.data.dataset import Dataset
 from facenoise.data.images import FileImages
 from facenoise.files import staged
 from facenoise.progress import log
 from facenoise.report.audit_report import write_audit_report
-from facenoise.report.html import name_of_set
 
 
 @dataclass(frozen=True)
@@ -28,14 +27,14 @@ class Origin:
         model: The name of the model, as the pages show it.
         is_own_model: Whether the model was trained on this data.
         align_options: The options that made the crops, if the user's images are raw photos.
-        decisions: The decisions.json of an earlier audit's review, which is to be carried over.
+        decisions: The decisions on an earlier audit, which are to be carried over.
     """
 
     source: Path
     model: str
     is_own_model: bool
     align_options: AlignOptions = field(default_factory=AlignOptions)
-    decisions: Path | None = None
+    decisions: EarlierReview | None = None
 
 
 def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin, *, bom: bool = False) -> None:
@@ -55,9 +54,10 @@ def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin, *, 
     with staged(folder) as scratch:
         scratch.mkdir()
         stamp = write_tables(scratch, result, data, prefix, facts, bom=bom)
-        write_audit_report(scratch, name_of_set(source), result, with_chosen_faces(crops, result.faces), stamp)
+        write_audit_report(scratch, folder, result, with_chosen_faces(crops, result.faces), stamp)
         if origin.decisions:
-            shutil.copyfile(origin.decisions, scratch / DECISIONS)
+            origin.decisions.write(scratch, result)
     if origin.decisions:
-        carried = sum(map(len, Decisions(open_audit(folder, data), data).steps))
-        log.info("Decisions carried over from %s: %s.", origin.decisions.parent, f"{carried:,}")
+        carried = Record(open_audit(folder, data), data, edits=[])
+        carried.warn_of_lost()
+        log.info("Decisions carried over from %s: %s.", origin.decisions.folder, f"{len(carried.decisions):,}")

@@ -10,16 +10,14 @@ import cv2
 import numpy as np
 
 from facenoise.alignment.journal import Entry, Journal
-from facenoise.alignment.photos import read_photo
-from facenoise.data.images import BadImage, encode_jpeg
 from facenoise.report.html import data_url, name_of_set, write_page
+from facenoise.report.thumbnails import shrunk_photo
 
 _SPREAD = 80  # The size of the evenly spaced sample of crops. It is small enough to check at a glance.
 _FLAGGED = 30  # The most photos to show in each of the other sections.
 _BEYOND_DOUBT = 0.99  # A face with at least this score is never shown among the lowest scores.
 _MEDIA_TYPES = {"jpg": "image/jpeg", "png": "image/png"}
 _PHOTO_SIDE = 224
-_PHOTO_QUALITY = 80
 _RING_RGB = (0, 200, 255)
 
 
@@ -61,15 +59,11 @@ def _card(folder: Path, entry: Entry) -> dict[str, Any]:
 
 def _photo_url(source: Path, entry: Entry) -> str | None:
     """Return a data URL of the shrunken photo with a ring around the chosen face, or None if it is unreadable."""
-    try:
-        pixels = read_photo(source / entry.source)
-    except BadImage:
+    photo = shrunk_photo(source / entry.source, _PHOTO_SIDE)
+    if photo is None:
         return None
-    scale = _PHOTO_SIDE / max(pixels.shape[:2])
-    size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
-    small = cv2.resize(pixels, size, interpolation=cv2.INTER_AREA)
     if entry.landmarks:
-        points = scale * np.reshape(entry.landmarks, (-1, 2))
+        points = np.reshape(entry.landmarks, (-1, 2)) * photo.pixels.shape[1] / photo.original_size[0]
         radius = 1.3 * np.ptp(points, axis=0).max()
-        cv2.circle(small, points.mean(0).astype(int).tolist(), int(radius), _RING_RGB, 2, cv2.LINE_AA)
-    return data_url("image/jpeg", encode_jpeg(small, _PHOTO_QUALITY))
+        cv2.circle(photo.pixels, points.mean(0).astype(int).tolist(), int(radius), _RING_RGB, 2, cv2.LINE_AA)
+    return photo.url()

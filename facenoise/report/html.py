@@ -2,12 +2,14 @@
 
 import base64
 import io
+import shlex
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
 from matplotlib.figure import Figure
 
+from facenoise.data.formats.labels import split_column
 from facenoise.files import staged
 
 # Every page and plot uses these colours for the noise types, and for nothing else.
@@ -20,6 +22,7 @@ def fill_page(template: str, **values: Any) -> str:
     """Return the page TEMPLATE.html.jinja filled with `values`, which are escaped."""
     templates = Environment(loader=PackageLoader("facenoise.report", "pages"), autoescape=True, trim_blocks=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    templates.filters["counted"] = counted
     return templates.get_template(f"{template}.html.jinja").render(colours=COLOURS, **values)
 
 
@@ -46,3 +49,19 @@ def data_url(media_type: str, content: bytes) -> str:
 def name_of_set(source: Path) -> str:
     """Return a data set's name for a title. It includes the parent folder, since many sets are called train.rec."""
     return "/".join(source.resolve().parts[-2:]).lstrip("/")
+
+
+def counted(count: int, singular: str, plural: str = "") -> str:
+    """Return a count with its noun, such as "1 image" or "1,200 images"."""
+    return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
+
+
+def shell_command(*words: str | Path) -> str:
+    """Return a `facenoise` command that can be pasted in any folder, because each `Path` in it is made absolute."""
+    return shlex.join(["facenoise", *(str(word.resolve()) if isinstance(word, Path) else word for word in words)])
+
+
+def beside(source: Path, purpose: str) -> Path:
+    """Return a path beside a data set, for a command to write to. For faces/ and "cleaned", it is faces-cleaned."""
+    location, _ = split_column(source.resolve())
+    return location.with_name(f"{location.stem if location.is_file() else location.name}-{purpose}")

@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 from flask import Blueprint, Flask, Response, abort, request
 
+from facenoise.alignment.aligned_photos import AlignedPhotos, source_of
 from facenoise.auditing.verdicts import NOBODY
 from facenoise.cleaning.decisions import Decision
 from facenoise.cleaning.reviewing import Review
-from facenoise.data.formats.text import folded
 from facenoise.data.images import TEXT, Images
 from facenoise.errors import UserError, describe
-from facenoise.report.audit_views import SUSPECTS_SHOWN, AuditViews
+from facenoise.report.audit_views import ACCEPTED_SHOWN, SUSPECTS_SHOWN, AuditViews, searchable
 from facenoise.report.html import fill_page, name_of_set
-from facenoise.report.thumbnails import thumbnail
+from facenoise.report.review_state import ReviewState
+from facenoise.report.thumbnails import shrunk_photo, thumbnail
 
 LOOPBACK = "127.0.0.1"
 _MOST_CARDS = 1000  # The most images that one response describes.
 _MOST_REQUEST_BYTES = 1 << 22
 _NAMES_AT_ONCE = 1 << 16
+_PHOTO_SIDE = 900
 _HEADERS = {
     "Referrer-Policy": "no-referrer",  # The page's address contains the secret token.
     "Cache-Control": "no-store",
@@ -64,22 +66,28 @@ class _Routes:
     def __init__(self, review: Review) -> None:
         self.review = review
         self.views = AuditViews(review.audit, review.crops)
-        self.paths = np.concatenate(list(_folded_paths(review.crops.images)))
+        self.shown = ReviewState(review, self.views)
+        self.paths = np.concatenate(list(_searchable_paths(review.crops.images)))
         self.lock = threading.Lock()  # The lock guards the decisions.
-        summary = review.audit.summary() | review.stamp
-        name = f"Review of {name_of_set(review.source)}"
-        self.html = fill_page("review", name=name, summary=summary, index=self.views.index())
+        self.values = self.views.page_values(review.source, review.folder)
+        self.values |= {
+            "name": f"Review of {name_of_set(review.source)}",
+            "summary": review.audit.summary() | review.stamp,
+        }
 
     def blueprint(self) -> Blueprint:
         routes = Blueprint("review", __name__)
         routes.get("/")(self.page)
         routes.get("/face/<int:i>")(self.face)
-        for answer in (self.sections, self.images, self.copies, self.state, self.decide, self.undo):
+        reading = (self.photo, self.sections, self.images, self.copies)
+        for answer in (*reading, self.state, self.undecided, self.decide, self.undo):
             routes.post(f"/{answer.__name__}")(answer)
         return routes
 
     def page(self) -> bytes:
-        return self.html.encode(errors="backslashreplace")
+        with self.lock:
+            state = self.shown.describe([], [], [])
+        return fill_page("review", state=state, **self.values).encode(errors="backslashreplace")
 
     def face(self, i: int) -> Response:
         """Return an image as a JPEG. An image that has changed since the audit is withheld."""
@@ -87,23 +95,44 @@ class _Routes:
         jpeg = thumbnail(self.review.crops.images.previews(np.array([i]))[0]) if is_there else b""
         return Response(jpeg, mimetype="image/jpeg") if jpeg else abort(404)
 
+    def photo(self) -> _Json:
+        """Return the whole photo behind a crop, with the box of each face in shares of its width and height."""
+        i = _asked()["id"]
+        review = self.review
+        crops = review.crops.images
+        is_photo = isinstance(crops, AlignedPhotos) and i in crops.aligned and review.is_as_audited(i)
+        photo = shrunk_photo(source_of(review.data.images, i), _PHOTO_SIDE) if is_photo else None
+        if photo is None:
+            return {"url": None}
+        faces = review.outcome.faces
+        if faces is None:
+            return {"url": photo.url(), "faces": None}
+        boxes = faces.boxes[faces.of(i)] / np.tile(photo.original_size, 2)
+        if len(boxes) and not boxes.any():  # The image was a crop already.
+            return {"url": None}
+        return {"url": photo.url(), "faces": boxes.tolist(), "chosen": int(faces.chosen[i])}
+
     def sections(self) -> list[Any]:
         """Return the cards of some accepted faces and of the first suspects, for each of the requested `labels`."""
         views = self.views
-        labels = _asked()["labels"][:_MOST_CARDS]
-        return [[views.cards(views.accepted(i)), views.cards(views.suspects(i)[:SUSPECTS_SHOWN])] for i in labels]
+
+        def section(label: int) -> tuple[np.ndarray, np.ndarray]:
+            if label >= len(self.review.audit.classes):
+                return np.flatnonzero(self.review.outcome.placed == label)[:ACCEPTED_SHOWN], np.empty(0, np.int64)
+            return views.accepted(label), views.suspects(label)[:SUSPECTS_SHOWN]
+
+        return [list(map(views.cards, section(label))) for label in _asked()["labels"][:_MOST_CARDS]]
 
     def images(self) -> _Json:
-        """Return one page of an identity's images, of the borderline images, or of the images whose path has `text`."""
+        """Return one page of an identity's images, of one of the lists, or of the images whose path has `text`."""
         asked = _asked()
         if asked["list"] == "identity":
-            suspects = self.views.suspects(asked["label"])
-            members = self.views.members(asked["label"])
-            ids = np.concatenate([suspects, members[: len(members) - len(suspects)][::-1]])
-        elif asked["list"] == "borderline":
-            ids = self.views.borderline[self._matches(self.views.borderline, asked)]
+            ids = self._images_of(asked["label"])
+        elif asked["list"] == "search":
+            ids = np.flatnonzero(np.strings.find(self.paths, searchable(asked["text"])) >= 0)
         else:
-            ids = np.flatnonzero(np.strings.find(self.paths, folded(asked["text"])) >= 0)
+            ids = self.views.lists[asked["list"]]
+            ids = ids[self._matches(ids, asked)]
         return {"total": len(ids), "items": self.views.cards(_page_of(ids, asked))}
 
     def copies(self) -> _Json:
@@ -112,50 +141,57 @@ class _Routes:
         pairs = self.views.copies[self._matches(self.views.copies, asked).any(1)]
         return {"total": len(pairs), "items": [self.views.cards(pair) for pair in _page_of(pairs, asked)]}
 
-    def decide(self) -> _Json:
-        step = [
-            Decision(str(kind), int(subject), str(action), NOBODY if other is None else int(other))
-            for kind, subject, action, other in _asked()["step"]
-        ]
+    def state(self) -> _Json:
+        """Return what `pack` would do to the whole set, and to the images, identities and pairs on the page."""
         with self.lock:
+            return self._state()
+
+    def undecided(self) -> _Json:
+        """Return the `queue` and the `place` of the next item that needs a decision."""
+        asked = _asked()
+        with self.lock:
+            return self.shown.next_undecided(asked["queue"], asked["after"])
+
+    def decide(self) -> _Json:
+        step = [_decision(*fields) for fields in _asked()["step"]]
+        with self.lock:
+            before = self.review.outcome
             self.review.decide(step)
-        return self.state()
+            if self.review.outcome is before:  # It was a double click, so the message of the first click stays.
+                return self._state()
+            return self._state() | {"message": self.shown.announce(step, before)}
 
     def undo(self) -> _Json:
         _asked()
         with self.lock:
+            message = self.shown.announce_undo()
             self.review.undo()
-        return self.state()
+            return self._state() | {"message": message}
 
-    def state(self) -> _Json:
-        """Return what `pack` would do to the whole set, and to the images `ids` and identities `labels` on the page."""
-        ids = _asked().get("ids", [])
-        labels = _asked().get("labels", [])
-        review = self.review
-        with self.lock:
-            edits = review.edits
-            changes = review.changes
-            steps = list(review.decisions.steps)
+    def _state(self) -> _Json:
+        asked = _asked()
+        return self.shown.describe(*(asked.get(key, []) for key in ("ids", "labels", "pairs")))
 
-        def name_of(label: int) -> str | None:
-            return None if label == NOBODY else str(edits.classes[label])
-
-        decided_pairs = {(d.subject, d.other) for step in steps for d in step if d.kind == "identity"}
-        return {
-            "images": {i: {"to": name_of(changes.labels[i]), "byHand": bool(edits.samples.by_hand[i])} for i in ids},
-            "identities": {i: {"to": name_of(edits.person[i]), "dropped": bool(edits.dropped[i])} for i in labels},
-            "decidedPairs": [pair for pair in decided_pairs if pair[0] in labels],
-            "steps": len(steps),
-            "counts": changes.counts(),
-            "command": review.pack_command(),
-        }
+    def _images_of(self, label: int) -> np.ndarray:
+        """Return an identity's suspects, the images that come into it, and its accepted images, least typical first."""
+        outcome = self.review.outcome
+        is_audited = label < len(self.review.audit.classes)
+        suspects = self.views.suspects(label) if is_audited else np.empty(0, np.int64)
+        members = self.views.members(label) if is_audited else suspects
+        sources = np.union1d(np.flatnonzero(outcome.person == label), [label])
+        incoming = np.setdiff1d(np.flatnonzero(np.isin(outcome.placed, sources)), members)
+        return np.concatenate([suspects, incoming, members[: len(members) - len(suspects)][::-1]])
 
     def _matches(self, ids: np.ndarray, asked: _Json) -> np.ndarray:
         """Return whether each image's path contains `text`, or its label is one of the requested `labels`."""
         if not asked["text"]:
             return np.ones(ids.shape, bool)
-        has_text = np.strings.find(self.paths[ids], folded(asked["text"])) >= 0
+        has_text = np.strings.find(self.paths[ids], searchable(asked["text"])) >= 0
         return has_text | np.isin(self.review.audit.given[ids], asked["labels"])
+
+
+def _decision(kind: str, subject: int, action: str, other: int | None = None, name: str = "") -> Decision:
+    return Decision(str(kind), int(subject), str(action), NOBODY if other is None else int(other), str(name))
 
 
 def _asked() -> _Json:
@@ -167,10 +203,8 @@ def _page_of(items: np.ndarray, asked: _Json) -> np.ndarray:
     return items[asked["start"] :][: min(asked["count"], _MOST_CARDS)]
 
 
-def _folded_paths(images: Images) -> Iterator[np.ndarray]:
+def _searchable_paths(images: Images) -> Iterator[np.ndarray]:
     for start in range(0, len(images), _NAMES_AT_ONCE):
         names = images.source_names(np.arange(start, min(start + _NAMES_AT_ONCE, len(images))))
-        # Folding the names as one text is much faster. A name cannot contain NUL, and bytes that are not UTF-8 are
-        # replaced.
-        text = folded("\0".join(names)).encode(errors="replace").decode()
-        yield np.array(text.split("\0"), TEXT)
+        # Converting the names as one text is much faster. A name cannot contain NUL.
+        yield np.array(searchable("\0".join(names)).split("\0"), TEXT)

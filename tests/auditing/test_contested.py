@@ -5,7 +5,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from coded_faces import records_of, write_people
+from coded_faces import records_of
 from helpers import write
 from launch import assert_succeeded, ranks
 from simulated_cuda import simulated_cuda
@@ -13,8 +13,6 @@ from simulated_cuda import simulated_cuda
 import facenoise
 from facenoise import audit_embeddings
 from facenoise.auditing.names import with_new_labels
-from facenoise.cleaning.decisions import Decision
-from facenoise.cleaning.reviewing import Review
 
 WIDTH = 128
 CENTRES = np.random.default_rng(0).normal(size=(400, WIDTH))
@@ -162,19 +160,6 @@ def test_a_new_identity_can_be_edited_in_sorted_tables(contested_audit, tmp_path
     write(audit / "samples.csv", samples.replace('20.png","Kim",closed', '20.png","Kim",drop'))
     kept = packed(contested_audit / "data", audit, tmp_path / "out")
     assert kept == {"Kim": [*range(8)], "Kim Lee": [*range(21, 26)]}
-
-
-def test_a_decision_never_passes_to_the_other_person_when_the_names_swap(contested_audit, reader, tmp_path):
-    data = shutil.copytree(contested_audit / "data", tmp_path / "data")
-    first = shutil.copytree(contested_audit / "audit", tmp_path / "first")
-    review = Review(first, data)
-    review.decide([Decision("identity", review.audit.listed, "drop")])
-    facenoise.audit(data, model=reader, out=tmp_path / "second", decisions=first)
-    assert packed(data, tmp_path / "second", tmp_path / "out") == {"Kim": [*range(8)]}
-
-    write_people(data, {"Kim": 101}, range(26, 32))
-    facenoise.audit(data, model=reader, out=tmp_path / "third", decisions=first)
-    assert packed(data, tmp_path / "third", tmp_path / "swapped")["Kim (2)"] == [*range(8)]
 
 
 def test_two_processes_find_the_same_new_identity(contested_audit, reader, tmp_path):

@@ -1,4 +1,3 @@
-import csv
 import json
 import os
 import shutil
@@ -7,28 +6,11 @@ import unicodedata
 import numpy as np
 import pytest
 from helpers import picture, read_all, read_csv, snapshot, write
+from reviews import edit, save, table
 
 import facenoise
 from facenoise import UserError
 from facenoise.data.formats.opening import open_crops
-
-
-def table(path):
-    with path.open(encoding="utf-8", newline="") as file:
-        return list(csv.reader(file))
-
-
-def save(path, rows, encoding="utf-8", **dialect):
-    with path.open("w", encoding=encoding, newline="") as file:
-        csv.writer(file, **dialect).writerows(rows)
-
-
-def edit(path, key, /, **cells):
-    header, *rows = table(path)
-    (row,) = (row for row in rows if row[header.index("path" if "path" in header else "label")] == key)
-    for column, value in cells.items():
-        row[header.index(column)] = value
-    save(path, [header, *rows])
 
 
 @pytest.fixture
@@ -276,8 +258,7 @@ def test_duplicates_can_be_swapped_added_and_deleted(editable, cleaned, tmp_path
     list_copies(editable, ("p02/6.jpg", "p02/7.jpg"), ("p03/1.jpg", "p03/0.jpg"))
     assert everything - cleaned(drop_duplicates=True).keys() == {"p02/6.jpg", "p03/1.jpg"}
     assert changes_of(tmp_path / "cleaned")["p02/6.jpg"] == ("drop", "manual drop of a duplicate")
-    with pytest.raises(UserError, match="only with --drop-duplicates"):
-        cleaned("without")
+    assert everything - cleaned("without").keys() == {"p02/6.jpg", "p03/1.jpg"}
 
 
 @pytest.mark.parametrize(

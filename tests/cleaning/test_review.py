@@ -9,24 +9,13 @@ from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 from coded_faces import records_of
-from helpers import picture, snapshot, write
+from helpers import snapshot, write
+from reviews import decide, packed_labels
 
 import facenoise
 from facenoise import UserError
-from facenoise.cleaning.decisions import Decision
 from facenoise.cleaning.reviewing import Review
 from facenoise.report.review_server import make_app
-
-
-def decide(folder, *decisions):
-    """Each is (path or name, action), and perhaps another name."""
-    review = Review(folder)
-    labels = review.data.classes.tolist()
-    paths = review.data.images.paths.tolist()
-    for subject, action, *other in decisions:
-        kind, number = ("image", paths.index(subject)) if subject in paths else ("identity", labels.index(subject))
-        review.decide([Decision(kind, number, action, *map(labels.index, other))])
-    return review
 
 
 def changes(data, audit, out):
@@ -71,30 +60,59 @@ def test_a_decision_overrules_an_edit_of_the_tables_and_says_so(audited, editabl
     assert "decisions.json: 1." in caplog.text
 
 
-def test_decisions_follow_their_images_into_a_second_audit(audited, tmp_path, caplog):
-    data = shutil.copytree(audited / "data", tmp_path / "data")
-    model = audited / "model.npz"
-    facenoise.audit(data, model=model, out=tmp_path / "first")
-    decide(tmp_path / "first", ("p05/1.jpg", "drop"), ("p06/1.jpg", "drop"), ("p20", "merge", "p21"))
-    (data / "007/5.jpg").unlink()  # Every later id changes.
-    write(data / "p06/1.jpg", picture((1, 2, 3)))
-
-    with pytest.raises(UserError, match="give --decisions"):
-        facenoise.audit(data, model=model, out=tmp_path / "first")
-    facenoise.audit(data, model=model, out=tmp_path / "forgetful")
-    assert "first has a review of this data" in caplog.text
-    facenoise.audit(data, model=model, out=tmp_path / "second", decisions=tmp_path / "first")
-    assert "has changed or gone: 1" in caplog.text
-    changed, _ = changes(data, tmp_path / "second", tmp_path / "cleaned")
-    assert [path for path in changed if path.startswith(("p05", "p06"))] == ["p05/1.jpg"]
-    assert changed["p20/0.jpg"] == "p21"
+@pytest.mark.parametrize("merges", [[("p20", "p21"), ("p20", "p22")], [("p21", "p20"), ("p20", "p22")]])
+def test_three_names_of_one_person_become_one(audited, editable, tmp_path, merges):
+    decide(editable, *((name, "merge", other) for name, other in merges))
+    labels = packed_labels(audited / "data", editable, tmp_path / "all")
+    assert {labels[f"p2{i}/0.jpg"] for i in range(3)} == {"p22"}
+    decide(editable, ("p20", "separate", "p22"))
+    labels = packed_labels(audited / "data", editable, tmp_path / "apart")
+    assert labels["p20/0.jpg"] == labels["p21/0.jpg"] != labels["p22/0.jpg"]
 
 
+def test_an_identity_can_be_created_and_renamed_and_both_can_be_undone(audited, editable, tmp_path):
+    decide(editable, ("Noa", "create"), ("p00/2.jpg", "move", "Noa"), ("Noa", "rename", "Noor"))
+    review = decide(editable, ("p05", "rename", "P06"))
+    labels = packed_labels(audited / "data", editable, tmp_path / "cleaned")
+    assert [labels[path] for path in ("p00/2.jpg", "p05/0.jpg", "p06/0.jpg")] == ["Noor", "P06", "P06 (2)"]
+    assert {"manual rename", "manual relabel"} < {row["reason"] for row in records_of(tmp_path / "cleaned/changes.csv")}
+    for _ in range(4):
+        review.undo()
+    assert review.outcome.names.tolist() == review.record.keys == review.audit.classes.tolist()
+
+
+@pytest.mark.parametrize("name", ["", " a", "a\nb", "x" * 201, "ZOË"])
+def test_a_new_name_must_be_plain_and_free(editable, name):
+    with pytest.raises(UserError, match="name"):
+        decide(editable, (name, "create"))
+    assert not (editable / "decisions.json").exists()
+
+
+def test_a_copy_that_was_kept_stays(audited, editable, tmp_path):
+    decide(editable, ("", "drop_copies"))
+    assert "p02/7.jpg" not in packed_labels(audited / "data", editable, tmp_path / "without")
+    decide(editable, ("p02/7.jpg", "keep"))
+    assert "p02/7.jpg" in packed_labels(audited / "data", editable, tmp_path / "with", drop_duplicates=True)
+
+
+def test_format_1_keeps_its_meaning(audited, editable, tmp_path):
+    """There, a second merge replaced the first, and a decision did not apply if its name had another face."""
+    steps = [[{"identity": "p20", "action": "merge", "other": other}] for other in ("p21", "p22")]
+    steps.append([{"identity": "p05", "action": "drop", "other": None, "faces": {"p05": "1"}}])
+    write(editable / "decisions.json", json.dumps({"format": 1, "steps": steps}))
+    before = packed_labels(audited / "data", editable, tmp_path / "before")
+    assert [before[f"{name}/0.jpg"] for name in ("p20", "p21", "p05")] == ["p22", "p21", "p05"]
+    decide(editable, ("p09", "keep"))
+    assert json.loads((editable / "decisions.json").read_text())["format"] == 2
+    assert packed_labels(audited / "data", editable, tmp_path / "after") == before
+
+
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize(
     "steps", [None, [1], [[{"action": "drop"}]], [[{"identity": 7, "action": "drop", "other": None}]]]
 )
-def test_a_damaged_file_of_decisions_is_refused(audited, editable, tmp_path, steps):
-    write(editable / "decisions.json", json.dumps({"format": 1, "steps": steps}))
+def test_a_damaged_file_of_decisions_is_refused(audited, editable, tmp_path, steps, version):
+    write(editable / "decisions.json", json.dumps({"format": version, "steps": steps}))
     with pytest.raises(UserError, match="is not as `facenoise review` wrote it"):
         facenoise.pack(audited / "data", tmp_path / "cleaned", audit=editable)
 

@@ -399,8 +399,13 @@ def test_an_audit_with_edits_and_decisions_cleans_as_it_did():
 def test_its_review_carries_on():
     review = Review(Path("second/audit"), Path("faces"))
     assert "".join(review.changes.lines()).splitlines() == RESULTS_2["cleaned"]
-    assert [len(step) for step in review.decisions.steps] == [1, 2, 1, 2, 2]
+    assert [len(step) for step in review.record.steps] == [1, 2, 1, 2, 2]
     assert make_app(review, "token").test_client().get("/token/").status_code == 200
+
+
+def test_its_edits_and_decisions_are_carried_into_a_new_audit():
+    facenoise.audit("faces", model="simulated.npz", out="carried", decisions="second/audit")
+    assert scenarios.changes_of("cleaned-2", audit="carried") == RESULTS_2["cleaned"]
 
 
 def test_an_edited_overlap_applies_as_it_did_and_also_leaves_out_its_near_miss():

@@ -1,11 +1,12 @@
 """The audit's report and its review, in a real browser."""
 
-import json
+import shlex
 import shutil
 
 import numpy as np
 import pytest
-from coded_faces import records_of
+from coded_faces import write_people
+from pages import PHONE, card, settled
 
 import facenoise
 
@@ -13,7 +14,6 @@ expect = pytest.importorskip("playwright.sync_api").expect
 expect.set_options(timeout=30_000)  # Only so that a fault fails the test.
 pytestmark = pytest.mark.slow
 MARKUP = "<img src=x onerror=alert(1)>"
-PHONE = {"width": 390, "height": 844}
 
 
 @pytest.fixture(params=["report", "review"])
@@ -24,10 +24,6 @@ def address(request, audited, editable, serve, tmp_path, monkeypatch):
     monkeypatch.setattr("facenoise.report.audit_report._PICTURED_WHOLE", 0)  # Some then load from their own files.
     facenoise.audit(audited / "data", model=audited / "model.npz", out=tmp_path / "again")
     return (tmp_path / "again/report.html").as_uri()
-
-
-def card(page, path):
-    return page.locator(f"#list figure[title={json.dumps(path, ensure_ascii=False)}]").last
 
 
 def expect_pictures(page):
@@ -53,16 +49,16 @@ def test_a_search_finds_people_however_they_are_typed_and_any_image(page, addres
         expect(card(page, path)).to_be_in_viewport()
         expect_pictures(page)
     page.fill("#search", "nobody at all")
-    expect(page.locator("#status")).to_have_text("Nothing matches")
+    expect(page.locator("#list")).to_have_text("No name or path matches this search.")
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
 
 
 def test_an_identity_shows_a_range_of_faces_its_second_person_and_a_closer_look(page, address):
     page.goto(f"{address}#show=second")
     expect(page.locator("h3")).to_have_text(["p00"])
-    accepted = page.locator(".accepted figure")
+    accepted = page.locator(".few figure")
     assert len({figure.get_attribute("title") for figure in accepted.all()}) == 6
-    expect(page.locator("h4:has-text('A second person') + .cards figure")).to_have_count(2)
+    expect(page.locator(".heading:has-text('A second person') + .cards figure")).to_have_count(2)
     expect_pictures(page)
     card(page, "p00/2.jpg").locator(".subject").click()
     assert page.locator("#closer .subject img").bounding_box()["width"] > 300
@@ -75,7 +71,7 @@ def test_merges_and_copies_show_both_sides(page, address):
     for name in ("alias", "p01"):
         page.goto(f"{address}#identity={name}")
         expect(page.locator("h3")).to_have_text([name])
-        expect(page.locator(".merge")).to_contain_text("The name p01 stays. Similarity")
+        expect(page.locator(".merge")).to_contain_text("chose the name p01. Their similarity")
         expect(page.locator(".merge figure")).to_have_count(10)
     page.goto(f"{address}#show=copies")
     expect(page.locator(".copies figcaption a")).to_have_text(["p02", "p02"])
@@ -88,7 +84,7 @@ def test_a_view_survives_a_reload_and_going_back(page, address):
     page.click("#next")
     expect(page.locator("h3")).to_have_count(12)
     page.reload()
-    expect(page.locator("#status")).to_have_text("Page 2 of 2")
+    expect(page.locator("#status")).to_have_text("2 of 2")
     page.select_option("#filter", "small")
     expect(page.locator("h3")).to_have_text(["lone"])
     page.goto("about:blank")
@@ -102,83 +98,19 @@ def test_a_view_survives_a_reload_and_going_back(page, address):
 def test_a_page_names_its_data_and_its_model_and_warns_of_a_weak_one(page, audited, finished_run, tmp_path):
     page.goto((audited / "audit/report.html").as_uri())
     expect(page.locator("h1")).to_have_text(f"Audit of {audited.name}/data")
-    expect(page.locator("#overview")).to_contain_text("judged by model.npz")
-    expect(page.locator("body > .notice")).to_have_count(0)
+    expect(page.locator("#overview")).to_contain_text("The model is model.npz")
+    expect(page.locator("h1 ~ p").first).to_contain_text("This audit can be trusted")
+    expect(page.locator("footer")).not_to_contain_text("--force")
 
     paths = np.load(audited / "model.npz")["paths"]
     np.savez(tmp_path / "weak.npz", paths=paths, embeddings=np.random.default_rng(0).normal(size=(len(paths), 16)))
     facenoise.audit(audited / "data", model=tmp_path / "weak.npz", out=tmp_path / "weak")
     page.goto((tmp_path / "weak/report.html").as_uri())
-    expect(page.locator("body > .notice")).to_contain_text("These verdicts are unreliable")
+    expect(page.locator("#trust")).to_contain_text("This audit cannot be trusted")
+    expect(page.locator("footer .notice")).to_contain_text("add --force")
+    expect(page.locator(".command").last).not_to_contain_text("--force")
     page.goto((finished_run / "audit/report.html").as_uri())
-    expect(page.locator("#overview")).to_contain_text("judged by the run")
-    expect(page.locator("body > .notice")).to_be_visible()
-
-
-def changes_of(audited, audit, out):
-    facenoise.pack(audited / "data", out, audit=audit)
-    return {row["path"]: (row["new_label"], row["reason"]) for row in records_of(out / "changes.csv")}
-
-
-def test_decisions_by_mouse_reach_pack(page, audited, editable, serve, tmp_path):
-    page.goto(serve(editable))
-    expect(page.locator("#outcome")).to_have_text("pack would drop 7, move 5 and merge 5 images.")
-    expect(page.locator("#command")).to_contain_text(f"--audit {editable}")
-    page.click("text=Merge as alias")
-    expect(page.locator(".merge > .fate")).to_have_text("✓ Merged as alias")
-
-    page.fill("#search", "p00")
-    page.click("text=Select suspects")
-    page.click("#keep")
-    page.fill("#search", "p09/1")
-    card(page, "p09/1.jpg").locator("text=Move").click()
-    page.fill("#target", "zoe")
-    page.keyboard.press("Enter")
-    expect(card(page, "p09/1.jpg").locator(".fate")).to_have_text("✓ To Zoë")
-    page.fill("#search", "lone")
-    page.click("text=Drop identity")
-    expect(page.locator("#outcome")).to_have_text("pack would drop 6, move 6 and merge 8 images.")
-
-    changes = changes_of(audited, editable, tmp_path / "cleaned")
-    assert changes["p01/0.jpg"] == ("alias", "manual merge")
-    assert changes["p09/1.jpg"] == ("Zoë", "manual relabel")
-    assert changes["lone/0.jpg"] == ("", "its identity is dropped")
-    assert "p00/2.jpg" not in changes
-
-
-def test_decisions_by_keyboard_reach_pack(page, audited, editable, serve, tmp_path):
-    def press(*keys):
-        expect(page.locator("#list")).to_have_attribute("aria-busy", "false")
-        for key in keys:
-            page.keyboard.press(key)
-
-    page.goto(serve(editable))
-    press("ArrowRight", "k")
-    expect(page.locator(".merge > .fate")).to_have_text("✓ Kept apart")
-    press("/")
-    page.keyboard.type("p10/")
-    expect(page.locator("h2").last).to_have_text("Images: 8")
-    press("Enter", *["ArrowRight"] * 7, "d", "x", "ArrowRight", "x", "d", "ArrowRight", "d", "u", "m")
-    page.keyboard.type("p11")
-    press("Enter")
-    expect(page.locator("#outcome")).to_have_text("pack would drop 10, move 6 and merge 0 images.")
-
-    changes = changes_of(audited, editable, tmp_path / "cleaned")
-    assert {path: label for path, (label, _) in changes.items() if path.startswith(("p10", "alias"))} == {
-        "p10/0.jpg": "",
-        "p10/1.jpg": "",
-        "p10/2.jpg": "",
-        "p10/4.jpg": "p11",
-    }
-
-
-def test_a_decision_that_was_not_saved_is_not_shown_as_made(page, editable, serve):
-    page.goto(serve(editable))
-    expect(page.locator(".merge > .fate")).to_have_text("Merged as p01")
-    page.route("**/decide", lambda route: route.abort())
-    page.click("text=Keep apart")
-    expect(page.locator("#problem")).to_contain_text("That was not saved")
-    expect(page.locator(".merge > .fate")).to_have_text("Merged as p01")
+    expect(page.locator("#trust.notice")).to_be_visible()
 
 
 def test_the_report_starts_with_a_contested_folder(page, contested_audit):
@@ -191,16 +123,67 @@ def test_the_report_starts_with_a_contested_folder(page, contested_audit):
     expect_pictures(page)
 
 
-def test_the_review_starts_with_a_contested_folder_and_can_drop_either_person(page, contested_audit, serve, tmp_path):
-    audit = shutil.copytree(contested_audit / "audit", tmp_path / "audit")
-    page.goto(serve(audit))
-    expect(page.locator("#list h2").first).to_have_text("Contested folders: 1")
-    expect(page.locator("#outcome")).to_contain_text("drop 10, move 6")
-    page.click("text=Drop identity")
-    expect(page.locator("#outcome")).to_contain_text("drop 18, move 6")
-    page.click("#undo")
-    page.click("#list .merge a:text-is('Kim (2)')")
-    expect(page.locator("h3")).to_have_text(["Kim (2)"])
-    page.click("text=Drop identity")
-    expect(page.locator("#outcome")).to_contain_text("drop 16, move 0")
-    assert facenoise.pack(contested_audit / "data", tmp_path / "out", audit=audit)["dropped"] == 16
+@pytest.mark.parametrize("kind", ["report", "review"])
+def test_a_search_transliterates_and_takes_a_folder_s_path(page, reader, serve, tmp_path, kind):
+    data = write_people(tmp_path / "data", {"Søren": 0, "Wałęsa": 1, "Ann": 2, "Joann": 3, "Иван": 4})
+    facenoise.audit(data, model=reader, out=tmp_path / "audit")
+    page.goto(serve(tmp_path / "audit") if kind == "review" else (tmp_path / "audit/report.html").as_uri())
+    expect(page.locator("h3")).to_have_count(5)  # With nothing to decide, it opens on the identities.
+    for typed, name in (
+        ("soren", "Søren"),
+        ("walesa", "Wałęsa"),
+        ("SØREN", "Søren"),
+        ("ivan", "Иван"),
+        (str(data / "Wałęsa"), "Wałęsa"),
+        ('"C:\\faces\\Søren\\"', "Søren"),
+    ):
+        page.fill("#search", typed)
+        settled(page)
+        expect(page.locator("h3")).to_have_text([name])
+        expect(page.locator("#list h2").last).to_have_text("Images: 6")
+
+
+def test_a_phone_reaches_the_list_and_its_buttons_and_back_keeps_the_place(page, address):
+    page.set_viewport_size(PHONE)
+    page.goto(address)
+    page.click(".tiles a[href='#show=wrong']")
+    expect(page.locator("#list h2")).to_be_in_viewport()
+    page.select_option("#filter", "all")
+    settled(page)
+    link = page.locator("h3 a").nth(12)
+    link.scroll_into_view_if_needed()
+    expect(page.locator("#next")).to_be_in_viewport()
+    assert min(button.bounding_box()["height"] for button in page.locator("button:visible").all()) >= 44
+    assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
+    place = page.evaluate("scrollY")
+    for way_back in (page.go_back, lambda: page.click("#return")):
+        link.click()
+        expect(page.locator("#return")).to_be_in_viewport()
+        way_back()
+        expect(link).to_be_in_viewport()
+        assert page.evaluate("scrollY") == place
+    page.click("#next")
+    expect(page.locator("#list h2")).to_be_in_viewport()
+
+
+def test_a_report_that_was_copied_alone_says_what_is_missing(page, audited, tmp_path, monkeypatch):
+    monkeypatch.setattr("facenoise.report.audit_report._SHARD", 8)
+    monkeypatch.setattr("facenoise.report.audit_report._PICTURED_WHOLE", 0)
+    monkeypatch.setattr("facenoise.report.audit_report._MOST_LISTED", 0)
+    facenoise.audit(audited / "data", model=audited / "model.npz", out=tmp_path / "audit")
+    (tmp_path / "far/away").mkdir(parents=True)
+    page.goto(shutil.copyfile(tmp_path / "audit/report.html", tmp_path / "far/away/report.html").as_uri())
+    expect(page.locator("#no-faces")).to_be_in_viewport()
+    page.fill("#search", "p09/")
+    card(page, "p09/7.jpg").scroll_into_view_if_needed()
+    expect(page.locator("#no-data")).to_be_in_viewport()
+
+
+def test_the_last_command_on_the_page_cleans_the_set(page, audited, tmp_path, monkeypatch):
+    data = shutil.copytree(audited / "data", tmp_path / "my data")
+    monkeypatch.chdir(tmp_path)
+    facenoise.audit("my data", model=audited / "model.npz", out="it's audited")
+    page.goto((tmp_path / "it's audited/report.html").as_uri())
+    program, command, source, destination, option, audit = shlex.split(page.locator(".command").last.inner_text())
+    assert (program, command, source, option) == ("facenoise", "pack", str(data), "--audit")
+    assert facenoise.pack(source, destination, audit=audit)["images"] == 239

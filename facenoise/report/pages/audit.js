@@ -4,54 +4,88 @@
 // `start` takes a `source` of images. These functions of the source return promises:
 //   face(id)           The URL of the image, or null.
 //   sections(labels)   For each label, the cards of some accepted faces and of the first suspects.
-//   images(asked)      { total, items }, where the items are `count` cards from `start`. The `list` is "borderline",
-//                      "search", or "identity" with a `label`. An image matches a search if its path contains `text`,
-//                      or if its label is one of `labels`.
+//   images(asked)      { total, items }, where the items are `count` cards from `start`. The `list` is one of
+//                      `IMAGE_LISTS`, or "identity" with a `label`. An image matches a search if its path contains
+//                      `text`, or if its label is one of `labels`.
 //   copies(asked)      The same, where each item is a near-duplicate and its original.
 // The source also has these members:
-//   home               The view to open first.
-//   limit(list)        A sentence for the reader if the source holds only a part of that list, and otherwise null.
-//   shown()            A function that is called after each page has been built.
+//   home                    The view to open first.
+//   limit(list)             A sentence for the reader if the source holds only a part of that list, and otherwise null.
+//   missing(id)             The few words to show in place of a face that could not be loaded.
+//   enlarged(image, card)   A function that is called after an image has been enlarged.
+//   shown()                 A function that is called after each page has been built.
 
-const IDENTITIES_A_PAGE = 20;
-const PAIRS_A_PAGE = 10;
 const IMAGES_A_PAGE = 60;
-
-const identityFilters = {
-  all: () => true,
-  wrong: (label) => wrongCount(label) > 0,
-  closed: (label) => closedCounts[label] > 0,
-  open: (label) => openCounts[label] > 0,
-  contested: (label) => audit.contested[label],
-  second: (label) => audit.second[label],
-  small: (label) => !audit.checked[label],
+const PAGE_SIZES = { identities: 20, pairs: 10 };
+// Each list of images has a title, and a line for its cards.
+const IMAGE_LISTS = {
+  search: ["Images", probabilityLine],
+  borderline: ["Borderline images", probabilityLine],
+  unlabelled: ["Photos with no label", qualityLine],
+  groups: ["Photos with several faces", qualityLine],
+  smallest: ["Images, the smallest face first", qualityLine],
+  blurriest: ["Images, the least sharp first", qualityLine],
+  faintest: ["Images, the lowest detector score first", qualityLine],
 };
-const searchableNames = audit.names.map((name) => words(name).join(""));
+// Each list of identities has a title, and a function that returns its labels.
+const IDENTITY_LISTS = {
+  all: ["Identities", () => everyLabel()],
+  contested: ["Contested folders", () => audit.contested],
+  proposed: ["New identities", () => audit.proposed],
+  wrong: ["Identities with wrong labels", () => audit.order.filter((label) => wrongCount(label))],
+  closed: ["Identities with closed-set labels", () => audit.order.filter((label) => closedCounts[label])],
+  open: ["Identities with open-set labels", () => audit.order.filter((label) => openCounts[label])],
+  second: ["Identities that hold a second person", () => audit.order.filter((label) => audit.second[label])],
+  small: ["Identities with too few images to judge", () => audit.order.filter((label) => !audit.checked[label])],
+};
+const searchableNames = new Map();
 let latestRequest = 0;
+
+// The identities that a user created come first.
+function everyLabel() {
+  return [...[...names.keys()].slice(audit.foundIn.length), ...audit.order];
+}
 
 // Searching
 
-// Split a text into words, ignoring letter case, accents and punctuation.
+// Return a text in lower case and in ASCII. `audit.letters` has the transliteration of each character that matters.
+function plain(text) {
+  return text.normalize("NFC").replace(/[^\0-\x7f]/gu, (letter) => audit.letters[letter] ?? letter).toLowerCase();
+}
+
 function words(text) {
-  return text.normalize("NFKD").replace(/\p{M}/gu, "").toLowerCase().match(/[\p{L}\p{N}]+/gu) ?? [];
+  return plain(text).match(/[\p{L}\p{N}]+/gu) ?? [];
 }
 
-// Return a filter that accepts a label if its name contains every word of the query, in any order.
-function nameMatcher(query) {
+function searchableName(label) {
+  if (!searchableNames.has(names[label])) searchableNames.set(names[label], words(names[label]).join(""));
+  return searchableNames.get(names[label]);
+}
+
+// Return the labels whose name contains every word of the query, in any order.
+function named(query, labels = everyLabel()) {
   const wanted = words(query);
-  if (!wanted.length) return (label) => audit.names[label].includes(query);
-  return (label) => wanted.every((word) => searchableNames[label].includes(word));
+  if (!wanted.length) return labels.filter((label) => names[label].includes(query));
+  return labels.filter((label) => wanted.every((word) => searchableName(label).includes(word)));
 }
 
-// Keep only the last folder and the file name, because a pasted path may start anywhere.
-function pathText(query) {
-  return query.replace(/^["']|["']$/g, "").split(/[\\/]/).slice(-2).join("/");
+// Return the `labels` that a query matches, and the `text` to look for in the images' paths.
+// A pasted path may start anywhere, so only its last folder and its file name count.
+function readQuery(query) {
+  const parts = query.replace(/^["']|["']$/g, "").split(/[\\/]/);
+  if (parts.length === 1) return { labels: named(parts[0]), text: parts[0] };
+  const last = parts.findLast(Boolean) ?? "";
+  const folders = everyLabel().filter((label) => plain(audit.names[label]) === plain(last));
+  if (folders.length) return { labels: folders, text: `${last}/` };
+  return { labels: named(query), text: parts.slice(-2).join("/") };
 }
 
-// A view consists of parts. Each of these functions returns a promise of { title, total, pages, content }.
+// A view consists of parts. Each of these functions returns a promise of { title, total, size, content, limit }.
 
-function slice(items, page, size) {
-  return items.slice(page * size, (page + 1) * size);
+// Record the place of each item in its list, so that the review can go to it.
+function numbered(items, page, size) {
+  items.forEach((item, place) => (item.dataset.place = page * size + place));
+  return items;
 }
 
 async function loadSections(labels) {
@@ -62,41 +96,48 @@ async function loadSections(labels) {
   )));
 }
 
-async function identitiesPart({ show, query, page }, title = "Identities") {
-  const labels = audit.order.filter(identityFilters[show] ?? identityFilters.all).filter(nameMatcher(query));
-  const shown = slice(labels, page, IDENTITIES_A_PAGE);
+function matcher(query) {
+  const found = query && new Set(readQuery(query).labels);
+  return (label) => !query || found.has(label);
+}
+
+async function identitiesPart({ show, query, page }) {
+  const [title, list] = IDENTITY_LISTS[show];
+  const size = PAGE_SIZES.identities;
+  const labels = list().filter(matcher(query));
+  const shown = labels.slice(page * size, (page + 1) * size);
   const sections = await loadSections(shown);
-  const content = shown.map((label) => identitySection(label, sections));
-  return { title, total: labels.length, pages: labels.length / IDENTITIES_A_PAGE, content };
+  return { title, total: labels.length, size, content: numbered(shown.map((label) => identitySection(label, sections)), page, size) };
 }
 
 async function pairsPart({ query, page }) {
-  const matches = nameMatcher(query);
+  const matches = matcher(query);
+  const size = PAGE_SIZES.pairs;
   const found = pairs.filter((pair) => matches(pair.lesser) || matches(pair.greater));
-  const shown = slice(found, page, PAIRS_A_PAGE);
+  const shown = found.slice(page * size, (page + 1) * size);
   const sections = await loadSections(shown.map((pair) => pair.lesser));
-  const content = shown.map((pair) => pairPanel(pair, sections));
-  return { title: "Merges and near misses", total: found.length, pages: found.length / PAIRS_A_PAGE, content };
+  const content = numbered(shown.map((pair) => pairPanel(pair, sections)), page, size);
+  return { title: "Merges and near misses", total: found.length, size, content };
 }
 
 function asking({ query, page }, more) {
-  const labels = query ? audit.order.filter(nameMatcher(query)) : [];
-  return { text: pathText(query), labels, start: page * IMAGES_A_PAGE, count: IMAGES_A_PAGE, ...more };
+  return { ...(query ? readQuery(query) : { text: "", labels: [] }), start: page * IMAGES_A_PAGE, count: IMAGES_A_PAGE, ...more };
 }
 
-function cardsPart(title, list, total, cards) {
-  const limit = source.limit(list);
-  return { title, total, pages: total / IMAGES_A_PAGE, content: cards.length ? [row(cards)] : [], limit };
+function cardsPart({ page }, title, list, total, cards) {
+  const content = group("", numbered(cards, page, IMAGES_A_PAGE), "open-to-doubt");
+  return { title, total, size: IMAGES_A_PAGE, content, limit: source.limit(list) };
 }
 
-async function imagesPart(view, list, title) {
-  const { total, items } = await source.images(asking(view, { list }));
-  return cardsPart(title, list, total, items.map(readCard).map(looseCard));
+async function imagesPart(view, list) {
+  const [title, lineOf] = IMAGE_LISTS[list];
+  const { total, items } = await source.images(asking(view, list === "search" ? { list, labels: [] } : { list }));
+  return cardsPart(view, title, list, total, items.map(readCard).map((image) => looseCard(image, lineOf(image))));
 }
 
 async function copiesPart(view) {
   const { total, items } = await source.copies(asking(view));
-  return cardsPart("Near-duplicates", "copies", total, items.map((pair) => copiesCard(pair.map(readCard))));
+  return cardsPart(view, "Near-duplicates", "copies", total, items.map((pair) => copiesCard(pair.map(readCard))));
 }
 
 async function oneIdentityPart(view, label) {
@@ -104,37 +145,28 @@ async function oneIdentityPart(view, label) {
     loadSections([label]),
     source.images(asking(view, { list: "identity", label })),
   ]);
-  const images = items.map(readCard);
-  const clean = images.filter((image) => isAccepted(image, label));
-  const section = element("section", {}, ...identityHead(label, sections));
-  section.append(...suspectGroups(label, images.filter((image) => !isAccepted(image, label))));
-  if (clean.length) section.append(element("h4", {}, "Accepted, from the least typical on"), row(clean.map(memberCard)));
-  return { ...cardsPart("", "identity", total, []), content: [section] };
+  const content = [wholeIdentity(label, sections, items.map(readCard))];
+  return { total, size: IMAGES_A_PAGE, content, limit: source.limit("identity") };
 }
 
 function partsOf(view) {
   const label = audit.names.indexOf(view.identity);
   if (view.identity !== null) return label < 0 ? [] : [oneIdentityPart(view, label)];
-  const searchesAll = view.query && ["all", "decide"].includes(view.show);
-  if (searchesAll) return [identitiesPart(view), imagesPart(view, "search", "Images")];
-  if (view.show === "decide") {
-    const contested = identitiesPart({ ...view, show: "contested" }, "Contested folders");
-    return [contested, pairsPart(view), imagesPart(view, "borderline", "Borderline images")];
-  }
+  if (view.show === "all" && view.query) return [identitiesPart(view), imagesPart(view, "search")];
   if (view.show === "split") return [pairsPart(view)];
-  if (view.show === "borderline") return [imagesPart(view, "borderline", "Borderline images")];
   if (view.show === "copies") return [copiesPart(view)];
-  return [identitiesPart(view)];
+  return [view.show in IMAGE_LISTS ? imagesPart(view, view.show) : identitiesPart(view)];
 }
 
-// The address and the page
+// The address
 
 function currentView() {
   const address = new URLSearchParams(location.hash.slice(1));
+  const query = address.get("q")?.trim() ?? "";
   const isKnown = [...byId("filter").options].some((option) => option.value === address.get("show"));
   return {
-    show: isKnown ? address.get("show") : source.home,
-    query: address.get("q")?.trim() ?? "",
+    show: isKnown ? address.get("show") : query ? "all" : source.home,
+    query,
     page: Math.max((parseInt(address.get("page"), 10) || 1) - 1, 0),
     identity: address.get("identity"),
   };
@@ -146,52 +178,97 @@ function addressOf({ show, query, page, identity }) {
   return `#${new URLSearchParams(given)}`;
 }
 
-function go(changes, { replace = false } = {}) {
-  const address = addressOf({ ...currentView(), ...changes });
-  if (replace) location.replace(address);
-  else location.hash = address;
+// Show the view at an address. Each entry of the browser's history records its scroll position, and how many steps
+// back the last list of identities or images is.
+async function visit(address, { replace = false } = {}) {
+  const state = history.state ?? {};
+  const stepsFromList = currentView().identity === null ? 1 : state.stepsFromList && state.stepsFromList + 1;
+  rememberScroll();
+  if (replace) history.replaceState({}, "", address);
+  else history.pushState({ stepsFromList }, "", address);
+  await render();
+  scrollToList();
+}
+
+function go(changes, options) {
+  return visit(addressOf({ ...currentView(), ...changes }), options);
+}
+
+function rememberScroll() {
+  history.replaceState({ ...history.state, scroll: scrollY }, "");
+}
+
+function scrollToList() {
+  byId("list-top").scrollIntoView();
+}
+
+async function restore() {
+  await render();
+  if (history.state?.scroll !== undefined) scrollTo(0, history.state.scroll);
+  else if (location.hash) scrollToList();
+}
+
+// The page
+
+function backLink() {
+  const steps = history.state?.stepsFromList;
+  const link = element("a", { id: "return", href: "#show=all" }, steps ? "← Back to the list" : "← All identities");
+  if (steps) link.onclick = (event) => (event.preventDefault(), history.go(-steps));
+  return link;
 }
 
 function nothingFound(view) {
-  if (!view.query || ["all", "decide"].includes(view.show)) return [note("There is nothing to show here.")];
-  const everywhere = element("a", { href: addressOf({ ...view, show: "all", page: 0 }) }, "Search everything");
-  return [note("Nothing matches in this view. ", everywhere)];
+  if (view.identity !== null) return note("No identity has this name.");
+  if (!view.query) return note("The audit found nothing of this kind.");
+  if (view.show === "all") return note("No name or path matches this search.");
+  return note("Nothing matches in this view. ", element("a", { href: addressOf({ ...view, show: "all", page: 0 }) }, "Search everything"));
 }
 
 async function render() {
   const view = currentView();
   const request = ++latestRequest;
-  byId("filter").value = view.show;
+  byId("filter").value = view.identity === null ? view.show : "all";
   if (byId("search").value.trim() !== view.query) byId("search").value = view.query;
-  byId("overview").hidden = Boolean(view.query) || view.identity !== null; // This makes room for results on a phone.
   byId("list").ariaBusy = true;
 
   const parts = await Promise.all(partsOf(view));
   if (request !== latestRequest) return;
   const filled = parts.filter((part) => part.content.length);
-  const heading = (part) => (part.title ? [element("h2", {}, `${part.title}: ${part.total.toLocaleString("en")}`)] : []);
+  const heading = (part) => (part.title ? [element("h2", {}, `${part.title}: ${number(part.total)}`)] : []);
   byId("list").replaceChildren(
-    ...(filled.length ? filled.flatMap((part) => [...heading(part), ...part.content]) : nothingFound(view)),
+    ...(view.identity === null ? [] : [backLink()]),
+    ...(filled.length ? filled.flatMap((part) => [...heading(part), ...part.content]) : [nothingFound(view)]),
     ...parts.filter((part) => part.limit).map((part) => note(part.limit)),
   );
 
-  const pages = Math.ceil(Math.max(filled.length && 1, ...parts.map((part) => part.pages)));
-  byId("status").textContent = pages ? `Page ${view.page + 1} of ${pages.toLocaleString("en")}` : "Nothing matches";
+  const pages = Math.ceil(Math.max(1, ...parts.map((part) => part.total / part.size)));
+  byId("status").textContent = `${number(view.page + 1)} of ${number(pages)}`;
   byId("back").disabled = view.page === 0;
   byId("next").disabled = view.page + 1 >= pages;
   await source.shown();
-  byId("list").ariaBusy = false;
+  if (request === latestRequest) byId("list").ariaBusy = false;
 }
 
 function start(chosenSource) {
   source = chosenSource;
-  // Only the first letter of a search adds an entry to the browser's history.
-  byId("search").oninput = (event) => (
-    go({ query: event.target.value.trim(), page: 0, identity: null }, { replace: Boolean(currentView().query) })
-  );
+  byId("search").oninput = (event) => {
+    const { query, show, identity } = currentView();
+    // A search starts in everything, unless the user has chosen a view. Only its first letter adds to the history.
+    const changes = { query: event.target.value.trim(), show: location.hash && identity === null ? show : "all" };
+    go({ ...changes, page: 0, identity: null }, { replace: Boolean(query) });
+  };
   byId("filter").onchange = (event) => go({ show: event.target.value, page: 0, identity: null });
   byId("back").onclick = () => go({ page: currentView().page - 1 });
   byId("next").onclick = () => go({ page: currentView().page + 1 });
-  onhashchange = () => render().then(() => scrollTo(0, 0));
-  render();
+  byId("closer").onclick = (event) => event.target.closest(".photo") || byId("closer").close();
+  document.addEventListener("click", (event) => {
+    const link = event.target.closest("a[href^='#'][href*='=']");
+    if (!link || event.defaultPrevented || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    visit(link.hash);
+  });
+  history.scrollRestoration = "manual"; // The browser would restore the position before the page has been built.
+  onscrollend = () => byId("list").ariaBusy === "true" || rememberScroll();
+  onpopstate = restore;
+  restore();
 }

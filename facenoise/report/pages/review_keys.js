@@ -1,13 +1,11 @@
 // This script handles the review's keyboard. review.html.jinja lists the keys for the user.
 
-// Return the elements that the arrow keys stop at. A pair of identities is one stop, however many faces it shows.
 function stops() {
-  return onPage("[tabindex='0']").filter((stop) => !stop.parentNode.closest(".merge"));
+  return onPage("[tabindex='0']");
 }
 
 function focusedStop() {
-  const focused = document.activeElement.closest("#list [tabindex='0']");
-  return focused?.closest(".merge") ?? focused;
+  return document.activeElement.closest("#list [tabindex='0']");
 }
 
 function step(by) {
@@ -26,27 +24,52 @@ function stepRow(direction) {
   offsets.filter(({ down }) => down > 0).sort((a, b) => a.down - b.down || a.across - b.across)[0]?.stop.focus();
 }
 
-// Apply "keep", "drop" or "move" to the selected images, or else to whatever has the focus, and then advance the focus.
+// Go to the next card in the same group. The focus stays on the last one, so a key too many reaches nothing else.
+function stepInGroup(card) {
+  const cards = selectableIn(card.closest(".cards"));
+  cards.find((other) => card.compareDocumentPosition(other) & Node.DOCUMENT_POSITION_FOLLOWING)?.focus();
+}
+
+function isInSight(stop) {
+  const { top, bottom } = stop.getBoundingClientRect();
+  return bottom > byId("toolbar").getBoundingClientRect().bottom && bottom > 0 && top < byId("bar").getBoundingClientRect().top;
+}
+
+// Apply "keep", "drop" or "move". It goes to the selection, unless a part of that is out of sight while the user is
+// working on something else. It then goes to whatever has the focus.
 function act(action) {
-  const { identity, lesser, greater } = document.activeElement.closest("#list [tabindex='0']")?.dataset ?? {};
-  const hasSelection = selectedCards().length > 0;
-  const goOn = () => hasSelection || step(1);
-  if (!hasSelection && identity) {
-    if (action === "move") return;
-    decideIdentity(identity, action);
-  } else if (!hasSelection && lesser) {
-    if (action === "drop") return;
-    decideIdentity(lesser, action === "move" ? "merge" : "separate", greater);
+  const onCards = { keep: keepImages, drop: dropImages, move: moveImages }[action];
+  const selected = selectedCards();
+  const stop = focusedStop();
+  if (selected.length && (!stop || selected.includes(stop) || selected.every(isInSight))) return onCards(selected);
+  if (!stop) return;
+  if (!isInSight(stop)) return stop.scrollIntoView({ block: "center" });
+
+  const { identity, lesser, greater } = stop.dataset;
+  if (identity) {
+    if (action === "move") mergeIdentity(Number(identity));
+    else decideIdentity(Number(identity), action);
+  } else if (lesser) {
+    if (action !== "drop") decideIdentity(Number(lesser), action === "move" ? "merge" : "separate", Number(greater));
   } else if (action === "move") {
-    return moveImages(chosenCards(), goOn);
+    moveImages([stop], () => stepInGroup(stop));
   } else {
-    decideImages(chosenCards(), action);
+    onCards([stop]);
+    stepInGroup(stop);
   }
-  goOn();
 }
 
 function toggleSelection() {
-  document.activeElement.closest("figure")?.querySelector("input").click();
+  focusedStop()?.querySelector(":scope > .tick input")?.click();
+}
+
+// Select every card that is open to doubt. If any card is selected already, clear the selection.
+function toggleAll() {
+  if (selectedCards().length) return select(selectedCards(), false);
+  const cards = selectableIn(...onPage(".open-to-doubt"));
+  select(cards);
+  if (!cards.length) byId("message").textContent = "This page has no suspects to select.";
+  if (!cards.includes(focusedStop())) document.activeElement.blur(); // The next key then acts on the selection alone.
 }
 
 const keyActions = {
@@ -57,10 +80,12 @@ const keyActions = {
   k: () => act("keep"),
   d: () => act("drop"),
   m: () => act("move"),
+  r: () => focusedStop()?.dataset.identity && renameIdentity(Number(focusedStop().dataset.identity)),
   x: toggleSelection,
   " ": toggleSelection,
-  a: () => selectAll(),
-  u: () => send("undo"),
+  a: toggleAll,
+  j: goToUndecided,
+  u: undo,
   n: () => byId("next").click(),
   p: () => byId("back").click(),
   "/": () => byId("search").select(),
@@ -73,9 +98,9 @@ document.onkeydown = (event) => {
     event.preventDefault();
     return step(1);
   }
-  const isTyping = event.target.closest("input[type=search], select, dialog");
+  const isTyping = event.target.closest("input[type=search], select") || document.querySelector("dialog[open]");
   const isOwnSpace = key === " " && !event.target.matches("figure");
   if (isTyping || isOwnSpace || event.ctrlKey || event.metaKey || event.altKey || !keyActions[key]) return;
   event.preventDefault();
-  keyActions[key]();
+  if (!event.repeat || key.startsWith("arrow")) keyActions[key](); // A key that is held down decides only once.
 };
