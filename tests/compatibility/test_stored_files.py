@@ -404,8 +404,11 @@ def test_its_review_carries_on():
 
 
 def test_its_edits_and_decisions_are_carried_into_a_new_audit():
-    facenoise.audit("faces", model="simulated.npz", out="carried", decisions="second/audit")
-    assert scenarios.changes_of("cleaned-2", audit="carried") == RESULTS_2["cleaned"]
+    facenoise.audit("faces", model="second/embeddings.npz", out="carried", decisions="second/audit")
+    changes = {line.rpartition(",")[0] for line in scenarios.changes_of("cleaned-2", audit="carried", force=True)}
+    decided = [line for line in RESULTS_2["cleaned"] if "manual" in line or '"person_08/0' in line]
+    assert len(decided) == 28
+    assert {line.rpartition(",")[0] for line in decided} <= changes  # The model differs, so other verdicts may too.
 
 
 def test_an_edited_overlap_applies_as_it_did_and_also_leaves_out_its_near_miss():

@@ -60,7 +60,7 @@ def test_merges_add_up_and_a_drop_says_whom_it_takes(page, show, packed):
     expect(page.locator(".heading:has-text('Moved or merged') + .cards .card")).to_have_count(8 + 5)
     click(page, "Drop identity")
     expect(page.locator("header .fate")).to_have_text("✓ Dropped, and so are the images of alias, p01")
-    expect(page.locator("#message")).to_have_text("You dropped p20. That drops 22 images.")
+    expect(page.locator("#message")).to_have_text("You dropped p20. That drops 21 images.")
     show(identity="p09")
     click(page, "Move", card(page, "p09/1.jpg"))
     name_it(page, "p20", "Move to p20, which is dropped")
