@@ -96,7 +96,7 @@ def overlap(
                 PicturedSet(with_chosen_faces(data, audit.faces), audit)
                 for data, audit in zip(crops, audits, strict=True)
             )
-            write_overlap_report(folder / "report.html", found, pictured_a, pictured_b, summary)
+            write_overlap_report(folder, Path(out), found, pictured_a, pictured_b, summary)
     return summary
 
 

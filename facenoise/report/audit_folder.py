@@ -28,6 +28,7 @@ class Origin:
         is_own_model: Whether the model was trained on this data.
         align_options: The options that made the crops, if the user's images are raw photos.
         decisions: The decisions on an earlier audit, which are to be carried over.
+        is_applicable: Whether `source` has the audited labels. It does not if a run drew its faces or injected noise.
     """
 
     source: Path
@@ -35,6 +36,7 @@ class Origin:
     is_own_model: bool
     align_options: AlignOptions = field(default_factory=AlignOptions)
     decisions: EarlierReview | None = None
+    is_applicable: bool = True
 
 
 def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin, *, bom: bool = False) -> None:
@@ -54,7 +56,13 @@ def write_audit(folder: Path, result: Audit, crops: Dataset, origin: Origin, *, 
     with staged(folder) as scratch:
         scratch.mkdir()
         stamp = write_tables(scratch, result, data, prefix, facts, bom=bom)
-        write_audit_report(scratch, folder, result, with_chosen_faces(crops, result.faces), stamp)
+        write_audit_report(
+            scratch,
+            folder,
+            result,
+            with_chosen_faces(crops, result.faces),
+            stamp | {"is_applicable": origin.is_applicable},
+        )
         if origin.decisions:
             origin.decisions.write(scratch, result)
     if origin.decisions:

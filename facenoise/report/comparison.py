@@ -16,7 +16,7 @@ from facenoise.data.formats.text import csv_line
 from facenoise.files import staged
 from facenoise.report import comparison_plots
 from facenoise.report.comparison_plots import Curve, CurvePoint
-from facenoise.report.html import figure_url, write_page
+from facenoise.report.html import figure_url, shell_command, write_page
 
 _MEAN_OF_ALL = "mean of all"  # This is the name of the mean over several benchmarks.
 
@@ -95,9 +95,21 @@ def write_comparison(folder: Path, runs: list[FinishedRun], failures: Sequence[s
     _write_text(folder / "results.csv", "".join(lines))
     markdown = [_markdown(title, cells) for section in sections for title, cells in section["tables"].items()]
     _write_text(folder / "results.md", "\n".join(markdown))
+    last = sections[-1]
+    next_step = _next_step(folder, by_setting[last["setting"]][last["leaders"][0]["name"]][0])
     name = f"Comparison {folder.resolve().name}"
-    write_page(folder / "results.html", "comparison", name=name, sections=sections, failures=failures)
+    write_page(folder / "results.html", "comparison", name=name, sections=sections, failures=failures, **next_step)
     return rows
+
+
+def _next_step(folder: Path, leader: FinishedRun) -> dict[str, str]:
+    """Return the page's last command and its purpose. `leader` is the first run of the recipe that leads."""
+    if not leader.metrics["verification"]:
+        command = shell_command("--logdir", folder, program="tensorboard")
+        return {"purpose": "see every recorded figure of every run", "next_command": command}
+    run = leader.diagnostics.parent
+    purpose = f"export the first seed of {leader.name}" + (f" at {leader.setting}" if leader.setting else "")
+    return {"purpose": purpose, "next_command": shell_command("export", run, "--output", folder / "leader.onnx")}
 
 
 def _write_text(path: Path, text: str) -> None:
@@ -130,11 +142,11 @@ def _findings(recipes: _Recipes, benchmark: str) -> dict[str, Any]:
     }
 
 
-def _figure_urls(recipes: _Recipes, benchmark: str) -> dict[str, str]:
+def _figure_urls(recipes: _Recipes, benchmark: str) -> dict[str, list[str]]:
     curves = {name: [run.curve(benchmark) for run in runs] for name, runs in recipes.items()}
     arrays = {name: [run.arrays() for run in runs] for name, runs in recipes.items()}
     figures = comparison_plots.draw_all(curves, arrays)
-    return {title: figure_url(figure, "png") for title, figure in figures.items()}
+    return {title: [figure_url(figure, "png") for figure in alike] for title, alike in figures.items()}
 
 
 def _rows(recipes: _Recipes, setting: str, benchmark: str) -> list[_Row]:

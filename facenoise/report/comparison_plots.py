@@ -1,21 +1,17 @@
 """Draws the plots that the papers show, for one setting of a comparison."""
 
-import math
-from collections.abc import Iterator
 from itertools import cycle, product
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from facenoise.data.noise_types import NOISE_TYPES
 from facenoise.report.html import COLOURS, OTHER_COLOURS
-from facenoise.report.plots import draw_histograms
+from facenoise.report.plots import draw_histograms, new_plot
 
-_PAGE_INCHES = 11
-_PANELS_ACROSS = 4
+_INCHES_A_RECIPE = 0.2  # A plot grows by this much for each line of its legend, or for each bar.
 _LINE_STYLES = ("-", "--", ":")  # The style changes when the colours run out.
 
 
@@ -31,8 +27,8 @@ Curve = list[CurvePoint]
 Arrays = dict[str, np.ndarray]
 
 
-def draw_all(curves: dict[str, list[Curve]], arrays: dict[str, list[Arrays]]) -> dict[str, Figure]:
-    """Return every plot for which there is data, by its title.
+def draw_all(curves: dict[str, list[Curve]], arrays: dict[str, list[Arrays]]) -> dict[str, list[Figure]]:
+    """Return every plot for which there is data, under its heading. Some headings have a plot for each recipe.
 
     Args:
         curves: For each recipe, each seed's accuracy by epoch.
@@ -43,36 +39,22 @@ def draw_all(curves: dict[str, list[Curve]], arrays: dict[str, list[Arrays]]) ->
     with_errors = {name: seeds for name, seeds in arrays.items() if "transition_errors" in seeds[0]}
     figures = {}
     if any(len(curve) > 1 for seeds in curves.values() for curve in seeds):  # A curve needs at least two points.
-        figures["Test accuracy by epoch"] = _accuracy(curves)
+        figures["Test accuracy by epoch"] = [_accuracy(curves)]
     if with_losses:
-        figures["Final loss of the training images, by noise type"] = _losses(with_losses)
+        figures["Final loss of the training images, by noise type"] = [_losses(*run) for run in with_losses.items()]
     if with_points:
-        figures["t-SNE of the features by true class, with open-set images in black"] = _features(with_points)
+        figures["t-SNE of the features by true class, with open-set images in black"] = [
+            _features(*run) for run in with_points.items()
+        ]
     if with_errors:
-        figures["Error of the estimated transition matrix"] = _transition_errors(with_errors)
+        figures["Error of the estimated transition matrix"] = [_transition_errors(with_errors)]
     return figures
-
-
-def _wide(x_label: str, y_label: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(_PAGE_INCHES, 4.2), layout="constrained")
-    axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure, axes
-
-
-def _panels(figure: Figure, runs: dict[str, Arrays]) -> Iterator[tuple[Axes, Arrays]]:
-    """Add a titled panel to `figure` for each run."""
-    down = math.ceil(len(runs) / _PANELS_ACROSS)
-    figure.set_size_inches(_PAGE_INCHES, 2.3 * down)
-    for index, (name, arrays) in enumerate(runs.items(), 1):
-        axes = figure.add_subplot(down, _PANELS_ACROSS, index, yticks=[])
-        axes.set_title(name, fontsize="medium", parse_math=False)
-        yield axes, arrays
 
 
 def _accuracy(curves: dict[str, list[Curve]]) -> Figure:
     """Plot each recipe's mean accuracy over the seeds, with a band of one standard deviation."""
-    figure, axes = _wide("epoch", "accuracy, %")
+    figure, axes = new_plot("", "epoch", "accuracy, %")
+    figure.set_figheight(figure.get_figheight() + _INCHES_A_RECIPE * len(curves))
     looks = cycle(product(_LINE_STYLES, OTHER_COLOURS))
     for (name, seeds), (style, colour) in zip(curves.items(), looks, strict=False):
         alike = [curve for curve in seeds if len(curve) == len(seeds[0])]
@@ -81,31 +63,27 @@ def _accuracy(curves: dict[str, list[Curve]]) -> Figure:
         std = points[..., 1].std(0)
         axes.plot(epochs, mean, marker=".", linestyle=style, color=colour, label=name)
         axes.fill_between(epochs, mean - std, mean + std, color=colour, alpha=0.2, linewidth=0)
-    axes.grid(alpha=0.25)
-    legend = figure.legend(axes.lines, curves, loc="outside right center", frameon=False, fontsize="small")
+    legend = figure.legend(axes.lines, curves, loc="outside lower left", frameon=False, fontsize="small")
     for label in legend.get_texts():
         label.set_parse_math(False)  # A user's recipe name may contain a dollar sign.
     return figure
 
 
-def _losses(runs: dict[str, Arrays]) -> Figure:
-    figure = Figure(layout="constrained")
-    for axes, arrays in _panels(figure, runs):
-        by_type = {name: arrays["losses"][arrays["kinds"] == kind] for kind, name in enumerate(NOISE_TYPES)}
-        draw_histograms(axes, by_type)
-    figure.axes[0].legend(frameon=False, fontsize="small")
+def _losses(name: str, arrays: Arrays) -> Figure:
+    figure, axes = new_plot(name, "loss", "images")
+    draw_histograms(axes, {title: arrays["losses"][arrays["kinds"] == kind] for kind, title in enumerate(NOISE_TYPES)})
+    axes.legend(frameon=False, fontsize="small")
     return figure
 
 
-def _features(runs: dict[str, Arrays]) -> Figure:
-    figure = Figure(layout="constrained")
-    for axes, arrays in _panels(figure, runs):
-        listed = arrays["classes"] >= 0
-        _, colour_numbers = np.unique(arrays["classes"][listed], return_inverse=True)
-        x, y = arrays["points"].T
-        axes.scatter(x[listed], y[listed], s=4, c=colormaps["tab10"](colour_numbers))
-        axes.scatter(x[~listed], y[~listed], s=2, c="black")
-        axes.set_xticks([])
+def _features(name: str, arrays: Arrays) -> Figure:
+    figure, axes = new_plot(name, "", "")
+    listed = arrays["classes"] >= 0
+    _, colour_numbers = np.unique(arrays["classes"][listed], return_inverse=True)
+    x, y = arrays["points"].T
+    axes.scatter(x[listed], y[listed], s=4, c=colormaps["tab10"](colour_numbers))
+    axes.scatter(x[~listed], y[~listed], s=2, c="black")
+    axes.set(xticks=[], yticks=[])
     return figure
 
 
@@ -114,7 +92,8 @@ def _transition_errors(runs: dict[str, list[Arrays]]) -> Figure:
 
     A bar is the mean over the seeds, and its error bar is their standard deviation.
     """
-    figure, axes = _wide("", "ℓ1 error of a row")
+    figure, axes = new_plot("", "ℓ1 error of a row", "")
+    figure.set_figheight(figure.get_figheight() + _INCHES_A_RECIPE * len(runs))
     width = 0.4
     for place, seeds in enumerate(runs.values()):
         errors = np.ma.masked_invalid([arrays["transition_errors"] for arrays in seeds])  # (seeds, rows of T)
@@ -122,11 +101,11 @@ def _transition_errors(runs: dict[str, list[Arrays]]) -> Figure:
             ("rows of the listed classes", errors[:, :-1], place - width / 2, OTHER_COLOURS[0]),
             ("open-set row", errors[:, -1:], place + width / 2, COLOURS["open"]),
         )
-        for label, rows, x, colour in bars:
+        for label, rows, y, colour in bars:
             if rows.count():
-                axes.bar(x, rows.mean(), width, yerr=rows.mean(1).std(), color=colour, label=label)
-    axes.set_xticks(range(len(runs)), runs, parse_math=False)
+                axes.barh(y, rows.mean(), width, xerr=rows.mean(1).std(), color=colour, label=label)
+    axes.set_yticks(range(len(runs)), runs, parse_math=False)
     handles, labels = axes.get_legend_handles_labels()
     one_for_each_label = dict(zip(labels, handles, strict=True))
-    axes.legend(one_for_each_label.values(), one_for_each_label.keys(), frameon=False)
+    figure.legend(one_for_each_label.values(), one_for_each_label.keys(), loc="outside lower left", frameon=False)
     return figure

@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 
 from facenoise.alignment.journal import Entry, Journal
-from facenoise.report.html import data_url, name_of_set, write_page
+from facenoise.report.html import beside, data_url, name_of_set, shell_command, write_page
 from facenoise.report.thumbnails import shrunk_photo
 
 _SPREAD = 80  # The size of the evenly spaced sample of crops. It is small enough to check at a glance.
@@ -43,7 +43,9 @@ def write_contact_sheet(source: Path, folder: Path, journal: Journal, counts: di
         "A sample of all crops": {"cards": [_card(folder, entry) for entry in spread], "total": counts["aligned"]},
     }
     name = f"Crops of {name_of_set(source)}"
-    write_page(folder / "contact_sheet.html", "contact_sheet", name=name, counts=counts, sections=sections)
+    audit_command = shell_command("audit", source, "--out", beside(source, "audit"))
+    values = {"counts": counts, "sections": sections, "audit_command": audit_command}
+    write_page(folder / "contact_sheet.html", "contact_sheet", name=name, **values)
 
 
 def _score(entry: Entry) -> float:

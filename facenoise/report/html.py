@@ -2,11 +2,13 @@
 
 import base64
 import io
+import re
 import shlex
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader
+from markupsafe import Markup, escape
 from matplotlib.figure import Figure
 
 from facenoise.data.formats.labels import split_column
@@ -23,6 +25,7 @@ def fill_page(template: str, **values: Any) -> str:
     templates = Environment(loader=PackageLoader("facenoise.report", "pages"), autoescape=True, trim_blocks=True)
     templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
     templates.filters["counted"] = counted
+    templates.filters["with_code"] = _with_code
     return templates.get_template(f"{template}.html.jinja").render(colours=COLOURS, **values)
 
 
@@ -36,7 +39,7 @@ def write_page(path: Path, template: str, **values: Any) -> None:
 def figure_url(figure: Figure, file_format: str = "svg") -> str:
     """Return the figure as a data URL. `file_format` is "svg" or "png"."""
     buffer = io.BytesIO()
-    figure.savefig(buffer, format=file_format)
+    figure.savefig(buffer, format=file_format, dpi=160)
     media_type = "image/svg+xml" if file_format == "svg" else f"image/{file_format}"
     return data_url(media_type, buffer.getvalue())
 
@@ -56,12 +59,17 @@ def counted(count: int, singular: str, plural: str = "") -> str:
     return f"{count:,} {singular if count == 1 else plural or singular + 's'}"
 
 
-def shell_command(*words: str | Path) -> str:
-    """Return a `facenoise` command that can be pasted in any folder, because each `Path` in it is made absolute."""
-    return shlex.join(["facenoise", *(str(word.resolve()) if isinstance(word, Path) else word for word in words)])
+def shell_command(*words: str | Path, program: str = "facenoise") -> str:
+    """Return a command that can be pasted in any folder, because each `Path` in it is made absolute."""
+    return shlex.join([program, *(str(word.resolve()) if isinstance(word, Path) else word for word in words)])
 
 
 def beside(source: Path, purpose: str) -> Path:
     """Return a path beside a data set, for a command to write to. For faces/ and "cleaned", it is faces-cleaned."""
     location, _ = split_column(source.resolve())
     return location.with_name(f"{location.stem if location.is_file() else location.name}-{purpose}")
+
+
+def _with_code(sentence: str) -> Markup:
+    """Return a sentence that was written for the console, with its `quoted commands` set as code."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(sentence))))

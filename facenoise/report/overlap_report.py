@@ -9,7 +9,7 @@ from facenoise.auditing.verdicts import Audit
 from facenoise.data.dataset import Dataset
 from facenoise.overlaps.matching import Overlap
 from facenoise.report.audit_views import AuditViews
-from facenoise.report.html import write_page
+from facenoise.report.html import beside, name_of_set, shell_command, write_page
 from facenoise.report.thumbnails import thumbnails
 
 _MOST_PAIRS = 300  # The most pairs in each section. It keeps the page under about 30 MB.
@@ -39,8 +39,10 @@ class _Pair(NamedTuple):
     score: float | None = None
 
 
-def write_overlap_report(path: Path, overlap: Overlap, a: PicturedSet, b: PicturedSet, summary: dict[str, Any]) -> None:
-    """Write the page. `summary` is what `facenoise overlap --json` prints."""
+def write_overlap_report(
+    scratch: Path, folder: Path, overlap: Overlap, a: PicturedSet, b: PicturedSet, summary: dict[str, Any]
+) -> None:
+    """Write the page in `scratch`, which will become `folder`. `summary` is what `facenoise overlap --json` prints."""
 
     def people(rows: np.ndarray) -> dict[str, Any]:
         pairs = [
@@ -80,5 +82,12 @@ def write_overlap_report(path: Path, overlap: Overlap, a: PicturedSet, b: Pictur
             "pairs": strays,
         },
     ]
-    names = " and ".join(Path(summary[side]["path"]).name for side in ("a", "b"))
-    write_page(path, "overlap", name=f"Overlap of {names}", summary=summary, sections=sections)
+    left, right = (Path(summary[side]["path"]) for side in ("a", "b"))
+    merging = ("pack", left, beside(left, "merged"), "--overlap", folder, "--merge", right)
+    leaving_out = ("pack", left, beside(left, "without-overlap"), "--overlap", folder)
+    commands = {
+        "join two training sets, with one label for each person": shell_command(*merging),
+        "write the left set without the people and pictures of the right one": shell_command(*leaving_out),
+    }
+    name = f"Overlap of {name_of_set(left)} and {name_of_set(right)}"
+    write_page(scratch / "report.html", "overlap", name=name, summary=summary, sections=sections, commands=commands)

@@ -15,10 +15,11 @@ from facenoise.report.html import COLOURS, OTHER_COLOURS
 _LINE_COLOURS = {"closed_rate": COLOURS["closed"], "open_rate": COLOURS["open"]}
 
 
-def _axes(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(5, 3.5), layout="constrained")
+def new_plot(title: str, x_label: str, y_label: str) -> tuple[Figure, Axes]:
+    """Return an empty plot. It is small enough that its text can be read when it is as wide as a phone."""
+    figure = Figure(figsize=(4.4, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel=x_label, ylabel=y_label)
-    axes.set_title(title, loc="left", fontweight="bold", pad=14)
+    axes.set_title(title, loc="left", fontweight="bold", fontsize="medium", pad=14, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.set_prop_cycle(color=OTHER_COLOURS)
@@ -32,7 +33,7 @@ def _legend(axes: Axes) -> None:
 
 def roc_figure(results: Sequence[Verification]) -> Figure:
     """Plot a ROC curve for each result, zoomed to the region that the curves cover."""
-    figure, axes = _axes("ROC", "false accept rate", "true accept rate")
+    figure, axes = new_plot("ROC", "false accept rate", "true accept rate")
     for result in results:
         axes.plot(*result.roc, drawstyle="steps-post", label=f"{result.name} (AUC {result.auc:.4f})")
     curves = [result.roc for result in results]
@@ -57,7 +58,7 @@ def curve_figure(
         lines: The name of each figure to draw, with its label in the legend.
         levels: The true values of some of the figures, by name. They are drawn as dashed lines.
     """
-    figure, axes = _axes(title, "epoch", unit)
+    figure, axes = new_plot(title, "epoch", unit)
     for name, label in lines.items():
         records = [record for record in history if name in record["figures"]]
         if len(records) < 2:
@@ -87,7 +88,7 @@ def _mark_stages(axes: Axes, history: Sequence[dict[str, Any]]) -> None:
 
 def trust_figure(groups: Mapping[str, np.ndarray], unit: str) -> Figure:
     """Plot a histogram of the scores in each group, which is a noise type or "all". No group may be empty."""
-    figure, axes = _axes("Trust in each label", unit, "images")
+    figure, axes = new_plot("Trust in each label", unit, "images")
     draw_histograms(axes, groups)
     _legend(axes)
     return figure

@@ -16,7 +16,8 @@ from facenoise.plugin import NoiseEstimate
 from facenoise.progress import duration
 from facenoise.recipe.settings import flatten
 from facenoise.report import plots
-from facenoise.report.html import data_url, figure_url, write_page
+from facenoise.report.html import beside, data_url, figure_url, shell_command, write_page
+from facenoise.weights.pretrained import DEFAULT_PACK
 from facenoise.weights.provenance import RUN_ONNX
 
 _GALLERY_CARDS = 36  # This number and the JPEG quality keep the page small.
@@ -60,6 +61,8 @@ def write_report(
         metrics=metrics,
         time=duration(sum(record["seconds"] for record in metrics["history"])),
         rates=_RATES,
+        verification=_verification_table(metrics["verification"]),
+        commands=_next_commands(path.parent, metrics, has_audit=has_audit),
         figures={title: figure_url(figure) for title, figure in figures.items() if figure},
         gallery=gallery,
         trust_unit=trust_unit,
@@ -67,6 +70,42 @@ def write_report(
         has_audit=has_audit,
         recipe=flatten(metrics["recipe"]),
     )
+
+
+def _verification_table(results: list[dict[str, Any]]) -> list[list[str]]:
+    """Return a header, and a row of text for each benchmark."""
+    fars = list(dict.fromkeys(far for result in results for far in result["tar_at_far"]))
+    header = ["Benchmark", "Pairs", "Ten-fold accuracy, %", "Balanced accuracy, %", "AUC"]
+    rows = [header + [f"TAR at FAR {far}, %" for far in fars]]
+    for result in results:
+        unsupported = result.get("unsupported_fars", ())
+        tars = {far: f"{tar:.2f}{'*' if far in unsupported else ''}" for far, tar in result["tar_at_far"].items()}
+        formats = ("{name}", "{pairs:,}", "{accuracy:.2f} ± {std:.2f}", "{balanced_accuracy:.2f}", "{auc:.4f}")
+        rows.append([cell.format(**result) for cell in formats] + [tars.get(far, "") for far in fars])
+    return rows
+
+
+def _next_commands(run: Path, metrics: dict[str, Any], *, has_audit: bool) -> dict[str, str]:
+    """Return the commands that are worth running after this run, by their purpose. The most useful comes last."""
+    recipe = metrics["recipe"]
+    commands = {"see every recorded figure": shell_command("--logdir", run, program="tensorboard")}
+    if not (run / RUN_ONNX).exists():
+        return commands
+    if recipe["data"]["path"] and not metrics["injected_noise"]:
+        data = Path(recipe["data"]["path"])
+        if has_audit:
+            commands = {"check the labels that seem wrong": shell_command("review", run / "audit")}
+        else:
+            commands = {"find the wrong labels": shell_command("audit", data, "--out", beside(data, "audit"))}
+    if benchmarks := [Path(benchmark) for benchmark in recipe["eval"]]:
+        if (metrics.get("outcome") or {}).get("use_it"):
+            commands["compare it with a strong pretrained model"] = shell_command("verify", DEFAULT_PACK, *benchmarks)
+        else:
+            worst = ("--worst", run / "worst.html")
+            commands["see the pairs that this model gets most wrong"] = shell_command(
+                "verify", run, *benchmarks, *worst
+            )
+    return commands
 
 
 def _unit_of_trust(estimate: NoiseEstimate, metrics: dict[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Writes a page of the benchmark pairs on which a model makes its worst errors."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,8 +9,10 @@ import numpy as np
 from facenoise.errors import UserError
 from facenoise.evaluation.metrics import Verification
 from facenoise.evaluation.pair_set import PairSet
-from facenoise.report.html import write_page
+from facenoise.files import StrPath
+from facenoise.report.html import shell_command, write_page
 from facenoise.report.thumbnails import base64_thumbnail
+from facenoise.weights.pretrained import DEFAULT_PACK
 
 _SHOWN = 30  # The number of same-person pairs to show, and also of different-person pairs.
 
@@ -37,6 +40,11 @@ def _sides(pair_set: PairSet, pair: np.ndarray) -> list[tuple[str, str]]:
     return list(zip(images.source_names(pair), faces, strict=True))
 
 
-def write_worst_pairs(path: Path, model: str, benchmarks: list[dict[str, Any]]) -> None:
-    """Write the page. `benchmarks` holds the result of `worst_pairs` for each benchmark."""
-    write_page(path, "worst_pairs", name=f"The worst pairs of {model}", benchmarks=benchmarks)
+def write_worst_pairs(
+    path: Path, model: str, benchmarks: list[dict[str, Any]], sources: Sequence[StrPath] = ()
+) -> None:
+    """Write the page. `benchmarks` holds the result of `worst_pairs` for each benchmark that `sources` hold."""
+    other_model = "antelopev2" if model == DEFAULT_PACK else DEFAULT_PACK
+    other_page = path.with_stem(f"{path.stem}-{other_model}")
+    command = shell_command("verify", other_model, *map(Path, sources), "--worst", other_page)
+    write_page(path, "worst_pairs", name=f"The worst pairs of {model}", benchmarks=benchmarks, next_command=command)
