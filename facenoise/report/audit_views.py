@@ -34,6 +34,7 @@ class AuditViews:
     def __init__(self, audit: Audit, data: Dataset) -> None:
         self.audit = audit
         self.data = data
+        self.faces = audit.faces  # A review replaces this when the user chooses another face.
         # An image of a new identity is listed twice: as a suspect in its folder, and as accepted in the new identity.
         moved = np.flatnonzero(audit.final_labels >= audit.listed)
         new_labels = audit.nearest_other[moved]
@@ -196,12 +197,12 @@ class AuditViews:
             "pack_command": shell_command("pack", source, beside(source, "cleaned"), "--audit", folder),
         }
 
-    @cached_property
+    @property
     def _quality(self) -> tuple[np.ndarray, ...]:
         """Return (N,) the number of faces, and the chosen face's size, sharpness and score. NaN means unknown."""
-        faces = self.audit.faces
+        faces = self.faces
         if faces is None:
-            return (np.full(len(self.data), np.nan, np.float16),) * 4
+            return (np.broadcast_to(np.nan, len(self.data)),) * 4
         return faces.counts, faces.chosen_sizes, faces.chosen_sharpness, faces.chosen_scores
 
 

@@ -66,6 +66,7 @@ class _Routes:
     def __init__(self, review: Review) -> None:
         self.review = review
         self.views = AuditViews(review.audit, review.crops)
+        self.views.faces = review.outcome.faces
         self.shown = ReviewState(review, self.views)
         self.paths = np.concatenate(list(_searchable_paths(review.crops.images)))
         self.lock = threading.Lock()  # The lock guards the decisions.
@@ -169,6 +170,7 @@ class _Routes:
             return self._state() | {"message": message}
 
     def _state(self) -> _Json:
+        self.views.faces = self.review.outcome.faces
         asked = _asked()
         return self.shown.describe(*(asked.get(key, []) for key in ("ids", "labels", "pairs")))
 

@@ -73,11 +73,12 @@ class ReviewState:
             "created": list(zip(review.record.keys[audited:], portraits.tolist(), strict=True)),
             "renamed": names,
             "letters": transliterations(names.values()),
+            "faces": {d.subject: d.other for d in review.record.decisions if d.action == "face"},
             "dropped": np.flatnonzero(outcome.is_dropped).tolist(),
             "queues": {name: {"total": len(done), "left": int(np.sum(~done))} for name, done in self._queues().items()},
             "steps": len(review.record.steps),
             "counts": counts,
-            "outcome": f"pack would write {written}. {changed}",
+            "outcome": f"As things stand, pack would write {written}. {changed}",
         }
 
     def next_undecided(self, queue: str, after: int) -> _Json:
@@ -168,7 +169,7 @@ class ReviewState:
         if outcome.dropped[label]:
             return _fate(f"Dropped, and so are the images of {others}" if others else "Dropped", True, dropped=True)
         return _fate(
-            f"Packed with {counted(size, 'image')}" + (f", merged with {others}" if others else ""), is_decided
+            f"Will have {counted(size, 'image')}" + (f", merged with {others}" if others else ""), is_decided
         )
 
     def _pair_fate(self, first: int, second: int, is_decided: bool) -> _Json:

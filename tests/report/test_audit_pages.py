@@ -152,7 +152,8 @@ def test_a_phone_reaches_the_list_and_its_buttons_and_back_keeps_the_place(page,
     settled(page)
     link = page.locator("h3 a").nth(12)
     link.scroll_into_view_if_needed()
-    expect(page.locator("#next")).to_be_in_viewport()
+    for button in page.locator("#bar button:visible").all():
+        expect(button).to_be_in_viewport(ratio=1)
     assert min(button.bounding_box()["height"] for button in page.locator("button:visible").all()) >= 44
     assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"]
     place = page.evaluate("scrollY")

@@ -223,5 +223,5 @@ def test_after_any_actions_the_page_shows_what_pack_writes(page, show, packed, s
     for number in (1, 2):
         show(show="all", page=number)
         for header in page.locator("header").all():
-            size = re.search(r"Packed with (\d+)", header.locator(".fate").inner_text())
+            size = re.search(r"Will have (\d+)", header.locator(".fate").inner_text())
             assert sizes[header.locator("h3").inner_text()] == (int(size[1]) if size else 0)

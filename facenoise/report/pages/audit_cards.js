@@ -98,7 +98,7 @@ function probabilityLine(image) {
 
 function qualityLine({ faces, size, sharpness, score }) {
   const facts = [faces > 1 && `${faces} faces`, size !== null && `${size} pixels`];
-  facts.push(sharpness !== null && `sharpness ${sharpness}`, score !== null && `detector score ${score}`);
+  facts.push(sharpness !== null && `sharpness ${Math.round(sharpness)}`, score !== null && `detector score ${score.toFixed(2)}`);
   return facts.filter(Boolean).join(" · ");
 }
 
@@ -116,19 +116,19 @@ function enlarge(image, card) {
 }
 
 // Build the figure of an image. `beside` holds further faces to show next to it, and `lines` is the caption.
-function imageFigure(image, beside = [], lines = []) {
+// `home` is the identity in which Keep would keep it, or -1.
+function imageFigure(image, home, beside = [], lines = []) {
   const subject = face(image.id, "", "subject");
   const caption = element("figcaption", {}, ...lines.map((line) => element("div", {}, line)));
-  const data = { image: image.id, verdict: image.verdict };
+  const data = { image: image.id, verdict: image.verdict, label: image.label, nearest: image.nearest, home };
   const figure = element("figure", { data, title: image.path }, element("div", {}, subject, ...beside), caption);
   subject.onclick = () => enlarge(image, figure);
   return figure;
 }
 
-// Build a figure that can take the focus and be decided on. `home` is the identity in which Keep would keep it.
+// Build a figure that can take the focus and be decided on.
 function imageCard(image, home, beside, lines) {
-  const card = Object.assign(imageFigure(image, beside, lines), { tabIndex: 0, className: "card" });
-  Object.assign(card.dataset, { label: image.label, nearest: image.nearest, home });
+  const card = Object.assign(imageFigure(image, home, beside, lines), { tabIndex: 0, className: "card" });
   card.onkeydown = (event) => {
     if (event.key !== "Enter" || event.target !== card) return;
     event.preventDefault();
@@ -189,7 +189,7 @@ function pairPanel({ lesser, greater, kind, score }, sections) {
     const images = (accepted.length ? accepted : suspects).slice(0, FACES_IN_A_PAIR);
     return element("div", { data: { side: label } },
       element("h4", {}, identityLink(label), ` · ${counted(cleanCounts[label], "accepted image")}`),
-      element("div", { className: "cards few" }, ...images.map((image) => imageFigure(image))));
+      element("div", { className: "cards few" }, ...images.map((image) => imageFigure(image, label))));
   };
   const finding = {
     contest: `Two people share the folder ${audit.names[greater]}, and the faces cannot say who owns the name.`,
@@ -234,7 +234,7 @@ function suspectGroups(label, suspects) {
 // Show an identity's name, its counts, any merge or contest, and a sample of its accepted faces.
 function identityHead(label, sections) {
   const heading = element("h3", {}, identityLink(label));
-  const sample = sections.get(label).accepted.map((image) => imageFigure(image));
+  const sample = sections.get(label).accepted.map((image) => imageFigure(image, label));
   const panels = pairsOf(label).map((pair) => pairPanel(pair, sections));
   return [
     element("header", { tabIndex: 0, data: { identity: label } }, heading, note(...identityFacts(label))),

@@ -152,6 +152,7 @@ async function showPhoto(image, card) {
     const choose = () => (byId("closer").close(), chooseFace(image, card, faceNumber));
     const mark = button("", choose, { className: isChosen ? "chosen" : "", disabled: isChosen, ariaLabel: `Use face ${faceNumber + 1}` });
     Object.assign(mark.style, { left: percent(left), top: percent(top), width: percent(right - left), height: percent(bottom - top) });
+    mark.style.zIndex = Math.round(100 * (1 - (right - left))); // A small face lies above a large one.
     return mark;
   });
   const advice = ["No face was found in this photo.", "The frame marks the face that was cropped."][marks.length]
@@ -165,7 +166,7 @@ function startReview(firstState) {
   showNames(state);
   start({
     home: Object.keys(state.queues).find((queue) => state.queues[queue].left) ?? "all",
-    face: async (id) => (id < 0 ? null : `face/${id}`),
+    face: async (id) => (id < 0 ? null : `face/${id}?${state.faces[id] ?? ""}`), // A browser reuses the picture of a URL.
     sections: (labels) => ask("sections", { labels }),
     images: (asked) => ask("images", asked),
     copies: (asked) => ask("copies", asked),

@@ -10,7 +10,7 @@ function selectedCards() {
 }
 
 function select(cards, isSelected = true) {
-  for (const card of cards) card.querySelector("input").checked = isSelected;
+  for (const box of cards.flatMap((card) => [...card.querySelectorAll("input")])) box.checked = isSelected;
   const count = selectedCards().length;
   byId("selection").hidden = !count;
   byId("selected").textContent = `${number(count)} selected`;
@@ -98,7 +98,7 @@ function moveImages(cards, afterwards = () => {}, before = []) {
     select(cards, false);
     afterwards();
   };
-  const nearest = Number(cards[0].dataset.nearest ?? -1);
+  const nearest = Number(cards[0].dataset.nearest);
   askForName(`Move ${describeCards(cards)} to`, nearest === audit.unlabelled ? "" : names[nearest] ?? "", (text) => {
     const label = names.length;
     const create = { text: `Create a new identity, ${text}`, act: () => move(label, ["identity", label, "create", null, text]) };
@@ -113,7 +113,7 @@ function chooseFace(image, card, faceNumber) {
   const what = `choosing a face in ${image.path}`;
   if (decided && !dropped) decide([choice], what);
   else if (image.label === audit.unlabelled) moveImages([card], () => {}, [choice]);
-  else decide([choice, card.dataset.home ? keepDecision(card) : ["image", image.id, "keep"]], what);
+  else decide([choice, keepDecision(card)], what);
 }
 
 // Deciding on identities
