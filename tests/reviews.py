@@ -27,7 +27,7 @@ def edit(path, key, /, **cells):
 
 
 def decide(folder, *decisions, data=None):
-    """Each decision is (path or name, action), and perhaps another name. Return the review."""
+    """Each decision is (path or name, action), and perhaps another name or a face's number. Return the review."""
     review = Review(folder, data)
     paths = review.data.images.paths.tolist()
     for subject, action, *other in decisions:
@@ -36,6 +36,8 @@ def decide(folder, *decisions, data=None):
             decision = Decision("identity", len(labels), action, name=subject)
         elif action == "rename":
             decision = Decision("identity", labels.index(subject), action, name=other[0])
+        elif action == "face":
+            decision = Decision("image", paths.index(subject), action, *other)
         elif subject in paths:
             decision = Decision("image", paths.index(subject), action, *map(labels.index, other))
         elif subject:

@@ -24,6 +24,8 @@ from facenoise.data.images import TEXT
 from facenoise.errors import require
 from facenoise.progress import log
 
+_ENOUGH_DROPS = 3  # Fewer images than this may have been dropped for their quality, and not for their person.
+
 
 class EarlierReview:
     """The decisions on an earlier audit, from its review and from edits of its tables.
@@ -85,7 +87,7 @@ class EarlierReview:
         steps.insert(0, list(map(record.describe, self._recreation(missing))))
         translated = [[new for entry in step if (new := self._translated(entry, names))] for step in steps]
         created = [{"identity": names[record.keys[label]], "action": "create"} for label in missing]
-        translated[0] = [*created, *self._renames(names), *translated[0]]
+        translated[0] = [*created, *self._renames(names), *self._drops(audit, labels), *translated[0]]
         write_entries(folder / DECISIONS, [step for step in translated if step])
 
         named = {entry[field] for step in steps for entry in step for field in ("identity", "other") if field in entry}
@@ -192,6 +194,20 @@ class EarlierReview:
             present = names.get(keys[label])
             if present and wanted not in (None, present) and not outcome.dropped[label]:
                 yield {"identity": present, "action": "rename", "name": wanted}
+
+    def _drops(self, audit: Audit, labels: np.ndarray) -> Iterator[Entry]:
+        """Yield a drop for each new identity of `audit` of which the user has dropped every image that they saw.
+
+        `labels` holds the present labels of the earlier identities, whose own decisions stand.
+        """
+        outcome = self._outcome
+        present = audit.final_labels[self._now]
+        is_new = present >= audit.listed
+        was_dropped = (outcome.by_hand & (outcome.placed == NOBODY))[self._then]
+        stayed = outcome.labels[self._then] != NOBODY
+        candidates, drops = np.unique(present[is_new & was_dropped], return_counts=True)
+        for label in np.setdiff1d(candidates[drops >= _ENOUGH_DROPS], np.union1d(present[is_new & stayed], labels)):
+            yield {"identity": str(audit.classes[label]), "action": "drop"}
 
     def _folder_name(self, key: str) -> str | None:
         """Return the present name of an earlier folder, or None if it has gone."""

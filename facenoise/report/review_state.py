@@ -168,9 +168,7 @@ class ReviewState:
         others = ", ".join(outcome.names[merged[:_MOST_NAMES]]) + (" and others" if len(merged) > _MOST_NAMES else "")
         if outcome.dropped[label]:
             return _fate(f"Dropped, and so are the images of {others}" if others else "Dropped", True, dropped=True)
-        return _fate(
-            f"Will have {counted(size, 'image')}" + (f", merged with {others}" if others else ""), is_decided
-        )
+        return _fate(f"Will have {counted(size, 'image')}" + (f", merged with {others}" if others else ""), is_decided)
 
     def _pair_fate(self, first: int, second: int, is_decided: bool) -> _Json:
         outcome = self._review.outcome

@@ -97,6 +97,42 @@ def test_a_dropped_second_person_stays_dropped_when_they_become_the_majority(dat
     assert in_kim(again(first)) == {"Kim": {*range(8)}}
 
 
+BY_IDENTITY = [("Kim", "drop"), ("Kim (2)", "keep")]
+BY_NAME = [("Kim (2)", "rename", "Kim"), ("Kim", "drop")]
+BY_IMAGE = [*((f"Kim/{number}.png", "keep") for number in OWNER), *((f"Kim/{n}.png", "drop") for n in range(8))]
+
+
+@pytest.mark.parametrize("decisions", [BY_IDENTITY, BY_NAME, BY_IMAGE])
+@pytest.mark.parametrize("intruders", [2, 30])
+def test_next_month_s_photos_of_the_owner_are_accepted_and_the_intruder_s_are_not(
+    data, first, again, tmp_path, decisions, intruders
+):
+    decide(first, *decisions)
+    write_people(data, {"Kim": 101}, range(26, 28))
+    write_people(data, {"Kim": 100}, range(40, 40 + intruders))
+    assert in_kim(again(first)) == {"Kim": {*range(20, 28)}}
+    if intruders == 2:
+        write_people(data, {"Kim": 101}, [28])
+        write_people(data, {"Kim": 100}, range(50, 55))
+        assert in_kim(again(tmp_path / "second", "third")) == {"Kim": {*range(20, 29)}}
+
+
+def test_a_new_identity_keeps_its_name_and_gains_next_month_s_photos(data, reader, again, tmp_path):
+    def add_loose(person, numbers):
+        write_people(data, {".": person}, numbers)
+
+    add_loose(300, range(100, 104))
+    add_loose(301, range(110, 113))
+    facenoise.audit(data, model=reader, out=tmp_path / "loose")
+    decide(tmp_path / "loose", ("person 0001", "rename", "Noa"), ("person 0002", "drop"))
+    add_loose(300, [104])
+    add_loose(301, range(113, 120))  # The dropped person now has the most photos, and so the first number.
+    add_loose(302, range(120, 126))
+    labels = again(tmp_path / "loose")
+    assert [labels.get(f"{number}.png") for number in (100, 104, 110, 119)] == ["Noa", "Noa", None, None]
+    assert labels["120.png"].startswith("person ")
+
+
 def test_names_that_a_spreadsheet_changed_are_recognised(audited, editable, tmp_path):
     edit(editable / "identities.csv", "007", drop="yes")
     for path in editable.glob("*.csv"):
