@@ -61,8 +61,11 @@ class EarlierReview:
         owner = self._owners()[given]
         person = np.where(outcome.placed == NOBODY, NOBODY, outcome.person[outcome.placed])
         shows_owner = (person == owner) & (outcome.labels != NOBODY)
-        # An image may be dropped for its quality, so only one that is in another identity is evidence against.
-        shows_other = (person != owner) & (person != NOBODY)
+        # An image may be dropped for its quality. That is evidence against it only if the user has rejected all the
+        # images that the audit took for the owner.
+        was_accepted = outcome.audit.final_labels == given
+        is_overturned = was_accepted & ~np.isin(given, given[was_accepted & shows_owner])
+        shows_other = (person != owner) & ((person != NOBODY) | is_overturned)
         is_owner = (shows_owner.astype(np.int8) - shows_other) * (owner != NOBODY)
 
         now = np.full(len(given), NOBODY)
