@@ -9,7 +9,16 @@ from pathlib import Path
 
 from playwright.sync_api import Page, sync_playwright
 
-VIEWS = ("show=all", "show=all&page=200", "show=second", "show=borderline", "q=0004321", "q=rec%23987654", "q=rec")
+VIEWS = (
+    "show=all",
+    "show=all&page=200",
+    "show=second",
+    "show=borderline",
+    "show=blurriest",
+    "q=0004321",
+    "q=rec%23987654",
+    "q=rec",
+)
 # From a change of the address until the page is built and has the server's state. Faces load after that.
 TIME_A_VIEW = """async (view) => {
   const start = performance.now();

@@ -97,7 +97,7 @@ def write_comparison(folder: Path, runs: list[FinishedRun], failures: Sequence[s
     _write_text(folder / "results.md", "\n".join(markdown))
     last = sections[-1]
     next_step = _next_step(folder, by_setting[last["setting"]][last["leaders"][0]["name"]][0])
-    name = f"Comparison {folder.resolve().name}"
+    name = f"Comparison: {folder.resolve().name}"
     write_page(folder / "results.html", "comparison", name=name, sections=sections, failures=failures, **next_step)
     return rows
 

@@ -42,6 +42,7 @@ def roc_figure(results: Sequence[Verification]) -> Figure:
     bottom = max(lowest_tar - 0.05, 0)
     top = 1 + (1 - bottom) / 50  # This margin keeps a curve at 1 visible.
     axes.set(xscale="log", xlim=(min(lowest_far, 0.1), 1), ylim=(bottom, top))
+    axes.tick_params(which="minor", labelbottom=False)  # Within one decade, these labels would overlap.
     _legend(axes)
     return figure
 

@@ -37,7 +37,7 @@ def write_report(
     """Write a run's curves, results, least trusted images and recipe as one page.
 
     Args:
-        path: The file to write. The name of its folder is the page's title.
+        path: The file to write. The name of its folder is in the page's title.
         metrics: The content of the run's metrics.json.
         results: The final verification on each pair set.
         data: The training set.
@@ -57,7 +57,7 @@ def write_report(
     write_page(
         path,
         "run",
-        name=path.resolve().parent.name,
+        name=f"Training report: {path.resolve().parent.name}",
         metrics=metrics,
         time=duration(sum(record["seconds"] for record in metrics["history"])),
         rates=_RATES,
