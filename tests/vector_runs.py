@@ -12,9 +12,11 @@ from facenoise import methods as m
 from facenoise.distributed import is_main, job
 from facenoise.engine.feed import Feed
 from facenoise.engine.loop import Trainer
+from facenoise.engine.teacher import Teacher
 from facenoise.networks.head import ShardedHead
+from facenoise.networks.imitation import Imitation
 from facenoise.plugin import Net, Setup
-from facenoise.recipe import Head, Recipe, Runtime, Schedule
+from facenoise.recipe import Head, Model, Recipe, Runtime, Schedule
 from facenoise.training.run_folder import RunFolder
 
 CLASSES = 11  # Neither 2 nor 3 divides this or the batch size, and a scan's last batch has one sample.
@@ -64,6 +66,12 @@ CHOICES = {
         Head(kind="cosface", learn_scale=False, sub_centres=2, sample_rate=0.3, filter=0.3),
         {name: ANY_HEAD[name] for name in ("ce", "apl", "jocor", "forward")} | MARGIN_HEAD,
     ),
+    "warm": (Head(), {name: MARGIN_HEAD[name] for name in ("triage", "extended_t3", "sub_center")}),
+    "taught": (
+        Head(),
+        {"ce": m.CE(), "evidentialmix": m.EvidentialMix(mixing=0, unlabelled_weight=1)}
+        | {name: MARGIN_HEAD[name] for name in ("triage", "extended_t3")},
+    ),
     "sampled_learned": (Head(sample_rate=0.3, filter=0.3), {"ce": m.CE()}),
     "adaface": (Head(kind="adaface", margin=0.4), {"triage": MARGIN_HEAD["triage"]}),
     "combined": (Head(kind="combined", learn_scale=False, sample_rate=0.5), {"jocor": ANY_HEAD["jocor"]}),
@@ -73,10 +81,13 @@ SCHEDULES = {
     "linear": replace(SCHEDULE, lr=0.03),
     "accumulated": replace(SCHEDULE, batch_size=36, accumulate=2, decay="polynomial", decay_norms=False),
 }
+# The vectors themselves are the teacher's embeddings.
+MODELS = {"warm": Model(init="as it is"), "taught": Model(init="as it is", teacher="the vectors")}
 EVERY_STEP = Runtime(checkpoint_minutes=0, keep_checkpoints=999)
 CASES = {
     f"{name}-{kind}": Recipe(
         method=method,
+        model=MODELS.get(kind, Model()),
         head=head,
         schedule=SCHEDULES.get(kind, SCHEDULE),
         runtime=EVERY_STEP,
@@ -116,15 +127,23 @@ def trainer(recipe, folder, data=None, backbone=lambda: torch.nn.Linear(64, 16),
     vectors, labels, *_ = data or noisy_vectors(classes=CLASSES, each=16, spread=0.5)
     classes = int(labels.max()) + 1
     labels = labels.to(device)
+    model = recipe.model
     torch.manual_seed(0)
 
     def new_net(head=None):
         fp16 = recipe.runtime.precision == "fp16"
-        return Net(backbone(), ShardedHead(head or recipe.head, classes, width), fp16=fp16).to(device)
+        net = Net(backbone(), ShardedHead(head or recipe.head, classes, width), fp16=fp16)
+        if model.teacher:
+            net.imitation = Imitation(vectors.shape[1], width, model.distillation)
+        return net.to(device)
 
     setup = Setup(labels=labels, classes=classes, schedule=recipe.schedule, new_net=new_net, has_validation=True)
+    setup = replace(setup, is_warm=model.is_warm, has_teacher=bool(model.teacher))
     folder.mkdir(parents=True, exist_ok=True)
-    feeds = (Feed(Vectors(vectors[::step], device), labels[::step], recipe.schedule.batch_size) for step in (1, 3))
+    feeds = [Feed(Vectors(vectors[::step], device), labels[::step], recipe.schedule.batch_size) for step in (1, 3)]
+    if model.teacher:
+        unit = torch.nn.functional.normalize(vectors)
+        feeds[0] = replace(feeds[0], teacher=Teacher([unit], labels, classes, folder, recipe.seed))
     return CheckedTrainer(recipe.method.build(setup).to(device), recipe, RunFolder(folder), *feeds)
 
 

@@ -79,7 +79,7 @@ def _simplified(path: Path, input_name: str, shape: tuple[int, ...], output_name
     model.ir_version = max(model.ir_version, 4)
     model = onnx.utils.Extractor(model).extract_model([input_name], [output_name])
     del model.graph.value_info[:]
-    model.graph.output[0].type.tensor_type.ClearField("shape")
+    model.graph.output[0].ClearField("type")  # It may state another batch size.
 
     options = session_options()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
@@ -120,11 +120,13 @@ def _to_graph(model: onnx.ModelProto, input_name: str) -> Graph:
             role = schema.inputs[min(position, len(schema.inputs) - 1)].name
             if name in constants and role in _SETTINGS:
                 settings[role] = constants[name].tolist()
+            elif name in constants:
+                # Exporters store equal tensors once, so each use gets a separate weight.
+                inputs.append(f"w{len(trained) + len(fixed)}")
+                is_trained = constants[name].size > 1 and role not in _STATISTICS
+                (trained if is_trained else fixed)[inputs[-1]] = torch.tensor(constants[name].astype(np.float32))
             elif name:  # An optional input that is left out has an empty name.
                 inputs.append(renamed(name))
-                if name in constants:
-                    is_trained = constants[name].size > 1 and role not in _STATISTICS
-                    (trained if is_trained else fixed)[renamed(name)] = torch.tensor(constants[name].astype(np.float32))
         if node.op_type == "Reshape":
             settings["shape"] = [-1, *shapes[node.output[0]][1:]]  # The first axis holds the batch.
         if node.op_type == "Split":

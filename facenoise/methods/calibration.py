@@ -57,6 +57,7 @@ def meta_logit_for(logsumexps: Tensor, share: float) -> float:
     """
     if share < 1e-6:
         return NO_META
+    share = min(share, 1 - 1e-3)  # No finite logit gives a probability of 1.
     log_odds = math.log(share / (1 - share))
     too_low = float(logsumexps.min()) + log_odds - 1
     too_high = float(logsumexps.max()) + log_odds + 1
