@@ -28,7 +28,10 @@ _CHECKED_FACES = 3  # This differs from the batch size of the conversion, so tha
 # The largest error, as a share of the embedding's length. It allows for a file that computes in fp16.
 _TOLERANCE = 0.02
 # These constant inputs are settings. Older opsets have most of them as attributes, under the same names.
-_SETTINGS = {"shape", "axes", "starts", "ends", "steps", "indices", "split", "pads", "constant_value", "min", "max"}
+_SETTINGS = {
+    *("shape", "axes", "starts", "ends", "steps", "indices", "split"),
+    *("pads", "constant_value", "min", "max", "roi", "scales", "sizes"),
+}
 _STATISTICS = {"mean", "var", "input_mean", "input_var"}  # These inputs of a batch norm are not trained.
 _CURE = "It can still teach another network: give it as model.teacher."
 
@@ -129,6 +132,8 @@ def _to_graph(model: onnx.ModelProto, input_name: str) -> Graph:
                 inputs.append(renamed(name))
         if node.op_type == "Reshape":
             settings["shape"] = [-1, *shapes[node.output[0]][1:]]  # The first axis holds the batch.
+        if node.op_type == "Resize":
+            settings["sizes"] = shapes[node.output[0]][2:]
         if node.op_type == "Split":
             settings["num_outputs"] = len(node.output)
         nodes.append(Node(node.op_type, inputs, [renamed(name) for name in node.output], settings))

@@ -129,6 +129,13 @@ def _pad(x: Tensor, *, pads: list[int], mode: str, constant_value: float = 0.0, 
     return F.pad(x, amounts, _PAD_MODES[mode], constant_value or value or None)
 
 
+def _resize(x: Tensor, *, sizes: list[int], mode: str, **settings: Any) -> Tensor:
+    if mode == "nearest":
+        return F.interpolate(x, sizes)
+    aligns_corners = settings.get("coordinate_transformation_mode") == "align_corners"
+    return F.interpolate(x, sizes, None, f"bi{mode}", aligns_corners, antialias=bool(settings.get("antialias")))
+
+
 def _reduction(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def apply(x: Tensor, *, keepdims: int, axes: list[int] | None = None, **_: Any) -> Tensor:
         return function(x, dim=axes or list(range(1, x.dim())), keepdim=bool(keepdims))
@@ -174,6 +181,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     # These operators combine the elements along some axes.
     "MaxPool": _max_pool,
     "AveragePool": _average_pool,
+    "Resize": _resize,
     "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
     "ReduceMean": _reduction(torch.mean),
     "ReduceSum": _reduction(torch.sum),

@@ -78,9 +78,13 @@ def _with_architecture(recipe: Recipe, folder: RunFolder) -> Recipe:
     """Return `recipe` with the backbone and the embedding size of its `model.init`.
 
     Raises:
-        UserError: If the user has set either of them to another value.
+        UserError: If the user has set either of them to another value, or the recipe freezes random layers.
     """
     model = recipe.model
+    require(
+        model.init or model.pretrained or not model.freeze,
+        "This recipe fine-tunes a pretrained model (model.freeze is set). Give it with --set model.init=MODEL.",
+    )
     if not (model.init and isinstance(model.backbone, str)):
         return recipe
     stored = folder.read_record(recipe).settings if folder.has_run else {}

@@ -28,7 +28,6 @@ _FREE_TO_CHANGE = (
 # The recipe cpu_finetune had these values in the releases that recorded no defaults.
 _FIRST_FINETUNE = {
     "method.interval": 1,
-    "model.freeze": 0.0,
     "head.scale": 32.0,
     "head.margin": 0.5,
     "schedule.epochs": 5,
@@ -37,7 +36,6 @@ _FIRST_FINETUNE = {
     "schedule.lr": 0.005,
     "schedule.ramp": 0.2,
     "schedule.weight_decay": 5e-4,
-    "data.augment.erase": 0.0,
 }
 _MAX_LISTED_CHANGES = 4  # A longer list would bury the cure at the end of the message.
 
@@ -81,10 +79,10 @@ class RunFolder(Outputs):
         if "defaults" not in content:
             record = _upgraded(settings, recipe)
         # A field that is newer than the run has its class's default, which must train as the code did without it.
-        newer_fields = recipe.class_defaults()
-        if settings.get("model.init"):  # This is the exception: such a run began with a random head and a warm-up.
-            newer_fields["model.warm_start"] = False
-        return RunRecord(newer_fields | record.settings, newer_fields | record.defaults, record.based_on)
+        newer = {name: value for name, value in recipe.class_defaults().items() if name not in record.settings}
+        if settings.get("model.init") and "model.warm_start" in newer:
+            newer["model.warm_start"] = False  # This is the exception: such a run began with a random head.
+        return RunRecord(newer | record.settings, recipe.class_defaults() | record.defaults | newer, record.based_on)
 
     def check_recipe(self, recipe: Recipe) -> None:
         """Raise `UserError` unless the folder is new, is empty, or holds a run of `recipe`."""

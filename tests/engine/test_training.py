@@ -61,7 +61,7 @@ def test_fine_tuning_starts_from_the_backbone_alone(train, finished_run, tmp_pat
     train(f"model.init={finished_run}", "schedule.lr=1e-12", recipe="ms1mv0_arcface", data=fewer)
     before, after = (list(load_backbone(run).parameters()) for run in (finished_run, tmp_path / "run"))
     torch.testing.assert_close(after, before)
-    with pytest.raises(UserError, match="has model.embedding_size=32, not 8"):
+    with pytest.raises(UserError, match="embedding_size=32, not 8"):
         train(f"model.init={finished_run}", "model.embedding_size=8", out="other")
     assert not (tmp_path / "other").exists()
 

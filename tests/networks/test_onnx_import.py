@@ -74,6 +74,10 @@ STEPS = {
         op("LayerNormalization", weights(14), weights(14)),
         op("LpNormalization", axis=1),
     ],
+    "resize": [
+        op("Resize", np.float32([]), np.float32([1, 1, 2, 2])),
+        op("Resize", np.float32([]), np.float32([1, 1, 0.25, 0.5]), mode="linear"),
+    ],
     "prelu": [op("PRelu", weights(4, 1, 1)), op("PRelu", weights(14))],
     "activations": [
         op("LeakyRelu"), op("HardSwish"), op("Erf"), op("Tanh"), op("Softplus"), op("HardSigmoid"), op("Sigmoid"),
