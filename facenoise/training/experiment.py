@@ -30,7 +30,6 @@ from facenoise.recipe import Recipe
 from facenoise.seeding import derive
 from facenoise.training.build import build_feed, build_method, pick_loader
 from facenoise.training.extending import keep_known_centres
-from facenoise.training.outcome import describe_outcome
 from facenoise.training.run_data import open_run_data, through_records
 from facenoise.training.run_folder import RunFolder
 from facenoise.training.starting import Backbones
@@ -176,8 +175,8 @@ class Experiment:
         self.results, accuracies = self._verify(self.method.net.backbone)
         return {_ACCURACY + name: accuracy for name, accuracy in accuracies.items()}
 
-    def _verify_first_backbone(self) -> tuple[list[Verification], dict[str, float]]:
-        """Return `_verify` of the backbone before training, or nothing if that backbone cannot be rebuilt."""
+    def verify_first_backbone(self) -> tuple[list[Verification], dict[str, float]]:
+        """Return the results and the accuracies before training, or nothing if that backbone cannot be rebuilt."""
         if self.run_data.pair_sets:
             torch.manual_seed(derive(self.recipe.seed, "weights"))
             with suppress(UserError):  # `model.init` has gone, or a deep untrained network overflows.
@@ -201,24 +200,16 @@ class Experiment:
         truth = self.run_data.truth
         accuracies = {name: value for name, value in figures.items() if name.startswith(_ACCURACY)}
         loaders = [feed.loader for feed in self.feeds.values() if isinstance(feed.loader, ImageLoader)]
-        before, accuracy_before = self._verify_first_backbone()
-        verification = [result.as_dict() for result in self.results]
-        verification_before = [result.as_dict() for result in before]
-        warning = diagnose(history, self.recipe, len(self.run_data.train.classes))
-        outcome = describe_outcome(verification_before, verification, start=self.recipe.model.init, fault=warning)
         return {
             "finished": True,
             "folder": str(self.folder.path),
             **self.summary,
             "accuracy": {name.removeprefix(_ACCURACY): value for name, value in accuracies.items()},
-            "verification": verification,
-            "accuracy_before": accuracy_before,
-            "verification_before": verification_before,
-            "outcome": outcome if self.recipe.model.is_for_faces else None,
+            "verification": [result.as_dict() for result in self.results],
             "method_noise": method_noise,
             "estimated_noise": method_noise,  # `train` replaces this if it audits the labels.
             "injected_noise": truth.rates() if truth else None,
-            "warning": warning,
+            "warning": diagnose(history, self.recipe, len(self.run_data.train.classes)),
             "skipped_images": sum(loader.bad.count for loader in loaders),
             "history": history,
         }

@@ -18,6 +18,7 @@ from facenoise.recipe import Recipe
 from facenoise.report.audit_folder import Origin, write_audit
 from facenoise.report.run_report import write_report
 from facenoise.training.experiment import Experiment, explain_faults
+from facenoise.training.outcome import describe_outcome
 from facenoise.training.run_folder import RunFolder
 from facenoise.weights.provenance import trained_on
 
@@ -39,6 +40,7 @@ def run_to_the_end(recipe: Recipe, folder: RunFolder, *, dry_run: bool) -> dict[
             metrics = experiment.run()
             if is_main():
                 _export(experiment)  # The export comes first, so that a failing audit cannot cost the model.
+            metrics |= _before_and_after(experiment, metrics)
             audit = _final_audit(experiment)
             noise = _estimated_noise(audit, folder, metrics["method_noise"]) if is_main() else None
             metrics["estimated_noise"] = gather_json(noise)[0]
@@ -60,6 +62,19 @@ def _export(experiment: Experiment) -> None:
         log.info("Exporting %s.", folder.onnx)
         with all_cores():
             export_backbone(experiment.method.net.backbone, folder.onnx, trained_on(folder.path))
+
+
+def _before_and_after(experiment: Experiment, metrics: dict[str, Any]) -> dict[str, Any]:
+    """Return the entries of metrics.json that compare the finished model with the model before training."""
+    model = experiment.recipe.model
+    results, accuracies = experiment.verify_first_backbone()
+    before = [result.as_dict() for result in results]
+    outcome = describe_outcome(before, metrics["verification"], start=model.init, fault=metrics["warning"])
+    return {
+        "accuracy_before": accuracies,
+        "verification_before": before,
+        "outcome": outcome if model.is_for_faces else None,
+    }
 
 
 def _final_audit(experiment: Experiment) -> Audit | None:
