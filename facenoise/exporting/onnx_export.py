@@ -16,6 +16,7 @@ from facenoise.embedding.onnx_embedder import OnnxEmbedder, has_onnxruntime
 from facenoise.embedding.onnx_import import synthetic_inputs
 from facenoise.errors import require
 from facenoise.files import staged
+from facenoise.networks.imported import Graph
 from facenoise.weights.provenance import TrainedOn
 
 _TOLERANCE = 1e-3  # The largest error, as a share of the embedding's length. It means a cosine over 0.999999.
@@ -37,6 +38,9 @@ def export_backbone(backbone: nn.Module, path: Path, data: TrainedOn | None = No
         UserError: If that distance exceeds the tolerance. No file is then written.
     """
     backbone = copy.deepcopy(backbone).to("cpu", memory_format=torch.contiguous_format).eval()  # type: ignore[call-overload]
+    for module in backbone.modules():
+        if isinstance(module, Graph):
+            module.merge()
     with staged(path) as scratch:
         pixel_format = {} if foreign else own_metadata("images")
         _write_onnx(backbone, scratch, pixel_format | (data.as_onnx_metadata() if data else {}))

@@ -47,14 +47,23 @@ class Graph(nn.Module):
         self.changes = nn.ParameterDict([(name, torch.zeros_like(start)) for name, start in trained.items()])
         self.starts = _buffers({**trained, **fixed})
         self.step_sizes = _buffers({name: _step_size(start) for name, start in trained.items()})
+        self._is_merged = False
         self._last_use = {name: index for index, node in enumerate(nodes) for name in node.inputs}
 
     def extra_repr(self) -> str:
         return repr(self.nodes)  # The embedding cache tells networks apart by their text and their weights.
 
+    @torch.no_grad()
+    def merge(self) -> None:
+        """Replace the starting weights with the trained ones, so that an exported file holds each weight once."""
+        for name, change in self.changes.items():
+            self.starts.get_buffer(name).addcmul_(self.step_sizes.get_buffer(name), change)
+            change.zero_()
+        self._is_merged = True
+
     def forward(self, images: Tensor) -> Tensor:
         values: dict[str, Tensor] = {IMAGES: images, **dict(self.starts.named_buffers(remove_duplicate=False))}
-        for name, change in self.changes.items():
+        for name, change in () if self._is_merged else self.changes.items():
             values[name] = torch.addcmul(values[name], self.step_sizes.get_buffer(name), change)
         for index, node in enumerate(self.nodes):
             results = OPERATORS[node.operator](*(values[name] for name in node.inputs), **node.settings)

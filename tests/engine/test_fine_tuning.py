@@ -61,6 +61,7 @@ def test_an_onnx_file_is_all_that_a_run_needs(start, faces, pair_list, tmp_path)
     assert metrics["outcome"]["scores"][0] in (run / "report.html").read_text()
 
     original = OnnxEmbedder(start).forward(IMAGES)
+    assert (run / "model.onnx").stat().st_size < 1.1 * start.stat().st_size
     start.unlink()
     tuned = OnnxEmbedder(run / "model.onnx").forward(IMAGES)
     torch.testing.assert_close(TorchEmbedder(load_backbone(run)).forward(IMAGES), tuned, rtol=1e-3, atol=1e-3)
