@@ -18,8 +18,9 @@ from facenoise.errors import UserError, first_line, is_out_of_memory
 
 _BATCH = 16
 _TIMED_IMAGES = 20
-# These operators hold nearly all the weights and work. Quantising the others loses accuracy and gains nothing.
-_INT8_OPERATORS = ["Conv", "Gemm", "MatMul"]
+# The first three operators hold nearly all the weights and work. With the two activations in the list, the 256 levels
+# of a layer's output cover only the range that its activation lets through, which is many times narrower.
+_INT8_OPERATORS = ["Conv", "Gemm", "MatMul", "Relu", "Clip"]
 
 
 class Comparison(NamedTuple):
@@ -55,6 +56,8 @@ def write_int8(original: OnnxEmbedder, path: Path, images: Tensor) -> None:
         def get_next(self) -> object:
             return next(batches, None)
 
+    # onnxruntime sums a depthwise convolution in 32 bits on every CPU, so its kernels can use all 8 bits.
+    full_range = {"reduce_range": False, "axis": 0}
     with _converting("int8"):
         quantize_static(
             original.path,
@@ -64,9 +67,24 @@ def write_int8(original: OnnxEmbedder, path: Path, images: Tensor) -> None:
             per_channel=True,
             # Without VNNI, x86 adds products in 16 bits, which full 8-bit weights would overflow.
             reduce_range=True,
+            extra_options={"TensorQuantOverrides": {name: [full_range] for name in _depthwise_kernels(original.path)}},
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,
         )
+
+
+def _depthwise_kernels(path: Path) -> list[str]:
+    """Return the names of the weights of the convolutions that have one group for each channel."""
+    import onnx
+
+    graph = onnx.load(path).graph
+    shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+    return [
+        node.input[1]
+        for node in graph.node
+        for attribute in node.attribute
+        if attribute.name == "group" and shapes.get(node.input[1], [])[:2] == [attribute.i, 1]
+    ]
 
 
 @contextmanager

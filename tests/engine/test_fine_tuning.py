@@ -29,7 +29,7 @@ from facenoise.training.run_folder import RunFolder
 from facenoise.weights.backbone_files import load_backbone
 from facenoise.weights.checkpoint_files import list_checkpoints
 
-SHORT = ["schedule.epochs=2", "schedule.batch_size=16", "runtime.device=cpu"]
+SHORT = ["schedule.epochs=2", "schedule.batch_size=16", "runtime.device=cpu", "model.distillation=30"]
 IMAGES = synthetic_inputs(3)
 
 
