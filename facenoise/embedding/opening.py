@@ -29,6 +29,7 @@ def open_embedder(
     options: ModelOptions | None = None,
     *,
     may_guess: bool = True,
+    how_to_override: str = "--scaling and --channels override this.",
 ) -> Embedder:
     """Open a model, find its pixel format if that is unknown, and log how a foreign model is fed.
 
@@ -42,6 +43,7 @@ def open_embedder(
             unknown, and after the model has loaded, so that a bad model is reported before any photo is aligned.
         options: What the user says about another trainer's model.
         may_guess: Whether to use the likeliest format if the crops cannot decide between the formats.
+        how_to_override: The sentence that follows the result of a trial in the log.
 
     Returns:
         The embedder. An .npz is opened on rank 0 only, so that other machines need no copy. The other ranks get None.
@@ -64,7 +66,7 @@ def open_embedder(
         "10 or more people, or give the channels and the scaling.",
     )
     embedder = embedder.fed_as(choice.pixels)
-    log.info("%s. %s --scaling and --channels override this.", embedder.describe(), choice.reason)
+    log.info("%s. %s %s", embedder.describe(), choice.reason, how_to_override)
     return embedder
 
 

@@ -17,8 +17,8 @@ from facenoise.evaluation.pair_set import FOLDS, PairSet, assign_folds
 from facenoise.progress import log
 from facenoise.seeding import generator
 
-BENCHMARK = "held_out.bin"
-NAMES = "held_out.txt"
+HELD_OUT = "held_out.bin"
+_NAMES = "held_out.txt"
 MOST_PEOPLE = 1000
 # These limits keep a verification quick. They apply to the benchmark only: nobody's further photos are trained on.
 _MOST_IMAGES = 4000
@@ -74,9 +74,9 @@ def write_with_hold_out(
     chosen = np.sort(candidates[rank_in_class(data.labels[candidates]) < each])
     benchmark = _all_pairs(_distinct_pictures(data.select(chosen)), rng)
     rest = data.select(np.flatnonzero(~np.isin(data.labels, people)))
-    notes = {**(notes or {}), NAMES: (f"{printable(name)}\n" for name in data.classes[np.sort(people)])}
+    notes = {**(notes or {}), _NAMES: (f"{printable(name)}\n" for name in data.classes[np.sort(people)])}
     counts = write_set(
-        rest, destination, "records", notes, bom=bom, add_files=lambda folder: write_bin(benchmark, folder / BENCHMARK)
+        rest, destination, "records", notes, bom=bom, add_files=lambda folder: write_bin(benchmark, folder / HELD_OUT)
     )
     return counts | {"held_out_people": count, "held_out_pairs": len(benchmark.same)}
 
@@ -113,5 +113,5 @@ def _all_pairs(data: Dataset, rng: np.random.Generator) -> PairSet:
             f"{_MISMATCHES_FOR_FAR:,} others. Raise --hold-out if the set can spare the people."
         )
     same = np.arange(len(matches) + len(mismatches)) < len(matches)
-    path = Path(BENCHMARK)
+    path = Path(HELD_OUT)
     return PairSet(path.stem, data.images, np.concatenate([matches, mismatches]), same, assign_folds(same, path))

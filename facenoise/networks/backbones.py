@@ -51,8 +51,8 @@ class Model:
         init: The model to fine-tune: an ONNX embedder, an InsightFace pack's name, a run folder, a checkpoint or
             another trainer's weights. It supplies `backbone` and `embedding_size`.
         channels: The channel order of `init`, if that is another trainer's model. By default a trial finds it.
-        scaling: Its pixel scaling. By default a trial finds it.
-        output: The name of its embedding, if it is an ONNX file with several outputs that could be the embedding.
+        scaling: The pixel scaling of that model. By default a trial finds it.
+        output: The name of that model's embedding, if it is an ONNX file with several outputs.
         warm_start: Whether a run with `init` judges the labels before its first step, skips the warm-up, and starts
             each class centre at the centroid of its trusted faces.
         freeze: The share of the backbone's layers, counted from the input, that are not trained. If it is above 0, all

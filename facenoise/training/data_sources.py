@@ -16,6 +16,7 @@ from facenoise.data.noise_types import CLEAN, CLOSED
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.errors import UserError, require
 from facenoise.evaluation.benchmark_files import open_pair_sets
+from facenoise.evaluation.holding_out import HELD_OUT
 from facenoise.evaluation.pair_set import PairSet
 from facenoise.evaluation.sampled import sample_pairs
 from facenoise.progress import log
@@ -71,10 +72,13 @@ def _given_data(recipe: Recipe) -> Dataset:
 
 def _files(recipe: Recipe) -> SourceData:
     data = _given_data(recipe)
-    # The official downloads have their benchmarks beside the records.
-    if isinstance(data.images, RecordImages) and not recipe.eval:
-        return SourceData(data, pair_sets=open_pair_sets(sorted(data.images.path.parent.glob("[!.]*.bin"))))
-    return SourceData(data)
+    if not isinstance(data.images, RecordImages):
+        return SourceData(data)
+    # The official downloads have their benchmarks beside the records. --eval replaces those, but not the benchmark of
+    # the set's own held-out people.
+    beside = sorted(data.images.path.parent.glob(HELD_OUT if recipe.eval else "[!.]*.bin"))
+    given = {Path(path).resolve() for path in recipe.eval}
+    return SourceData(data, pair_sets=open_pair_sets(path for path in beside if path.resolve() not in given))
 
 
 def _noisy_lfw(recipe: Recipe) -> SourceData:

@@ -57,6 +57,7 @@ class Experiment:
 
     Attributes:
         summary: The recipe, the sizes of the data and the stages, as a dry run prints them.
+        teacher: The recipe's teacher as an embedder. It is None if there is none, or if another rank holds its .npz.
         results: The result on each pair set in the latest evaluation.
         feeds: The feeds of "train", and of "validation" and "test" if the run has those sets. `run` builds them.
     """
@@ -108,7 +109,8 @@ class Experiment:
             f"{type(self.recipe.method).__name__} takes no model.teacher. ArcFace, Triage, Extended T and "
             "EvidentialMix do.",
         )
-        return open_embedder(teacher, self.device, lambda: self.run_data.train)
+        how = "To override this, give the teacher as an .npz from `facenoise embed`."
+        return open_embedder(teacher, self.device, lambda: self.run_data.train, how_to_override=how)
 
     def _teacher_size(self) -> int:
         """Return the size of the teacher's embeddings, or 0 if the run has no teacher."""
@@ -116,9 +118,9 @@ class Experiment:
             return 0
         if isinstance(self.teacher, ImageEmbedder):
             return self.teacher.width()
-        return next(self.taught(self.run_data.train)).shape[1]
+        return next(self.teacher_batches(self.run_data.train)).shape[1]
 
-    def taught(self, data: Dataset) -> Iterator[Tensor]:
+    def teacher_batches(self, data: Dataset) -> Iterator[Tensor]:
         """Yield the teacher's unit embeddings of `data`, through the cache."""
         return embed_batches(self.teacher, data.images, self.device, cached=True)
 
@@ -146,7 +148,7 @@ class Experiment:
         self.feeds = feeds = {
             name: build_feed(data, self.recipe, self.device, self.loader_kind) for name, data in parts.items() if data
         }
-        with self._teacher(feeds["train"].labels) as teacher:
+        with self._embed_with_teacher(feeds["train"].labels) as teacher:
             taught = replace(feeds["train"], teacher=teacher)
             trainer = Trainer(self.method, self.recipe, self.folder, taught, feeds.get("validation"), self.evaluate)
             history = trainer.run()
@@ -155,11 +157,11 @@ class Experiment:
         figures = history[-1]["figures"] if self.results or "test" in feeds else self.evaluate()
         return self._metrics(history, figures)
 
-    def _teacher(self, labels: Tensor) -> AbstractContextManager[Teacher | None]:
+    def _embed_with_teacher(self, labels: Tensor) -> AbstractContextManager[Teacher | None]:
         if not self.recipe.model.teacher:
             return nullcontext()
         train = self.run_data.train
-        return Teacher(self.taught(train), labels, len(train.classes), self.folder.path, self.recipe.seed)
+        return Teacher(self.teacher_batches(train), labels, len(train.classes), self.folder.path, self.recipe.seed)
 
     def _log_start(self) -> None:
         data = self.run_data.train

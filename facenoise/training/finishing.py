@@ -92,7 +92,7 @@ def _final_audit(experiment: Experiment) -> Audit | None:
     data = experiment.run_data.whole
     if teacher := recipe.model.teacher:
         embedder = experiment.teacher
-        batches = experiment.taught(data)
+        batches = experiment.teacher_batches(data)
         training = own_training(Path(teacher), data)
     else:
         embedder = TorchEmbedder(method.net.backbone)

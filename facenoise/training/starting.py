@@ -85,7 +85,8 @@ class Backbones:
         if not _is_onnx(path) and not read_architecture(path):
             return None  # The weights are for the recipe's own function.
         with torch.random.fork_rng([]):  # A trial runs only once, and must not change the later random numbers.
-            embedder = open_embedder(path, CPU, self.faces, options)
+            how = "model.scaling and model.channels override this."
+            embedder = open_embedder(path, CPU, self.faces, options, how_to_override=how)
         assert isinstance(embedder, ImageEmbedder)
         if isinstance(embedder, OnnxEmbedder):
             return to_backbone(embedder)

@@ -14,11 +14,13 @@ from vector_runs import CASES, trainer
 
 import facenoise
 from facenoise import UserError
+from facenoise.caching import cache_subfolder
 from facenoise.data.loading.augment import Augment
 from facenoise.data.synthetic import synthetic_faces
 from facenoise.embedding.embedders import TorchEmbedder
 from facenoise.embedding.onnx_embedder import OnnxEmbedder
 from facenoise.embedding.onnx_import import synthetic_inputs
+from facenoise.files import sha256_of
 from facenoise.networks.imitation import Imitation
 from facenoise.networks.inputs import PixelFormat
 from facenoise.plugin import OneLoss, with_teacher
@@ -26,6 +28,7 @@ from facenoise.recipe import Model, Runtime, load_recipe
 from facenoise.training.outcome import describe_outcome
 from facenoise.training.resolving import resolve_recipe
 from facenoise.training.run_folder import RunFolder
+from facenoise.weights import pretrained
 from facenoise.weights.backbone_files import load_backbone
 from facenoise.weights.checkpoint_files import list_checkpoints
 
@@ -67,6 +70,14 @@ def test_an_onnx_file_is_all_that_a_run_needs(start, faces, pair_list, tmp_path)
     torch.testing.assert_close(TorchEmbedder(load_backbone(run)).forward(IMAGES), tuned, rtol=1e-3, atol=1e-3)
     assert not torch.allclose(tuned, original, atol=1e-3)
     assert F.cosine_similarity(tuned, original).min() > 0.8
+
+
+def test_a_pack_is_fine_tuned_by_its_name(tune, start, tmp_path, monkeypatch):
+    embedder = pretrained.Pretrained("w600k_r50.onnx", sha256_of(start))
+    monkeypatch.setitem(pretrained.PACKS, "buffalo_l", pretrained.Pack(embedder, embedder))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copy(start, cache_subfolder("models") / embedder.file)
+    assert tune("model.init=buffalo_l")["recipe"]["model"]["backbone"] == "onnx"
 
 
 def test_it_resumes_exactly_without_the_starting_model(tune, start, finished_run, tmp_path):
@@ -274,7 +285,7 @@ def test_erasing_covers_the_eyes_or_the_mouth_of_its_share():
     assert mouth.float().mean() == pytest.approx(0.12, abs=0.04)
 
 
-def test_pack_holds_out_people_and_train_finds_them(tune, start, tmp_path, caplog):
+def test_pack_holds_out_people_and_train_finds_them(tune, start, pair_list, tmp_path, caplog):
     photos = write_folders(tmp_path / "photos", synthetic_faces(12, 6, seed=0))
     for folder in photos.iterdir():
         shutil.copy(folder / "00.jpg", folder / "copy.jpg")
@@ -286,6 +297,8 @@ def test_pack_holds_out_people_and_train_finds_them(tune, start, tmp_path, caplo
     assert (counts["images"], counts["held_out_people"], len(held)) == (49, 5, 5)
 
     recipe = replace(load_recipe("finetune", [*SHORT, f"model.init={start}"]), runtime=Runtime())
-    (verified,) = facenoise.train(recipe, data=tmp_path / "records", out=tmp_path / "run")["verification"]
+    verified, _ = facenoise.train(recipe, data=tmp_path / "records", eval=[pair_list], out=tmp_path / "run")[
+        "verification"
+    ]
     assert (verified["name"], verified["pairs"]) == ("held_out", counts["held_out_pairs"])
     assert 20 * 19 / 2 <= verified["pairs"] <= 30 * 29 / 2  # No copy is among the pictures.

@@ -28,6 +28,15 @@ def test_a_whole_run_with_its_export_and_audit(faces, pair_list, gpu, tmp_path, 
     assert exported.auc == pytest.approx(metrics["verification"][0]["auc"], abs=0.01)
 
 
+def test_fine_tuning_an_onnx_file_with_a_teacher_is_one_graph(train, faces, finished_run, gpu, tmp_path, caplog):
+    models = [f"model.init={finished_run / 'model.onnx'}", f"model.teacher={finished_run}", "model.distillation=30"]
+    settings = [*models, "schedule.batch_size=8", "runtime.workers=0"]
+    metrics = facenoise.train("finetune", data=faces, out=tmp_path / "run", settings=settings)
+    assert len(gpu.names("replay")) > 10
+    assert "eagerly" not in caplog.text
+    assert metrics["history"][-1]["figures"]["distillation"] < 0.2
+
+
 def test_a_run_in_bf16_moves_between_devices_when_it_resumes(train, tmp_path, gpu, monkeypatch):
     class Stop(BaseException):
         pass

@@ -14,6 +14,7 @@ from facenoise import UserError
 from facenoise.embedding.conventions import ModelOptions
 from facenoise.embedding.onnx_embedder import OnnxEmbedder
 from facenoise.embedding.onnx_import import to_backbone
+from facenoise.networks.backbones import Model
 from facenoise.networks.imported import rebuild
 from facenoise.networks.onnx_operators import OPERATORS
 
@@ -93,13 +94,16 @@ STEPS = {
         op("ReduceSum", np.int64([2]), keepdims=0),
     ],
     "rearranging": [
-        op("Pad", np.int64([0, 1, 2, 0, 0, 0, 1, 3]), ONE), op("Pad", np.int64([0, 0, 1, 0, 0, 0, 0, 2]), mode="reflect"),
+        op("Pad", np.int64([0, 1, 2, 0, 0, 0, 1, 3]), ONE),
+        op("Pad", np.int64([0, 0, 1, 0, 0, 0, 0, 2]), mode="reflect"),
         op("Slice", np.int64([1, 2]), np.int64([-1, 99]), np.int64([2, -1]), np.int64([1, 2])),
         op("Split", np.int64([2, 3]), axis=1), op("Concat", "x", axis=2), op("Gather", np.int64([3, 0, 5]), axis=2),
         op("Gather", np.int64(1), axis=1), op("Unsqueeze", np.int64([1, -1])), op("Expand", np.int64([1, 2, 1, 1, 1])),
         op("Squeeze", np.int64([4])), op("Transpose", perm=[0, 3, 1, 2]), op("Reshape", np.int64([0, 2, -1])),
     ],
-    "linear": [op("MatMul", weights(14, 3)), op("Flatten"), op("Gemm", weights(6, 168), weights(6), transB=1, alpha=0.5)],
+    "linear": [
+        op("MatMul", weights(14, 3)), op("Flatten"), op("Gemm", weights(6, 168), weights(6), transB=1, alpha=0.5),
+    ],
 }  # fmt: skip
 
 
@@ -155,6 +159,15 @@ def test_gradients_match_the_exported_network(tmp_path):
         network(IMAGES)[:, 0].sum().backward()
     name, change = next(iter(graph.changes.items()))
     torch.testing.assert_close(change.grad / graph.step_sizes.get_buffer(name), original.patches.weight.grad)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", ["iresnet18", "mbf", "vit_t"])
+def test_insightfaces_architectures_as_arcface_torch_exports_them(name, tmp_path):
+    network = Model(backbone=name).build().eval()
+    torch.onnx.export(network, (IMAGES[:1],), tmp_path / "m.onnx", dynamo=False, opset_version=14)
+    assert_converts(tmp_path / "m.onnx", tolerance=1e-3)
 
 
 def test_the_state_alone_rebuilds_the_network(tmp_path):
