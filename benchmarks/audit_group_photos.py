@@ -28,9 +28,10 @@ WRONG_RATE = 0.2
 PHOTOS = 10  # The number of photos in each folder.
 CELL = 170  # Each face gets a square of this side, and is scaled to a random size within `SIZES`.
 SIZES = (80, 160)
-# The shares of the other faces that show the folder's frequent companion, and a listed person. The rest are strangers.
-COMPANION_SHARE = 0.2
-LISTED_SHARE = 0.1
+COMPANION_PHOTOS = (
+    4  # Each folder has a companion, who is in up to this many of its photos, but in fewer than the owner.
+)
+LISTED_SHARE = 0.1  # This share of the remaining faces show listed people. The rest are strangers with one image.
 
 
 class Composed(NamedTuple):
@@ -47,18 +48,18 @@ def compose(lfw: Dataset, folders: int, face_counts: range, rng: np.random.Gener
     companions = rng.permutation(np.flatnonzero((sizes >= 5) & (sizes < PHOTOS)))
     strangers = np.flatnonzero(sizes == 1)
     for label, owner in enumerate(listed):
-        for own_image in rng.permutation(images_of[owner])[:PHOTOS]:
+        is_right = rng.random(PHOTOS) > WRONG_RATE
+        companion = rng.permutation(images_of[companions[label]])[: max(min(COMPANION_PHOTOS, is_right.sum() - 2), 0)]
+        for number, own_image in enumerate(rng.permutation(images_of[owner])[:PHOTOS]):
             count = rng.choice(face_counts)
             others: set[int] = set()
             while len(others) < count:
-                draw = rng.random()
-                pool = listed if draw < LISTED_SHARE else strangers
-                others |= {companions[label] if draw > 1 - COMPANION_SHARE else rng.choice(pool)} - {owner}
-            faces = [rng.choice(images_of[person]) for person in rng.permutation(sorted(others))]
-            place = -1 if rng.random() < WRONG_RATE else rng.integers(count)
-            if place >= 0:
-                faces[place] = own_image
-            yield Composed(label, faces, place)
+                others |= {rng.choice(listed if rng.random() < LISTED_SHARE else strangers)} - {owner}
+            known = [own_image] * int(is_right[number]) + list(companion[number : number + 1])
+            faces = rng.permutation(
+                [*known, *(rng.choice(images_of[person]) for person in rng.permutation(sorted(others)))][:count]
+            ).tolist()
+            yield Composed(label, faces, faces.index(own_image) if is_right[number] else -1)
 
 
 def figures(photos: list[Composed], chosen: np.ndarray, is_flagged: np.ndarray) -> np.ndarray:

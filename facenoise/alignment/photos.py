@@ -71,4 +71,4 @@ def _upright_rgb(photo: Image.Image) -> np.ndarray:
     if photo.mode.startswith("I"):  # The photo is 16-bit grey, which `convert` would clip to white.
         grey = (np.asarray(photo) >> 8).astype(np.uint8)
         return np.repeat(grey[..., None], 3, axis=2)
-    return np.asarray(photo.convert("RGB"))
+    return np.asarray(photo if photo.mode == "RGB" else photo.convert("RGB"))  # `convert` would copy it.

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import cv2
 import numpy as np
 
-from facenoise.alignment.detector import Detector, Faces
-from facenoise.alignment.retinaface import SURE_SCORE
+from facenoise.alignment.detector import Faces
+from facenoise.alignment.retinaface import SURE_SCORE, RetinaFace
 from facenoise.alignment.warp import TEMPLATE, similarity
 from facenoise.data.images import BadImage
 
@@ -19,12 +19,12 @@ _ZOOM = 1.5  # The face is this much larger in the view than in a crop.
 _SHIFT = (_SIDE - 1) / 2 - _ZOOM * TEMPLATE.mean(0)
 _EXPECTED = _ZOOM * TEMPLATE + _SHIFT
 _MOST_MOVE = _SIDE / 8  # Landmarks further than this from their expected positions belong to another face.
-_MOST_SUPERSAMPLING = 8
+_CORNERS = np.array([(x, y) for x in (-2.0, _SIDE + 2) for y in (-2.0, _SIDE + 2)])  # With a margin for interpolation.
 _MIRRORED_ORDER = [1, 0, 2, 4, 3]  # In a mirror image, the eyes swap places, and so do the corners of the mouth.
 
 
 def refine_landmarks(
-    detector: Detector, photos: Sequence[np.ndarray], landmarks: Sequence[np.ndarray]
+    detector: RetinaFace, photos: Sequence[np.ndarray], landmarks: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
     """Return more precise (5, 2) `landmarks` for one face in each photo.
 
@@ -35,13 +35,13 @@ def refine_landmarks(
 
 
 def _look(
-    detector: Detector, photos: Sequence[np.ndarray], landmarks: Sequence[np.ndarray], *, with_mirror: bool
+    detector: RetinaFace, photos: Sequence[np.ndarray], landmarks: Sequence[np.ndarray], *, with_mirror: bool
 ) -> list[np.ndarray]:
     warps = [_warp_to_view(points) for points in landmarks]
     views = [_view(photo, warp) for photo, warp in zip(photos, warps, strict=True)]
-    found = [[_middle_face(faces)] for faces in detector.detect(views, SURE_SCORE)]
+    found = [[_middle_face(faces)] for faces in detector.detect(views, SURE_SCORE, small_faces=False)]
     if with_mirror:
-        mirrors = detector.detect([view[:, ::-1] for view in views], SURE_SCORE)
+        mirrors = detector.detect([view[:, ::-1] for view in views], SURE_SCORE, small_faces=False)
         for sightings, faces in zip(found, mirrors, strict=True):
             unmirrored = (faces.landmarks * (-1, 1) + (_SIDE - 1, 0))[:, _MIRRORED_ORDER]
             sightings.append(_middle_face(faces._replace(landmarks=unmirrored)))
@@ -64,12 +64,17 @@ def _warp_to_view(landmarks: np.ndarray) -> np.ndarray:
 
 
 def _view(photo: np.ndarray, warp: np.ndarray) -> np.ndarray:
-    """Return the standard view. A large face is supersampled, because a warp alone would skip pixels."""
-    times = int(np.clip(round(1 / np.hypot(*warp[0, :2])), 1, _MOST_SUPERSAMPLING))
-    larger = times * warp
-    larger[:, 2] += (times - 1) / 2
-    view = cv2.warpAffine(photo, larger, (times * _SIDE, times * _SIDE))
-    return cv2.resize(view, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA)
+    """Return the standard view. Around a large face, blocks of pixels are averaged first, as a warp would skip some."""
+    block = round(1 / np.hypot(*warp[0, :2]))
+    corners = cv2.transform(_CORNERS[None], cv2.invertAffineTransform(warp))[0]
+    left, top = corners.min(0).clip(min=0).astype(int)
+    right, bottom = corners.max(0).clip(min=0).astype(int)
+    window = photo[top:bottom, left:right]
+    if not 1 < block < min(window.shape[:2]):
+        return cv2.warpAffine(photo, warp, (_SIDE, _SIDE))
+    averaged = cv2.resize(window, None, fx=1 / block, fy=1 / block, interpolation=cv2.INTER_AREA)
+    to_photo = np.array([[block, 0, left + (block - 1) / 2], [0, block, top + (block - 1) / 2], [0, 0, 1]])
+    return cv2.warpAffine(averaged, warp @ to_photo, (_SIDE, _SIDE))
 
 
 def _middle_face(faces: Faces) -> np.ndarray | None:

@@ -33,7 +33,7 @@ _NORM_EPSILON = 1e-5
 SURE_SCORE = 0.9  # RetinaFace scores nearly every clear face above 0.99.
 _MAX_OVERLAP = 0.4  # If two boxes have a larger intersection over union, the box with the lower score is dropped.
 # These are the pixels in a batch. A CPU is fastest when the batch fits in its cache.
-_BATCH_PIXELS = {"cpu": 1 << 18, "cuda": 1 << 23}
+_BATCH_PIXELS = {"cpu": 1 << 19, "cuda": 1 << 23}
 
 
 class RetinaFace:
@@ -46,7 +46,9 @@ class RetinaFace:
             for name, (kernel, bias) in _fold_batch_norm(weights).items()
         }
 
-    def detect(self, images: Sequence[np.ndarray], threshold: float) -> list[Faces]:
+    def detect(self, images: Sequence[np.ndarray], threshold: float, *, small_faces: bool = True) -> list[Faces]:
+        """See `Detector`. Without `small_faces`, faces under about 45 pixels are missed, and it is a third faster."""
+        first_level = 0 if small_faces else 1
         by_shape = defaultdict(list)
         for index, image in enumerate(images):
             height, width = map(padded_side, image.shape[:2])
@@ -58,23 +60,26 @@ class RetinaFace:
             for start in range(0, len(indices), batch_size):
                 batch = indices[start : start + batch_size]
                 inputs = self._padded_batch([images[index] for index in batch], height, width)
-                outputs = self._forward(inputs).cpu().numpy()
+                outputs = self._forward(inputs, first_level).cpu().numpy()
                 for index, output in zip(batch, outputs, strict=True):
-                    found[index] = _decode(output, _anchors(height, width), threshold)
+                    found[index] = _decode(output, _anchors(height, width)[-len(output) :], threshold)
         return [found[index] for index in range(len(images))]
 
     def _padded_batch(self, images: list[np.ndarray], height: int, width: int) -> Tensor:
         """Return a (B, 3, height, width) batch, with each image minus the mean colour in the top left corner."""
-        pixels = np.zeros((len(images), height, width, 3), np.float32)
+        pixels = np.zeros((len(images), height, 3 * width), np.float32)
+        means = np.tile(_MEAN_RGB, width)
         for canvas, image in zip(pixels, images, strict=True):
-            canvas[: image.shape[0], : image.shape[1]] = image - _MEAN_RGB
-        return torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2)
+            # NumPy is several times faster on whole rows than on pixels of three numbers.
+            rows = np.ascontiguousarray(image).reshape(len(image), -1)
+            np.subtract(rows, means[: rows.shape[1]], out=canvas[: len(rows), : rows.shape[1]])
+        return torch.from_numpy(pixels).to(self.device).view(-1, height, width, 3).permute(0, 3, 1, 2)
 
     @torch.inference_mode()
-    def _forward(self, inputs: Tensor) -> Tensor:
-        """Return (B, anchors, 15): a score, 4 box offsets and 10 landmark offsets for each anchor."""
+    def _forward(self, inputs: Tensor, first_level: int) -> Tensor:
+        """Return (B, anchors, 15): a score, 4 box offsets and 10 landmark offsets, from `first_level` on."""
         by_level = []
-        for level, features in enumerate(self._pyramid(inputs)):
+        for level, features in self._pyramid(inputs, first_level).items():
             by_level.append(self._heads(level, self._context(f"ssh{level + 1}", features)))
         outputs = torch.cat(by_level, dim=1)
         background_logit = outputs[..., :1]
@@ -82,17 +87,18 @@ class RetinaFace:
         score = (face_logit - background_logit).sigmoid()
         return torch.cat([score, outputs[..., 2:]], dim=2)
 
-    def _pyramid(self, inputs: Tensor) -> list[Tensor]:
-        """Return the features at strides 8, 16 and 32, each merged with the coarser levels."""
+    def _pyramid(self, inputs: Tensor, first_level: int) -> dict[int, Tensor]:
+        """Return the features from `first_level` on, each merged with the coarser levels. Level 0 has stride 8."""
         x = self._conv("body.stage1.0.0", inputs, stride=2)
-        levels = []
-        for stage in _STAGES:
+        levels = {}
+        for level, stage in enumerate(_STAGES):
             for block in stage.blocks:
                 name = f"body.stage{stage.number}.{block}"
                 x = self._conv(f"{name}.0", x, stride=2 if block in stage.halving else 1)
                 x = self._conv(f"{name}.3", x)
-            levels.append(self._conv(f"fpn.output{stage.number}.0", x))
-        for level in (1, 0):
+            if level >= first_level:
+                levels[level] = self._conv(f"fpn.output{stage.number}.0", x)
+        for level in reversed(range(first_level, 2)):
             merged = levels[level] + F.interpolate(levels[level + 1], scale_factor=2)
             levels[level] = self._conv(f"fpn.merge{level + 1}.0", merged)
         return levels

@@ -141,7 +141,11 @@ def _show(photo: np.ndarray, view: _View) -> np.ndarray:
     long_side = max(height, width)
     scale = min(max(long_side, view.shortest), view.longest) / long_side
     size = [max(round(length * scale), 1) for length in (width, height)]
-    scaled = cv2.resize(photo, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
+    # Averaging whole blocks of pixels is several times faster than averaging over a fractional area.
+    block = min(int(1 / scale), height, width)
+    if block > 1:
+        photo = cv2.resize(photo, None, fx=1 / block, fy=1 / block, interpolation=cv2.INTER_AREA)
+    scaled = cv2.resize(photo, size, interpolation=cv2.INTER_AREA if scale < 1 and block == 1 else cv2.INTER_LINEAR)
     return cv2.copyMakeBorder(scaled, view.border, view.border, view.border, view.border, cv2.BORDER_CONSTANT)
 
 

@@ -26,14 +26,17 @@ from facenoise.seeding import generator
 
 _COMPARED_FACES = 1024  # All pairs are compared, so a larger folder's person is found from a sample of its photos.
 # The next three constants are in standard deviations of the cosines between different people.
-_LINK_DEVIATIONS = 4  # Two faces are linked above this cosine.
+_LINK_DEVIATIONS = 3.3  # Two faces are linked above this cosine.
 _LINK_SOFTNESS = 0.5  # The width of the step from no link to a full link.
 _PLAUSIBLE_DEVIATIONS = 2.5  # A face replaces the main face only if it is at least this similar to the folder's person.
-# Of two people who appear in equally many photos, the one who is more often the main face gains up to this many photos.
+# A person who is always the main face gains this many photos. That decides between two people who appear equally often.
 _MAIN_FACE_BONUS = 0.5
 # If a folder's commonest person also leads another folder, a runner-up with this share of their photos takes over.
 _RUNNER_UP_SHARE = 0.5
 _MIN_RUNNER_UP_PHOTOS = 1.5
+_PEOPLE = 3  # This many people are found in each folder, before their photos are counted.
+_REFINING_STEPS = 3
+_LEAST_LENGTH = 0.1  # A sum of faces is not scaled up from below this length, so almost no faces match nobody.
 _COPY_COSINE = 0.9  # Faces above this cosine come from copies of one photo, which count once.
 
 
@@ -78,7 +81,7 @@ def choose_faces(every: EveryFace, classes: int, unlabelled: int) -> Tensor:
 
         def cosines_to_the_rest(ids: Tensor, rows: Tensor) -> Tensor:
             rest = sums[every.labels[ids]] - members[ids, None] * rows
-            return (rows * F.normalize(rest, eps=0.1)).sum(1)  # The floor silences a centroid of almost no faces.
+            return (rows * F.normalize(rest, eps=_LEAST_LENGTH)).sum(1)
 
         deviations = (faces.for_each_row(cosines_to_the_rest) - groups.random_cosine) / groups.deviation
     merit = deviations.clamp(min=_PLAUSIBLE_DEVIATIONS).where(every.is_main, deviations)
@@ -142,33 +145,40 @@ def _commonest_people(
         links = link(cosines) * ~is_copy * (photos[:, None] != photos)
         weights = votes * (1 + KNOWN_WEIGHT * every.is_owner[ids])
         is_free = torch.ones_like(votes)
-        for place in range(2):
-            person = _commonest_person(links * is_free * is_free[:, None], photos, weights, is_main[ids])
-            members[place, ids] = person * votes
-            is_free = is_free * (link(rows @ F.normalize(person @ rows, dim=0)) < 0.5)
+        people = []
+        for _ in range(_PEOPLE):
+            person = _best_linked(links * is_free * is_free[:, None], photos, weights)
+            for _ in range(_REFINING_STEPS):  # A centroid recognises hard faces that a single face misses.
+                rest = (person * votes) @ rows - (is_copy * person * votes) @ rows
+                to_rest = (rows * F.normalize(rest, eps=_LEAST_LENGTH)).sum(1)
+                person = link(to_rest) * is_free * _is_best_in_photo(to_rest, photos)
+            people.append(person)
+            is_free = is_free * (person < 0.5)
+        found = torch.stack(people)
+        as_main_face = found @ is_main[ids].float() / found.sum(1).clamp(min=1)
+        members[:, ids] = found[(found @ weights + _MAIN_FACE_BONUS * as_main_face).topk(2).indices] * votes
     leaders, runners_up = all_sum(members)
     return leaders, runners_up
 
 
-def _commonest_person(links: Tensor, photos: Tensor, weights: Tensor, is_main: Tensor) -> Tensor:
-    """Return (n,) how far each face shows the person who is in the most photos. A photo gives at most one face.
+def _best_linked(links: Tensor, photos: Tensor, weights: Tensor) -> Tensor:
+    """Return (n,) how far each face is linked to the face that has links to the most photos.
 
     Args:
         links: (n, n) the probability that two faces show one person.
         photos: (n,) the photo of each face, numbered from 0.
         weights: (n,) how much each face's photo counts.
-        is_main: (n,) whether each face is the main face of its photo.
     """
-    strongest = links.new_zeros(len(links), int(photos.max()) + 1)
-    strongest.scatter_reduce_(1, photos.expand_as(links), links, "amax")
-    links = links * (links == strongest[:, photos])
-    has_partner = links.amax(1)
-    appearances = links @ weights + has_partner * weights
-    share_as_main = (links @ is_main.float() + has_partner * is_main) / (links.sum(1) + has_partner).clamp(min=1)
-    seed = (appearances + _MAIN_FACE_BONUS * share_as_main).argmax()
-    person = links[seed].clone()
-    person[seed] = has_partner[seed]
-    return person
+    links = links * _is_best_in_photo(links, photos)
+    strongest = links.amax(1)
+    seed = (links @ weights + strongest * weights).argmax()
+    return links[seed].index_fill(0, seed, strongest[seed])
+
+
+def _is_best_in_photo(scores: Tensor, photos: Tensor) -> Tensor:
+    """Return whether each of the (..., n) `scores` is the highest among the faces in its photo."""
+    best = torch.full_like(scores, -torch.inf).scatter_reduce_(-1, photos.expand_as(scores), scores, "amax")
+    return scores == best[..., photos]
 
 
 def _without_borrowed_faces(

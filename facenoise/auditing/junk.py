@@ -38,7 +38,7 @@ def embed_patterns(embedder: ImageEmbedder) -> Tensor:
         greys = torch.rand(_PATTERNS_EACH, 1, cells, cells, generator=generator).expand_as(colours)
         soft = F.interpolate(torch.cat([colours, greys]), CROP, mode="bicubic").clamp(0, 1)
         patterns += [soft, soft.round()]
-    return F.normalize(embedder.mirrored((2 * torch.cat(patterns) - 1).to(embedder.device)))
+    return F.normalize(embedder.embed((2 * torch.cat(patterns) - 1).to(embedder.device)))
 
 
 def embed_blanks(embeddings: EmbeddingStore, images: Images) -> Tensor:

@@ -40,7 +40,7 @@ _LARGEST_PIECE = 4096
 _CHUNK = 1 << 14
 # Two groups of a and b faces are merged if their mean cosine exceeds
 #     _LEVEL × same_person + _VARIANCE × deviation² × ln(1 + concentration / √(ab)) / same_person.
-# That is where two Gaussians of equal variance give even odds, if the prior odds are those of a Chinese restaurant
+# Two Gaussians of equal variance give even odds there, if the prior odds are those of a Chinese restaurant
 # process. The theory gives 0.5 and 1. Both are larger here, because real look-alikes are commoner than Gaussian ones.
 _LEVEL = 0.55
 _VARIANCE = 1.5

@@ -46,6 +46,9 @@ _ECHO_SLOPE = 2
 _FOREIGN_GROUP_LOG_ODDS = -10.0
 # The log prior odds that a face belongs to its nearest other class, ignoring its own score. The probability is 12%.
 _MATCH_LOG_ODDS = -2
+# The likelihood ratio of the best of k faces is divided by k to this power. The theory gives 1, but real impostor
+# scores have a heavier tail than the model's.
+_TRIES_POWER = 1.5
 _OVERLAP_DEVIATIONS = 2.33  # The 99th percentile of impostor scores lies this many deviations above their mean.
 # These quantiles of the class sizes represent the size of an unknown true class.
 _SIZE_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
@@ -204,8 +207,8 @@ class Mixture:
         lead = (self.lead(self._images_if_supported(scores)) + evidence.shift).clamp(min=0)
         supported = scores.support.log() + self._over_impostor(own, Moments(lead, self.spread))
         # Any of a photo's k faces may be the owner, so its likelihood ratio is the mean of theirs. The best face
-        # dominates that mean, which makes it 1/k of the best face's ratio.
-        supported = supported - evidence.faces_tried.log()
+        # dominates that mean, which makes it about 1/k of the best face's ratio.
+        supported = supported - _TRIES_POWER * evidence.faces_tried.log()
         # `support` is the probability that another image in the class shows its owner. If none does, then this image or
         # any of its rivals may be the owner's only photo, and the scores cannot tell which.
         odds_of_rivals = evidence.rivals * (log_shares[0] - log_shares[3]).exp()

@@ -32,7 +32,7 @@ _LEAST_SIZE = 0.5  # A class with fewer expected pictures of its own person than
 class AuditedSet(NamedTuple):
     embeddings: EmbeddingStore
     audit: Audit
-    crops: Images | None = None  # Their pixels confirm that two images are the same picture.
+    crops: Images | None = None  # The pixels confirm that two images are the same picture.
 
 
 @dataclass(frozen=True)

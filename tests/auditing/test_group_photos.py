@@ -159,7 +159,7 @@ def test_a_match_counts_for_less_if_more_faces_were_tried():
     before = log_odds(Extras())
     change = (log_odds(Extras(faces_tried=tried)) - before)[np.abs(before) < 6]
     is_group = (tried > 1)[np.abs(before) < 6]
-    assert np.median(change[is_group]) - np.median(change[~is_group]) == pytest.approx(-np.log(8), abs=0.3)
+    assert np.median(change[is_group]) - np.median(change[~is_group]) == pytest.approx(-1.5 * np.log(8), abs=0.4)
 
 
 def test_align_says_how_many_photos_had_several_faces(root, tmp_path, caplog):
