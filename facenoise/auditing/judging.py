@@ -1,4 +1,8 @@
-"""Turns embeddings and labels into an `Audit`, by adding junk, duplicates and new identities to the noise model."""
+"""Turns embeddings and labels into an `Audit`.
+
+The noise model judges the images that have a label. The faces that it rejects, and those without a label, are then
+sorted into people. Junk and near-duplicates are found along the way.
+"""
 
 from collections.abc import Iterable
 from contextlib import nullcontext
@@ -191,9 +195,7 @@ def _judge_labels(
         estimate = estimator.run()
         doubt = _weakness(estimate)
         if extras.training:
-            trained = np.flatnonzero(np.isin(rows, extras.training.trained))
-            training = replace(extras.training, trained=trained) if len(rows) < len(audit.given) else extras.training
-            estimate, memorising = allow_for_memorising(estimate, training)
+            estimate, memorising = allow_for_memorising(estimate, extras.training)
             doubt = doubt or memorising
 
         log.info("Looking for near-duplicates.")

@@ -31,7 +31,7 @@ class OwnTraining:
     """Describes how the model that judges N images was trained on those same images.
 
     Attributes:
-        trained: The ids of the images that it was trained on. The other images were held out.
+        trained: The positions, among the labelled images, of those that it was trained on. The others were held out.
         probabilities: (len(trained), 3) the noise probabilities that the method estimated during training, if it kept
             them.
         settled: Whether those probabilities were reliable.
@@ -49,12 +49,15 @@ def own_training(model: Path, data: Dataset) -> OwnTraining | None:
     if not record:
         return None
     run = TrainedOn(**record)
-    trained = split_validation(data.labels, run.validation, run.seed)[0] if run.validation else np.arange(len(data))
-    if data.select(trained).fingerprint() == run.fingerprint:
+    labelled = data.labelled_part()  # A run leaves out the images that have no label.
+    trained = (
+        split_validation(labelled.labels, run.validation, run.seed)[0] if run.validation else np.arange(len(labelled))
+    )
+    if labelled.select(trained).fingerprint() == run.fingerprint:
         return OwnTraining(trained)
     # In an edited copy of the set, the images that were held out cannot be told from the others.
     has_seen_much = is_main() and run.has_seen_much_of(data.images.contents.checksums)
-    return OwnTraining(np.arange(len(data))) if gather_json(has_seen_much)[0] else None
+    return OwnTraining(np.arange(len(labelled))) if gather_json(has_seen_much)[0] else None
 
 
 def allow_for_memorising(estimate: LabelEstimate, training: OwnTraining) -> tuple[LabelEstimate, str | None]:

@@ -74,7 +74,7 @@ def embed(
     device = pick_device()
     with shared_job(device, distributed=distributed):
         scratch_beside(file)
-        photos = open_photos(Path(data))
+        photos = open_photos(Path(data), loose=True)
         get_crops = cache(lambda: as_crops(photos, AlignOptions(weights, landmarks, detector)))
         embedder = open_embedder(model, device, get_crops, ModelOptions(channels, scaling, embedding))
         assert isinstance(embedder, ImageEmbedder)
