@@ -19,7 +19,8 @@ from sklearn.metrics import f1_score
 
 import facenoise
 from facenoise.auditing.choosing import EveryFace, choose_faces
-from facenoise.auditing.judging import Extras, audit_store, stored
+from facenoise.auditing.judging import audit_store, stored
+from facenoise.auditing.known import Extras
 from facenoise.data.dataset import Dataset
 from facenoise.data.noise_types import CLEAN
 from facenoise.devices import CPU

@@ -1,10 +1,13 @@
-"""What a user has already decided about some images, as evidence for an audit."""
+"""What an audit may know beyond embeddings and labels, such as a user's earlier decisions."""
 
 from dataclasses import dataclass, field
 
 import numpy as np
+from torch import Tensor
 
 from facenoise.alignment.photo_faces import Box
+from facenoise.auditing.memorising import OwnTraining
+from facenoise.data.images import Images
 
 
 @dataclass(frozen=True)
@@ -19,3 +22,22 @@ class Known:
 
     is_owner: np.ndarray
     face_boxes: dict[int, Box] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Extras:
+    """What may be known about N images, beyond their embeddings and labels.
+
+    Attributes:
+        without_face: (n, d) the embeddings of pictures that contain no face.
+        training: How the model was trained on these images, if it was.
+        crops: The crops that were embedded. Their pixels confirm near-duplicates.
+        faces_tried: (N,) the number of faces in each photo from which the embedded face was chosen.
+        is_owner: (N,) `Known.is_owner`.
+    """
+
+    without_face: Tensor | None = None
+    training: OwnTraining | None = None
+    crops: Images | None = None
+    faces_tried: np.ndarray | None = None
+    is_owner: np.ndarray | None = None

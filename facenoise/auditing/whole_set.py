@@ -18,9 +18,9 @@ from facenoise.alignment.photos import TOO_LARGE, TOO_SMALL, read_photo
 from facenoise.alignment.warp import ON_ONE_POINT, OUTSIDE
 from facenoise.auditing.choosing import EveryFace, choose_faces
 from facenoise.auditing.duplicates import best_copies
-from facenoise.auditing.judging import Extras, audit_store, stored
+from facenoise.auditing.judging import audit_store, stored
 from facenoise.auditing.junk import describe, embed_blanks, embed_patterns, likeness_to_no_face
-from facenoise.auditing.known import Known
+from facenoise.auditing.known import Extras, Known
 from facenoise.auditing.memorising import OwnTraining
 from facenoise.auditing.quality import measure_sharpness
 from facenoise.auditing.reasons import JUNK, Reason

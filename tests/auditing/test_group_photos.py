@@ -12,8 +12,8 @@ from facenoise.alignment.on_demand import AlignOptions, as_crops
 from facenoise.alignment.photo_faces import PhotoFaces, face_at
 from facenoise.alignment.photos import read_photo
 from facenoise.alignment.warp import TEMPLATE
-from facenoise.auditing.judging import Extras, audit_store, stored
-from facenoise.auditing.known import Known
+from facenoise.auditing.judging import audit_store, stored
+from facenoise.auditing.known import Extras, Known
 from facenoise.auditing.whole_set import audit_set
 from facenoise.data.formats.opening import open_crops, open_photos
 from facenoise.data.images import decode, encode_png

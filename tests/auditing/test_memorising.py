@@ -8,7 +8,8 @@ import torch
 from helpers import noisy_vectors, write, write_folders
 
 import facenoise
-from facenoise.auditing.judging import Extras, audit_store, stored
+from facenoise.auditing.judging import audit_store, stored
+from facenoise.auditing.known import Extras
 from facenoise.auditing.memorising import OwnTraining
 from facenoise.auditing.tables import read_stamp
 from facenoise.cli import output
