@@ -12,6 +12,7 @@ from facenoise.data.images import TEXT, FileImages, Selection
 from facenoise.data.loading.loader import ImageLoader
 from facenoise.devices import CPU
 from facenoise.embedding.conventions import ModelOptions
+from facenoise.embedding.embedders import ImageEmbedder
 from facenoise.embedding.opening import open_embedder
 
 STRANGERS = 1500  # Only this many images of unlisted people are embedded, which is enough for the open-set noise.
@@ -33,6 +34,7 @@ def main() -> None:
     labelled = replace(lfw.data, images=Selection([files], row_numbers(lfw.data)))
     embedder = open_embedder(options.model, CPU, lambda: labelled, ModelOptions("rgb", options.scaling))
 
+    assert isinstance(embedder, ImageEmbedder)
     batches = ImageLoader(files, CPU, 0).load(np.array_split(used, len(used) // 64))
     parts = [torch.stack([embedder.embed(inputs), embedder.embed(inputs.flip(3))]) for _, inputs in batches]
     plain, flipped = np.zeros((2, len(files), embedder.width()), np.float32)

@@ -46,8 +46,10 @@ def audit(
 
     Args:
         data: A RecordIO folder or file, a folder of class folders, or a list file. Raw photos are aligned first.
+            Photos that are in no class folder are sorted into people.
         model: A run folder, a checkpoint, an ONNX embedder, an .npz of `paths` and `embeddings`, or the name of an
-            InsightFace pack. A pack is downloaded once, and is for non-commercial research.
+            InsightFace pack. A pack is downloaded once, and is for non-commercial research. The name "auraface"
+            gives a model that allows commercial use.
         out: A new folder for the results.
         channels: The channel order of another trainer's model, "rgb" or "bgr". By default a trial finds it.
         scaling: The model's pixel scaling: "-1..1", "0..1", "0..255" or "imagenet". By default a trial finds it.
@@ -65,7 +67,8 @@ def audit(
         `reliable`, and `unreliable_because`.
 
     Raises:
-        UserError: If `out` exists, the data or the model cannot be read, or there are fewer than 2 identities.
+        UserError: If `out` exists, the data or the model cannot be read, or there are neither 2 identities nor
+            photos without a label.
     """
     source = Path(data)
     align_options = AlignOptions(weights, landmarks, detector)
