@@ -57,7 +57,9 @@ def enlarged(source: Path, destination: Path) -> Path:
     return destination
 
 
-def compare_pipelines(title: str, folder: Path, options: argparse.Namespace, scratch: Path) -> None:
+def compare_pipelines(
+    title: str, folder: Path, options: argparse.Namespace, scratch: Path, *, warm_up: bool = False
+) -> None:
     files = sorted(folder.glob("*/*.jpg"))
     detector = SCRFD(str(options.detector), session=session(options.detector))
     embedder = ArcFaceONNX(str(options.model), session=session(options.model))
@@ -73,11 +75,15 @@ def compare_pipelines(title: str, folder: Path, options: argparse.Namespace, scr
         given = {"channels": "rgb", "scaling": options.scaling, "weights": options.weights}
         facenoise.audit(folder, model=options.model, out=scratch / "run/audit", **given)
 
-    seconds = []
-    for _ in range(options.repeats):
+    def time_audit() -> float:
         (scratch / "run").mkdir()
-        seconds.append([cpu_seconds(audit), cpu_seconds(insightface)])
+        seconds = cpu_seconds(audit)
         shutil.rmtree(scratch / "run")
+        return seconds
+
+    if warm_up:  # A first audit imports what it needs.
+        time_audit()
+    seconds = [(time_audit(), cpu_seconds(insightface)) for _ in range(options.repeats)]
     ours, theirs = len(files) / np.min(seconds, axis=0)
     print(f"{title}: audit {ours:.1f} photos/s, InsightFace {theirs:.1f}, ratio {ours / theirs:.2f}", flush=True)
 
@@ -114,7 +120,7 @@ def main() -> None:
     compare_embedding(options)
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        compare_pipelines("250×250", options.photos, options, scratch)
+        compare_pipelines("250×250", options.photos, options, scratch, warm_up=True)
         compare_pipelines("1600×1200", enlarged(options.photos, scratch / "large"), options, scratch)
 
 

@@ -70,7 +70,7 @@ def test_what_the_method_believed_before_stands_in(settled):
 
 def test_a_run_is_known_by_its_folder_checkpoint_or_export(finished_run, faces, tmp_path, monkeypatch):
     seen = []
-    monkeypatch.setattr("facenoise.commands.audit.audit_set", lambda *arguments: seen.append(arguments[-1]))
+    monkeypatch.setattr("facenoise.commands.audit.audit_set", lambda *arguments: seen.append(arguments[5]))
     elsewhere = shutil.copy(finished_run / "model.onnx", tmp_path / "renamed.onnx")
     for number, model in enumerate([finished_run, list_checkpoints(finished_run / "checkpoints")[-1], elsewhere]):
         facenoise.audit(faces, model=model, out=tmp_path / str(number))
