@@ -25,7 +25,7 @@ OPEN_FRACTION = 0.3
 EMBEDDING_SIZE = 128
 SEED = 0
 WIDTH = 1200
-HEIGHT = 860
+HEIGHT = 1000
 BROWSER_FLAGS = (
     "--headless",
     "--disable-gpu",

@@ -206,7 +206,9 @@ class EarlierReview:
         outcome = self._outcome
         present = audit.final_labels[self._now]
         is_new = present >= audit.listed
-        was_dropped = (outcome.by_hand & (outcome.placed == NOBODY))[self._then]
+        was_dropped = np.where(outcome.placed == NOBODY, outcome.by_hand, outcome.is_dropped[outcome.placed])[
+            self._then
+        ]
         stayed = outcome.labels[self._then] != NOBODY
         candidates, drops = np.unique(present[is_new & was_dropped], return_counts=True)
         for label in np.setdiff1d(candidates[drops >= _ENOUGH_DROPS], np.union1d(present[is_new & stayed], labels)):
@@ -224,6 +226,8 @@ class EarlierReview:
         if entry["action"] == "create" or any(entry[field] not in names for field in named):
             return None
         new = entry | {field: names[entry[field]] for field in named}
+        if entry["action"] == "rename":  # The name of a folder follows that folder, if the set is renumbered.
+            new["name"] = self._folder_name(entry["name"]) or entry["name"]
         if "original" in entry:
             new["original"] = dict(entry["original"])
         for image in images_in(new):

@@ -1,7 +1,7 @@
 """Works out what becomes of each image under a list of decisions. `pack` writes this, and the review displays it."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import count, pairwise
 
 import numpy as np
@@ -11,6 +11,8 @@ from facenoise.cleaning.decisions import IDENTITY, IMAGE, Decision
 from facenoise.data.formats.text import folded
 from facenoise.data.images import TEXT
 from facenoise.noise.split_identities import follow_to_roots
+
+_folded_once = cache(folded)  # A review works out the outcome again after each step, with the same names.
 
 
 class Outcome:
@@ -80,7 +82,7 @@ class Outcome:
     @cached_property
     def label_of(self) -> dict[str, int]:
         """Return the label that has each `folded` name."""
-        return {folded(name): label for label, name in enumerate(self.names.tolist())}
+        return {_folded_once(name): label for label, name in enumerate(self.names.tolist())}
 
     def _decide_image(self, decision: Decision) -> None:
         _, i, action, other, _ = decision

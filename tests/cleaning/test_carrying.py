@@ -83,6 +83,14 @@ def test_a_renumbered_set_keeps_the_decisions_on_its_people(data, first, again):
     assert [labels.get(path) for path in paths] == ["p03", None, "p06", "p08", "p01"]
 
 
+def test_an_owner_keeps_their_folder_when_it_gets_another_name(data, first, again):
+    decide(first, ("Kim (2)", "rename", "Kim"), ("Kim", "drop"))
+    (data / "Kim").rename(data / "Lee")
+    (data / "p01").rename(data / "Kim")
+    labels = again(first)
+    assert [labels.get(path) for path in ("Lee/0.png", "Lee/20.png", "Kim/0.png")] == [None, "Lee", "Kim"]
+
+
 def test_a_name_that_passed_to_another_person_takes_no_decision_with_it(data, first, again, caplog):
     decide(first, ("p03", "drop"), ("p06/0.png", "move", "p04"))
     write_people(data, {"p03": 60, "p04": 61}, range(8))
