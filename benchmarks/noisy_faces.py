@@ -16,15 +16,15 @@ PLAIN = {
 }
 # Partial FC with its inter-class filter, at the paper's threshold. A step also uses its batch's classes.
 PARTIAL_FC = ["head.sample_rate=0.1", "head.filter=0.4"]
-# These settings turn off parts of Triage. With equal weights, resampling has no effect.
+# These settings turn Triage's parts on and off. With equal weights, resampling has no effect.
 NO_WEIGHTS = "method.power=0"
-NO_MOVES = "method.relabel=1"
-NO_NEGATIVES = "method.negatives=0"
+MOVES = "method.relabel=0.7"
+NEGATIVES = "method.negatives=1"
 ABLATIONS = {
-    "triage_weights_only": [NO_MOVES, NO_NEGATIVES],
-    "triage_moves_only": [NO_WEIGHTS, NO_NEGATIVES],
-    "triage_negatives_only": [NO_WEIGHTS, NO_MOVES],
-    "triage_no_resampling": ["method.resample=false"],
+    "triage_all_parts": [MOVES, NEGATIVES],
+    "triage_moves_only": [NO_WEIGHTS, MOVES],
+    "triage_negatives_only": [NO_WEIGHTS, NEGATIVES],
+    "triage_no_resampling": [MOVES, NEGATIVES, "method.resample=false"],
 }
 WITH_OWN_RECIPE = (
     "oracle",

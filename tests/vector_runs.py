@@ -36,7 +36,7 @@ MARGIN_HEAD = {
     "boundaryface": m.BoundaryFace(),
     "extended_t3": m.ExtendedT(clusters=3, revise_lr=1e-4),
     "sub_center": m.SubCenter(search=0.3),
-    "triage": m.Triage(interval=1),
+    "triage": m.Triage(interval=1, relabel=0.7, negatives=1),
 }
 CHOICES = {
     "arcface": (

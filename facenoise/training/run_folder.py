@@ -169,7 +169,7 @@ def _upgraded(settings: dict[str, Any], recipe: Recipe) -> RunRecord:
     if isinstance(recipe.method, Triage | ExtendedT) and "method.resample" not in settings:
         old_defaults["method.resample"] = False
     if isinstance(recipe.method, Triage):
-        old_defaults["method.warmup"] = 0.15
+        old_defaults |= {"method.warmup": 0.15, "method.relabel": 0.7, "method.negatives": 1.0}
     if recipe.origin.based_on == "cpu_finetune":
         old_defaults |= _FIRST_FINETUNE
     return RunRecord(old_defaults | settings, recipe.defaults() | old_defaults, recipe.origin.based_on)

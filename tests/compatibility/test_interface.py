@@ -14,6 +14,8 @@ REMOVED_MEMBER = "accepts_learned_scale"
 NEW_DEFAULTS = {
     "/facenoise.recipe.Head/parameters: learn_scale had the default False, and has True",
     "/facenoise.methods.Triage/parameters: warmup had the default 0.15, and has None",
+    "/facenoise.methods.Triage/parameters: relabel had the default 0.7, and has None",
+    "/facenoise.methods.Triage/parameters: negatives had the default 1.0, and has 0.0",
 }
 
 

@@ -64,7 +64,7 @@ def arcface(tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["extended_t3", "triage", pytest.param("evidentialmix", marks=pytest.mark.slow)])
 def test_it_beats_arcface_and_owes_that_to_its_noise_estimate(name, arcface, tmp_path):
-    """Triage's in-batch negatives and EvidentialMix's further steps help too, so ArcFace alone is too low a bar."""
+    """EvidentialMix's further steps help too, so ArcFace alone is too low a bar."""
     shipped = held_out_d_prime(name, tmp_path / "shipped")
     with TRUSTING[name]:
         trusting = held_out_d_prime(name, tmp_path / "trusting")

@@ -8,7 +8,7 @@ from vector_runs import trainer
 
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.methods import Triage
-from facenoise.recipe import Head, Recipe
+from facenoise.recipe import Head, Model, Recipe
 
 
 @pytest.mark.parametrize(("resample", "negatives"), [(False, 1), (True, 3.5), (True, 0)])
@@ -46,7 +46,7 @@ def test_scans_start_after_the_warm_up(warmup, first_scan):
 
 def scanned(tmp_path, scans, **noise):
     vectors, labels, true = noisy_vectors(spread=0.7, **noise)
-    run = trainer(Recipe(method=Triage()), tmp_path, (vectors, labels), torch.nn.Identity, 64)
+    run = trainer(Recipe(method=Triage(relabel=0.7)), tmp_path, (vectors, labels), torch.nn.Identity, 64)
     for _ in range(scans):
         run.method.update_labels(run)
     return run.method, labels, true
@@ -88,7 +88,7 @@ def test_clean_labels_are_left_alone(tmp_path):
 
 def test_a_wrong_move_is_undone_and_a_right_one_stays(tmp_path):
     vectors, labels, true = noisy_vectors(spread=0.7)
-    run = trainer(Recipe(method=Triage()), tmp_path, (vectors, labels), torch.nn.Identity, 64)
+    run = trainer(Recipe(method=Triage(relabel=0.7)), tmp_path, (vectors, labels), torch.nn.Identity, 64)
     method = run.method
     right = (true == labels).nonzero()[:20, 0]
     flipped = ((true != labels) & (true >= 0)).nonzero()[:20, 0]
@@ -102,8 +102,22 @@ def test_a_wrong_move_is_undone_and_a_right_one_stays(tmp_path):
 def test_two_names_of_one_person_become_one_class(tmp_path):
     vectors, labels, true = noisy_vectors(spread=0.7, closed=0.05, outside=0.05)
     labels[:14] = 100
-    run = trainer(Recipe(method=Triage()), tmp_path, (vectors, labels), torch.nn.Identity, 64)
+    run = trainer(Recipe(method=Triage(relabel=0.7)), tmp_path, (vectors, labels), torch.nn.Identity, 64)
     for _ in range(2):
         run.method.update_labels(run)
     assert len(run.method.targets[true == 0].unique()) == 1
     assert (run.method.targets == true)[true > 0].float().mean() > 0.99
+
+
+def test_by_default_only_a_teacher_moves_labels(tmp_path):
+    vectors, labels, true = noisy_vectors(spread=0.7)
+    alone, taught = (
+        trainer(
+            Recipe(method=Triage(), model=Model(teacher=teacher)), tmp_path, (vectors, labels), torch.nn.Identity, 64
+        )
+        for teacher in (None, "the vectors")
+    )
+    for run in (alone, alone, taught):
+        run.method.update_labels(run)
+    assert torch.equal(alone.method.targets, labels)
+    assert (taught.method.targets == true)[true >= 0].float().mean() > 0.97
