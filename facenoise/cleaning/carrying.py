@@ -87,7 +87,7 @@ class EarlierReview:
 
         missing = self._missing_identities(labels)
         names |= _free_names([record.keys[label] for label in missing], audit.classes)
-        steps.insert(0, list(map(record.describe, self._recreation(missing))))
+        steps.insert(0, list(map(record.describe, self._moves_back(audit, labels, missing))))
         translated = [[new for entry in step if (new := self._translated(entry, names))] for step in steps]
         created = [{"identity": names[record.keys[label]], "action": "create"} for label in missing]
         translated[0] = [*created, *self._renames(names), *self._drops(audit, labels), *translated[0]]
@@ -181,10 +181,18 @@ class EarlierReview:
 
     # Writing the decisions under the new names.
 
-    def _recreation(self, missing: list[int]) -> list[Decision]:
-        """Return the decisions that move the images of the `missing` identities back into them."""
+    def _moves_back(self, audit: Audit, labels: np.ndarray, missing: list[int]) -> list[Decision]:
+        """Return moves that refill the `missing` identities, and that keep every image of a dropped identity in it.
+
+        `labels` holds the label in the new `audit` of each earlier identity.
+        """
         outcome = self._outcome
-        ids = np.flatnonzero(np.isin(outcome.placed, missing) & ~outcome.by_hand)
+        earlier = outcome.placed[self._then]
+        present = audit.final_labels[self._now]
+        has_left = (earlier != NOBODY) & (present != NOBODY) & (present != labels[earlier])
+        moves_back = np.isin(outcome.placed, missing)
+        moves_back[self._then[has_left & outcome.dropped[earlier]]] = True
+        ids = np.flatnonzero(moves_back & ~outcome.by_hand)
         return [Decision(IMAGE, i, "move", int(outcome.placed[i])) for i in ids.tolist()]
 
     def _renames(self, names: dict[str, str]) -> Iterator[Entry]:

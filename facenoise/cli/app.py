@@ -115,7 +115,7 @@ def audit(
     landmarks: Landmarks = None,
     detector: Detector = None,
     decisions: Annotated[
-        Path | None, Option(help="The folder of an earlier audit. The decisions from its review are carried over.")
+        Path | None, Option(help="The folder of an earlier audit. Its review and table edits are carried over.")
     ] = None,
     bom: Bom = False,
     as_json: AsJson = False,
@@ -150,7 +150,7 @@ def review(
         int, Option(help="The port to serve the page on. The default is any free port.", show_default=False)
     ] = 0,
 ) -> None:
-    """Review an audit in the browser: keep, drop or move images, and merge identities.
+    """Review an audit in the browser: keep, drop or move images, and create, rename or merge identities.
 
     Each decision is saved at once.
     """

@@ -80,5 +80,5 @@ def verify(
             with staged(Path(roc)) as scratch:
                 roc_figure(results).savefig(scratch, dpi=150)
         if worst and is_main():
-            write_worst_pairs(Path(worst), Path(model).resolve().name, pictured)
+            write_worst_pairs(Path(worst), Path(model).resolve().name, pictured, benchmarks)
     return results

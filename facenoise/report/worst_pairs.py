@@ -40,9 +40,7 @@ def _sides(pair_set: PairSet, pair: np.ndarray) -> list[tuple[str, str]]:
     return list(zip(images.source_names(pair), faces, strict=True))
 
 
-def write_worst_pairs(
-    path: Path, model: str, benchmarks: list[dict[str, Any]], sources: Sequence[StrPath] = ()
-) -> None:
+def write_worst_pairs(path: Path, model: str, benchmarks: list[dict[str, Any]], sources: Sequence[StrPath]) -> None:
     """Write the page. `benchmarks` holds the result of `worst_pairs` for each benchmark that `sources` hold."""
     other_model = "antelopev2" if model == DEFAULT_PACK else DEFAULT_PACK
     other_page = path.with_stem(f"{path.stem}-{other_model}")

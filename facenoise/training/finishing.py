@@ -50,8 +50,10 @@ def run_to_the_end(recipe: Recipe, folder: RunFolder, *, dry_run: bool) -> dict[
     if audit:
         with locked(folder.path):
             teacher = recipe.model.teacher
-            model = Path(teacher).name if teacher else f"the run {folder.path.resolve().name}"
-            origin = Origin(Path(recipe.data.path or folder.path), model, is_own_model=not teacher)
+            model = Path(teacher).name if teacher else f"{folder.path.resolve().name}/{folder.onnx.name}"
+            is_applicable = bool(recipe.data.path) and experiment.run_data.truth is None
+            source = Path(recipe.data.path or folder.path)
+            origin = Origin(source, model, is_own_model=not teacher, is_applicable=is_applicable)
             write_audit(folder.audit, audit, experiment.run_data.whole, origin)
     return metrics
 

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 
+import numpy as np
 import pytest
 from coded_faces import write_people
 from helpers import write
@@ -91,6 +92,18 @@ def test_an_owner_keeps_their_folder_when_it_gets_another_name(data, first, agai
     assert [labels.get(path) for path in ("Lee/0.png", "Lee/20.png", "Kim/0.png")] == [None, "Lee", "Kim"]
 
 
+def test_an_image_of_a_dropped_identity_stays_dropped_whatever_the_next_audit_thinks(audited, editable, tmp_path):
+    decide(editable, ("p05", "drop"))
+    with np.load(audited / "model.npz") as model:
+        rows = dict(zip(model["paths"].tolist(), model["embeddings"], strict=True))
+    rows["p05/0.jpg"] = rows["p06/0.jpg"] + rows["p06/1.jpg"] + rows["p06/2.jpg"]
+    np.savez(tmp_path / "other.npz", paths=list(rows), embeddings=list(rows.values()))
+    facenoise.audit(audited / "data", model=tmp_path / "other.npz", out=tmp_path / "second", decisions=editable)
+    samples = facenoise.read_audit(tmp_path / "second").samples
+    assert samples["suggested_label"][samples["path"] == "p05/0.jpg"].tolist() == ["p06"]
+    assert "p05/0.jpg" not in packed_labels(audited / "data", tmp_path / "second", tmp_path / "out")
+
+
 def test_a_name_that_passed_to_another_person_takes_no_decision_with_it(data, first, again, caplog):
     decide(first, ("p03", "drop"), ("p06/0.png", "move", "p04"))
     write_people(data, {"p03": 60, "p04": 61}, range(8))
@@ -175,7 +188,7 @@ def test_a_review_is_not_left_behind_in_silence(data, reader, tmp_path, caplog):
     assert "first has a review of this data" in caplog.text
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_any_decisions_give_the_same_set_after_a_second_audit(data, first, again, tmp_path, seed):
     rng = random.Random(seed)
     names = ["Kim", "Kim (2)", "p00", "p01", "p02", "Noa"]

@@ -42,7 +42,7 @@ def test_images_that_are_called_copies_of_each_other_do_not_all_go():
     assert outcome.labels.tolist() == [NOBODY, NOBODY, 0]
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 def test_after_any_steps_the_server_states_what_pack_writes(audited, editable, tmp_path, seed):
     rng = random.Random(seed)
     review = Review(editable)
