@@ -24,7 +24,7 @@ from facenoise.networks.imported import IMAGES, Graph, Imported, Node
 from facenoise.networks.inputs import InputAdapter
 from facenoise.networks.onnx_operators import OPERATORS
 
-_CHECKED_FACES = 3  # This differs from the batch size of the conversion, so that a size that stayed fixed is noticed.
+_CHECKED_FACES = 3  # This differs from the batch size of the conversion, which reveals a hard-coded batch size.
 # The largest error, as a share of the embedding's length. It allows for a file that computes in fp16.
 _TOLERANCE = 0.02
 # These constant inputs are settings. Older opsets have most of them as attributes, under the same names.

@@ -107,8 +107,9 @@ class Trainer:
         setup = method.setup
         teacher = self.train.teacher
         rng = generator(self.recipe.seed, "prime")
-        with self._unit_embeddings(method.net) if setup.is_warm else nullcontext() as faces:
-            if faces:
+        needs_scan = setup.is_warm or (self.recipe.model.init and method.net.imitation)
+        with self._unit_embeddings(method.net) if needs_scan else nullcontext() as faces:
+            if faces and setup.is_warm:
                 estimate = teacher.estimate if teacher else estimate_labels(faces, setup.labels, setup.classes, rng)
                 self._first_estimate = estimate
                 log.info("Before training, %.0f%% of the labels seem wrong.", 100 * estimate.noise_rate)

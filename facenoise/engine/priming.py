@@ -12,7 +12,7 @@ from facenoise.networks.imitation import Imitation
 
 _FACES_FOR_PROJECTION = 8192  # The map from the teacher's space is fitted on at most this many faces.
 _LEAST_TRUST = 1e-3  # Every face counts at least this much, so that a class with no trusted face still gets a centroid.
-_SUB_CENTRE_NOISE = 0.3  # A class's sub-centres keep this share of their random start, so that they can part.
+_SUB_CENTRE_NOISE = 0.3  # A class's sub-centres keep this share of their random start, so that they can diverge.
 
 
 @torch.no_grad()

@@ -20,7 +20,7 @@ from facenoise.seeding import generator
 HELD_OUT = "held_out.bin"
 _NAMES = "held_out.txt"
 MOST_PEOPLE = 1000
-# These limits keep a verification quick. They apply to the benchmark only: nobody's further photos are trained on.
+# These limits keep a verification quick. The held-out people's extra photos are not trained on either.
 _MOST_IMAGES = 4000
 _MOST_EACH = 20
 _MOST_MISMATCHES = 100_000

@@ -1,6 +1,6 @@
 """Computes the verification figures from the pairs' scores."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -38,6 +38,7 @@ class Verification:
         sha256: The hash of the benchmark's file, if that is a .bin.
         roc: The false and the true accept rate at each corner of the curve, from 0 to 1.
         groups: Each group's error rates at `threshold`, if groups were given.
+        cosines: (P,) each pair's score.
     """
 
     name: str
@@ -55,10 +56,11 @@ class Verification:
     sha256: str | None
     roc: tuple[np.ndarray, np.ndarray]
     groups: dict[str, Any] | None = None
+    cosines: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     def as_dict(self) -> dict[str, Any]:
-        """Return every field except `roc`, for JSON."""
-        return {field.name: getattr(self, field.name) for field in fields(self) if field.name != "roc"}
+        """Return every field except the arrays, for JSON."""
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("roc", "cosines")}
 
 
 def score(pair_set: PairSet, embeddings: np.ndarray) -> Verification:
@@ -96,6 +98,7 @@ def score_cosines(pair_set: PairSet, cosines: np.ndarray) -> Verification:
         balanced_accuracy=100 * float((tar + 1 - far).max()) / 2,
         sha256=pair_set.sha256,
         roc=(far, tar),
+        cosines=cosines,
     )
 
 

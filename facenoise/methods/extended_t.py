@@ -68,8 +68,8 @@ class ExtendedT(MethodOptions):
     - The meta class is one calibrated logit, and the noise model finds its samples.
     - g has a fitted temperature and no margin, and β weights the margin loss.
     - By default, β decides how often a sample is drawn, instead of multiplying its loss.
-    - With a teacher, steps 2 and 3 use the teacher's embeddings. Every face is then drawn equally often, so that the
-      student can match the teacher on it, and β multiplies the margin loss.
+    - With a teacher, steps 2 and 3 use the teacher's embeddings. Distillation also uses the mislabelled faces, so
+      with it all faces are drawn equally often, and β multiplies the margin loss.
 
     Attributes:
         clusters: The number of matrices, which is the k in "Extended T-k".
@@ -146,7 +146,7 @@ class ExtendedTMethod(Method):
 
         later_epochs = range(warmup_epochs, schedule.epochs)
         train = partial(stage, "reweight", later_epochs, optim=main, keep_best=options.revise_epochs > 0)
-        if self.net.imitation:
+        if self.net.imitation or (self.setup.has_teacher and not options.resample):
             reweight = train(prepare=self.ask_teacher, loss=self.taught_loss)
         elif self.setup.has_teacher:
             reweight = train(prepare=self.ask_teacher, streams=self.streams, loss=unweighted_loss)
@@ -182,7 +182,7 @@ class ExtendedTMethod(Method):
         return with_teacher(terms, self.net, features, batch)
 
     def taught_loss(self, batch: Batch) -> dict[str, Tensor]:
-        """Return Σ β·ArcFace / Σ β with the teacher's β, plus the distillation loss."""
+        """Return Σ β·ArcFace / Σ β with the teacher's β, plus any distillation loss."""
         features = self.net.features(batch.images)
         loss = weighted_mean(self.net.head(features).margin_loss(batch.labels), self.beta[batch.ids])
         return with_teacher({"loss": loss}, self.net, features, batch)

@@ -30,9 +30,8 @@ from facenoise.plugin.maths import CLEAN, LabelEstimate
 # A moved label is moved back if its probability falls to this threshold. Training pulls a face towards its new label,
 # so a new label that is still no likelier than not was wrong.
 _UNDO_THRESHOLD = 0.5
-# By default only a teacher moves labels. A network's own relabelling gained nothing in our comparisons.
-_TEACHERS_THRESHOLD = 0.7
-_SURE_AT_ONCE = 0.9  # Above this probability, a pretrained model's or a teacher's first verdict moves a label.
+# A teacher's verdict, or a pretrained model's first one, has no second scan to confirm it. So it must be this sure.
+_SURE_AT_ONCE = 0.9
 _MASKED = -1e4  # This logit adds nothing to a softmax. It is finite, so that no gradient is NaN.
 
 
@@ -47,15 +46,15 @@ class Triage(MethodOptions):
     4. Draw each sample in proportion to its weight: P(clean)², or 1 if its label has moved.
     5. Optionally, add the batch's faces with other labels to the softmax, as further classes.
 
-    A teacher replaces the scans. Every face then has something to teach, so all are drawn equally often, and the
-    weights multiply the margin loss.
+    A teacher replaces the scans. Distillation also uses the mislabelled faces, so with it all faces are drawn equally
+    often, and the weights multiply the margin loss.
 
     Attributes:
         warmup: The share of the schedule for step 1. None means one epoch, however long the schedule is.
         interval: The number of epochs between scans.
         memory: The weight of earlier scans in a sample's probabilities.
         relabel: The threshold on the other class's probability above which a label moves. With 1, no label moves. None
-            means 0.7 with a teacher, and otherwise 1.
+            means 0.9 with a teacher, and otherwise 1.
         power: The exponent of P(clean) in a sample's weight. With 0, all weights are equal.
         resample: Whether the weights decide how often a sample is drawn. If not, they multiply its loss.
         negatives: The weight of each in-batch negative in the softmax denominator. With 0, step 5 is skipped.
@@ -93,7 +92,8 @@ class TriageMethod(Method):
         super().__init__(setup)
         require(not self.net.is_linear, "Triage needs a margin head. Set head.kind=arcface.")
         self.options = options
-        usual_threshold = _TEACHERS_THRESHOLD if setup.has_teacher else 1
+        # By default only a teacher moves labels. A network's own relabelling gained nothing in our comparisons.
+        usual_threshold = _SURE_AT_ONCE if setup.has_teacher else 1
         self.move_threshold = usual_threshold if options.relabel is None else options.relabel
         self.resample = options.resample and not self.net.imitation
         self.probabilities = nn.Buffer(torch.eye(3)[CLEAN].repeat(len(setup.labels), 1))
@@ -155,8 +155,8 @@ class TriageMethod(Method):
         memory = self.options.memory * self.scanned  # The first scan has nothing to remember.
         averaged = torch.lerp(latest, self.probabilities, memory)
         scans_agree = other_class == self.nearest_other
-        if self.setup.can_judge_at_once and estimate.reliable and not self.scanned:
-            scans_agree = p_other_class > _SURE_AT_ONCE
+        if self.setup.has_teacher or (self.setup.is_warm and not self.scanned):
+            scans_agree = (p_other_class > _SURE_AT_ONCE) & estimate.reliable
         moves = ~stays_moved & (p_other_class > self.move_threshold) & scans_agree
         self.probabilities[~stays_moved] = torch.where(moves[:, None], latest, averaged)[~stays_moved]
         self.targets.copy_(torch.where(stays_moved | moves, other_class, given_labels))

@@ -30,10 +30,10 @@ class Imitation(nn.Module):
         Args:
             teacher: (n, teacher's size) the teacher's unit embeddings.
             student: (n, student's size) a pretrained student's unit embeddings of the same faces, or None. The map is
-                then turned to agree with them, so that the student need not unlearn its own space.
+                then rotated to match them, so that the student need not unlearn its own space.
         """
         if student is None:
-            # A new network ends in a batch norm, so its embeddings are centred.
+            # A new student ends in a batch norm, so its outputs have zero mean. The teacher's are centred to match.
             self.mean.copy_(teacher.mean(0))
         centred = (teacher - self.mean).double()
         _, axes = torch.linalg.eigh(centred.T @ centred)

@@ -69,12 +69,12 @@ def _export(experiment: Experiment) -> None:
 def _before_and_after(experiment: Experiment, metrics: dict[str, Any]) -> dict[str, Any]:
     """Return the entries of metrics.json that compare the finished model with the model before training."""
     model = experiment.recipe.model
-    results, accuracies = experiment.verify_first_backbone()
-    before = [result.as_dict() for result in results]
-    outcome = describe_outcome(before, metrics["verification"], start=model.init, fault=metrics["warning"])
+    before, accuracies = experiment.verify_first_backbone()
+    pair_sets = experiment.run_data.pair_sets
+    outcome = describe_outcome(pair_sets, before, experiment.results, start=model.init, fault=metrics["warning"])
     return {
         "accuracy_before": accuracies,
-        "verification_before": before,
+        "verification_before": [result.as_dict() for result in before],
         "outcome": outcome if model.is_for_faces else None,
     }
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from facenoise.data.dataset import Dataset
 from facenoise.devices import CPU
-from facenoise.embedding.conventions import ModelOptions
+from facenoise.embedding.conventions import ModelOptions, possible_formats
 from facenoise.embedding.embedders import ImageEmbedder
 from facenoise.embedding.onnx_embedder import OnnxEmbedder
 from facenoise.embedding.onnx_import import to_backbone
@@ -82,16 +82,18 @@ class Backbones:
         if not (_is_onnx(path) or is_foreign(path)):
             require(options == ModelOptions(), "model.channels, scaling and output are for another trainer's model.")
             return load_imported(path)
-        if not _is_onnx(path) and not read_architecture(path):
-            return None  # The weights are for the recipe's own function.
-        with torch.random.fork_rng([]):  # A trial runs only once, and must not change the later random numbers.
-            how = "model.scaling and model.channels override this."
-            embedder = open_embedder(path, CPU, self.faces, options, how_to_override=how)
-        assert isinstance(embedder, ImageEmbedder)
-        if isinstance(embedder, OnnxEmbedder):
-            return to_backbone(embedder)
-        if embedder.formats[0] == USUAL_FORMAT:
+        if _is_onnx(path) or read_architecture(path):
+            with torch.random.fork_rng([]):  # A trial runs only once, and must not change the later random numbers.
+                how = "model.scaling and model.channels override this."
+                embedder = open_embedder(path, CPU, self.faces, options, how_to_override=how)
+            assert isinstance(embedder, ImageEmbedder)
+            if isinstance(embedder, OnnxEmbedder):
+                return to_backbone(embedder)
+            pixels = embedder.formats[0]
+        else:  # The user's backbone function builds this network, so only the user's settings can change its input.
+            pixels = possible_formats(model.channels, model.scaling)[0]
+        if pixels == USUAL_FORMAT:
             return None
         network = model.build()
         initialise_backbone(network, path)
-        return Imported(InputAdapter(embedder.formats[0]), network)
+        return Imported(InputAdapter(pixels), network)

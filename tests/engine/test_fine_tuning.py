@@ -20,6 +20,9 @@ from facenoise.data.synthetic import synthetic_faces
 from facenoise.embedding.embedders import TorchEmbedder
 from facenoise.embedding.onnx_embedder import OnnxEmbedder
 from facenoise.embedding.onnx_import import synthetic_inputs
+from facenoise.evaluation.comparing import difference
+from facenoise.evaluation.metrics import score_cosines
+from facenoise.evaluation.pair_set import PairSet, assign_folds
 from facenoise.files import sha256_of
 from facenoise.networks.imitation import Imitation
 from facenoise.networks.inputs import PixelFormat
@@ -244,36 +247,56 @@ def test_a_student_that_has_the_teachers_cosines_has_no_loss(teacher_size, stude
     assert imitation(-student, teacher) == pytest.approx(1, abs=1e-5)
 
 
-def result(accuracy, tar, name="set"):
-    fars = ("0.1", "0.01", "0.001")
-    return {
-        "name": name,
-        "accuracy": accuracy,
-        "balanced_accuracy": accuracy,
-        "accuracy_interval": [accuracy - 0.5, accuracy + 0.5],
-        "tar_at_far": dict.fromkeys(fars, tar),
-        "tar_interval": {far: [tar - 1, tar + 1] for far in fars},
-        "unsupported_fars": [],
-    }
+PEOPLE = np.arange(600) // 10
+PAIRS = np.transpose(np.triu_indices(600, 1))
+PAIRS = PAIRS[(PEOPLE[PAIRS[:, 0]] == PEOPLE[PAIRS[:, 1]]) | (np.arange(len(PAIRS)) % 15 == 0)]
+SAME = PEOPLE[PAIRS[:, 0]] == PEOPLE[PAIRS[:, 1]]
+BENCHMARK = PairSet("set", None, PAIRS, SAME, assign_folds(SAME, "set"))
+
+
+def result(separation):
+    """The result of a model whose same-person pairs score higher by `separation` standard deviations."""
+    return score_cosines(BENCHMARK, 0.1 * (np.random.default_rng(0).normal(size=len(SAME)) + separation * SAME))
+
+
+def outcome_of(before, after, start):
+    return describe_outcome(
+        [BENCHMARK], [] if before is None else [result(before)], [result(after)], start=start, fault=None
+    )
 
 
 @pytest.mark.parametrize(
     ("before", "after", "start", "verdict", "words"),
     [
-        ((97.5, 90), (96.5, 90), "mine.onnx", "worse", "Keep the starting model, mine.onnx"),
-        ((97.5, 90), (97.7, 90.5), "mine.onnx", "no better", "Keep the starting model"),
-        ((97.5, 90), (97.6, 94), "mine.onnx", "better", "Use the new model"),
-        ((97.5, 90), (96, 94), "mine.onnx", "mixed", "only for photos like"),
-        ((52, 1), (62, 3), None, "better", "accepts only 3% of the same-person pairs"),
-        ((52, 1), (52, 1), None, "no better", "train finetune"),
+        (4, 3.7, "mine.onnx", "worse", "Keep the starting model, mine.onnx"),
+        (4, 4, "mine.onnx", "no better", "Keep the starting model"),
+        (4, 4.3, "mine.onnx", "better", "Use the new model"),
+        (None, 4, "mine.onnx", "tested", "Compare it with mine.onnx"),
+        (0, 0.5, None, "better", "accepts only 3% of the same-person pairs"),
+        (0, 0, None, "no better", "train finetune"),
     ],
 )
 def test_the_outcome(before, after, start, verdict, words):
-    outcome = describe_outcome([result(*before)], [result(*after)], start=start, fault=None)
+    outcome = outcome_of(before, after, start)
     text = f"{outcome['summary']} {outcome['advice']}"
     assert outcome["verdict"] == verdict
     assert words in text
     assert outcome["use_it"] == text.startswith("Yes") == (words == "Use the new model")
+
+
+def test_one_person_cannot_decide_the_outcome():
+    # Three people gain on all their pairs and one loses, which is a clear gain only if pairs count as independent.
+    person = PEOPLE[PAIRS[:, 0]]
+    before, after = np.where(person < 3, 0, 6), np.where(person == 3, 0, 6)
+    assert result(after).tar_at_far["0.001"] > result(before).tar_interval["0.001"][1]
+    assert outcome_of(before, after, "mine.onnx")["verdict"] == "no better"
+
+
+def test_the_bootstraps_intervals_hold_the_measured_gains():
+    before, after = result(3), result(3.5)
+    far, tar, accuracy = difference(BENCHMARK, before.cosines, after.cosines)
+    assert 0 < tar[0] < after.tar_at_far[far] - before.tar_at_far[far] < tar[1]
+    assert 0 < accuracy[0] < after.balanced_accuracy - before.balanced_accuracy < accuracy[1]
 
 
 def test_erasing_covers_the_eyes_or_the_mouth_of_its_share():
