@@ -27,8 +27,10 @@ from facenoise.noise.split_identities import NEAR_MISS, SAME_FACE, is_comparable
 
 _JOIN_LEVEL = 0.3  # Two groups of unclaimed faces are joined above this `Matches.level`.
 _JOIN_PASSES = 2
-# A stranger needs this soft count of photos to become an identity. Fewer could be hard photos of a listed person.
-_RECURRING_PHOTOS = 3.5
+# A stranger needs this soft count of photos to become an identity. Smaller groups often mix look-alikes.
+_RECURRING_PHOTOS = 4.5
+# Its faces must also be this alike, as a share of the usual cosine within a person. Junk forms looser groups.
+_LEAST_COHERENCE = 0.8
 # A group without a label that may be a listed person is kept apart from this size. A smaller group is left out.
 _DOUBTFUL_PHOTOS = 3
 _SAMPLE = 4000  # The number of faces from which the mean and the cosines of different people are estimated.
@@ -130,7 +132,10 @@ def sort_unclaimed(audit: Audit, claims: Claims, listed: People) -> tuple[Audit,
     person, _, level = (from_main(values)[classes:].cpu().numpy() for values in matches)
 
     group_of = group.cpu().numpy()
-    fates = _fates(audit, claims, ids, group_of, person, level)
+    sizes = groups.sizes[classes:]
+    within = (groups.sums[classes:].norm(dim=1).square() - sizes) / (sizes * (sizes - 1)).clamp(min=1)
+    coherence = from_main(within / groups.spread.same_person).cpu().numpy()
+    fates = _fates(audit, claims, ids, group_of, person, level, coherence)
     kept = torch.cat([torch.arange(classes), classes + torch.from_numpy(fates.new_groups)]).to(device)
     people = replace(groups, sums=groups.sums[kept], sizes=groups.sizes[kept])
     return _recorded(audit, ids, rows, fates, people, level[group_of]), people
@@ -196,9 +201,19 @@ class _Fates:
 
 
 def _fates(
-    audit: Audit, claims: Claims, ids: np.ndarray, group: np.ndarray, person: np.ndarray, level: np.ndarray
+    audit: Audit,
+    claims: Claims,
+    ids: np.ndarray,
+    group: np.ndarray,
+    person: np.ndarray,
+    level: np.ndarray,
+    coherence: np.ndarray,
 ) -> _Fates:
-    """Decide what becomes of the faces `ids`, given each face's `group` and each group's nearest listed `person`."""
+    """Decide what becomes of the faces `ids`, given each face's `group`.
+
+    Each group has a nearest listed `person`, the `level` of that match, and a `coherence`, which is its mean cosine as
+    a share of the usual one within a person.
+    """
     classes = len(audit.classes)
     folders = audit.given[ids]
     is_loose = folders == audit.unlabelled
@@ -216,7 +231,7 @@ def _fates(
     resembles_listed = level > NEAR_MISS
     # A group that is mostly judged closed-set gets no new identity, because its person probably has a folder already.
     is_mostly_closed = np.bincount(group, weights * audit.probabilities[ids, CLOSED] * ~is_loose) > photos / 2
-    is_recurring = (photos > _RECURRING_PHOTOS) & ~resembles_listed
+    is_recurring = (photos > _RECURRING_PHOTOS) & (coherence > _LEAST_COHERENCE) & ~resembles_listed
     is_new_loose = has_loose & (~resembles_listed | (photos >= _DOUBTFUL_PHOTOS))
     is_new = ~is_listed & (is_new_loose | ((has_contest | is_recurring) & ~is_mostly_closed))
 

@@ -85,6 +85,14 @@ def test_a_stranger_who_is_scattered_over_many_folders_becomes_an_identity():
     assert not audit.contested.any()
 
 
+def test_scattered_images_that_are_only_loosely_alike_become_no_identity():
+    rows, people = simulated([20] * 40)
+    rng = np.random.default_rng(1)
+    junk = rng.normal(size=128) + 1.3 * rng.normal(size=(15, 128))
+    audit = audit_embeddings(np.vstack([rows, junk]), [*people, *range(15)])
+    assert set(audit.verdict[-15:]) == {"open"}
+
+
 def test_one_person_under_two_names_with_a_photo_each_is_a_near_miss():
     rows, people = simulated([8] * 20 + [1] * 300 + [2], noise=0.7)
     labels = people.copy()
