@@ -27,6 +27,9 @@ from facenoise.noise.split_identities import NEAR_MISS, SAME_FACE, is_comparable
 
 _JOIN_LEVEL = 0.3  # Two groups of unclaimed faces are joined above this `Matches.level`.
 _JOIN_PASSES = 2
+# Two single faces match by chance more often than two centroids. To join a listed identity, a group needs this much
+# more than `SAME_FACE`, divided by the root of the number of pairs between the two.
+_SMALL_GROUP_MARGIN = 0.3
 # A stranger needs this soft count of photos to become an identity. Smaller groups often mix look-alikes.
 _RECURRING_PHOTOS = 4.5
 # Its faces must also be this alike, as a share of the usual cosine within a person. Junk forms looser groups.
@@ -135,7 +138,9 @@ def sort_unclaimed(audit: Audit, claims: Claims, listed: People) -> tuple[Audit,
     sizes = groups.sizes[classes:]
     within = (groups.sums[classes:].norm(dim=1).square() - sizes) / (sizes * (sizes - 1)).clamp(min=1)
     coherence = from_main(within / groups.spread.same_person).cpu().numpy()
-    fates = _fates(audit, claims, ids, group_of, person, level, coherence)
+    pairs = (sizes * groups.sizes[matches.person[classes:]]).clamp(min=1).cpu().numpy()
+    is_listed = level > SAME_FACE + _SMALL_GROUP_MARGIN / np.sqrt(pairs)
+    fates = _fates(audit, claims, ids, group_of, person, level, is_listed, coherence)
     kept = torch.cat([torch.arange(classes), classes + torch.from_numpy(fates.new_groups)]).to(device)
     people = replace(groups, sums=groups.sums[kept], sizes=groups.sizes[kept])
     return _recorded(audit, ids, rows, fates, people, level[group_of]), people
@@ -207,12 +212,13 @@ def _fates(
     group: np.ndarray,
     person: np.ndarray,
     level: np.ndarray,
+    is_listed: np.ndarray,
     coherence: np.ndarray,
 ) -> _Fates:
     """Decide what becomes of the faces `ids`, given each face's `group`.
 
-    Each group has a nearest listed `person`, the `level` of that match, and a `coherence`, which is its mean cosine as
-    a share of the usual one within a person.
+    Each group has a nearest listed `person`, the `level` of that match, and whether it surely `is_listed`. Its
+    `coherence` is its mean cosine as a share of the usual one within a person.
     """
     classes = len(audit.classes)
     folders = audit.given[ids]
@@ -227,7 +233,6 @@ def _fates(
     has_contest = np.bincount(group, contests) > 0
     has_loose = np.bincount(group, is_loose) > 0
 
-    is_listed = level > SAME_FACE
     resembles_listed = level > NEAR_MISS
     # A group that is mostly judged closed-set gets no new identity, because its person probably has a folder already.
     is_mostly_closed = np.bincount(group, weights * audit.probabilities[ids, CLOSED] * ~is_loose) > photos / 2
