@@ -26,6 +26,7 @@ from facenoise.noise.scores import Centroids
 from facenoise.noise.split_identities import NEAR_MISS, SAME_FACE, is_comparable
 
 _JOIN_LEVEL = 0.3  # Two groups of unclaimed faces are joined above this `Matches.level`.
+_JOIN_LEVEL_IN_FOLDER = 0.2  # Sharing a folder that may be contested is evidence, so a lower level suffices there.
 _JOIN_PASSES = 2
 # Two single faces match by chance more often than two centroids. To join a listed identity, a group needs this much
 # more than `SAME_FACE`, divided by the root of the number of pairs between the two.
@@ -125,7 +126,12 @@ def sort_unclaimed(audit: Audit, claims: Claims, listed: People) -> tuple[Audit,
     group = torch.zeros(len(ids), dtype=torch.long, device=device)
     if is_main():
         within = np.where(claims.may_be_contested[folders], folders, NOBODY)
-        group = _joined(rows, torch.from_numpy(cluster_faces(rows, listed.spread, within)).to(device), listed)
+        group = _joined(
+            rows,
+            torch.from_numpy(cluster_faces(rows, listed.spread, within)).to(device),
+            torch.from_numpy(within).to(device),
+            listed,
+        )
     group = from_main(group)
     groups = _with_groups(listed, rows, group)
     classes = len(audit.classes)
@@ -161,10 +167,11 @@ def _with_groups(listed: People, rows: Tensor, group: Tensor) -> People:
     return replace(listed, spread=spread, sums=sums, sizes=sizes)
 
 
-def _joined(rows: Tensor, group: Tensor, listed: People) -> Tensor:
+def _joined(rows: Tensor, group: Tensor, folders: Tensor, listed: People) -> Tensor:
     """Return (n,) each face's group, after each group has joined a larger group that clearly shows the same person.
 
-    A centroid is less noisy than a face, so this finds hard faces, and people whom the pieces divided.
+    A centroid is less noisy than a face, so this finds hard faces, and people whom the pieces divided. `folders` is as
+    in `cluster_faces`.
     """
     classes = len(listed.sizes)
     for _ in range(_JOIN_PASSES):
@@ -174,7 +181,10 @@ def _joined(rows: Tensor, group: Tensor, listed: People) -> Tensor:
             people.sums, people.sizes, every_group, (people.sizes > 1.5).nonzero()[:, 0], people.spread
         )
         is_larger_group = (match.person >= classes) & (people.sizes[match.person] >= people.sizes[classes:])
-        joining = ((match.level > _JOIN_LEVEL) & is_larger_group).nonzero()[:, 0]
+        folder = torch.full_like(every_group, NOBODY).scatter_reduce_(0, group, folders, "amax")
+        shares_a_folder = (folder != NOBODY) & (folder == folder[(match.person - classes).clamp(min=0)])
+        needed = torch.where(shares_a_folder, _JOIN_LEVEL_IN_FOLDER, _JOIN_LEVEL)
+        joining = ((match.level > needed) & is_larger_group).nonzero()[:, 0]
         if not len(joining):
             break
         joined = components(len(every_group), joining.cpu().numpy(), (match.person[joining] - classes).cpu().numpy())
