@@ -129,6 +129,6 @@ def test_a_runs_summary_says_that_the_audits_split_leans_to_open_set(finished_ru
 
 
 def test_an_overlap_also_knows_its_models_training_set(finished_run, faces, pair_list, tmp_path, monkeypatch):
-    monkeypatch.setattr("facenoise.auditing.judging._weakness", lambda _: None)
+    monkeypatch.setattr("facenoise.auditing.labelled._weakness", lambda _: None)
     found = facenoise.overlap(faces, pair_list, model=finished_run, out=tmp_path / "overlap")
     assert "The model was trained on these" in found["unreliable_because"]

@@ -43,7 +43,7 @@ def test_a_grid_gives_tables_and_plots_and_resumes(cifar, tmp_path, monkeypatch)
     assert (saved["recipe"], float(saved["last"])) == ("'=<b>|T", row["last"])
     assert rf"| =\<b\>\|T | 2 | {row['last']:.2f} ± " in (tmp_path / "results.md").read_text(encoding="utf-8")
     page = (tmp_path / "results.html").read_text(encoding="utf-8")
-    assert (page.count("data:image/png"), "<b>|T" in page) == (8, False)
+    assert (page.count("data:image/png"), "<b>|T" in page) == (12, False)
 
 
 def test_the_methods_of_a_grid_are_rows_of_one_table(cifar, tmp_path):

@@ -54,7 +54,10 @@ def test_insightface_gets_our_embeddings_at_any_batch_size(tmp_path, faces, capf
 def test_a_run_its_checkpoint_and_its_export_verify_alike(finished_run, pair_list, tmp_path):
     assert facenoise.export(finished_run, tmp_path / "m.onnx") < 1e-4
     models = finished_run, max(finished_run.glob("checkpoints/*")), tmp_path / "m.onnx"
-    assert len({(r.accuracy, r.auc) for model in models for r in facenoise.verify(model, pair_list)}) == 1
+    run, checkpoint, exported = (facenoise.verify(model, pair_list)[0] for model in models)
+    assert (run.accuracy, run.auc) == (checkpoint.accuracy, checkpoint.auc)
+    # Rounding can swap two nearly equal cosines, so the exported file is compared by its cosines.
+    np.testing.assert_allclose(exported.cosines, run.cosines, atol=1e-4)
     with pytest.raises(UserError, match="already exists"):
         facenoise.export(finished_run, tmp_path / "m.onnx")
 

@@ -109,7 +109,8 @@ def test_a_given_detector_checks_each_of_a_few_crops(reader, model, monkeypatch)
     crop = Image.open(io.BytesIO(photo(0, 0)))
     checking = facenoise.load_model(reader, weights="given.pth", **RGB)
     np.testing.assert_array_equal(checking.embed(crop), model.embed(crop))
-    monkeypatch.setattr("facenoise.alignment.on_demand._is_misplaced", lambda _: True)
+    for module in ("on_demand", "aligned_photos"):
+        monkeypatch.setattr(f"facenoise.alignment.{module}.is_misplaced", lambda _: True)
     np.testing.assert_array_equal(checking.embed(crop), model.embed(crop, aligned=False))
     assert not np.array_equal(checking.embed(crop), model.embed(crop))
 

@@ -64,7 +64,7 @@ def test_the_batch_suits_the_provider_and_not_pytorchs_device(provider, reader, 
     provider.batches.clear()
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
     embedded(OnnxEmbedder(reader, gpu=True))
-    assert max(provider.batches) == 64
+    assert max(provider.batches) == 8
 
 
 def test_onnxruntimes_batch_is_halved_until_it_fits(provider, reader):
@@ -102,7 +102,7 @@ def test_a_model_that_fails_on_the_gpu_runs_on_the_cpu_and_says_so(provider, rea
     (warning,) = caplog.messages
     assert "runs on the CPU" in warning
     assert reason in warning
-    assert embedder.batch_size == 64
+    assert embedder.batch_size == 8
 
 
 def test_the_doctor_notices_a_build_without_kernels_for_this_gpu(provider, tmp_path):
