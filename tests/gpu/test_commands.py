@@ -9,6 +9,7 @@ from simulated_cuda import simulated_cuda
 import facenoise
 from facenoise import UserError
 from facenoise.data.loading.dali import has_dali
+from facenoise.embedding.embedders import TorchEmbedder
 from facenoise.engine import compiling
 from facenoise.noise import search
 
@@ -71,25 +72,23 @@ def test_verify(finished_run, pair_list, model):
     assert found.as_dict() == expected.as_dict()
 
 
-def test_an_audit_embeds_mirrors_and_searches_on_the_gpu_though_faiss_is_installed(
-    finished_run, faces, tmp_path, monkeypatch
-):
+def test_an_audit_embeds_and_searches_on_the_gpu_though_faiss_is_installed(finished_run, faces, tmp_path, monkeypatch):
     expected = facenoise.audit(faces, model=finished_run, out=tmp_path / "cpu")
     monkeypatch.setenv("FACENOISE_CACHE", str(tmp_path / "cache"))  # Otherwise nothing would be embedded.
-    on_gpu = {"flip": [], "search": []}
-    flip, nearest = torch.Tensor.flip, search.nearest
+    on_gpu = {"embed": [], "search": []}
+    forward, nearest = TorchEmbedder.forward, search.nearest
 
     def watched_nearest(queries, base, k):
         on_gpu["search"].append(queries.is_cuda and base.is_cuda)
         return nearest(queries, base, k)
 
-    monkeypatch.setattr(torch.Tensor, "flip", lambda x, *dims: on_gpu["flip"].append(x.is_cuda) or flip(x, *dims))
+    monkeypatch.setattr(TorchEmbedder, "forward", lambda it, x: on_gpu["embed"].append(x.is_cuda) or forward(it, x))
     monkeypatch.setattr(search, "nearest", watched_nearest)
     with simulated_cuda():
         found = facenoise.audit(faces, model=finished_run, out=tmp_path / "gpu")
     assert found == expected | {"overlap": pytest.approx(expected["overlap"], abs=1e-3)}
     assert search.has_faiss()
-    assert {name: set(found) for name, found in on_gpu.items()} == {"flip": {True}, "search": {True}}
+    assert {name: set(found) for name, found in on_gpu.items()} == {"embed": {True}, "search": {True}}
 
 
 def test_export(finished_run, gpu, tmp_path):
