@@ -33,7 +33,7 @@ _JOIN_PASSES = 2
 _SMALL_GROUP_MARGIN = 0.3
 # A stranger needs this soft count of photos to become an identity. Smaller groups often mix look-alikes.
 _RECURRING_PHOTOS = 4.5
-# Its faces must also be this alike, as a share of the usual cosine within a person. Junk forms looser groups.
+# The group's faces must also be this alike, as a share of the usual cosine within a person. Junk forms looser groups.
 _LEAST_COHERENCE = 0.8
 # A group without a label that may be a listed person is kept apart from this size. A smaller group is left out.
 _DOUBTFUL_PHOTOS = 3

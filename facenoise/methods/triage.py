@@ -92,7 +92,7 @@ class TriageMethod(Method):
         super().__init__(setup)
         require(not self.net.is_linear, "Triage needs a margin head. Set head.kind=arcface.")
         self.options = options
-        # By default only a teacher moves labels. A network's own relabelling gained nothing in our comparisons.
+        # Only a teacher moves labels by default. A network's own relabelling gained nothing in our comparisons.
         usual_threshold = _SURE_AT_ONCE if setup.has_teacher else 1
         self.move_threshold = usual_threshold if options.relabel is None else options.relabel
         self.resample = options.resample and not self.net.imitation
