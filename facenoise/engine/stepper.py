@@ -96,7 +96,10 @@ class Stepper:
             group["lr"] = self._lr.fill_(lr) if graph else lr
             if "capturable" in group:
                 group["capturable"] = bool(graph)
-        torch.manual_seed(seed + rank())  # This seeds dropout.
+        # This seeds dropout. `torch.manual_seed` would also record a stack trace for each kind of device not in use.
+        torch.default_generator.manual_seed(seed + rank())
+        if self._lr.is_cuda:
+            torch.cuda.manual_seed(seed + rank())
         labels = parts[0].labels if len(parts) == 1 else torch.cat([part.labels for part in parts])
         class_samples = [head.draw(labels, seed) for head in self.replicas.heads.values()]
 

@@ -12,7 +12,7 @@ from facenoise.networks import cifar, small
 from facenoise.networks.iresnet import BLOCKS, iresnet
 from facenoise.networks.layers import Recomputable
 from facenoise.networks.mobilefacenet import mobilefacenet
-from facenoise.networks.outside_backbones import from_function, from_timm
+from facenoise.networks.outside_backbones import from_function, from_timm, frozen_timm
 from facenoise.networks.vit import SIZES, vit
 
 _Builder = Callable[[int, float], nn.Module]  # A builder takes the embedding size and the dropout rate.
@@ -32,6 +32,7 @@ BACKBONES: dict[str, _Builder] = {
     **_FOR_CIFAR,
 }
 TIMM = "timm:"
+FROZEN = "frozen-timm:"  # The backbone is an MLP on the cached features of a pretrained timm network.
 ONNX = "onnx"  # The backbone is the graph of the ONNX file that the run started from.
 FUNCTION = "function:"  # A stored recipe has this prefix and a function's name, but not the function's code.
 _LARGE = ("iresnet200", "vit_b", "vit_l")  # These use activation checkpointing by default.
@@ -45,7 +46,8 @@ class Model:
         backbone: The network's name. For faces it is "mobilefacenet", InsightFace's wider "mbf", "iresnet18" to
             "iresnet200", "vit_t", "vit_s", "vit_b" or "vit_l", or, for experiments on a CPU, "small" or "tiny". It may
             also be "timm:NAME", or your own function that takes (embedding_size, dropout) and returns a module. For
-            CIFAR it is "preact18", "preact18_stem" or "small32".
+            CIFAR it is "preact18", "preact18_stem", "small32", or "frozen-timm:NAME" for an MLP on the features of
+            timm's pretrained network.
         embedding_size: The size of an embedding, at least 2. The two "preact18" backbones need 512.
         dropout: The dropout rate just before the embedding, from 0 to under 1.
         init: The model to fine-tune: an ONNX embedder, an InsightFace pack's name, a run folder, a checkpoint or
@@ -87,7 +89,7 @@ class Model:
             not isinstance(self.backbone, nn.Module), "model.backbone must be a function that makes a module, not one."
         )
         require(
-            name in (*BACKBONES, ONNX) or name.startswith((TIMM, FUNCTION)),
+            name in (*BACKBONES, ONNX) or name.startswith((TIMM, FROZEN, FUNCTION)),
             f"model.backbone '{name}' is unknown. {suggest(name, BACKBONES)}",
         )
         require(name.startswith(TIMM) or not self.pretrained, "model.pretrained is for timm:NAME. Use model.init.")
@@ -103,7 +105,13 @@ class Model:
     @property
     def is_for_faces(self) -> bool:
         """Whether the backbone takes 112×112 crops, not CIFAR's images."""
-        return self.backbone not in _FOR_CIFAR
+        return self.backbone not in _FOR_CIFAR and self.frozen_network is None
+
+    @property
+    def frozen_network(self) -> str | None:
+        """The name of the timm network whose features the backbone takes, or None if the backbone takes images."""
+        name = self.backbone
+        return name.removeprefix(FROZEN) if isinstance(name, str) and name.startswith(FROZEN) else None
 
     @property
     def is_warm(self) -> bool:
@@ -125,6 +133,9 @@ class Model:
         if name.startswith(FUNCTION):
             raise UserError(f"The backbone is the {name}, and no stored file holds its code. Use the run's model.onnx.")
         require(name != ONNX, f"model.backbone={ONNX} needs an ONNX file as model.init.")
+        if self.frozen_network is not None:
+            _, features = frozen_timm(self.frozen_network)
+            return cifar.on_features(features, self.embedding_size, self.dropout)
         if name.startswith(TIMM):
             return from_timm(name.removeprefix(TIMM), self.embedding_size, self.dropout, pretrained=pretrained)
         backbone = BACKBONES[name](self.embedding_size, self.dropout)

@@ -1,7 +1,8 @@
-"""Backbones for 32×32 images. They end in average pooling, so their last width is the embedding's."""
+"""Backbones for CIFAR. They end in average pooling, so their last width is the embedding's."""
 
 from itertools import pairwise
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -9,6 +10,9 @@ from facenoise.errors import require
 from facenoise.networks.layers import conv_norm
 
 RESOLUTION = 32
+# Frozen features cannot be augmented. Dropping this share of them makes two views of an image differ.
+_FEATURE_DROPOUT = 0.1
+_MASKS_PER_BATCH = 16
 
 
 class Staged(nn.Module):
@@ -25,13 +29,18 @@ class Staged(nn.Module):
         pooled = []
         for stage in self.stages:
             x = stage(x)
-            pooled.append(x.mean((2, 3)))
+            pooled.append(_pool(x))
         return pooled
 
     def forward(self, x: Tensor) -> Tensor:
         for stage in self.stages:
             x = stage(x)
-        return self.dropout(x.mean((2, 3)))
+        return self.dropout(_pool(x))
+
+
+def _pool(x: Tensor) -> Tensor:
+    """Average (B, d, H, W) feature maps over space. (B, d) features are returned as they are."""
+    return x.mean((2, 3)) if x.dim() == 4 else x
 
 
 class PreActBlock(nn.Module):
@@ -84,3 +93,23 @@ def small32(embedding_size: int, dropout: float) -> nn.Module:
         for (inputs, outputs), stride in zip(pairwise((3, *widths)), strides, strict=True)
     ]
     return Staged(stages, widths, dropout)
+
+
+class _FeatureDropout(nn.Module):
+    """Dropout whose rows choose among a few new masks. A mask for every row would take a quarter of a CPU's step."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        masks = F.dropout(x.new_ones(_MASKS_PER_BATCH, x.shape[1]), _FEATURE_DROPOUT)
+        return masks.index_select(0, torch.randint(_MASKS_PER_BATCH, (len(x),), device=x.device)).mul_(x)
+
+
+def on_features(features: int, embedding_size: int, dropout: float) -> nn.Module:
+    """Return an MLP with two layers of `embedding_size` units, whose inputs are a frozen network's (B, `features`)."""
+    widths = (features, embedding_size, embedding_size)
+    layers = [
+        nn.Sequential(nn.Linear(inputs, outputs, bias=False), nn.BatchNorm1d(outputs), nn.ReLU(inplace=True))
+        for inputs, outputs in pairwise(widths)
+    ]
+    return Staged([_FeatureDropout(), *layers], widths, dropout)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -10,6 +11,10 @@ from torch import Tensor, nn
 
 from facenoise.data.images import CROP
 from facenoise.errors import UserError, first_line, require, suggest
+from facenoise.networks.small import Shrink
+
+# CIFAR's images are enlarged to this side for a frozen network, which would reduce 32×32 pixels to a single cell.
+_FROZEN_SIDE = 96
 
 
 class Outside(nn.Module):
@@ -74,13 +79,15 @@ class _Standardise(nn.Module):
         return ((images + 1) / 2 - self.mean) / self.deviation
 
 
-def from_timm(name: str, embedding_size: int, dropout: float, *, pretrained: bool) -> nn.Module:
-    """Return timm's network `name` without its classifier, followed by a linear layer and a batch norm.
+def _timm_network(name: str, side: int, *, pretrained: bool) -> tuple[nn.Sequential, int]:
+    """Return timm's network `name` without its classifier, and the number of features that it gives.
+
+    The network takes images of `side`×`side` pixels in [-1, 1].
 
     Raises:
         UserError: If timm is not installed or has no such network, or its weights cannot be downloaded.
     """
-    require(find_spec("timm"), f"The backbone timm:{name} needs timm: pip install timm")
+    require(find_spec("timm"), f"The network timm:{name} needs timm: pip install timm")
     import timm
 
     # Prefixes such as hf-hub: are refused, because a stored recipe must not be able to name an address or a folder.
@@ -90,30 +97,40 @@ def from_timm(name: str, embedding_size: int, dropout: float, *, pretrained: boo
         )
     try:
         has_fixed_size = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
-        size = {"img_size": CROP} if has_fixed_size else {}
+        size = {"img_size": side} if has_fixed_size else {}
         network = timm.create_model(name, pretrained=pretrained, num_classes=0, **size)
     except Exception as error:  # The hub's errors share no base class.
-        raise UserError(f"timm cannot make {name} for {CROP}×{CROP} crops ({first_line(error)}).") from None
-    (width,) = _output_shape(network, f"timm's {name}")
-    return Outside(
-        nn.Sequential(
-            _Standardise(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]),
-            network,
-            nn.Dropout(dropout),
-            nn.Linear(width, embedding_size, bias=False),
-            nn.BatchNorm1d(embedding_size),
-        )
-    )
+        raise UserError(f"timm cannot make {name} for {side}×{side} images ({first_line(error)}).") from None
+    (width,) = _output_shape(network, f"timm's {name}", side)
+    return nn.Sequential(_Standardise(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network), width
+
+
+def from_timm(name: str, embedding_size: int, dropout: float, *, pretrained: bool) -> nn.Module:
+    """Return timm's network `name` for face crops, followed by a linear layer and a batch norm."""
+    network, width = _timm_network(name, CROP, pretrained=pretrained)
+    linear = nn.Linear(width, embedding_size, bias=False)
+    return Outside(nn.Sequential(*network, nn.Dropout(dropout), linear, nn.BatchNorm1d(embedding_size)))
+
+
+@cache
+def frozen_timm(name: str) -> tuple[nn.Module, int]:
+    """Return timm's pretrained network `name` for CIFAR's images, and its number of features.
+
+    A process builds the network once, and all its runs share it.
+    """
+    with torch.random.fork_rng([]):  # The first run must draw the same random numbers as a later run would.
+        network, width = _timm_network(name, _FROZEN_SIDE, pretrained=True)
+    return nn.Sequential(Shrink(_FROZEN_SIDE), network), width
 
 
 @torch.no_grad()
-def _output_shape(network: nn.Module, title: str) -> tuple[int, ...]:
-    """Return the shape of the network's output for one crop. The pass also gives any lazy layers their sizes."""
+def _output_shape(network: nn.Module, title: str, side: int = CROP) -> tuple[int, ...]:
+    """Return the shape of the network's output for one image. The pass also gives any lazy layers their sizes."""
     try:
-        return tuple(network.eval()(torch.zeros(2, 3, CROP, CROP)).shape[1:])
+        return tuple(network.eval()(torch.zeros(2, 3, side, side)).shape[1:])
     except (RuntimeError, AssertionError, AttributeError, ValueError) as error:
         raise UserError(
-            f"{title} must take (B, 3, {CROP}, {CROP}) and give one tensor ({first_line(error)})."
+            f"{title} must take (B, 3, {side}, {side}) and give one tensor ({first_line(error)})."
         ) from None
     finally:
         network.train()

@@ -12,6 +12,7 @@ from facenoise.data.loading.loader import ImageLoader, default_workers
 from facenoise.data.loading.memory import MemoryLoader
 from facenoise.devices import gains_from_bf16
 from facenoise.distributed import world_size
+from facenoise.embedding.frozen_features import FeatureLoader
 from facenoise.engine.feed import Feed
 from facenoise.errors import require
 from facenoise.networks.head import ShardedHead
@@ -110,8 +111,10 @@ def pick_loader(recipe: Recipe, device: torch.device) -> type[ImageLoader]:
 
 def build_feed(data: Dataset, recipe: Recipe, device: torch.device, kind: type[ImageLoader]) -> Feed:
     """Return the feed that makes batches of `data`. `kind` is the loader class that `pick_loader` returned."""
+    labels = torch.from_numpy(data.labels).to(device, torch.long)
+    if network := recipe.model.frozen_network:
+        return Feed(FeatureLoader(network, data.images, device), labels, recipe.schedule.batch_size)
     shrink = Shrink(recipe.model.resolution)
     workers = default_workers(device) if recipe.runtime.workers is None else recipe.runtime.workers
     loader = MemoryLoader(data.images, device, shrink) if kind is MemoryLoader else kind(data.images, device, workers)
-    labels = torch.from_numpy(data.labels).to(device, torch.long)
     return Feed(loader, labels, recipe.schedule.batch_size, recipe.data.augment, shrink)

@@ -126,7 +126,8 @@ class Experiment:
 
     def _warn_if_meant_for_gpus(self) -> None:
         model = self.recipe.model
-        if self.device.type != "cpu" or model.backbone in _CPU_BACKBONES or not isinstance(model.backbone, str):
+        suits_a_cpu = model.backbone in _CPU_BACKBONES or model.frozen_network
+        if self.device.type != "cpu" or suits_a_cpu or not isinstance(model.backbone, str):
             return
         if self.recipe.schedule.batch_size <= _LARGEST_CPU_BATCH and model.init:
             return
@@ -168,7 +169,10 @@ class Experiment:
         where = f"{world_size()} × {self.device}" if world_size() > 1 else self.device
         precision = self.method.net.precision
         log.info(f"Training on {len(data):,} images of {len(data.classes):,} classes, on {where} in {precision}.")
-        log.info("Loading with %s.", self.loader_kind.name)
+        if network := self.recipe.model.frozen_network:
+            log.info("Loading the cached features of %s, with no image augmentation.", network)
+        else:
+            log.info("Loading with %s.", self.loader_kind.name)
 
     def evaluate(self) -> dict[str, float]:
         """Return the accuracy in percent on a classifier's test set, or on each pair set."""
