@@ -1,58 +1,111 @@
-"""Produces the CIFAR table of docs/results.md, in a CPU-sized setting where cross entropy memorises the noise."""
+"""Produces the CIFAR tables of docs/results.md: the two papers' grids, on frozen features. Run it again to resume."""
 
 import argparse
-from dataclasses import replace
+import json
+from collections import defaultdict
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from facenoise import Recipe, compare, load_recipe, methods
+import numpy as np
+
+from facenoise import compare, load_recipe
 from facenoise.devices import cores
 
-FIRST_SEED = 10  # docs/results.md reports this seed.
-# A small network memorises only a small set, and only with no random crop. CE's training loss chose these values.
-MEMORISING = [
-    "data.subset=0.1",
-    "data.augment.crop=0",
-    "model.backbone=small32",
-    "model.embedding_size=256",
-    "schedule.epochs=50",
-    "schedule.lr=0.05",
-    "schedule.decay=cosine",
-    "runtime.eval_every=5",
-]
-# As in the EvidentialMix and DivideMix papers: 10 epochs of warm-up, and 16 over which λ_u rises.
-WARMUP = 10 / 50
-RAMP = 16 / 50
-METHODS = {
-    "ce": methods.CE(),
-    "extended_t": methods.DenseExtendedT(warmup=WARMUP),
-    # The matrix must be estimated before memorising starts. These options were tuned on images outside the subset.
-    "extended_t_early": methods.DenseExtendedT(warmup=WARMUP / 2, shrink=0),
-    "dividemix": methods.DivideMix(warmup=WARMUP, ramp=RAMP),
-    "evidentialmix": methods.EvidentialMix(warmup=WARMUP, ramp=RAMP),
-    "evidentialmix_by_class": methods.EvidentialMix(warmup=WARMUP, ramp=RAMP, scaling="by_class"),
+FIRST_SEED = 10  # Seeds 0 to 2 are for tuning.
+AS_PUBLISHED = ["estimator=anchors", "top=0.03", "shrink=0", "meta=smallest", "weighted=corrected"]
+# Each of these rows is a shipped recipe with further settings. Every other row is the recipe frozen_cifar10_ROW.
+VARIANTS = {
+    "extended_t3_as_published": ("extended_t3", [f"method.{option}" for option in AS_PUBLISHED]),
+    "extended_t3_no_meta": ("extended_t3", ["method.open_rate=0"]),
+    "gce_0.7": ("gce", ["method.q=0.7"]),
+    "oracle": ("ce", ["data.clean_only=true"]),
 }
 
 
-def all_recipes() -> dict[str, Recipe]:
-    """Return the recipe of each row of the table."""
-    base = load_recipe("cifar10_ce", MEMORISING)
-    recipes = {name: replace(base, method=method) for name, method in METHODS.items()}
-    recipes["oracle"] = load_recipe("cifar10_ce", [*MEMORISING, "data.clean_only=true"])
-    return recipes
+class Table(NamedTuple):
+    """A part of a paper's grid. The `leading` rows get every seed, and the `others` get one."""
+
+    paper: str
+    open_fractions: str
+    leading: tuple[str, ...]
+    others: tuple[str, ...] = ()
+
+
+EXTENDED_T = ("extended_t3", "extended_t2", "extended_t")
+RIVALS = ("gce", "t_revision", "apl", "dmi", "co_teaching", "jocor")
+TABLES = {
+    "extended-t": Table(
+        "extended-t-cifar",
+        "0.5",
+        (*EXTENDED_T, "ce", *RIVALS, *VARIANTS),
+        ("nlnl", "co_teaching_plus", "s2e", "forward"),
+    ),
+    "open-shares": Table("extended-t-cifar", "0.25,0.75", ("extended_t3", "ce", "gce", "t_revision")),
+    "evidentialmix": Table("evidentialmix", "1,0.5,0", ("evidentialmix", "dividemix", "ce"), ("ilon", "rog")),
+}
+
+
+def run_rows(table: Table, names: tuple[str, ...], seeds: int, out: Path, **options: Any) -> list[dict[str, Any]]:
+    """Train the rows `names` at each point of the table, and return the rows of the comparison's results.csv."""
+    recipes = []
+    for name in names:
+        method, settings = VARIANTS.get(name, (name, []))
+        recipes.append((name, load_recipe(f"frozen_cifar10_{method}", settings)))
+    return compare(
+        *recipes,
+        paper=table.paper,
+        grid=[f"data.open_fraction={table.open_fractions}"],
+        settings=["data.outside=cifar100"],
+        seeds=seeds,
+        first_seed=FIRST_SEED,
+        out=out,
+        **options,
+    )
+
+
+def print_accuracies(rows: list[dict[str, Any]], measure: str) -> None:
+    """Print a table of `measure`, with a line for each method and a column for each point of the grid."""
+    cells = defaultdict(list)
+    for row in rows:
+        spread = row[f"{measure}_std"]
+        cells[row["recipe"]].append(f"{row[measure]:.1f}" + ("" if spread is None else f" ± {spread:.1f}"))
+    print(f"\n| {measure} | {' | '.join(dict.fromkeys(row['setting'] for row in rows))} |")
+    for name, line in cells.items():
+        print(f"| {name} | {' | '.join(line)} |")
+
+
+def print_estimates(out: Path) -> None:
+    """Print Extended T's mean meta probability in the last epoch, and the ℓ1 errors of the rows of its matrix."""
+    print("\n| Method | Setting | Meta probability | Error of a listed class's row | Error of the meta row |")
+    for point in sorted(out.glob("runs/extended_t*/*")):
+        figures = []
+        for path in point.glob("*/diagnostics.npz"):
+            history = json.loads(path.with_name("metrics.json").read_text(encoding="utf-8"))["history"]
+            errors = np.load(path)["transition_errors"]
+            figures.append([history[-1]["figures"]["meta_probability"], errors[:-1].mean(), errors[-1]])
+        means = " | ".join(f"{value:.3f}" for value in np.mean(figures, axis=0))
+        print(f"| {point.parent.name} | {point.name} | {means} |")
 
 
 def main() -> None:
-    recipes = all_recipes()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cifar", help="the folder with CIFAR-10 and CIFAR-100")
-    parser.add_argument("--only", nargs="+", choices=recipes, default=list(recipes), help="the rows to run")
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES), help="the tables to run")
+    parser.add_argument("--seeds", type=int, default=3, help="the number of seeds for the leading methods")
     parser.add_argument("--jobs", type=int, default=cores())
     parser.add_argument("--out", type=Path, default=Path("runs/cifar"))
     options = parser.parse_args()
-    chosen = ((name, recipes[name]) for name in options.only)
-    compare(*chosen, data=options.cifar, seeds=options.seeds, first_seed=FIRST_SEED, jobs=options.jobs, out=options.out)
-    print((options.out / "results.md").read_text(encoding="utf-8"))
+    for name in options.only:
+        table = TABLES[name]
+        out = options.out / name
+        shared = {"data": options.cifar, "jobs": options.jobs}
+        rows = run_rows(table, table.leading, options.seeds, out, **shared)
+        if table.others:
+            rows += run_rows(table, table.others, 1, options.out / f"{name}-others", **shared)
+        print_accuracies(rows, "last")
+        print_accuracies(rows, "selected")
+        if "extended_t3" in table.leading:
+            print_estimates(out)
 
 
 if __name__ == "__main__":

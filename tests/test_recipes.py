@@ -17,6 +17,7 @@ SOURCES = {
     "cifar10": "cifar10",
     "cifar100": "cifar100",
     "demo": "synthetic",
+    "frozen_cifar10": "cifar10",
     "ms1mv0": "files",
     "noisy_celebs": "files",
     "noisy_lfw": "noisy-lfw",
@@ -60,7 +61,7 @@ def test_every_recipe_loads_without_data_and_is_what_its_name_says(name):
     recipe = load_recipe(name)
     full_name = "demo_extended_t3" if name == "demo" else name
     data, method = re.fullmatch(f"({'|'.join(SOURCES)})_(.+)", full_name).groups()
-    for_faces = not data.startswith("cifar")
+    for_faces = "cifar" not in data
 
     assert recipe.data.source == SOURCES[data]
     assert recipe.data.path is None

@@ -56,7 +56,8 @@ CHOICES = {
             "dmi": m.DMI(tune=0.3),
             "nlnl": m.NLNL(search=0.3, threshold=0.1),
             "s2e": m.S2E(groups=2, trials=1),
-            "dense_extended_t2": m.DenseExtendedT(clusters=2, top=0.1),
+            "dense_extended_t2": m.DenseExtendedT(clusters=2, top=0.1, wait=False),
+            "dense_extended_t": m.DenseExtendedT(top=0.1, meta="smallest", weighted="corrected"),
             "dividemix": m.DivideMix(),
             "evidentialmix": m.EvidentialMix(evidence_warmup=1),
             "rog": m.RoG(),
@@ -145,6 +146,12 @@ def trainer(recipe, folder, data=None, backbone=lambda: torch.nn.Linear(64, 16),
         unit = torch.nn.functional.normalize(vectors)
         feeds[0] = replace(feeds[0], teacher=Teacher([unit], labels, classes, folder, recipe.seed))
     return CheckedTrainer(recipe.method.build(setup).to(device), recipe, RunFolder(folder), *feeds)
+
+
+def run_of(method, vectors, folder):
+    """Return the loop's `Run`, so that a test can call a `prepare` directly."""
+    feed = Feed(Vectors(vectors), method.setup.labels, 2048)
+    return Trainer(method, Recipe(method=method.options), RunFolder(folder), feed)
 
 
 @mock.patch("os.fsync", lambda _: None)  # A checkpoint at every step would spend its time waiting for the disk.

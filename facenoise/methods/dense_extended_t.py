@@ -4,16 +4,17 @@ g is the posterior over the c classes and the *meta class* of all open-set image
 P(given label j | true class i).
 """
 
+import logging
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from facenoise.methods.calibration import NO_META, meta_logit_for
+from facenoise.methods.dense_meta_class import estimate_open_rate, meta_cluster, soft_targets
 from facenoise.methods.dense_transition import DenseMatrices, Estimator, estimate_rows
 from facenoise.methods.extended_t import MAX_CLUSTERS
 from facenoise.methods.stages import stage
@@ -32,6 +33,10 @@ from facenoise.plugin import (
 )
 from facenoise.plugin.maths import cluster
 
+log = logging.getLogger("facenoise")
+
+# A network memorises if its mean loss on held-out labels exceeds that on training labels by this many standard errors.
+_MEMORISING_STANDARD_ERRORS = 4
 _MAX_META_SHARE = 0.9  # The meta class's share is capped below 1, because a share of 1 would need an infinite logit.
 
 
@@ -40,12 +45,12 @@ class DenseExtendedT(MethodOptions):
     """Extended T for a classifier with few classes.
 
     1. Warm up on the given labels.
-    2. Find the meta class among c + 1 clusters of the features, and estimate T* once in each of k clusters.
-    3. Minimise β·ℓ, with the weight β = g_y / (T*ᵀg)_y held constant (Eq. 7).
+    2. Find samples of the meta class, and estimate T* once in each of k clusters of the features.
+    3. Train with the loss that `weighted` names. The paper's is β·ℓ, with the weight β = g_y / (T*ᵀg)_y (Eq. 7).
     4. Revise: learn a correction to the matrices, and train the network, with gradients flowing through β.
 
     The defaults depart from the paper. Its choices are estimator="anchors", top=0.03, shrink=0, meta="smallest" and
-    weighted="corrected".
+    weighted="corrected". With its loss, the probability of the meta class falls to nearly 0.
 
     Attributes:
         clusters: The number of matrices, which is the k in "Extended T-k".
@@ -54,9 +59,16 @@ class DenseExtendedT(MethodOptions):
             labels of all the class's anchors.
         top: The share of the set that are a class's anchors: its most confident samples. 0 takes a single sample.
         shrink: How far T is shrunk towards the identity, from 0 to 1.
-        meta: How the meta class is chosen among the c + 1 clusters. "unmatched" takes the cluster that is left over
-            when classes and clusters are matched one to one. "smallest" takes the smallest cluster.
-        weighted: The loss ℓ that β weights. "plain" is −log g_y, and "corrected" is Eq. 7's −log (T*ᵀg)_y.
+        meta: How the meta class is found. "unconfident" takes the samples with the lowest confidence, and estimates
+            their share from the labels. The other rules choose one of c + 1 clusters: "unmatched" the cluster that is
+            left over when classes and clusters are matched one to one, and "smallest" the smallest cluster.
+        weighted: The loss of step 3. "posterior" is cross entropy with a soft target: the posterior over the c + 1
+            classes, given the image and its label. Each class, and so the meta class too, keeps its share.
+            "plain" is −β·log g_y, and "corrected" is Eq. 7's −β·log (T*ᵀg)_y.
+        sharpen: The inverse temperature of g in the soft target of weighted="posterior".
+        wait: Whether weighted="posterior" extends the warm-up until the network fits its training labels better than
+            the validation labels. It needs a validation split.
+        open_rate: The share of open-set images, in place of the estimate. With 0, the method has no meta class.
         revise: The length of step 4 as a share of the schedule. These epochs come after the schedule.
         revise_lr: Adam's learning rate in step 4. The default is the paper's.
     """
@@ -66,32 +78,34 @@ class DenseExtendedT(MethodOptions):
     estimator: Estimator = "counts"
     top: Share = 0.01
     shrink: Share = 0.3
-    meta: Literal["unmatched", "smallest"] = "unmatched"
-    weighted: Literal["plain", "corrected"] = "plain"
+    meta: Literal["unconfident", "unmatched", "smallest"] = "unconfident"
+    weighted: Literal["posterior", "plain", "corrected"] = "posterior"
     revise: NonNegative[float] = 0.1
     revise_lr: NonNegative[float] = 5e-7
+    sharpen: NonNegative[float] = 1.5
+    wait: bool = True
+    open_rate: Share | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(1 <= self.clusters <= MAX_CLUSTERS, f"method.clusters must be from 1 to {MAX_CLUSTERS}.")
+        require(self.sharpen > 0, "method.sharpen must be above 0.")
 
     def build(self, setup: Setup) -> Method:
-        return DenseExtendedTMethod(setup, self)
+        method = SoftExtendedTMethod if self.weighted == "posterior" else DenseExtendedTMethod
+        return method(setup, self)
 
 
-def meta_cluster(assigned: Tensor, labels: Tensor, classes: int, rule: str) -> int:
-    """Return which of the c + 1 clusters in the (N,) `assigned` is the meta class. `rule` is the option `meta`."""
-    clusters = classes + 1
-    counts = (assigned * classes + labels).bincount(minlength=clusters * classes).view(clusters, classes).cpu()
-    if rule == "smallest":
-        return int(counts.sum(1).argmin())
-    matched, _ = linear_sum_assignment(counts.numpy(), maximize=True)
-    (unmatched,) = set(range(clusters)) - set(matched.tolist())
-    return unmatched
+class _MetaClass(NamedTuple):
+    """A first estimate of the meta class."""
+
+    confidences: Tensor  # (N,) any score that is highest for the meta class's anchors
+    share: float
+    weight: Tensor  # (d,) the initial weights of the meta class's output
 
 
 class DenseExtendedTMethod(Method):
-    """The state and steps of Extended T with dense matrices.
+    """The state and steps of Extended T with dense matrices, and with a loss that β weights.
 
     Attributes:
         matrices: The matrix T* of each cluster.
@@ -114,7 +128,7 @@ class DenseExtendedTMethod(Method):
         warmup_epochs = schedule.part(options.warmup)
         train = partial(stage, optim=schedule.optim(self.net, self.meta), keep_best=True)
         warm_up = train("warm-up", range(warmup_epochs), loss=partial(plain_loss, self.net))
-        reweight = train("reweight", range(warmup_epochs, schedule.epochs), prepare=self.estimate, loss=self.loss)
+        reweight = train("reweight", range(warmup_epochs, schedule.epochs), **self.preparation(), loss=self.loss)
         revise = stage(
             "revise",
             range(schedule.epochs, schedule.epochs + schedule.part(options.revise)),
@@ -123,6 +137,10 @@ class DenseExtendedTMethod(Method):
             loss=partial(self.loss, revising=True),
         )
         return warm_up + reweight + revise
+
+    def preparation(self) -> dict[str, Any]:
+        """Return the arguments of `stage` that say when the matrices are estimated."""
+        return {"prepare": self.estimate}
 
     def log_posteriors(self, images: Tensor) -> Tensor:
         """Return log g, of shape (B, c + 1)."""
@@ -143,7 +161,7 @@ class DenseExtendedTMethod(Method):
         beta = (log_g_y - log_f_y).exp()
         if not revising:
             beta = beta.detach()
-        log_likelihoods = log_g_y if self.options.weighted == "plain" else log_f_y
+        log_likelihoods = log_f_y if self.options.weighted == "corrected" else log_g_y
         loss = -(beta * log_likelihoods).mean()
         return {"loss": loss, "weight": beta.mean(), "meta_probability": log_g[:, -1].exp().mean()}
 
@@ -155,44 +173,121 @@ class DenseExtendedTMethod(Method):
         labels = self.setup.labels
         classes = self.setup.classes
 
-        # Cluster twice: c + 1 clusters find the meta class, and k clusters give each sample its matrix.
+        # The c + 1 clusters are candidates for the meta class, and the k clusters give each sample its matrix.
         with run.scan(self.net.embed) as embeddings:
-            assigned = cluster(embeddings, classes + 1, run.rng)
+            candidates = None if options.meta == "unconfident" else cluster(embeddings, classes + 1, run.rng)
             self.cluster.copy_(cluster(embeddings, options.clusters, run.rng))
             features = torch.cat([rows for _, rows in embeddings.chunks()])
-        is_meta = assigned == meta_cluster(assigned, labels, classes, options.meta)
-        meta_centroid = features[is_meta].sum(0) / is_meta.sum().clamp(min=1)
-
-        # A class's anchors have the highest posterior. The meta class's anchors are nearest to its centroid.
         logits = self.net.head(features).dense()
-        meta_distances = (features - meta_centroid).norm(dim=1, keepdim=True)
-        confidences = torch.cat([logits.log_softmax(1), -meta_distances], dim=1)
+        log_posteriors = logits.log_softmax(1)
+        if candidates is None:
+            meta = _MetaClass(-log_posteriors.amax(1), self._estimate_open_rate(run), torch.zeros_like(features[0]))
+        else:
+            meta = self._meta_from_clusters(candidates, features)
+
+        confidences = torch.cat([log_posteriors, meta.confidences[:, None]], dim=1)
         estimate, borrowed = estimate_rows(
             confidences, logits.softmax(1), labels, self.cluster, options.clusters, options.estimator, options.top
         )
         self.matrices.set(estimate, options.shrink)
 
-        meta_share = float(is_meta.float().mean().clamp(max=_MAX_META_SHARE))
-        self._start_meta_output(features, logits, meta_centroid, meta_share)
+        share = min(meta.share if options.open_rate is None else options.open_rate, _MAX_META_SHARE)
+        self.start_meta_class(meta._replace(share=share), features, logits)
         diagonal = float(estimate.diagonal(dim1=1, dim2=2).mean())
-        run.log({"diagonal": diagonal, "meta_share": meta_share, "borrowed_rows": borrowed})
+        run.log({"diagonal": diagonal, "meta_share": share, "borrowed_rows": borrowed})
 
-    def _start_meta_output(self, features: Tensor, logits: Tensor, centroid: Tensor, share: float) -> None:
-        """Initialise the meta class's output so that its mean probability is `share`.
+    def _estimate_open_rate(self, run: Run) -> float:
+        def logits_and_label(batch: Batch) -> Tensor:
+            return torch.cat([self.net(batch.images).dense(), batch.labels[:, None]], dim=1)
 
-        Its weight vector points towards `centroid`, and is as long as a typical class's weight vector.
+        # The network has begun to memorise the training labels, so they would give too low an estimate.
+        rows = run.score(logits_and_label, validation=self.setup.has_validation)
+        return estimate_open_rate(rows[:, :-1], rows[:, -1].long())
+
+    def _meta_from_clusters(self, candidates: Tensor, features: Tensor) -> _MetaClass:
+        """Choose the meta class among the (N,) `candidates`, which are c + 1 clusters of the (N, d) `features`.
+
+        Its anchors are nearest to its centroid. Its weight vector points towards that centroid, and is as long as a
+        typical class's weight vector.
         """
+        is_meta = candidates == meta_cluster(candidates, self.setup.labels, self.setup.classes, self.options.meta)
+        centroid = features[is_meta].sum(0) / is_meta.sum().clamp(min=1)
         width = len(centroid)
         # These include the bias, which does not affect `std`.
         class_weights = self.net.head(torch.eye(width).to(centroid)).dense()
         length = (class_weights.std(0) * width**0.5).mean()
-        self.meta.weight.copy_(length * F.normalize(centroid - features.mean(0), dim=0))
-        self.meta.bias.fill_(meta_logit_for(logits.logsumexp(1) - features @ self.meta.weight[0], share))
+        return _MetaClass(
+            confidences=-(features - centroid).norm(dim=1),
+            share=float(is_meta.float().mean()),
+            weight=length * F.normalize(centroid - features.mean(0), dim=0),
+        )
+
+    def start_meta_class(self, meta: _MetaClass, features: Tensor, logits: Tensor) -> None:
+        """Initialise the meta class's output, so that its mean probability on the (N, d) `features` is its share."""
+        self.meta.weight.copy_(meta.weight)
+        self.meta.bias.fill_(meta_logit_for(logits.logsumexp(1) - features @ meta.weight, meta.share))
 
     def predict_label(self, images: Tensor) -> Tensor:
-        return (self.log_posteriors(images).exp() @ self.transition()).argmax(1)
+        # An open-set image's label cannot be predicted, so the meta class would only add noise to the validation.
+        return (self.net(images).dense().softmax(1) @ self.transition()[:-1]).argmax(1)
 
     def transition(self) -> Tensor:
         """Return the (c + 1, c) mean of the clusters' matrices, weighted by the clusters' sizes."""
         shares = self.cluster.bincount(minlength=self.options.clusters) / len(self.cluster)
         return (shares[:, None, None] * self.matrices.entries().detach()).sum(0)
+
+
+class SoftExtendedTMethod(DenseExtendedTMethod):
+    """Extended T with soft targets, in which the meta class keeps its share of the set.
+
+    No label names the meta class, so a loss on the given labels alone drives its probability to 0.
+
+    Attributes:
+        prior: (c + 1,) each class's share of the set, with the meta class last.
+        has_estimated: Whether T* has been estimated. Until then, the targets are the given labels.
+    """
+
+    def __init__(self, setup: Setup, options: DenseExtendedT) -> None:
+        super().__init__(setup, options)
+        self.prior = nn.Buffer(setup.labels.bincount(minlength=setup.classes + 1) / len(setup.labels))
+        self.has_estimated = nn.Buffer(torch.tensor(False))
+
+    def preparation(self) -> dict[str, Any]:
+        return {"prepare": self.estimate_when_ready, "every": 1}
+
+    def estimate_when_ready(self, run: Run) -> None:
+        """Estimate the matrices once, but not before the network begins to memorise labels.
+
+        Sharpened targets would hold a network that is still underfitted to its present mistakes.
+        """
+        if self.has_estimated:
+            return
+        if self.options.wait and self.setup.has_validation and not self._is_memorising(run):
+            log.info("The network does not memorise labels yet, so Extended T continues to warm up.")
+            return
+        self.estimate(run)
+        self.has_estimated.fill_(True)
+
+    def _is_memorising(self, run: Run) -> bool:
+        def losses(batch: Batch) -> Tensor:
+            return self.sample_loss(batch)[:, None]
+
+        trained = run.score(losses)
+        held_out = run.score(losses, validation=True)
+        standard_error = (trained.var() / len(trained) + held_out.var() / len(held_out)).sqrt()
+        return bool(held_out.mean() - trained.mean() > _MEMORISING_STANDARD_ERRORS * standard_error)
+
+    def start_meta_class(self, meta: _MetaClass, features: Tensor, logits: Tensor) -> None:
+        super().start_meta_class(meta, features, logits)
+        self.prior.mul_(1 - meta.share)
+        self.prior[-1] = meta.share
+
+    def loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
+        """Return the cross entropy between g and the soft targets. The revision keeps the paper's weights."""
+        if revising:
+            return super().loss(batch, revising)
+        log_g = self.log_posteriors(batch.images)
+        with torch.no_grad():
+            columns = self.matrices.entries()[self.cluster[batch.ids].long(), :, batch.labels]
+            targets = soft_targets(self.options.sharpen * log_g, columns, self.prior)
+        return {"loss": -(targets * log_g).sum(1).mean(), "meta_probability": log_g[:, -1].exp().mean()}

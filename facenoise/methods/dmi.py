@@ -21,8 +21,8 @@ _TUNING_WEIGHT_DECAY = 1e-4
 class DMI(MethodOptions):
     """Cross entropy, followed by fine-tuning with the loss −log |det(PᵀY / B)|.
 
-    P holds a batch's (B, c) posteriors, and Y holds its (B, c) one-hot labels. The epoch of fine-tuning with the best
-    noisy validation accuracy is kept.
+    P holds a batch's (B, c) posteriors, and Y holds its (B, c) one-hot labels. Each of the two stages ends by
+    restoring its epoch with the best noisy validation accuracy.
 
     Departure from the paper: a class that is absent from the batch is left out of the determinant, which would
     otherwise be 0.
@@ -77,16 +77,17 @@ class DMIMethod(Method):
             schedule, lr=self.options.lr, decay="step", milestones=(), ramp=0, weight_decay=_TUNING_WEIGHT_DECAY
         )
         end = schedule.epochs + schedule.part(self.options.tune)
-        warm_up = stage(
+        train = partial(stage, keep_best=True)
+        warm_up = train(
             "warm-up", range(schedule.epochs), optim=schedule.optim(self.net), loss=partial(plain_loss, self.net)
         )
-        tune = stage(
+        tune = train(
             "tune",
             range(schedule.epochs, end),
+            prepare=lambda run: run.restore_best("warm-up"),
             optim=constant.optim(self.net, name="tune"),
             loss=self.loss,
             streams=lambda: [Stream(share=_TUNING_BATCHES)],
-            keep_best=True,
         )
         return [*warm_up, *tune, Round(stage="select", epoch=end, prepare=lambda run: run.restore_best("tune"))]
 

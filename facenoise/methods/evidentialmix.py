@@ -1,16 +1,18 @@
 """EvidentialMix (Sachdeva et al. 2021). NetS splits the data three ways, and NetD learns from that split."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from facenoise.methods.mixmatch import MixMatch, MixMatchStep
-from facenoise.methods.mixtures import scale_by_class, split_losses
+from facenoise.methods.mixtures import low_posterior, scale_by_class, split_losses
 from facenoise.plugin import (
     Batch,
     Count,
@@ -32,7 +34,9 @@ from facenoise.plugin.maths import CLEAN, CLOSED, OPEN
 log = logging.getLogger("facenoise")
 
 _COMPONENTS = 20  # The mixture has this many Gaussians, as in the paper.
-_IMPLAUSIBLE_NOISE_RATE = 0.9  # A higher estimate causes a warning. The paper's highest noise rate is 0.6.
+# A class is *starved* if the split calls a smaller share of it clean. The paper's noisiest setting has 0.4 clean.
+_MIN_CLEAN_SHARE = 0.05
+_MAX_STARVED_SHARE = 0.05  # The split is unusable if the starved classes hold more than this share of the samples.
 _MAX_LOGIT = 60  # Clamping keeps the sum of exp(logit) over many classes within float32.
 
 
@@ -45,6 +49,9 @@ class EvidentialMix(MixMatch):
        left out.
     3. Relabel each sample with NetD's posterior, weighted by its P(closed-set).
     4. Train NetS on the new labels.
+
+    A weak NetS leaves whole classes with no clean sample. In such an epoch, NetD's own losses split the samples, and
+    NetD trains on the clean ones with plain cross entropy, because mixup would slow a weak network further.
 
     NetD is evaluated and exported. The options `split` and `scaling` offer departures from the paper for faces.
     `MixMatch` describes step 2 and the other options.
@@ -59,8 +66,8 @@ class EvidentialMix(MixMatch):
         split: How step 1 splits the samples. "relu" is the paper's evidential loss, with relu(logit) as the evidence.
             That loss is nearly constant with many classes, so there are two variants for faces. "exp" takes exp(logit)
             as the evidence. "cosines" compares each face with the class centroids instead.
-        scaling: How the losses are scaled to [0, 1] for the mixture. "range" is the authors' min-max scaling, which
-            needs a well-trained NetS. "by_class" uses the rank of each loss within its class.
+        scaling: How the losses are scaled to [0, 1] for the mixture. "range" is the authors' min-max scaling.
+            "by_class" uses the rank of each loss within its class.
         evidence_milestones: The points in the schedule at which NetS's learning rate falls tenfold. The authors' code
             has no such points. With None, NetS follows NetD's schedule.
         clean_under: A component of the mixture is clean if its mean is at most this.
@@ -101,6 +108,13 @@ def evidential_loss(logits: Logits, labels: Tensor, *, exponential: bool = False
     return squared_error + variance
 
 
+def _starved_share(is_clean: Tensor, labels: Tensor) -> float:
+    """Return the share of the samples whose class has almost no clean sample. Both arguments are (N,)."""
+    sizes = labels.bincount()
+    is_starved = labels[is_clean].bincount(minlength=len(sizes)) < _MIN_CLEAN_SHARE * sizes
+    return float(sizes[is_starved].sum() / len(labels))
+
+
 class EvidentialMixMethod(Method):
     """EvidentialMix's state and steps.
 
@@ -110,6 +124,7 @@ class EvidentialMixMethod(Method):
         probabilities: (N, 3) the probabilities of clean, closed-set and open-set, from the latest split. All samples
             start as clean.
         relabelled: (N,) the labels that NetS trains on.
+        has_switched: Whether the latest split comes from NetD, because NetS was too weak.
     """
 
     former_names: ClassVar = {"judge": "net_s", "kinds": "probabilities"}
@@ -120,6 +135,11 @@ class EvidentialMixMethod(Method):
         self.net_s = setup.new_net()
         self.probabilities = nn.Buffer(torch.eye(3)[CLEAN].repeat(len(setup.labels), 1))
         self.relabelled = nn.Buffer(setup.labels.clone())
+        self.has_switched = nn.Buffer(torch.tensor(False))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """Load the state. A checkpoint from a release that never switched has no `has_switched`."""
+        return super().load_state_dict({"has_switched": torch.tensor(False), **state_dict}, strict, assign)
 
     def plan(self) -> list[Round]:
         schedule = self.setup.schedule
@@ -127,7 +147,7 @@ class EvidentialMixMethod(Method):
         warmup_epochs = step.warmup_epochs
         train_net_d = partial(Round, optim=schedule.optim(self.net))
         mix_match = partial(train_net_d, stage="mix", draw=step.draw, streams=partial(self.net_d_streams, step))
-        loss = partial(self.taught_loss, step) if self.net.imitation else step.loss
+        loss = partial(self.taught_loss if self.net.imitation else self.net_d_loss, step)
         if self.setup.has_teacher:
             return [mix_match(epoch=epoch, prepare=self.divide, loss=loss) for epoch in range(schedule.epochs)]
 
@@ -161,12 +181,6 @@ class EvidentialMixMethod(Method):
         _, closed_rate, open_rate = (noise_types.bincount(minlength=3) / len(noise_types)).tolist()
         noise_rate = closed_rate + open_rate
         run.log({"noise_rate": noise_rate, "closed_rate": closed_rate, "open_rate": open_rate})
-        if not by_cosines and self.options.scaling == "range" and noise_rate > _IMPLAUSIBLE_NOISE_RATE:
-            log.warning(
-                f"EvidentialMix finds under {1 - _IMPLAUSIBLE_NOISE_RATE:.0%} of the labels clean, which leaves "
-                "little to learn from. The network that splits the data (NetS) is probably too weak. "
-                "Set method.scaling=by_class in a new run."
-            )
 
     def _split_by_evidence(self, run: Run) -> Tensor:
         options = self.options
@@ -177,7 +191,29 @@ class EvidentialMixMethod(Method):
         losses = run.score(lambda batch: self.sample_loss(batch)[:, None])[:, 0]
         if options.scaling == "by_class":
             losses = scale_by_class(losses, self.setup.labels)
-        return split_losses(losses, _COMPONENTS, noise_type_of, groups=3, rng=run.rng)
+        probabilities = split_losses(losses, _COMPONENTS, noise_type_of, groups=3, rng=run.rng)
+
+        starved_share = _starved_share(probabilities.argmax(1) == CLEAN, self.setup.labels)
+        self.has_switched.fill_(starved_share > _MAX_STARVED_SHARE)
+        run.log({"switched": float(self.has_switched)})
+        if not self.has_switched:
+            return probabilities
+        log.info(
+            f"NetS is too weak for the paper's split, which would leave {starved_share:.0%} of the set in classes with "
+            "almost no clean sample. In this epoch, NetD trains with cross entropy on its own small losses."
+        )
+        return self._split_by_small_loss(run)
+
+    def _split_by_small_loss(self, run: Run) -> Tensor:
+        """Return a (N, 3) one-hot split into clean and closed-set samples, from NetD's cross entropy.
+
+        Two Gaussians give the share of clean samples, as in DivideMix. Every class then keeps that share, so that the
+        hard classes are not starved.
+        """
+        losses = run.score(lambda batch: self.net(batch.images).cross_entropy(batch.labels)[:, None])[:, 0]
+        clean_share = (low_posterior(losses, run.rng) > 0.5).float().mean()
+        is_clean = scale_by_class(losses, self.setup.labels) <= clean_share
+        return F.one_hot(torch.where(is_clean, CLEAN, CLOSED), 3).float()
 
     def sample_loss(self, batch: Batch) -> Tensor:
         if self.setup.has_teacher:
@@ -199,8 +235,14 @@ class EvidentialMixMethod(Method):
     def net_d_streams(self, step: MixMatchStep) -> list[Stream]:
         """Return the labelled and unlabelled streams of step 2, and last any stream for distillation."""
         noise_types = self.probabilities.argmax(1)
+        if self.has_switched:  # The weights keep the epoch at its full length.
+            return [Stream(weights=self.probabilities[:, CLEAN])]
         streams = step.streams(labelled=noise_types == CLEAN, unlabelled=noise_types == CLOSED)
         return [*streams, Stream(share=0.5)] if self.net.imitation else streams
+
+    def net_d_loss(self, step: MixMatchStep, batch: Batch) -> dict[str, Tensor]:
+        """Return the loss of step 2. It is plain cross entropy after a switch, when the batch has only one view."""
+        return plain_loss(self.net, batch) if len(batch.views) == 1 else step.loss(batch)
 
     def taught_loss(self, step: MixMatchStep, batch: Batch) -> dict[str, Tensor]:
         """Return the loss of step 2, plus the distillation loss on the last stream."""

@@ -97,8 +97,8 @@ def _timm_network(name: str, side: int, *, pretrained: bool) -> tuple[nn.Sequent
         )
     try:
         has_fixed_size = getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False)
-        size = {"img_size": side} if has_fixed_size else {}
-        network = timm.create_model(name, pretrained=pretrained, num_classes=0, **size)
+        size: dict[str, Any] = {"img_size": side} if has_fixed_size else {}
+        network: Any = timm.create_model(name, pretrained=pretrained, num_classes=0, **size)
     except Exception as error:  # The hub's errors share no base class.
         raise UserError(f"timm cannot make {name} for {side}×{side} images ({first_line(error)}).") from None
     (width,) = _output_shape(network, f"timm's {name}", side)

@@ -21,6 +21,19 @@ _ARCFACE_TORCH = (
     "webface42m_r100",
     "webface42m_vit_b",
 )
+# The CIFAR methods, each with the options that were tuned for frozen features on held-out training images.
+_EARLY_ESTIMATE = ("method.warmup=0.15", "method.top=0.02", "method.shrink=0")
+_ON_FROZEN_FEATURES = {
+    **dict.fromkeys(("extended_t", "extended_t2", "extended_t3"), _EARLY_ESTIMATE),
+    **dict.fromkeys(("apl", "co_teaching", "co_teaching_plus", "dividemix", "evidentialmix", "ilon", "rog"), ()),
+    "dmi": ("method.tune=0.25", "method.lr=1e-3"),
+    "forward": ("method.warmup=0.05", "method.top=0.04", "method.shrink=0"),
+    "gce": ("method.q=1",),
+    "jocor": ("method.agreement=0.5",),
+    "nlnl": ("method.search=0.5",),
+    "s2e": ("method.groups=2", "method.trials=2", "method.length=0.25"),
+    "t_revision": ("method.warmup=0.15", "method.shrink=0.6"),
+}
 
 # From each variant's name to its base recipe, followed by its settings.
 VARIANTS: dict[str, tuple[str, ...]] = {
@@ -31,6 +44,10 @@ VARIANTS: dict[str, tuple[str, ...]] = {
         f"{name}_{method}": (f"{name}_arcface", f"method={method}")
         for name in _NOISY_SETS
         for method in _LEADING_METHODS
+    },
+    **{
+        f"frozen_cifar10_{method}": ("frozen_cifar10_ce", f"method={method}", *options)
+        for method, options in _ON_FROZEN_FEATURES.items()
     },
     # The oracle shows what perfect filtering would give, and the corrected oracle what perfect relabelling would give.
     **{f"{name}_oracle": (f"{name}_arcface", "data.clean_only=true") for name in _NOISY_SETS},

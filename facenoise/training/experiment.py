@@ -131,7 +131,7 @@ class Experiment:
             return
         if self.recipe.schedule.batch_size <= _LARGEST_CPU_BATCH and model.init:
             return
-        suited = "the recipe cpu_triage" if model.is_for_faces else "--set model.backbone=small32"
+        suited = "the recipe cpu_triage" if model.is_for_faces else "a frozen_cifar10 recipe (docs/cifar.md)"
         log.warning(
             f"This recipe is meant for GPUs. On a CPU, {model.backbone} at a batch of "
             f"{self.recipe.schedule.batch_size} is slow and needs much memory. Use {suited} instead."

@@ -14,7 +14,7 @@ from facenoise.distributed import barrier, gather_json, is_main, own_span
 from facenoise.engine.outputs import Outputs
 from facenoise.errors import require
 from facenoise.files import is_unused, locked, read_json, remove_partials, write_json
-from facenoise.methods import ExtendedT, Triage
+from facenoise.methods import ILON, DenseExtendedT, ExtendedT, Triage
 from facenoise.recipe import Recipe
 from facenoise.recipe.settings import flatten
 from facenoise.weights.provenance import RECIPE, RUN_ONNX, SKETCH, sketch_of
@@ -170,6 +170,10 @@ def _upgraded(settings: dict[str, Any], recipe: Recipe) -> RunRecord:
         old_defaults["method.resample"] = False
     if isinstance(recipe.method, Triage):
         old_defaults |= {"method.warmup": 0.15, "method.relabel": 0.7, "method.negatives": 1.0}
+    if isinstance(recipe.method, DenseExtendedT):
+        old_defaults |= {"method.meta": "unmatched", "method.weighted": "plain"}
+    if isinstance(recipe.method, ILON):
+        old_defaults["method.contrast"] = 1.0
     if recipe.origin.based_on == "cpu_finetune":
         old_defaults |= _FIRST_FINETUNE
     return RunRecord(old_defaults | settings, recipe.defaults() | old_defaults, recipe.origin.based_on)

@@ -12,6 +12,8 @@ RELEASED = scenarios.read_json(scenarios.INTERFACE)
 # The changelog announces these changes. A plug-in that still sets the removed attribute keeps working.
 REMOVED_MEMBER = "accepts_learned_scale"
 NEW_DEFAULTS = {
+    "/facenoise.methods.DenseExtendedT/parameters: meta had the default 'unmatched', and has 'unconfident'",
+    "/facenoise.methods.DenseExtendedT/parameters: weighted had the default 'plain', and has 'posterior'",
     "/facenoise.recipe.Head/parameters: learn_scale had the default False, and has True",
     "/facenoise.methods.Triage/parameters: warmup had the default 0.15, and has None",
     "/facenoise.methods.Triage/parameters: relabel had the default 0.7, and has None",

@@ -1,5 +1,6 @@
 """Today's code carries on from the files that the release wrote, and gives the release's results."""
 
+import json
 import os
 import shutil
 from contextlib import chdir, nullcontext
@@ -424,3 +425,16 @@ def test_a_file_of_embeddings_serves_as_its_model():
     by_run = facenoise.audit("faces", model="second/finished/triage", out="by-run")
     assert by_file["noise_rate"] == pytest.approx(by_run["noise_rate"], abs=0.02)
     assert read_json("by-file/audit.json")["own_model"]
+
+
+def test_a_released_run_of_dense_extended_t_keeps_its_loss(cifar):
+    small = ["model.backbone=small32", "model.embedding_size=16", "schedule.epochs=2", "schedule.batch_size=32"]
+    old_defaults = ["method.meta=unmatched", "method.weighted=plain"]
+    begun = facenoise.train("cifar10_extended_t", data=cifar, out="dense", settings=[*small, *old_defaults])
+    record = read_json("dense/recipe.json")
+    del record["defaults"], record["based_on"]
+    for newer in ("sharpen", "wait", "open_rate"):
+        del record["recipe"]["method"][newer]
+    Path("dense/recipe.json").write_text(json.dumps(record))
+    resumed = facenoise.train("cifar10_extended_t", data=cifar, out="dense", settings=small)
+    assert (resumed["recipe"], resumed["history"]) == (begun["recipe"], begun["history"])

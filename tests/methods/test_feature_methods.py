@@ -57,6 +57,13 @@ def test_outlier_factors_are_scikit_learn_s_and_a_planted_outlier_scores_highest
     assert outlier_scores(factors, LABELS)[7] == outlier_scores(factors, LABELS).max() > 0.99
 
 
+def test_a_large_class_takes_its_neighbours_from_a_subsample_and_gets_nearly_the_exact_factors():
+    features = torch.randn(1500, 4, generator=torch.Generator().manual_seed(0)).half().float()
+    expected = -LocalOutlierFactor(750).fit(features).negative_outlier_factor_
+    factors = outlier_factors(rows_of(features), torch.zeros(1500).long())
+    assert factors.numpy() == pytest.approx(expected, rel=0.06)
+
+
 def test_lone_samples_and_classes_without_spread_have_no_outliers():
     labels = torch.tensor([0, 1, 1, 1, 1, 3, 3])
     assert outlier_scores(outlier_factors(rows_of(torch.ones(7, 4)), labels), labels).tolist() == [0] * 7

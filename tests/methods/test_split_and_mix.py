@@ -11,28 +11,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from toy import batch_of, build, logits_of, random_case
-from vector_runs import Vectors
+from vector_runs import Vectors, run_of
 
 from facenoise import load_recipe
 from facenoise.data.noise_types import CLEAN, CLOSED, OPEN
 from facenoise.engine.feed import Feed
-from facenoise.engine.loop import Trainer
 from facenoise.methods import DivideMix, EvidentialMix
 from facenoise.methods.evidentialmix import evidential_loss
 from facenoise.methods.mixmatch import MixMatchStep
 from facenoise.methods.mixtures import low_posterior
 from facenoise.networks.head import ShardedHead
 from facenoise.plugin import Net, Setup, Stream
-from facenoise.recipe import Head, Recipe
-from facenoise.training.run_folder import RunFolder
+from facenoise.recipe import Head
 
 seeds = given(st.integers(0, 1000))
-
-
-def run_of(method, vectors, folder):
-    """Return the loop's `Run`, so that a test can call a `prepare` directly."""
-    feed = Feed(Vectors(vectors), method.setup.labels, 2048)
-    return Trainer(method, Recipe(method=method.options), RunFolder(folder), feed)
 
 
 def two_streams(seed, **drawn):
@@ -112,16 +104,24 @@ def test_the_published_split_finds_three_noise_types_among_ten_classes(tmp_path)
     assert torch.equal(method.probabilities.argmax(1), noise_types)
 
 
-@pytest.mark.parametrize(("scaling", "warns"), [("range", True), ("by_class", False)])
-def test_a_split_that_leaves_almost_nothing_clean_names_its_cure(scaling, warns, tmp_path, caplog):
-    """A weak NetS has evidence for a few samples only, so the others' losses all lie in the middle."""
-    z, y = random_case(0, 600, 10, 0.5)
-    z = z.detach()
-    z[:10] += 100.0 * F.one_hot(y[:10], 10)
-    z[10:20] += 100.0 * F.one_hot((y[10:20] + 1) % 10, 10)
-    method = build(EvidentialMix(scaling=scaling), y, 10)
+@pytest.mark.parametrize("dead_classes", [0, 1, 9])
+def test_a_split_that_starves_a_class_gives_way_to_net_d_s_small_losses(dead_classes, tmp_path, caplog):
+    """A weak NetS has no evidence for some classes, so all their losses lie in the middle."""
+    caplog.set_level("INFO", "facenoise")
+    y, is_clean = torch.arange(600) % 10, torch.arange(600) < 360
+    z = 20.0 * F.one_hot(torch.where(is_clean, y, (y + 1) % 10)) + random_case(0, 600, 10, 0.5)[0].detach()
+    method = build(EvidentialMix(), y, 10)
+    method.net_s.head.centres.data[:dead_classes] = 0
     method.divide(run_of(method, z, tmp_path))
-    assert ("method.scaling=by_class" in caplog.text) == warns
+    assert ("too weak for the paper's split" in caplog.text) == bool(dead_classes)
+    assert torch.equal(method.probabilities.argmax(1) == CLEAN, is_clean)
+
+    mix = next(round_ for round_ in method.plan() if round_.stage == "mix")
+    first, *others = mix.streams()
+    assert (first.views, len(others)) == ((1, 0) if dead_classes else (2, 1))
+    if dead_classes:
+        assert torch.equal(first.weights > 0, is_clean)
+        assert_close(mix.loss(batch_of(z, y))["loss"], F.cross_entropy(z, y))
 
 
 def test_relabelling_is_the_argmax_of_the_blend(tmp_path):

@@ -8,6 +8,7 @@ from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,9 +19,13 @@ from toy import passing_net
 
 import facenoise
 from facenoise import UserError, load_recipe
+from facenoise.data.formats.cifar import open_cifar
+from facenoise.data.loading.augment import to_inputs
+from facenoise.embedding.frozen_features import FeatureLoader
 from facenoise.networks import vit
 from facenoise.networks.backbones import BACKBONES
 from facenoise.networks.folding import folded_copy
+from facenoise.networks.outside_backbones import frozen_timm
 from facenoise.recipe import Head, Model
 
 IMAGES = torch.rand(3, 3, 112, 112, generator=torch.Generator().manual_seed(0)) * 2 - 1
@@ -154,7 +159,8 @@ def timm(monkeypatch):
     module.list_models = lambda _: ["net"]
     module.get_pretrained_cfg = lambda _: None
     monkeypatch.setitem(sys.modules, "timm", module)
-    return module
+    yield module
+    frozen_timm.cache_clear()
 
 
 def test_timms_network_gets_its_own_scaling_and_folds_unharmed(timm):
@@ -171,6 +177,33 @@ def test_only_a_new_run_downloads_timms_weights(timm, train, pair_list, tmp_path
     train("model.backbone=timm:net", "model.pretrained=true", "schedule.epochs=1", recipe="ms1mv0_arcface")
     facenoise.verify(tmp_path / "run", pair_list)
     assert timm.asked == [("net", True, 0), ("net", False, 0)]
+
+
+def test_frozen_features_are_the_network_s_and_each_image_is_embedded_once(timm, cifar):
+    data = open_cifar("cifar10", cifar)
+    FeatureLoader("net", data.select(np.arange(50)).images, torch.device("cpu"))
+    embedded = []
+    for _ in range(2):
+        timm.given.clear()
+        loader = FeatureLoader("net", data.images, torch.device("cpu"))
+        embedded.append(sum(map(len, timm.given)))
+    assert embedded[0] - embedded[1] == len(data) - 50
+    assert embedded[1] < 10  # These images only identify the network.
+
+    ids = np.array([70, 3, 199])
+    ((_, features),) = loader.load([ids])
+    network, _ = frozen_timm("net")
+    expected = network.eval()(to_inputs(torch.from_numpy(data.images.array()[ids])))
+    assert_close(features, expected, atol=0.03, rtol=0.03)  # The features may be computed in bf16.
+
+
+def test_a_recipe_learns_from_frozen_features_and_repeats_with_a_warm_cache(timm, cifar, tmp_path):
+    settings = ["model.backbone=frozen-timm:net", "schedule.batch_size=32", "schedule.epochs=5", "data.noise_rate=0.2"]
+    first, second = (
+        facenoise.train("frozen_cifar10_ce", data=cifar, out=tmp_path / name, settings=settings) for name in "ab"
+    )
+    assert first["accuracy"]["cifar10"] > 50
+    assert first["history"][-1]["figures"] == second["history"][-1]["figures"]
 
 
 # Margins
