@@ -31,13 +31,13 @@ from facenoise.distributed import alone
 from facenoise.embedding.embedded_set import NOT_FINITE, unit_batches
 from facenoise.embedding.store import EmbeddingStore
 from facenoise.errors import require
+from facenoise.noise.score_mixture import OVERLAP_DEVIATIONS
 from facenoise.progress import log
 from facenoise.seeding import generator
 
 # Groups of faces without labels are reliable if the mean cosine within them is this many deviations above strangers'.
 _MIN_SEPARATION = 3.5
 _MOST_SHARED_COSINE = 0.3  # If random pairs are more alike than this, they may all show one person.
-_OVERLAP_DEVIATIONS = 2.33  # The 99th percentile of a Gaussian.
 
 
 def audit_embeddings(embeddings: Any, labels: Any = None) -> Audit:
@@ -149,7 +149,7 @@ def _after_sorting_loose(audit: Audit, people: People, crops: Images | None) -> 
     if people.shared > _MOST_SHARED_COSINE and 2 * len(audit.found_in) > people.sizes.sum():
         separation = 0
     # The overlap assumes that the cosines of one person spread like those of strangers.
-    overlap = float(ndtr(_OVERLAP_DEVIATIONS - separation))
+    overlap = float(ndtr(OVERLAP_DEVIATIONS - separation))
     doubt = (
         "The model finds no clear groups among these faces. Either it is too weak, nobody appears twice, or nearly "
         "all the faces are one person's. Audit with a stronger model, or put some people in folders."

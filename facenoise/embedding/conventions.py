@@ -12,7 +12,6 @@ from torch import Tensor
 from facenoise.data.images import CROP
 from facenoise.errors import UserError, require, suggest
 from facenoise.networks.inputs import CHANNELS, NARROW, SCALINGS, USUAL_SCALING, InputAdapter, PixelFormat, is_narrow
-from facenoise.networks.inputs import USUAL_FORMAT as USUAL_FORMAT
 
 METADATA_KEY = "facenoise.input"
 _TYPES = {

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from facenoise.data.images import CROP, BadImage, Images, size_of
 from facenoise.devices import CPU, tensor_float_32
-from facenoise.embedding.conventions import USUAL_FORMAT, PixelFormat
 from facenoise.errors import is_out_of_memory
+from facenoise.networks.inputs import USUAL_FORMAT, PixelFormat
 from facenoise.progress import log
 
 FINGERPRINT_DIGITS = 24

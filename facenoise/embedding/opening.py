@@ -8,7 +8,7 @@ import torch
 
 from facenoise.data.dataset import Dataset
 from facenoise.distributed import is_main
-from facenoise.embedding.conventions import USUAL_FORMAT, ModelOptions, possible_formats
+from facenoise.embedding.conventions import ModelOptions, possible_formats
 from facenoise.embedding.embedded_set import Embedder
 from facenoise.embedding.embedders import ImageEmbedder, TorchEmbedder
 from facenoise.embedding.onnx_embedder import OnnxEmbedder
@@ -17,6 +17,7 @@ from facenoise.embedding.scaling_trial import find_pixel_format
 from facenoise.errors import require
 from facenoise.files import StrPath
 from facenoise.networks.folding import folded_copy
+from facenoise.networks.inputs import USUAL_FORMAT
 from facenoise.progress import log
 from facenoise.weights.backbone_files import export_of_own_backbone, is_foreign, load_backbone
 from facenoise.weights.pretrained import MODEL_NAMES, find_model, is_pretrained

@@ -22,10 +22,10 @@ from facenoise.data.dataset import Dataset, rank_in_class, unlabelled_class
 from facenoise.data.images import BadImage, Images, decode
 from facenoise.data.loading.augment import to_inputs
 from facenoise.distributed import gather_json, is_main
-from facenoise.embedding.conventions import PixelFormat
 from facenoise.embedding.embedders import ImageEmbedder
 from facenoise.errors import UserError, require
 from facenoise.files import read_json, write_json
+from facenoise.networks.inputs import PixelFormat
 from facenoise.progress import log, track
 from facenoise.seeding import generator
 

@@ -24,6 +24,7 @@ class EmbeddingStore(AbstractContextManager["EmbeddingStore"]):
     Attributes:
         count: N, which is also the store's `len`.
         device: The device on which rows are returned.
+        kept: (N,) on the CPU, whether this rank keeps each row.
         width: The size d of a row, or 0 until rows have been appended.
     """
 
@@ -41,7 +42,7 @@ class EmbeddingStore(AbstractContextManager["EmbeddingStore"]):
         # The file has no name, so it vanishes however the process ends.
         self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         self._chunk = _CHUNK if kept.is_cuda else min(_CHUNK, _CPU_CHUNK)
-        self._kept = kept.cpu()
+        self.kept = kept.cpu()
         self._own_positions = kept.nonzero()[:, 0]
         self._appended = 0
 
@@ -59,20 +60,20 @@ class EmbeddingStore(AbstractContextManager["EmbeddingStore"]):
 
     def append(self, rows: Tensor) -> None:
         """Add the next (n, d) rows. Every rank passes the same rows, and keeps its share."""
-        kept = self._kept[self._appended : self._appended + len(rows)]
+        kept = self.kept[self._appended : self._appended + len(rows)]
         self._write(rows.detach().half().cpu()[kept])
         self._appended += len(rows)
 
     def transformed(self, function: Callable[[Tensor], Tensor]) -> "EmbeddingStore":
         """Return a new store in the same folder, in which each (n, d) chunk of rows is replaced by `function(rows)`."""
-        result = EmbeddingStore(self._kept.to(self.device), self._folder)
+        result = EmbeddingStore(self.kept.to(self.device), self._folder)
         for _, rows in self.own_chunks():
             result._write(function(rows).half().cpu())
         return result
 
     def select(self, positions: Tensor) -> "EmbeddingStore":
         """Return a new store in the same folder, with the rows at the (n,) `positions`. Each stays on its rank."""
-        result = EmbeddingStore(self._kept[positions.cpu()].to(self.device), self._folder)
+        result = EmbeddingStore(self.kept[positions.cpu()].to(self.device), self._folder)
         places = torch.searchsorted(self._own_positions, positions[result._own_positions]).cpu().numpy()
         for span in _spans(len(places), self._chunk):
             result._write(self._read(places[span]).half().cpu())
@@ -84,14 +85,14 @@ class EmbeddingStore(AbstractContextManager["EmbeddingStore"]):
         """Yield (positions, rows) for all the rows in order, at most `size` at a time."""
         own_start = 0
         for span in _spans(self.count, min(size, self._chunk)):
-            own = slice(own_start, own_start + int(self._kept[span].sum()))
+            own = slice(own_start, own_start + int(self.kept[span].sum()))
             own_start = own.stop
             offsets = self._own_positions[own] - span.start
             yield span, self._from_all_ranks(span.stop - span.start, offsets, self._read(own))
 
     def rows(self, positions: Tensor) -> Tensor:
         """Return the (n, d) rows at the (n,) `positions`, which are on `device`."""
-        offsets = self._kept[positions.cpu()].nonzero()[:, 0].to(self.device)
+        offsets = self.kept[positions.cpu()].nonzero()[:, 0].to(self.device)
         places = torch.searchsorted(self._own_positions, positions[offsets])
         return self._from_all_ranks(len(positions), offsets, self._read(places.cpu().numpy()))
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from facenoise.devices import send
-from facenoise.distributed import all_sum, own_span
+from facenoise.distributed import all_sum
 from facenoise.embedding.store import EmbeddingStore
 from facenoise.noise.estimate import estimate_labels
 from facenoise.noise.label_estimate import LabelEstimate
@@ -38,8 +38,7 @@ class Teacher(AbstractContextManager["Teacher"]):
         self.embeddings = EmbeddingStore.by_class(labels, classes, folder)
         for rows in batches:
             self.embeddings.append(rows)
-        owned = own_span(classes)
-        self._is_own = ((labels >= owned.start) & (labels < owned.stop)).cpu().numpy()
+        self._is_own = self.embeddings.kept.numpy()
         self._own_ids = np.flatnonzero(self._is_own)
         self._own_rows = self.embeddings.own_array()
 

@@ -23,9 +23,8 @@ def read_bin(path: Path) -> PairSet:
             images, flags = unpickle(file)
             items = list(images)
             # Many pairs may share one object, which is then converted only once.
-            converted = {
-                key: memoryview(plain(item)).tobytes() for key, item in {id(each): each for each in items}.items()
-            }
+            distinct_items = {id(item): item for item in items}
+            converted = {key: memoryview(plain(item)).tobytes() for key, item in distinct_items.items()}
             encoded = [converted[id(item)] for item in items]
             same = np.array(plain(flags), np.int64).ravel() > 0
         except Exception as error:  # A damaged pickle can raise nearly anything.

@@ -49,7 +49,7 @@ _MATCH_LOG_ODDS = -2
 # The likelihood ratio of the best of k faces is divided by k to this power. The theory gives 1, but real impostor
 # scores have a heavier tail than the model's.
 _TRIES_POWER = 1.5
-_OVERLAP_DEVIATIONS = 2.33  # The 99th percentile of impostor scores lies this many deviations above their mean.
+OVERLAP_DEVIATIONS = 2.33  # The 99th percentile of impostor scores lies this many deviations above their mean.
 # These quantiles of the class sizes represent the size of an unknown true class.
 _SIZE_QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)
 _EULER_GAMMA = 0.5772156649  # The mean of the standard Gumbel distribution.
@@ -196,7 +196,7 @@ class Mixture:
     def overlap(self, scores: Scores, weights: Tensor) -> Tensor:
         """Return the score overlap: the share of right labels that score below the 99th percentile of impostors."""
         genuine = Moments(self.lead(self._images_if_supported(scores)), self.spread)
-        under = _logistic(_OVERLAP_DEVIATIONS * self.impostor.deviation, genuine).log_cdf.exp()
+        under = _logistic(OVERLAP_DEVIATIONS * self.impostor.deviation, genuine).log_cdf.exp()
         return weights @ under / weights.sum()
 
     def posterior(self, evidence: Evidence) -> Posterior:

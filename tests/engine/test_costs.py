@@ -107,7 +107,7 @@ def test_a_gpu_recipe_on_a_cpu_names_one_that_suits(faces, cifar, caplog):
         facenoise.train(name, data=data, settings=["runtime.device=cpu"], dry_run=True)
     on_faces, on_cifar = [line for line in caplog.messages if "meant for GPUs" in line]
     assert "the recipe cpu_triage" in on_faces
-    assert "model.backbone=small32" in on_cifar
+    assert "frozen_cifar10" in on_cifar
 
 
 def out_of_gpu_memory(*_):

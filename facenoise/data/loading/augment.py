@@ -14,9 +14,8 @@ from facenoise.seeding import derive, uniform_by_id
 
 # Each image needs these random values: mirror, angle, zoom, two shifts, contrast, brightness and three tints.
 _DRAWS = 10
-_COVER_DRAWS = (
-    10  # Covering a face needs these values: whether, which shape, two shifts, two sizes, a grey and three tints.
-)
+# Covering a face needs these values: whether, which shape, two shifts, two sizes, a grey and three tints.
+_COVER_DRAWS = 10
 _GLASSES_SHARE = 0.7  # The other covers are masks.
 
 
@@ -60,9 +59,8 @@ class Augment:
     def apply(self, images: Tensor, ids: np.ndarray, seed: int) -> Tensor:
         """Augment (B, 3, H, W) `images` in [-1, 1]. A sample's view depends only on the seed and the sample's id."""
         if self.erase:
-            images = _covered(
-                images, send(uniform_by_id(derive(seed, "erase"), ids, _COVER_DRAWS), images.device), self.erase
-            )
+            cover_draws = send(uniform_by_id(derive(seed, "erase"), ids, _COVER_DRAWS), images.device)
+            images = _covered(images, cover_draws, self.erase)
         draws = send(2 * uniform_by_id(seed, ids, _DRAWS) - 1, images.device)
         side, angle, zoom, right, down, contrast, brightness = draws.T[:7]
         tint = draws[:, 7:]
