@@ -145,7 +145,11 @@ class DenseExtendedTMethod(Method):
     def log_posteriors(self, images: Tensor) -> Tensor:
         """Return log g, of shape (B, c + 1)."""
         features = self.net.features(images)
-        return torch.cat([self.net.head(features).dense(), self.meta(features)], dim=1).log_softmax(1)
+        return torch.cat([self.net.head(features).dense(), self.meta_logits(features)], dim=1).log_softmax(1)
+
+    def meta_logits(self, features: Tensor) -> Tensor:
+        """Return the (B, 1) logits of the meta class."""
+        return self.meta(features)
 
     def loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
         """Return the mean of β·ℓ, with β = g_y / f_y and f = T*ᵀg.
@@ -167,7 +171,7 @@ class DenseExtendedTMethod(Method):
 
     @torch.no_grad()
     def estimate(self, run: Run) -> None:
-        """Estimate the matrices by the paper's Algorithm 1, with the best network of the warm-up."""
+        """Estimate the matrices by the paper's Algorithm 1. If the warm-up has just ended, use its best epoch."""
         run.restore_best("warm-up")
         options = self.options
         labels = self.setup.labels
@@ -192,6 +196,7 @@ class DenseExtendedTMethod(Method):
         self.matrices.set(estimate, options.shrink)
 
         share = min(meta.share if options.open_rate is None else options.open_rate, _MAX_META_SHARE)
+        log.info(f"Extended T gives the meta class {share:.0%} of the set. The option open_rate sets that share.")
         self.start_meta_class(meta._replace(share=share), features, logits)
         diagonal = float(estimate.diagonal(dim1=1, dim2=2).mean())
         run.log({"diagonal": diagonal, "meta_share": share, "borrowed_rows": borrowed})
@@ -251,6 +256,11 @@ class SoftExtendedTMethod(DenseExtendedTMethod):
         super().__init__(setup, options)
         self.prior = nn.Buffer(setup.labels.bincount(minlength=setup.classes + 1) / len(setup.labels))
         self.has_estimated = nn.Buffer(torch.tensor(False))
+        nn.init.zeros_(self.meta.bias)
+
+    def meta_logits(self, features: Tensor) -> Tensor:
+        # A mask switches the meta class off. Weight decay on a huge bias would build momentum that outlasts the wait.
+        return self.meta(features).where(self.has_estimated, NO_META)
 
     def preparation(self) -> dict[str, Any]:
         return {"prepare": self.estimate_when_ready, "every": 1}
@@ -258,7 +268,7 @@ class SoftExtendedTMethod(DenseExtendedTMethod):
     def estimate_when_ready(self, run: Run) -> None:
         """Estimate the matrices once, but not before the network begins to memorise labels.
 
-        Sharpened targets would hold a network that is still underfitted to its present mistakes.
+        Sharpened targets would reinforce the wrong predictions of a network that is still underfitted.
         """
         if self.has_estimated:
             return

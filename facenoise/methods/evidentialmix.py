@@ -287,5 +287,9 @@ class EvidentialMixMethod(Method):
     def noise_estimate(self) -> NoiseEstimate:
         _, closed_rate, open_rate = self.probabilities.mean(0).tolist()
         return NoiseEstimate(
-            closed_rate=closed_rate, open_rate=open_rate, trust=self.probabilities[:, CLEAN], kinds=self.probabilities
+            closed_rate=closed_rate,
+            open_rate=open_rate,
+            settled=not self.has_switched,
+            trust=self.probabilities[:, CLEAN],
+            kinds=self.probabilities,
         )

@@ -187,3 +187,15 @@ def test_extended_t_trains_on_the_given_labels_until_the_network_memorises(memor
     method.estimate_when_ready(run)
     is_cross_entropy = torch.isclose(method.loss(batch_of(z, y))["loss"], F.cross_entropy(z, y), atol=1e-3)
     assert (bool(method.has_estimated), bool(is_cross_entropy)) == (memorises, not memorises)
+
+
+def test_the_meta_class_starts_at_its_share_after_a_long_wait(tmp_path):
+    vectors, labels, _ = noisy_vectors(classes=6, each=300, closed=0.15, outside=0.3, spread=0.3)
+    base = CASES["forward-linear"]
+    method = DenseExtendedT(top=0.05, open_rate=0.3, revise=0)
+    recipe = replace(base, method=method, runtime=replace(base.runtime, checkpoint_minutes=9))
+    run = trainer(recipe, tmp_path, (vectors, labels))
+    run.method._is_memorising = lambda _: run.state.round == 2
+    _, waiting, started = (record["figures"] for record in run.run())
+    assert (waiting["meta_probability"], started["meta_share"]) == (0, 0.3)
+    assert started["meta_probability"] == pytest.approx(0.3, abs=0.1)

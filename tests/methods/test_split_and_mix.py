@@ -114,6 +114,7 @@ def test_a_split_that_starves_a_class_gives_way_to_net_d_s_small_losses(dead_cla
     method.net_s.head.centres.data[:dead_classes] = 0
     method.divide(run_of(method, z, tmp_path))
     assert ("too weak for the paper's split" in caplog.text) == bool(dead_classes)
+    assert method.noise_estimate().settled == (not dead_classes)
     assert torch.equal(method.probabilities.argmax(1) == CLEAN, is_clean)
 
     mix = next(round_ for round_ in method.plan() if round_.stage == "mix")
