@@ -18,6 +18,8 @@ VARIANTS = {
     "extended_t3_as_published": ("extended_t3", [f"method.{option}" for option in AS_PUBLISHED]),
     "extended_t3_no_meta": ("extended_t3", ["method.open_rate=0"]),
     "gce_0.7": ("gce", ["method.q=0.7"]),
+    "evidentialmix_no_unlabelled": ("evidentialmix", ["method.unlabelled_weight=0"]),
+    "dividemix_no_unlabelled": ("dividemix", ["method.unlabelled_weight=0"]),
     "oracle": ("ce", ["data.clean_only=true"]),
 }
 
@@ -31,17 +33,24 @@ class Table(NamedTuple):
     others: tuple[str, ...] = ()
 
 
-EXTENDED_T = ("extended_t3", "extended_t2", "extended_t")
-RIVALS = ("gce", "t_revision", "apl", "dmi", "co_teaching", "jocor")
+EXTENDED_T = ("extended_t3", "extended_t2", "extended_t", "extended_t3_no_meta", "extended_t3_as_published")
+RIVALS = ("gce", "gce_0.7", "t_revision", "apl", "dmi", "co_teaching", "jocor")
 TABLES = {
     "extended-t": Table(
-        "extended-t-cifar",
-        "0.5",
-        (*EXTENDED_T, "ce", *RIVALS, *VARIANTS),
-        ("nlnl", "co_teaching_plus", "s2e", "forward"),
+        paper="extended-t-cifar",
+        open_fractions="0.5",
+        leading=(*EXTENDED_T, *RIVALS, "ce", "oracle"),
+        others=("nlnl", "co_teaching_plus", "s2e", "forward"),
     ),
-    "open-shares": Table("extended-t-cifar", "0.25,0.75", ("extended_t3", "ce", "gce", "t_revision")),
-    "evidentialmix": Table("evidentialmix", "1,0.5,0", ("evidentialmix", "dividemix", "ce"), ("ilon", "rog")),
+    "open-shares": Table(
+        paper="extended-t-cifar", open_fractions="0.25,0.75", leading=("extended_t3", "gce", "t_revision", "ce")
+    ),
+    "evidentialmix": Table(
+        paper="evidentialmix",
+        open_fractions="1,0.5,0",
+        leading=("evidentialmix", "dividemix", "ce"),
+        others=("evidentialmix_no_unlabelled", "dividemix_no_unlabelled", "ilon", "rog"),
+    ),
 }
 
 

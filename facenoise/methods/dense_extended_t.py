@@ -28,8 +28,10 @@ from facenoise.plugin import (
     Run,
     Setup,
     Share,
+    Stream,
     plain_loss,
     require,
+    weighted_mean,
 )
 from facenoise.plugin.maths import cluster
 
@@ -37,6 +39,7 @@ log = logging.getLogger("facenoise")
 
 # A network memorises if its mean loss on held-out labels exceeds that on training labels by this many standard errors.
 _MEMORISING_STANDARD_ERRORS = 4
+_WRONG_LABEL_WEIGHT = 0.3  # A soft target that rejects its label is less certain, so it counts for less than 1.
 _MAX_META_SHARE = 0.9  # The meta class's share is capped below 1, because a share of 1 would need an infinite logit.
 
 
@@ -128,7 +131,7 @@ class DenseExtendedTMethod(Method):
         warmup_epochs = schedule.part(options.warmup)
         train = partial(stage, optim=schedule.optim(self.net, self.meta), keep_best=True)
         warm_up = train("warm-up", range(warmup_epochs), loss=partial(plain_loss, self.net))
-        reweight = train("reweight", range(warmup_epochs, schedule.epochs), **self.preparation(), loss=self.loss)
+        reweight = train("reweight", range(warmup_epochs, schedule.epochs), **self.reweighting_plan(), loss=self.loss)
         revise = stage(
             "revise",
             range(schedule.epochs, schedule.epochs + schedule.part(options.revise)),
@@ -138,8 +141,8 @@ class DenseExtendedTMethod(Method):
         )
         return warm_up + reweight + revise
 
-    def preparation(self) -> dict[str, Any]:
-        """Return the arguments of `stage` that say when the matrices are estimated."""
+    def reweighting_plan(self) -> dict[str, Any]:
+        """Return the arguments of `stage` that say when the matrices are estimated, and what is drawn."""
         return {"prepare": self.estimate}
 
     def log_posteriors(self, images: Tensor) -> Tensor:
@@ -262,8 +265,8 @@ class SoftExtendedTMethod(DenseExtendedTMethod):
         # A mask switches the meta class off. Weight decay on a huge bias would build momentum that outlasts the wait.
         return self.meta(features).where(self.has_estimated, NO_META)
 
-    def preparation(self) -> dict[str, Any]:
-        return {"prepare": self.estimate_when_ready, "every": 1}
+    def reweighting_plan(self) -> dict[str, Any]:
+        return {"prepare": self.estimate_when_ready, "every": 1, "streams": lambda: [Stream(views=2)]}
 
     def estimate_when_ready(self, run: Run) -> None:
         """Estimate the matrices once, but not before the network begins to memorise labels.
@@ -293,11 +296,19 @@ class SoftExtendedTMethod(DenseExtendedTMethod):
         self.prior[-1] = meta.share
 
     def loss(self, batch: Batch, revising: bool = False) -> dict[str, Tensor]:
-        """Return the cross entropy between g and the soft targets. The revision keeps the paper's weights."""
+        """Return the cross entropy between g and the soft targets. The revision keeps the paper's loss instead.
+
+        The targets come from a second view of each image, so that the network does not merely confirm its own output.
+        A sample's weight rises with the posterior of its given label, as the paper's β does.
+        """
         if revising:
             return super().loss(batch, revising)
-        log_g = self.log_posteriors(batch.images)
         with torch.no_grad():
+            logits = self.options.sharpen * self.log_posteriors(batch.views[-1])
             columns = self.matrices.entries()[self.cluster[batch.ids].long(), :, batch.labels]
-            targets = soft_targets(self.options.sharpen * log_g, columns, self.prior)
-        return {"loss": -(targets * log_g).sum(1).mean(), "meta_probability": log_g[:, -1].exp().mean()}
+            targets = soft_targets(logits, columns, self.prior)
+            p_clean = targets.gather(1, batch.labels[:, None])[:, 0]
+            weights = _WRONG_LABEL_WEIGHT + (1 - _WRONG_LABEL_WEIGHT) * p_clean
+        log_g = self.log_posteriors(batch.images)
+        loss = weighted_mean(-(targets * log_g).sum(1), weights)
+        return {"loss": loss, "meta_probability": log_g[:, -1].exp().mean()}

@@ -127,6 +127,17 @@ def test_soft_targets_are_the_labels_in_a_cluster_with_no_noise(seed):
     assert_close(method.loss(batch_of(z, y))["loss"], F.cross_entropy(z, y), atol=1e-3, rtol=1e-3)
 
 
+@seeds
+def test_the_first_view_learns_the_second_view_s_targets_and_rejected_labels_weigh_less(seed):
+    (z, y), (other, _) = random_case(seed, classes=3), random_case(seed + 1, classes=3)
+    method = with_matrix(DenseExtendedT(sharpen=2), y)
+    with_meta = F.pad(2 * other.detach(), (0, 1), value=-1e4)
+    targets = soft_targets(with_meta, method.transition().T[y], method.prior)[:, :3]
+    weights = 0.3 + 0.7 * targets[torch.arange(24), y]
+    expected = weights @ F.cross_entropy(z, targets, reduction="none") / weights.sum()
+    assert_close(method.loss(replace(batch_of(z, y), views=(z, other)))["loss"], expected, atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("open_rate", [0, 0.15, 0.5])
 @pytest.mark.parametrize("flips", ["none", "uniform", "to a similar class"])
 def test_the_open_rate_is_estimated_although_the_network_is_often_wrong(open_rate, flips):
