@@ -77,7 +77,8 @@ def test_the_resume_check_can_fail(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_full_alone(monkeypatch):
-    monkeypatch.setitem(training._SPEED_SIZES, "cpu", (2, 50))
+    # Batch norm over only two images would turn bf16's rounding errors into changes of sign.
+    monkeypatch.setitem(training._SPEED_SIZES, "cpu", (8, 50))
     monkeypatch.setattr(training, "method_recipes", lambda: ["ms1mv0_triage"])
     found = statuses(facenoise.doctor(full=True))
     wanted = ["method ms1mv0_triage", "stop and resume", "speed: training step", "speed: epoch, Triage", "speed: scan"]
