@@ -1,7 +1,6 @@
 """Produces the CIFAR tables of docs/results.md: the two papers' grids, on frozen features. Run it again to resume."""
 
 import argparse
-import json
 from collections import defaultdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import numpy as np
 
 from facenoise import compare, load_recipe
 from facenoise.devices import cores
+from facenoise.files import read_json
 
 FIRST_SEED = 10  # Seeds 0 to 2 are for tuning.
 AS_PUBLISHED = ["estimator=anchors", "top=0.03", "shrink=0", "meta=smallest", "weighted=corrected"]
@@ -89,7 +89,7 @@ def print_estimates(out: Path) -> None:
     for point in sorted(out.glob("runs/extended_t*/*")):
         figures = []
         for path in point.glob("*/diagnostics.npz"):
-            history = json.loads(path.with_name("metrics.json").read_text(encoding="utf-8"))["history"]
+            history = read_json(path.with_name("metrics.json"))["history"]
             errors = np.load(path)["transition_errors"]
             figures.append([history[-1]["figures"]["meta_probability"], errors[:-1].mean(), errors[-1]])
         means = " | ".join(f"{value:.3f}" for value in np.mean(figures, axis=0))

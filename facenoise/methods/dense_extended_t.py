@@ -5,9 +5,9 @@ P(given label j | true class i).
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -131,7 +131,7 @@ class DenseExtendedTMethod(Method):
         warmup_epochs = schedule.part(options.warmup)
         train = partial(stage, optim=schedule.optim(self.net, self.meta), keep_best=True)
         warm_up = train("warm-up", range(warmup_epochs), loss=partial(plain_loss, self.net))
-        reweight = train("reweight", range(warmup_epochs, schedule.epochs), **self.reweighting_plan(), loss=self.loss)
+        reweight = train("reweight", range(warmup_epochs, schedule.epochs), prepare=self.estimate, loss=self.loss)
         revise = stage(
             "revise",
             range(schedule.epochs, schedule.epochs + schedule.part(options.revise)),
@@ -140,10 +140,6 @@ class DenseExtendedTMethod(Method):
             loss=partial(self.loss, revising=True),
         )
         return warm_up + reweight + revise
-
-    def reweighting_plan(self) -> dict[str, Any]:
-        """Return the arguments of `stage` that say when the matrices are estimated, and what is drawn."""
-        return {"prepare": self.estimate}
 
     def log_posteriors(self, images: Tensor) -> Tensor:
         """Return log g, of shape (B, c + 1)."""
@@ -265,8 +261,10 @@ class SoftExtendedTMethod(DenseExtendedTMethod):
         # A mask switches the meta class off. Weight decay on a huge bias would build momentum that outlasts the wait.
         return self.meta(features).where(self.has_estimated, NO_META)
 
-    def reweighting_plan(self) -> dict[str, Any]:
-        return {"prepare": self.estimate_when_ready, "every": 1, "streams": lambda: [Stream(views=2)]}
+    def plan(self) -> list[Round]:
+        """Return the same rounds, except that each reweighting epoch may make the estimate, and draws two views."""
+        with_soft_targets = partial(replace, prepare=self.estimate_when_ready, streams=lambda: [Stream(views=2)])
+        return [with_soft_targets(round_) if round_.stage == "reweight" else round_ for round_ in super().plan()]
 
     def estimate_when_ready(self, run: Run) -> None:
         """Estimate the matrices once, but not before the network begins to memorise labels.

@@ -210,7 +210,8 @@ class EvidentialMixMethod(Method):
         Two Gaussians give the share of clean samples, as in DivideMix. Every class then keeps that share, so that the
         hard classes are not starved.
         """
-        losses = run.score(lambda batch: self.net(batch.images).cross_entropy(batch.labels)[:, None])[:, 0]
+        net_d_cross_entropy = super().sample_loss
+        losses = run.score(lambda batch: net_d_cross_entropy(batch)[:, None])[:, 0]
         clean_share = (low_posterior(losses, run.rng) > 0.5).float().mean()
         is_clean = scale_by_class(losses, self.setup.labels) <= clean_share
         return F.one_hot(torch.where(is_clean, CLEAN, CLOSED), 3).float()
@@ -234,9 +235,9 @@ class EvidentialMixMethod(Method):
 
     def net_d_streams(self, step: MixMatchStep) -> list[Stream]:
         """Return the labelled and unlabelled streams of step 2, and last any stream for distillation."""
-        noise_types = self.probabilities.argmax(1)
         if self.has_switched:  # The weights keep the epoch at its full length.
             return [Stream(weights=self.probabilities[:, CLEAN])]
+        noise_types = self.probabilities.argmax(1)
         streams = step.streams(labelled=noise_types == CLEAN, unlabelled=noise_types == CLOSED)
         return [*streams, Stream(share=0.5)] if self.net.imitation else streams
 

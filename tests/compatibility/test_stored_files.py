@@ -1,6 +1,5 @@
 """Today's code carries on from the files that the release wrote, and gives the release's results."""
 
-import json
 import os
 import shutil
 from contextlib import chdir, nullcontext
@@ -435,6 +434,6 @@ def test_a_released_run_of_dense_extended_t_keeps_its_loss(cifar):
     del record["defaults"], record["based_on"]
     for newer in ("sharpen", "wait", "open_rate"):
         del record["recipe"]["method"][newer]
-    Path("dense/recipe.json").write_text(json.dumps(record))
+    scenarios.write_json(Path("dense/recipe.json"), record)
     resumed = facenoise.train("cifar10_extended_t", data=cifar, out="dense", settings=small)
     assert (resumed["recipe"], resumed["history"]) == (begun["recipe"], begun["history"])
